@@ -1,0 +1,33 @@
+"""How the client commands reach whywait."""
+
+import os
+
+import click
+import httpx
+
+from dashboard.wording import clipped, printable
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def address() -> str:
+    return (os.environ.get("WHYWAIT_URL", "").strip() or DEFAULT_URL).rstrip("/")
+
+
+def connect(url: str = "", token: str = "", timeout: float = 10) -> httpx.Client:
+    """A client for routes under /api/v1/, by default from WHYWAIT_URL and WHYWAIT_TOKEN."""
+    token = (token or os.environ.get("WHYWAIT_TOKEN", "")).strip()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        return httpx.Client(base_url=f"{url.rstrip('/') or address()}/api/v1/", headers=headers, timeout=timeout)
+    except (httpx.InvalidURL, UnicodeError):
+        raise click.ClickException("whywait's address or token holds a character that it cannot have.") from None
+
+
+def complaint(response: httpx.Response) -> str:
+    """One printable line about a reply that is not a success."""
+    try:
+        detail = str(response.json()["detail"])
+    except (ValueError, LookupError, TypeError):
+        detail = response.text
+    return printable(clipped(f"whywait answered {response.status_code}: {detail}", 300))

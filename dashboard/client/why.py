@@ -1,0 +1,6 @@
+import click
+
+
+@click.command()
+def why() -> None:
+    raise NotImplementedError

@@ -1,0 +1,95 @@
+"""Whether a node's attributes meet a rule, with the operators and meaning of Nomad's constraints."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from functools import lru_cache, partial
+
+import re2
+
+from dashboard.explain import versions
+from dashboard.facts import Rule
+from dashboard.wording import clipped
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.A)
+INTEGER = re.compile(r"[+-]?\d{1,19}", re.A)
+
+
+def attribute_of(target: str) -> str | None:
+    return target[2:].removesuffix("}") if target.startswith("${") else None
+
+
+def resolve(target: str, attributes: Mapping[str, str]) -> str | None:
+    name = attribute_of(target)
+    return target if name is None else attributes.get(name)
+
+
+def ordered(compare: Callable[..., bool], left: str, right: str) -> bool:
+    if INTEGER.fullmatch(left) and INTEGER.fullmatch(right):
+        return compare(int(left), int(right))
+    if NUMBER.fullmatch(left) and NUMBER.fullmatch(right):
+        return compare(float(left), float(right))
+    return compare(left, right)
+
+
+@lru_cache(maxsize=4096)
+def matches(text: str, pattern: str) -> bool:
+    # RE2 has Go's syntax, and no pattern in a job can make it take exponential time.
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.search(pattern, text, options) is not None
+    except re2.error:
+        return False
+
+
+def members(text: str) -> set[str]:
+    return {member.strip() for member in text.split(",")}
+
+
+TESTS: dict[str, Callable[[str, str], bool]] = {
+    **dict.fromkeys(("=", "==", "is"), operator.eq),
+    **{sign: partial(ordered, compare) for sign, compare in versions.ORDERINGS.items()},
+    **dict.fromkeys(("set_contains", "set_contains_all"), lambda left, right: members(left) >= members(right)),
+    "set_contains_any": lambda left, right: bool(members(left) & members(right)),
+    "regexp": matches,
+    "version": partial(versions.satisfies, semver=False),
+    "semver": partial(versions.satisfies, semver=True),
+}
+OPERATORS = {*TESTS, "!=", "not", "is_set", "is_not_set"}
+
+
+def holds(rule: Rule, attributes: Mapping[str, str]) -> bool:
+    left, right = resolve(rule.left, attributes), resolve(rule.right, attributes)
+    match rule.operator:
+        case "is_set":
+            return left is not None
+        case "is_not_set":
+            return left is None
+        case "!=" | "not":
+            return (left or "") != (right or "")
+    return left is not None and right is not None and TESTS[rule.operator](left, right)
+
+
+def written(rule: Rule) -> str:
+    return " ".join(filter(None, (rule.left, rule.operator, clipped(rule.right, 120))))
+
+
+def actual(rule: Rule, attributes: Mapping[str, str]) -> str:
+    """The node's side of a rule."""
+    value = resolve(rule.left if attribute_of(rule.left) else rule.right, attributes)
+    return "not set" if value is None else f'"{clipped(value, 60)}"'
+
+
+def near_miss(word: str, known: Iterable[str]) -> str | None:
+    """What a misspelt name may have meant. Prefixes are left out of the comparison, or all would look alike."""
+    by_tail: dict[str, str] = {}
+    for name in sorted(known):
+        by_tail.setdefault(tail(name), name)
+    close = get_close_matches(tail(word), by_tail, n=1, cutoff=0.75)
+    return by_tail[close[0]] if close else None
+
+
+def tail(name: str) -> str:
+    return re.sub(r"^(attr|meta|node)\.(unique\.)?", "", name).lower()[:100]

@@ -1,0 +1,88 @@
+"""Runs one source's connector for ever, and feeds ingest."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from django.db import Error as DatabaseError
+
+from dashboard.facts import Fact
+from dashboard.follow import leases
+from dashboard.ingest import LeaseLost, ingest
+from dashboard.ledger.models import Source, State
+from dashboard.live import in_thread
+from dashboard.retention import keeper
+from dashboard.sources.base import Refused, SourceError
+from dashboard.wording import clipped, printable
+
+log = logging.getLogger(__name__)
+LONGEST_PAUSE = 8
+REPORT_EVERY = 4
+
+
+class Follower:
+    def __init__(self, source: Source, name: str) -> None:
+        self.source = source
+        self.name = name
+        self.in_order = asyncio.Lock()
+        self.reported: tuple[State, str] | None = None
+        self.reported_at = 0.0
+
+    async def run(self) -> None:
+        follow, pause = self.source.traits.follow, 0.5
+        while follow:
+            began = time.monotonic()
+            try:
+                await follow(self.source.settings, self)
+            except Exception as raised:
+                error = first_of(raised)
+                if isinstance(error, LeaseLost | Source.DoesNotExist):
+                    return
+                with suppress(DatabaseError):
+                    await self.report(
+                        State.REFUSED if isinstance(error, Refused) else State.STALE, self.describe(error)
+                    )
+            pause = 0.5 if time.monotonic() - began > 30 else min(pause * 2, LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+
+    def describe(self, error: BaseException) -> str:
+        if isinstance(error, SourceError):
+            return clipped(str(error), 600)
+        if isinstance(error, DatabaseError):
+            log.warning("%s: the database failed: %s", self.source, error)
+            return "whywait could not write to its database, and will catch up."
+        log.error("%s: its connector failed", self.source, exc_info=error)
+        return "Its connector failed, and is being restarted. whywait's log has the details."
+
+    async def send(self, facts: Sequence[Fact]) -> None:
+        if not facts:
+            return
+        async with self.in_order:
+            writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, facts, self.name))
+            try:
+                await asyncio.shield(writing)
+            except asyncio.CancelledError:
+                # A thread cannot be stopped, and the next connection's facts must not overtake these.
+                await asyncio.gather(writing, return_exceptions=True)
+                raise
+
+    async def heard(self, detail: str = "") -> None:
+        await self.report(State.LIVE, detail)
+
+    async def kept_logs(self, allocations: Collection[str]) -> set[str]:
+        return await in_thread(keeper.kept_logs, self.source, allocations)
+
+    async def report(self, state: State, detail: str) -> None:
+        changed = (state, detail) != self.reported
+        if not changed and time.monotonic() < self.reported_at + REPORT_EVERY:
+            return
+        await in_thread(leases.report, self.source.pk, self.name, state, detail, changed=changed)
+        if changed and not (self.reported and self.reported[0] is state is State.LIVE):
+            log.info("%s is %s. %s", self.source, state, printable(detail))
+        self.reported, self.reported_at = (state, detail), time.monotonic()
+
+
+def first_of(error: BaseException) -> BaseException:
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,48 @@
+"""Which process follows which source. A lease that is not renewed passes to another."""
+
+import time
+from collections.abc import Collection
+
+from django.db.models import Q
+
+from dashboard import live
+from dashboard.ledger.bulk import storable
+from dashboard.ledger.models import Source, State
+
+LEASE = 15
+RENEW_AFTER = 3
+
+
+def renew(follower: str, from_environment: Collection[str]) -> list[Source]:
+    """Takes the free leases, renews its own, and returns the sources that are now this follower's."""
+    now, mine = time.time(), []
+    for source in Source.objects.filter(enabled=True):
+        if not source.followed or (source.from_environment and source.name not in from_environment):
+            continue
+        row = Source.objects.filter(pk=source.pk)
+        if source.follower == follower:
+            fresh = source.lease_until > now + LEASE - RENEW_AFTER
+            held = fresh or row.filter(follower=follower).update(lease_until=now + LEASE) > 0
+        elif not source.follower or source.lease_until < now:
+            free = row.filter(Q(follower="") | Q(lease_until__lt=now))
+            taken = {"follower": follower, "reported_state": State.CONNECTING, "reported_detail": ""}
+            held = free.update(lease_until=now + LEASE, **taken) > 0
+        else:
+            held = False
+        if held:
+            mine.append(source)
+    return mine
+
+
+def release(follower: str | None = None) -> None:
+    """Gives up one follower's leases, or everybody's."""
+    held = Source.objects.exclude(follower="")
+    (held.filter(follower=follower) if follower else held).update(follower="", lease_until=time.time())
+
+
+def report(source_id: int, follower: str, state: State, detail: str, *, changed: bool) -> None:
+    heard = {"last_heard_at": time.time()} if state is State.LIVE else {}
+    row = Source.objects.filter(pk=source_id, follower=follower)
+    row.update(reported_state=state, reported_detail=storable(detail), **heard)
+    if changed:
+        live.wake("sources")

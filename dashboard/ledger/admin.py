@@ -1,0 +1,88 @@
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_POST
+
+from dashboard import live
+from dashboard.ledger import sources
+from dashboard.ledger.forms import SourceForm, form_for
+from dashboard.ledger.models import Source
+from dashboard.sources.base import Kind, SourceError
+from dashboard.sources.kinds import KINDS
+
+
+@admin.register(Source)
+class SourceAdmin(admin.ModelAdmin[Source]):
+    list_display = ["name", "kind", "address", "state", "detail"]
+    actions = ["test_connection"]
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        if request.GET.get("kind") in KINDS:
+            return super().add_view(request, form_url, extra_context)
+        kinds = [kind for kind in KINDS.values() if not kind.simulated]
+        context = {**self.admin_site.each_context(request), "title": "Add source", "kinds": kinds}
+        return render(request, "admin/ledger/source/choose_kind.html", context)
+
+    def kind_of(self, request: HttpRequest, source: Source | None) -> Kind:
+        return source.traits if source else KINDS[request.GET["kind"]]
+
+    def get_form(self, request: HttpRequest, obj: Source | None = None, *args: Any, **kwargs: Any) -> type[SourceForm]:
+        return form_for(self.kind_of(request, obj), obj)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Source | None = None) -> list[str]:
+        if obj is None:
+            return []
+        return ["state", "detail", *(["address", "from_environment"] if obj.from_environment else [])]
+
+    def save_model(self, request: HttpRequest, obj: Source, form: SourceForm, change: bool) -> None:
+        obj.kind = self.kind_of(request, obj if change else None).name
+        # The follower writes the other columns meanwhile.
+        obj.save(update_fields=["sealed_options", *(form._meta.fields or ())] if change else None)
+        live.wake("sources")
+
+    def response_add(self, request: HttpRequest, obj: Source, post_url_continue: str | None = None) -> HttpResponse:
+        return self.tested(request, obj) or super().response_add(request, obj, post_url_continue)
+
+    def response_change(self, request: HttpRequest, obj: Source) -> HttpResponse:
+        return self.tested(request, obj) or super().response_change(request, obj)
+
+    def tested(self, request: HttpRequest, source: Source) -> HttpResponse | None:
+        """Leaves the test to a request of its own: this one holds a transaction, and the test may be slow."""
+        return (
+            redirect("admin:ledger_source_test", source.pk, preserve_request=True) if "_test" in request.POST else None
+        )
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(require_POST(self.test_view))
+        return [path("<int:pk>/test/", view, name="ledger_source_test"), *super().get_urls()]
+
+    def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+        self.test_connection(request, Source.objects.filter(pk=pk))
+        return redirect("admin:ledger_source_change", pk)
+
+    @admin.action(description="Test connection")
+    def test_connection(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
+        for source in queryset:
+            if source.traits.probe is None or not source.followed:
+                messages.info(request, f"{source}: whywait does not connect to it.")
+                continue
+            try:
+                messages.success(request, f"{source}: {async_to_sync(source.traits.probe)(source.settings)}")
+            except SourceError as error:
+                messages.error(request, f"{source}: {error}")
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
+        """Django would list every row of the source's history."""
+        return [f"{source}, with all its history, failures, limits and tokens" for source in objs], {}, set(), []
+
+    def delete_model(self, request: HttpRequest, obj: Source) -> None:
+        sources.remove(obj.pk)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
+        for source in queryset:
+            sources.remove(source.pk)

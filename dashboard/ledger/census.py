@@ -1,0 +1,34 @@
+"""Turns "this is all that is open" into facts that close the rest."""
+
+from collections.abc import Iterator
+
+from dashboard import facts
+from dashboard.facts import GONE, Fact, Outcome, WorkKey
+from dashboard.ledger.bulk import batches
+from dashboard.ledger.models import Allocation, Node, Wait
+
+
+def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
+    time = census.time
+    unfinished = Allocation.objects.filter(source=source_id, ended_at=None)
+    for ids in batches([pk for pk, key in unfinished.values_list("id", "key") if key not in census.allocations]):
+        for row in Allocation.objects.filter(pk__in=ids).select_related("work", "node"):
+            yield facts.Allocation(
+                row.work.key,
+                row.key,
+                row.node.key,
+                time,
+                row.placed_at,
+                ended_at=time,
+                outcome=Outcome.GONE,
+                label=row.label,
+                claim=row.claim,
+            )
+    queued = Wait.objects.filter(source=source_id, ended_at=None, derived=False)
+    keys = map(WorkKey._make, queued.values_list("work__namespace", "work__job", "work__name"))
+    for key in sorted(set(keys) - census.queues):
+        yield facts.Queue(key, time)
+    listed = Node.objects.filter(source=source_id).exclude(state=GONE)
+    for ids in batches([pk for pk, key in listed.values_list("id", "key") if key not in census.nodes]):
+        for node in Node.objects.filter(pk__in=ids):
+            yield facts.Node(node.key, node.name, time, node.pool, GONE, node.shape)

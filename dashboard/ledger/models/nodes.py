@@ -1,0 +1,63 @@
+from functools import cached_property
+
+import msgspec
+from django.db import models
+from django.db.models import F
+
+from dashboard import facts
+from dashboard.ledger.models.sources import Source
+
+
+class Node(models.Model):
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    key = models.TextField()
+    name = models.TextField()
+    pool = models.TextField(blank=True)
+    state = models.TextField(default=facts.READY)
+    shape_json = models.TextField(default="{}")
+    notes_json = models.TextField(default="[]")
+    max_starting = models.PositiveIntegerField(null=True)
+    max_active = models.PositiveIntegerField(null=True)
+    booted_at = models.FloatField(null=True)
+    stated_at = models.FloatField(null=True)  # Null while only its allocations have named it.
+    # Counts of its unfinished allocations, kept in the transaction that changes them.
+    starting = models.IntegerField(default=0)
+    held = models.IntegerField(default=0)
+    running = models.IntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "key"], name="node_key")]
+        indexes = [
+            models.Index(fields=["name", "source"], name="node_name"),
+            models.Index(fields=["source", "pool", "name"], name="node_pool"),
+            models.Index(F("starting").desc(), F("held").desc(), "name", "id", name="node_busiest"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return f"/nodes/{self.pk}/"
+
+    @cached_property
+    def shape(self) -> facts.Shape:
+        return msgspec.json.decode(self.shape_json, type=facts.Shape)
+
+    @property
+    def notes(self) -> list[facts.Evidence]:
+        return msgspec.json.decode(self.notes_json, type=list[facts.Evidence])
+
+    @property
+    def active(self) -> int:
+        return self.starting + self.held + self.running
+
+
+class NodeChange(models.Model):
+    """A node took a new state, or `restarted`."""
+
+    node = models.ForeignKey(Node, models.CASCADE, related_name="changes")
+    time = models.FloatField(db_index=True)
+    state = models.TextField()
+
+    def __str__(self) -> str:
+        return self.state

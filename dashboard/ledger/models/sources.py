@@ -1,0 +1,104 @@
+import time
+from enum import StrEnum
+from functools import cached_property
+
+from django.core.validators import MinValueValidator, RegexValidator
+from django.db import models
+
+from dashboard.ledger import vault
+from dashboard.sources.base import Kind, Settings
+from dashboard.sources.kinds import KINDS
+from dashboard.wording import duration
+
+SILENCE = 60  # Seconds after which a followed source is stale, whatever its follower last said.
+valid_name = RegexValidator(
+    r"\A[A-Za-z0-9][\w.-]{0,63}\Z", "Use up to 64 letters, digits, dots, dashes or underscores."
+)
+
+
+class State(StrEnum):
+    CONNECTING = "connecting"
+    LIVE = "live"
+    STALE = "stale"
+    REFUSED = "refused"
+    IMPORTED = "imported"
+
+
+class Source(models.Model):
+    name = models.CharField(max_length=64, unique=True, validators=[valid_name])
+    kind = models.CharField(max_length=32)
+    address = models.CharField(max_length=500, blank=True)
+    sealed_options = models.TextField(blank=True)
+    from_environment = models.BooleanField(default=False)
+    enabled = models.BooleanField(default=True, help_text="Turn off to stop following it and keep what is stored.")
+    keep_logs = models.BooleanField(
+        default=True, help_text="Keep the end of each failure's log. Logs may hold secrets."
+    )
+    stale_after = models.PositiveIntegerField(
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1)],
+        help_text="Seconds without an event after which its data counts as stale. Leave empty for never.",
+    )
+    reported_state = models.CharField(max_length=16, default=State.CONNECTING.value)
+    reported_detail = models.TextField(blank=True)
+    last_heard_at = models.FloatField(null=True)
+    frozen_at = models.FloatField(null=True)  # The "now" of an imported source.
+    follower = models.CharField(max_length=64, blank=True)
+    lease_until = models.FloatField(default=time.time)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def traits(self) -> Kind:
+        return KINDS[self.kind]
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.address, vault.unseal(self.sealed_options), self.keep_logs)
+
+    @property
+    def followed(self) -> bool:
+        return self.traits.follow is not None and self.frozen_at is None
+
+    @property
+    def now(self) -> float:
+        return time.time() if self.frozen_at is None else self.frozen_at
+
+    @cached_property
+    def standing(self) -> tuple[State, str]:
+        if self.frozen_at is not None:
+            return State.IMPORTED, self.reported_detail
+        now = time.time()
+        silent_for = now - (self.last_heard_at or self.lease_until)
+        silence = State.STALE, f"Nothing has been heard for {duration(silent_for)}."
+        if not self.followed:
+            if self.stale_after and silent_for > self.stale_after:
+                return silence
+            return State.LIVE, "" if self.last_heard_at else "No event has arrived yet."
+        if not self.enabled:
+            return State.STALE, "It is turned off in the admin."
+        # A new source gets a moment to find its follower.
+        if now > self.lease_until + (5 if self.reported_state == State.CONNECTING else 0):
+            unset = " Its variables may no longer be set." if self.from_environment else ""
+            return State.STALE, f"No whywait process is following it.{unset}"
+        if self.reported_state == State.LIVE and silent_for > SILENCE:
+            return silence
+        return State(self.reported_state), self.reported_detail
+
+    @property
+    def state(self) -> State:
+        return self.standing[0]
+
+    @property
+    def detail(self) -> str:
+        return self.standing[1]
+
+    @property
+    def stale(self) -> bool:
+        """Its stored data may no longer be true: never show it as "nothing", or export it as zero."""
+        return self.state not in (State.LIVE, State.IMPORTED)

@@ -1,0 +1,127 @@
+from enum import StrEnum
+from hashlib import blake2b
+
+import msgspec
+from django.db import models
+from django.db.models import Q
+
+from dashboard import facts
+from dashboard.ledger.models.nodes import Node
+from dashboard.ledger.models.sources import Source
+
+
+def digest_of(key: facts.WorkKey) -> int:
+    return int.from_bytes(blake2b(msgspec.json.encode(key), digest_size=8).digest(), signed=True)
+
+
+class Work(models.Model):
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    digest = models.BigIntegerField()  # Of the three names, so that a batch is found with one short index.
+    namespace = models.TextField()
+    job = models.TextField()
+    name = models.TextField()
+    parent = models.TextField(blank=True)
+    reference = models.TextField(blank=True)
+    seen_at = models.FloatField()
+    ended_at = models.FloatField(null=True)
+    # Its latest unbroken run of waits.
+    waiting_since = models.FloatField(null=True)
+    waited_until = models.FloatField(null=True)
+    at_least = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "digest"], name="work_key")]
+        indexes = [
+            models.Index(fields=["job"], name="work_job"),
+            models.Index(fields=["parent"], name="work_parent", condition=Q(parent__gt="")),
+            models.Index(fields=["reference"], name="work_reference", condition=Q(reference__gt="")),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job} {self.name}"
+
+    def get_absolute_url(self) -> str:
+        return f"/work/{self.pk}/"
+
+    @property
+    def key(self) -> facts.WorkKey:
+        return facts.WorkKey(self.namespace, self.job, self.name)
+
+    @property
+    def family(self) -> str:
+        """The job as people know it: all dispatches and launches of one job share it."""
+        return self.parent or self.job
+
+    @property
+    def link(self) -> str:
+        """Its page in the scheduler, if there is one."""
+        return self.source.traits.link(self.source.address, self.key, self.reference) if self.source.address else ""
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    HELD = "held"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Allocation(models.Model):
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    work = models.ForeignKey(Work, models.CASCADE, related_name="allocations", db_index=False)
+    node = models.ForeignKey(Node, models.CASCADE, related_name="allocations", db_index=False)
+    key = models.TextField()
+    label = models.TextField(blank=True)
+    phase = models.CharField(max_length=16)
+    # Why the source says that it does not run. A hold at the gate overrides `starting`, but is not recorded here.
+    reason = models.CharField(max_length=32, blank=True)
+    waiting_json = models.TextField(blank=True)
+    reason_since = models.FloatField()
+    held = models.FloatField(default=0)  # Seconds before its first start under the source's reasons but `starting`.
+    wanted_at = models.FloatField(null=True)
+    placed_at = models.FloatField()
+    started_at = models.FloatField(null=True)
+    ended_at = models.FloatField(null=True)
+    outcome = models.CharField(max_length=16, blank=True)
+    claim_json = models.TextField(default="{}")
+    sampled = models.BooleanField(default=False)  # Cleared whenever its times change.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "key"], name="allocation_key")]
+        indexes = [
+            models.Index(fields=["work", "phase"], name="allocation_work"),
+            models.Index(fields=["node", "placed_at"], name="allocation_node"),
+            models.Index(fields=["node"], name="allocation_open", condition=Q(ended_at=None)),
+            models.Index(fields=["source", "ended_at"], name="allocation_ended"),
+            models.Index(
+                fields=["source"], name="allocation_unsampled", condition=Q(sampled=False, started_at__isnull=False)
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def claim(self) -> facts.Claim:
+        return msgspec.json.decode(self.claim_json, type=facts.Claim)
+
+    @property
+    def waiting(self) -> facts.Explanation | None:
+        return msgspec.json.decode(self.waiting_json, type=facts.Explanation) if self.waiting_json else None
+
+
+class Hold(models.Model):
+    """A span for which the gate held an allocation. The allocation may have no row, or none yet."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    work = models.ForeignKey(Work, models.CASCADE, related_name="holds")
+    node = models.ForeignKey(Node, models.CASCADE, related_name="holds", null=True)
+    allocation = models.TextField()
+    pool = models.TextField(blank=True)
+    since = models.FloatField()
+    ended_at = models.FloatField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["source", "ended_at"], name="hold_ended")]
+
+    def __str__(self) -> str:
+        return self.allocation

@@ -1,0 +1,60 @@
+"""Writes nodes. Called by the ledger's writer, under the source's lock."""
+
+from collections.abc import Collection, Sequence
+
+from dashboard import facts
+from dashboard.ledger import bulk, tallies
+from dashboard.ledger.models import Allocation, Node, NodeChange, Source, Wait
+
+
+def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, str]]:
+    """Each key's id and pool. A node that nobody has described yet is named by its key."""
+
+    def find(wanted: Collection[str]) -> dict[str, tuple[int, str]]:
+        rows = Node.objects.filter(source=source, key__in=wanted).values_list("key", "id", "pool")
+        return {key: (pk, pool) for key, pk, pool in rows}
+
+    found = find(keys)
+    missing = sorted(set(keys) - found.keys())
+    bulk.insert(Node, [Node(source_id=source.pk, key=key, name=key) for key in missing])
+    return found | find(missing)
+
+
+def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[Node]:
+    """Returns the nodes that changed."""
+    keys = {fact.key for fact in stated}
+    ensure_nodes(source, keys)
+    table = bulk.Table(Node, fixed=("source_id", "key", "starting", "held", "running"))
+    nodes = {node.key: node for node in table.track(Node.objects.filter(source=source, key__in=keys))}
+    pools = {key: node.pool for key, node in nodes.items()}
+    changes = []
+    for fact in stated:
+        node = nodes[fact.key]
+        before = table.values(node)
+        if node.state != fact.state:
+            changes.append(NodeChange(node_id=node.pk, time=fact.time, state=fact.state))
+        if fact.booted_at and node.stated_at is not None and fact.booted_at > (node.booted_at or node.stated_at):
+            changes.append(NodeChange(node_id=node.pk, time=fact.booted_at, state="restarted"))
+        node.name, node.pool, node.state = fact.name, fact.pool, fact.state
+        node.shape_json, node.notes_json = bulk.encoded(fact.shape), bulk.encoded(fact.notes)
+        node.max_starting, node.max_active = fact.max_starting, fact.max_active
+        node.booted_at = fact.booted_at or node.booted_at
+        if node.stated_at is None or table.values(node) != before:
+            node.stated_at = fact.time
+    bulk.insert(NodeChange, changes)
+    changed = table.save()
+    repool(source, [node for node in changed if node.pool != pools[node.key]])
+    return changed
+
+
+def repool(source: Source, nodes: Sequence[Node]) -> None:
+    """What stands on a node follows it to its pool, which may be told only after the allocations were."""
+    pools = {node.pk: node.pool for node in nodes}
+    table = bulk.Table(Wait, fixed=("source_id", "work_id"))
+    waits = table.track(Wait.objects.filter(node__in=pools, derived=True))
+    before = tallies.of_waits(waits)
+    for wait in waits:
+        wait.pool = pools[wait.node_id or 0]
+    table.save()
+    tallies.adjust_waits(source, before, tallies.of_waits(waits))
+    Allocation.objects.filter(node__in=pools, sampled=True).update(sampled=False)

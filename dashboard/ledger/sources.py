@@ -1,0 +1,59 @@
+"""Makes sources, and gives out the lock under which each is written."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from django.db import transaction
+
+from dashboard import live
+from dashboard.ledger import vault
+from dashboard.ledger.models import Source
+from dashboard.sources.base import Refused
+from dashboard.sources.kinds import KINDS
+
+
+class NameTaken(Exception):
+    pass
+
+
+@contextmanager
+def locked(source_id: int) -> Iterator[Source]:
+    """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
+    with transaction.atomic():
+        yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
+
+
+def adopt_environment(environment: Mapping[str, str]) -> set[str]:
+    """Stores the sources that variables describe, and returns their names."""
+    names = set()
+    for kind in KINDS.values():
+        if (settings := kind.from_environment(environment)) is None:
+            continue
+        source, _ = Source.objects.get_or_create(name=kind.name, defaults={"kind": kind.name})
+        if source.kind != kind.name or not source.followed:
+            raise NameTaken(f"A source named {kind.name} exists and is not a followed {kind.label}. Rename it first.")
+        names.add(source.name)
+        with suppress(Refused):
+            stored = source.settings
+            if source.from_environment and (stored.address, stored.options) == (settings.address, settings.options):
+                continue
+        sealed = vault.seal(settings.options)
+        Source.objects.filter(pk=source.pk).update(
+            address=settings.address, sealed_options=sealed, from_environment=True
+        )
+    return names
+
+
+def add_demo() -> Source:
+    kind = next(kind for kind in KINDS.values() if kind.simulated)
+    source, _ = Source.objects.get_or_create(name=kind.name, defaults={"kind": kind.name})
+    if source.kind != kind.name:
+        raise NameTaken(f"A source named {kind.name} exists and is not the demo. Rename it first.")
+    live.wake("sources")
+    return source
+
+
+def remove(source_id: int) -> None:
+    with locked(source_id) as source:
+        source.delete()
+        live.wake("sources", "ledger")

@@ -1,0 +1,94 @@
+"""Works out, on reading, how each node stands to a wait and who is in its way."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Count, Min
+
+from dashboard import facts
+from dashboard.explain import fit
+from dashboard.explain.fit import Bar, Machine, Tenant
+from dashboard.ledger.models import Allocation, Node, Wait, Work
+from dashboard.ledger.models.waits import Holder
+from dashboard.ledger.models.work import digest_of
+
+MOST_HOLDERS = 100
+
+
+class NodeFit(NamedTuple):
+    node: Node
+    fits: bool  # It could take a copy now.
+    matches: bool  # It could if it were empty.
+    obstacles: list[str]
+
+
+class Why(NamedTuple):
+    evidence: list[facts.Evidence]
+    nodes: list[NodeFit]
+    more_nodes: bool
+    holders: list[Holder]
+    inferred: bool = False
+
+
+def why(wait: Wait, offset: int, limit: int) -> Why:
+    """Takes a wait from `reading.explained`. Nodes come a page at a time, the closest first."""
+    evidence, holders = wait.evidence, [*wait.holders, *named_holders(wait)] if wait.ended_at is None else []
+    if wait.diagnosis is None:
+        return Why(evidence, [], False, holders)
+    need = wait.diagnosis.need
+    nodes = nodes_for(wait.source_id, wait.diagnosis, offset, limit + 1)
+    shown = nodes[:limit]
+    machines = {node.pk: machine_of(node) for node in shown}
+    works: dict[facts.WorkKey, Work] = {}
+    for row in Allocation.objects.filter(node__in=machines, ended_at=None).select_related("work"):
+        machines[row.node_id].house(row.key, Tenant(row.work.key, row.claim))
+        works[row.work.key] = row.work
+    spread = spread_of(wait.source_id, need)
+    fits = []
+    for node in shown:
+        found = fit.obstacles(need, machines[node.pk], spread)
+        bar = fit.lowest(found)
+        fits.append(NodeFit(node, not found, bar > Bar.STATE, [str(obstacle) for obstacle in found]))
+        tenants = machines[node.pk].tenants.values()
+        blocking = Counter(tenant.work for tenant in tenants if fit.in_the_way(need, tenant, bar))
+        holders += [Holder(works[key], node.name, count) for key, count in blocking.most_common()]
+        evidence += node.notes if bar > Bar.STATE else []
+    return Why(evidence, fits, len(nodes) > limit, holders[:MOST_HOLDERS], need.inferred)
+
+
+def nodes_for(source_id: int, diagnosis: facts.Diagnosis, offset: int, limit: int) -> list[Node]:
+    present = Node.objects.filter(source=source_id).exclude(state=facts.GONE)
+    if diagnosis.need.node:
+        return list(present.filter(key=diagnosis.need.node)[offset:])
+    nearest = sorted(present.filter(key__in=diagnosis.nearest), key=lambda node: diagnosis.nearest.index(node.key))
+    page = nearest[offset : offset + limit]
+    start = max(offset - len(nearest), 0)
+    others = present.exclude(key__in=diagnosis.nearest).order_by("name", "source")
+    return page + list(others[start : start + limit - len(page)])
+
+
+def machine_of(node: Node) -> Machine:
+    return Machine(facts.Node(node.key, node.name, node.stated_at or 0, node.pool, node.state, node.shape))
+
+
+def spread_of(source_id: int, need: facts.Need) -> fit.Spread:
+    """Counts the job's copies on all nodes, not only those on this page."""
+    machines: dict[int, Machine] = {}
+    for distinct in need.distinct[:1]:
+        copies = Allocation.objects.filter(
+            source=source_id, ended_at=None, work__namespace=distinct.namespace, work__job=distinct.job
+        )
+        for row in copies.select_related("work", "node"):
+            machine = machines.get(row.node_id) or machines.setdefault(row.node_id, machine_of(row.node))
+            machine.house(row.key, Tenant(row.work.key, facts.Claim()))
+    return fit.spread_of(need, machines.values())
+
+
+def named_holders(wait: Wait) -> list[Holder]:
+    keys: Sequence[facts.WorkKey] = msgspec.json.decode(wait.holders_json, type=list[facts.WorkKey])
+    works = Work.objects.filter(source=wait.source_id, digest__in=[digest_of(key) for key in keys[:MOST_HOLDERS]])
+    running = Allocation.objects.filter(work__in=works, ended_at=None).values_list("work")
+    places = {work: (node, count) for work, node, count in running.annotate(Min("node__name"), Count("id"))}
+    return [Holder(work, *places.get(work.pk, ("", 1))) for work in works.order_by("id")]

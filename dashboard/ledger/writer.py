@@ -1,0 +1,226 @@
+"""The ledger's only writer: a batch of facts in, a fixed number of queries, under the source's lock."""
+
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from dashboard import facts, live
+from dashboard.facts import Fact, Outcome, Reason, WorkKey
+from dashboard.ledger import bulk, tallies
+from dashboard.ledger.models import Allocation, Diagnosis, Hold, Node, Phase, Source, Wait, Work
+from dashboard.ledger.models.work import digest_of
+from dashboard.ledger.nodes import ensure_nodes, write_nodes
+from dashboard.ledger.timeline import Timeline, slot_of
+
+WorkFact = facts.Work | facts.Queue | facts.Allocation | facts.Hold | facts.History
+Row = TypeVar("Row", Wait, Allocation, Hold)
+TIMES = attrgetter("wanted_at", "placed_at", "started_at", "held", "node_id")
+LIMIT = Reason.LIMIT.value
+
+
+class Changes(NamedTuple):
+    """The rows that a batch changed. A new allocation has no id here."""
+
+    nodes: list[Node]
+    works: list[Work]
+    allocations: list[Allocation]
+
+
+def write(source: Source, stated: Sequence[Fact]) -> Changes:
+    """The caller holds `ledger.sources.locked`."""
+    nodes = write_nodes(source, [fact for fact in stated if isinstance(fact, facts.Node)])
+    write_diagnoses(source, {fact.key: fact for fact in stated if isinstance(fact, facts.Diagnosis)})
+    about_work = [fact for fact in stated if isinstance(fact, WorkFact)]
+    batch = Batch(source, about_work)
+    for fact in about_work:
+        batch.apply(fact)
+    live.wake("ledger")
+    return Changes(nodes, *batch.save())
+
+
+def write_diagnoses(source: Source, stated: dict[str, facts.Diagnosis]) -> None:
+    rows = [Diagnosis(source=source, key=key, time=f.time, fact_json=bulk.encoded(f)) for key, f in stated.items()]
+    Diagnosis.objects.bulk_create(
+        rows, update_conflicts=True, unique_fields=["source", "key"], update_fields=["time", "fact_json"]
+    )
+
+
+def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
+    groups: dict[int, list[Row]] = {pk: [] for pk in works}
+    for row in rows:
+        if row.work_id in groups:
+            groups[row.work_id].append(row)
+    return groups
+
+
+class Batch:
+    """Loads all that some facts touch, applies them in memory, and saves the difference."""
+
+    def __init__(self, source: Source, stated: Sequence[WorkFact]) -> None:
+        self.source = source
+        self.works = bulk.Table(Work, fixed=("source_id", "digest", "namespace", "job", "name"))
+        self.waits = bulk.Table(Wait, fixed=("source_id", "work_id", "node_id", "derived", "reason"))
+        self.allocations = bulk.Table(Allocation, fixed=("source_id", "work_id", "key"))
+        self.holds = bulk.Table(Hold, fixed=("source_id", "work_id", "allocation"))
+        flat = [inner for fact in stated for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
+        self.pools: dict[int, str] = {}
+        self.node_ids: dict[str, int] = {}
+        self.load_nodes(flat)
+        self.timelines = self.load_works({fact.work: 0.0 for fact in stated} | {f.work: f.time for f in flat})
+        self.by_id = {timeline.work.pk: timeline for timeline in self.timelines.values()}
+        self.by_key: dict[str, Allocation] = {}
+        self.retold = [self.timelines[fact.work].work.pk for fact in stated if isinstance(fact, facts.History)]
+        keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
+        self.load_rows(keys)
+        self.waits_before = tallies.of_waits(self.waits.rows())
+        self.phases_before = tallies.of_allocations(self.allocations.rows())
+        self.times_before = {key: TIMES(allocation) for key, allocation in self.by_key.items()}
+
+    def load_nodes(self, flat: Sequence[WorkFact]) -> None:
+        keys = {fact.node for fact in flat if isinstance(fact, facts.Allocation | facts.Hold)}
+        keys.update(wait.node for fact in flat if isinstance(fact, facts.Queue) for wait in fact.waits)
+        for key, (pk, pool) in ensure_nodes(self.source, keys - {""}).items():
+            self.node_ids[key], self.pools[pk] = pk, pool
+
+    def load_works(self, times: dict[WorkKey, float]) -> dict[WorkKey, Timeline]:
+        keys = {digest_of(key): key for key in times}
+        stored = Work.objects.filter(source=self.source)
+        found = self.works.track(stored.filter(digest__in=keys))
+        self.old_works = [work.pk for work in found]
+        known = {work.digest for work in found}
+        new = {
+            digest: Work(source_id=self.source.pk, digest=digest, seen_at=times[key], **key._asdict())
+            for digest, key in keys.items()
+            if digest not in known
+        }
+        bulk.insert(Work, new.values())
+        for digest, pk in stored.filter(digest__in=new).values_list("digest", "id"):
+            new[digest].pk = pk
+        found += self.works.track(new.values())
+        return {keys[work.digest]: Timeline(work, self.waits, self.pools) for work in found}
+
+    def load_rows(self, keys: Collection[str]) -> None:
+        """The open rows of each work, the allocations named, and every row of a work whose history is told again."""
+        waits = self.waits.track(Wait.objects.filter(work__in=self.old_works, ended_at=None))
+        waits += self.waits.track(Wait.objects.filter(work__in=self.retold))
+        holds = self.holds.track(Hold.objects.filter(work__in=self.old_works, ended_at=None).order_by("id"))
+        holds += self.holds.track(Hold.objects.filter(work__in=self.retold).order_by("id"))
+        stored = Allocation.objects.all()
+        found = self.allocations.track(stored.filter(work__in=self.old_works, phase__in=[Phase.STARTING, Phase.HELD]))
+        found += self.allocations.track(stored.filter(work__in=self.retold))
+        for some in bulk.batches(list(keys), 5000):
+            found += self.allocations.track(stored.filter(source=self.source, key__in=some))
+        for wait in waits:
+            if wait.ended_at is None:
+                self.by_id[wait.work_id].open[slot_of(wait)] = wait
+                if wait.derived and wait.node_id:
+                    self.pools.setdefault(wait.node_id, wait.pool)
+        for hold in holds:
+            if hold.ended_at is None:
+                self.by_id[hold.work_id].holds[hold.allocation] = hold
+                self.by_id[hold.work_id].enrol((True, hold.node_id, LIMIT), hold.allocation, hold)
+        for allocation in sorted(found, key=attrgetter("reason_since", "id")):
+            self.by_key[allocation.key] = allocation
+            if timeline := self.by_id.get(allocation.work_id):
+                timeline.enrol(timeline.slot_for(allocation), allocation.key, allocation)
+        self.past = by_work(waits, self.retold), by_work(found, self.retold), by_work(holds, self.retold)
+
+    def apply(self, fact: WorkFact) -> None:
+        timeline = self.timelines[fact.work]
+        if isinstance(fact, facts.Allocation):
+            self.state_allocation(timeline, fact)
+        elif isinstance(fact, facts.Queue):
+            waits = {(False, self.node_ids.get(w.node), w.explanation.reason.value): w for w in fact.waits}
+            timeline.set_queue(waits, fact.time)
+        elif isinstance(fact, facts.Work):
+            work = timeline.work
+            work.parent, work.reference = fact.parent, fact.reference
+            work.ended_at = (work.ended_at or fact.time) if fact.ended else None
+        elif isinstance(fact, facts.Hold):
+            self.state_hold(timeline, fact)
+        else:
+            self.retell(timeline, fact)
+
+    def state_allocation(self, timeline: Timeline, fact: facts.Allocation) -> None:
+        row = self.by_key.get(fact.key)
+        if row is None:
+            row = Allocation(source_id=self.source.pk, work_id=timeline.work.pk, key=fact.key, reason_since=fact.time)
+            self.by_key[fact.key] = self.allocations.add(row)
+        elif row.work_id != timeline.work.pk or (row.ended_at is not None and row.outcome != Outcome.GONE):
+            return  # A key belongs to its first work, and an end is final.
+        old = timeline.slot_for(row)
+        waiting = fact.waiting if fact.ended_at is None else None
+        reason = waiting.reason.value if waiting else ""
+        if reason != row.reason:
+            if row.reason not in ("", Reason.STARTING) and row.started_at is None:
+                row.held += max(min(fact.time, fact.started_at or fact.time) - row.reason_since, 0)
+            row.reason, row.reason_since = reason, fact.time
+        row.waiting_json = bulk.encoded(waiting) if waiting else ""
+        row.node_id, row.label, row.claim_json = self.node_ids[fact.node], fact.label, bulk.encoded(fact.claim)
+        row.placed_at, row.ended_at = fact.placed_at, fact.ended_at
+        row.outcome = fact.outcome.value if fact.outcome else ""
+        # A restart overwrites the scheduler's start time, and a new connection no longer knows when it was wanted.
+        row.started_at = fact.started_at if row.started_at is None else row.started_at
+        row.wanted_at = fact.wanted_at if row.wanted_at is None else row.wanted_at
+        row.phase = timeline.phase_of(row).value
+        timeline.move(row.key, row, old, timeline.slot_for(row), fact.time, waiting)
+
+    def state_hold(self, timeline: Timeline, fact: facts.Hold) -> None:
+        hold = timeline.holds.get(fact.allocation)
+        if not fact.holding:
+            if hold:
+                hold.ended_at = max(fact.time, hold.since)
+                self.switch_hold(timeline, hold, fact.time, holding=False)
+            return
+        node = self.node_ids.get(fact.node)
+        if hold is None:
+            hold = Hold(source_id=self.source.pk, work_id=timeline.work.pk, allocation=fact.allocation, since=fact.time)
+            hold.node_id, hold.pool = node, fact.pool
+            self.switch_hold(timeline, self.holds.add(hold), fact.time, holding=True)
+        else:
+            old, hold.node_id, hold.pool = hold.node_id, node, fact.pool
+            timeline.move(hold.allocation, hold, (True, old, LIMIT), (True, node, LIMIT), fact.time, None)
+
+    def switch_hold(self, timeline: Timeline, hold: Hold, time: float, *, holding: bool) -> None:
+        row = self.by_key.get(hold.allocation)
+        row = row if row and row.work_id == hold.work_id and row.reason else None
+        old, slot = timeline.slot_for(row) if row else None, (True, hold.node_id, LIMIT)
+        if holding:
+            timeline.holds[hold.allocation] = hold
+        else:
+            del timeline.holds[hold.allocation]
+        timeline.move(hold.allocation, hold, None if holding else slot, slot if holding else None, time, None)
+        if row:
+            row.phase = timeline.phase_of(row).value
+            timeline.move(row.key, row, old, timeline.slot_for(row), time, None)
+
+    def retell(self, timeline: Timeline, history: facts.History) -> None:
+        """A batch has at most one history for a work, and no other fact about its waits before it."""
+        pk = timeline.work.pk
+        waits, allocations, holds = self.past[0][pk], self.past[1][pk], self.past[2][pk]
+        timeline.forget(waits)
+        told = {fact.key for fact in history.facts if isinstance(fact, facts.Allocation)}
+        self.allocations.drop([row for row in allocations if row.key not in told])
+        for row in allocations:
+            row.reason, row.held, row.wanted_at, row.started_at, row.ended_at = "", 0, None, None, None
+        switches = [(hold.since, True, hold) for hold in holds]
+        switches += [(hold.ended_at, False, hold) for hold in holds if hold.ended_at is not None]
+        switches.sort(key=lambda switch: (switch[0], switch[2].pk, not switch[1]), reverse=True)
+        for fact in (*history.facts, None):
+            while switches and (fact is None or switches[-1][0] <= fact.time):
+                time, holding, hold = switches.pop()
+                if holding != (hold.allocation in timeline.holds):
+                    self.switch_hold(timeline, hold, time, holding=holding)
+            if fact:
+                self.apply(fact)
+        self.waits.drop([wait for unused in timeline.spare.values() for wait in unused])
+
+    def save(self) -> tuple[list[Work], list[Allocation]]:
+        for key, before in self.times_before.items():
+            if TIMES(self.by_key[key]) != before:
+                self.by_key[key].sampled = False
+        tallies.adjust_waits(self.source, self.waits_before, tallies.of_waits(self.waits.rows()))
+        tallies.adjust_nodes(self.phases_before, tallies.of_allocations(self.allocations.rows()))
+        self.waits.save()
+        self.holds.save()
+        return self.works.save(), self.allocations.save()

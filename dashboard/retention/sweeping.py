@@ -1,0 +1,2 @@
+def sweep(*, dry_run: bool = False) -> dict[str, int]:
+    raise NotImplementedError

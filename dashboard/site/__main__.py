@@ -1,0 +1,3 @@
+from dashboard.site.cli import main
+
+main(prog_name="whywait")

@@ -1,0 +1,51 @@
+"""Celery, with the schedule that the apps' `tasks.SCHEDULE` state: each task and the seconds between its runs."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from celery import Celery, beat
+from django.apps import apps
+
+THREADS = 8
+SCHEDULER = "celery.beat:Scheduler"  # Keeps no file: every task finds its work in the database.
+
+os.environ.setdefault("CELERY_SKIP_CHECKS", "1")
+app = Celery("whywait")
+app.config_from_object("django.conf:settings", namespace="CELERY")
+app.set_default()
+app.conf.beat_schedule = {
+    task.name: {"task": task.name, "schedule": seconds, "options": {"expires": max(seconds * 2, 10)}}
+    for config in apps.get_app_configs()
+    if config.name.startswith("dashboard.") and find_spec(f"{config.name}.tasks")
+    for task, seconds in import_module(f"{config.name}.tasks").SCHEDULE.items()
+}
+
+
+@contextmanager
+def embedded() -> Iterator[None]:
+    """A worker and beat as threads of this process."""
+    worker: Any = app.WorkController(
+        pool_cls="threads", concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
+    )
+    clock: Any = beat.EmbeddedService(app, thread=True, max_interval=1, scheduler_cls=SCHEDULER)
+    threading.Thread(target=worker.start, name="worker", daemon=True).start()
+    clock.start()
+    try:
+        yield
+    finally:
+        clock.stop()
+        worker.pool.stop()
+
+
+def run_worker() -> None:
+    options = ["--without-heartbeat", "--without-mingle", "--without-gossip", "--loglevel=WARNING"]
+    app.start(["--quiet", "worker", "--pool=threads", f"--concurrency={THREADS}", *options])
+
+
+def run_beat() -> None:
+    app.start(["--quiet", "beat", f"--scheduler={SCHEDULER}", "--max-interval=1", "--loglevel=WARNING"])

@@ -1,0 +1,97 @@
+"""Reads the environment's settings. A bad one stops start-up with one line that names it."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+import dj_database_url
+import platformdirs
+from django.core.exceptions import ImproperlyConfigured
+
+SQLITE_OPTIONS = {
+    "transaction_mode": "IMMEDIATE",
+    "timeout": 20,
+    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-32000",
+}
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def switch(name: str) -> bool:
+    value = text(name).lower()
+    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ImproperlyConfigured(f"{name} must be true or false, not {value!r}.")
+    return value in ("1", "true", "yes", "on")
+
+
+def names(name: str) -> list[str]:
+    return [part.strip() for part in text(name).split(",") if part.strip()]
+
+
+def networks(name: str) -> list[IPv4Network | IPv6Network]:
+    try:
+        return [ip_network(part, strict=False) for part in names(name)]
+    except ValueError as error:
+        raise ImproperlyConfigured(f"{name} takes networks such as 10.0.0.0/8, separated by commas: {error}.") from None
+
+
+def url(name: str, *schemes: str) -> SplitResult | None:
+    if not text(name):
+        return None
+    with suppress(ValueError):
+        parts = urlsplit(text(name))
+        if parts.scheme in schemes and (parts.hostname or parts.scheme == "unix") and parts.port != 0:
+            return parts
+    raise ImproperlyConfigured(f"{name} must be a URL that begins {' or '.join(f'{s}://' for s in schemes)}")
+
+
+def public_url() -> SplitResult | None:
+    parts = url("WHYWAIT_URL", "http", "https")
+    if parts and parts.path.strip("/"):
+        raise ImproperlyConfigured("WHYWAIT_URL must have no path: whywait is served at the root of its host.")
+    return parts
+
+
+def data_dir() -> Path:
+    path = Path(text("WHYWAIT_DATA_DIR") or platformdirs.user_data_dir("whywait")).expanduser().absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ImproperlyConfigured(f"WHYWAIT_DATA_DIR: cannot use {path}: {error.strerror}.") from None
+    return path
+
+
+def secret_key(folder: Path) -> str:
+    if given := text("WHYWAIT_SECRET_KEY"):
+        return given
+    path = folder / "secret-key"
+    try:
+        if not path.exists():
+            # Linked into place, so that processes that start together all read the same whole key.
+            with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
+                print(secrets.token_urlsafe(50), file=draft, flush=True)
+                os.link(draft.name, path)
+        return path.read_text().strip()
+    except OSError as error:
+        raise ImproperlyConfigured(f"Cannot keep a key in {path} ({error.strerror}). Set WHYWAIT_SECRET_KEY.") from None
+
+
+def database(folder: Path) -> dict[str, Any]:
+    given = text("DATABASE_URL")
+    if not given:
+        return {"ENGINE": "django.db.backends.sqlite3", "NAME": folder / "whywait.sqlite3", "OPTIONS": SQLITE_OPTIONS}
+    with suppress(ValueError):
+        parsed: dict[str, Any] = dict(dj_database_url.parse(given, conn_health_checks=True))
+        if parsed["ENGINE"].endswith(".sqlite3") and parsed["NAME"] != ":memory:":
+            return parsed | {"OPTIONS": SQLITE_OPTIONS}
+        if parsed["ENGINE"].endswith(".postgresql") and parsed["NAME"]:
+            options = {"connect_timeout": 5, "pool": {"min_size": 1, "max_size": 16, "timeout": 5}}
+            return parsed | {"OPTIONS": options | parsed.get("OPTIONS", {})}
+    raise ImproperlyConfigured("DATABASE_URL must look like postgres://USER:PASSWORD@HOST/NAME or sqlite:////PATH.")

@@ -1,0 +1,89 @@
+"""Runs the web server, the followers or both on one event loop, until Ctrl-C or SIGTERM."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import click
+import uvicorn
+from django.conf import settings
+
+from dashboard import live
+from dashboard.access import setup
+from dashboard.follow.supervisor import supervise
+from dashboard.ledger.sources import NameTaken, adopt_environment
+from dashboard.sources.base import SourceError
+
+
+class Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again after it stops, before the followers have."""
+        yield
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Binds the port, and says where whywait is."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise click.ClickException(f"Cannot listen on {host} port {port}: {cause}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    name = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    settings.ALLOWED_HOSTS.append(name)
+    settings.PUBLIC_URL = settings.PUBLIC_URL or f"http://{name}:{listener.getsockname()[1]}"
+    click.echo(f"whywait is at {settings.PUBLIC_URL}/")
+    if not setup.has_operator():
+        click.echo(f"Create the first operator at {settings.PUBLIC_URL}/setup/{setup.new_key()}/")
+    return listener
+
+
+def sources_from_environment() -> set[str]:
+    try:
+        return adopt_environment(os.environ)
+    except (SourceError, NameTaken) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def serve(listener: socket.socket | None, from_environment: set[str] | None) -> None:
+    """Serves if given a listener. Follows if given the names of the sources that the environment describes."""
+    with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+        runner.run(run(listener, from_environment))
+
+
+async def run(listener: socket.socket | None, from_environment: set[str] | None) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(12))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    async with live.serving(), asyncio.TaskGroup() as tasks:
+        following = tasks.create_task(supervise(from_environment)) if from_environment is not None else None
+        server = web_server()
+        if listener:
+            tasks.create_task(server.serve([listener]))
+        await stop.wait()
+        server.should_exit = True
+        if following:
+            following.cancel()
+
+
+def web_server() -> Server:
+    config = uvicorn.Config(
+        "dashboard.site.asgi:application",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=2048,
+        timeout_graceful_shutdown=2,
+        ws_max_size=16 * 1024,
+        ws_per_message_deflate=False,  # It would compress each update once for every viewer.
+    )
+    return Server(config)

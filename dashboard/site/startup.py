@@ -1,0 +1,42 @@
+"""What every server command does first."""
+
+import fcntl
+import os
+
+import click
+import django
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.db import Error as DatabaseError
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+
+
+def prepare(*, migrate: bool = False) -> None:
+    """Loads Django and makes sure of the database. SQLite is always migrated, PostgreSQL only when asked."""
+    os.environ["DJANGO_SETTINGS_MODULE"] = "dashboard.site.settings"
+    try:
+        django.setup()
+        with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            update_schema(migrate or connection.vendor == "sqlite")
+    except (ImproperlyConfigured, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    except DatabaseError as error:
+        raise click.ClickException(f"Cannot use the database: {str(error).splitlines()[0]}") from None
+
+
+def update_schema(may_migrate: bool) -> None:
+    if connection.vendor == "postgresql":
+        # The pool would retry, and hide the cause behind its own timeout.
+        with connection.wrap_database_errors:
+            connection.Database.connect(**connection.get_connection_params()).close()  # type: ignore[attr-defined]
+    executor = MigrationExecutor(connection)
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        if not may_migrate:
+            raise click.ClickException("The database is not up to date. Run: whywait migrate")
+        call_command("migrate", verbosity=0, interactive=False)
+    # SQLite's stays open: closing the last connection would fold in the write-ahead log after every request.
+    if connection.vendor == "postgresql":
+        connection.close()

@@ -1,0 +1,3 @@
+from dashboard.sources.base import Kind
+
+DEMO = Kind("demo", "Simulated cluster", simulated=True)

@@ -1,0 +1,3 @@
+from dashboard.sources.base import Kind
+
+NOMAD = Kind("nomad", "Nomad")

@@ -1,0 +1,65 @@
+"""The first operator, and the demo's two buttons."""
+
+from collections.abc import Callable
+from functools import wraps
+
+from django.contrib import auth, messages
+from django.contrib.auth.forms import UserCreationForm
+from django.contrib.auth.models import User
+from django.contrib.auth.views import LoginView, redirect_to_login
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from dashboard.access import setup
+from dashboard.ledger import sources
+from dashboard.ledger.models import Source
+
+View = Callable[..., HttpResponse]
+sign_in = LoginView.as_view(template_name="access/login.html", extra_context={"has_operator": setup.has_operator})
+
+
+def operator_action(view: View) -> View:
+    """For a button that changes something."""
+
+    @require_POST
+    @wraps(view)
+    def guarded(request: HttpRequest, **arguments: object) -> HttpResponse:
+        if not request.user.is_authenticated:
+            return redirect_to_login("/")
+        if not request.user.is_superuser:
+            raise PermissionDenied
+        return view(request, **arguments)
+
+    return guarded
+
+
+def first_operator(request: HttpRequest, key: str) -> HttpResponse:
+    if not setup.is_open(key):
+        return render(request, "access/link_used.html", status=404)
+    form: UserCreationForm[User] = UserCreationForm(request.POST or None)
+    if not form.is_valid():
+        return render(request, "access/setup.html", {"form": form})
+    user = form.save(commit=False)
+    if not setup.make_first(user):
+        return render(request, "access/link_used.html", status=404)
+    auth.login(request, user, "django.contrib.auth.backends.ModelBackend")
+    return redirect("waiting")
+
+
+@operator_action
+def add_demo(request: HttpRequest) -> HttpResponse:
+    try:
+        sources.add_demo()
+    except sources.NameTaken as error:
+        messages.error(request, str(error))
+    return redirect("waiting")
+
+
+@operator_action
+def remove_demo(request: HttpRequest) -> HttpResponse:
+    for source in Source.objects.all():
+        if source.traits.simulated:
+            sources.remove(source.pk)
+    return redirect("waiting")

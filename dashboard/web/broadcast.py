@@ -1,0 +1,75 @@
+"""Renders each watched page once per change, for all who watch it."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from django.db import Error as DatabaseError
+from django.http import QueryDict
+from django.urls import Resolver404, resolve
+
+from dashboard import live
+from dashboard.web.pages import LivePage, Viewer
+
+log = logging.getLogger(__name__)
+SHORTEST_GAP = 0.25
+LONGEST_GAP = 4  # Catches lost wake-ups and sources that fall silent, and tells the page that the socket is alive.
+
+
+class Broadcast:
+    def __init__(self, url: str, viewer: Viewer) -> None:
+        parts = urlsplit(url)
+        match = resolve(parts.path)
+        if not isinstance(match.func, LivePage) or "%00" in url or "\0" in url:
+            raise Resolver404
+        self.page = match.func
+        self.arguments = QueryDict(parts.query), viewer, match.kwargs
+        self.url = url
+        self.latest = ""
+        self.watchers: set[asyncio.Event] = set()
+        self.task = asyncio.create_task(self.run())
+
+    async def run(self) -> None:
+        with live.bell("sources", *self.page.topics) as bell:
+            while True:
+                began = time.monotonic()
+                self.latest = await live.in_thread(self.render)
+                for watcher in self.watchers:
+                    watcher.set()
+                # A slow page gets at most half the time.
+                spent = time.monotonic() - began
+                await asyncio.sleep(max(SHORTEST_GAP - spent, spent))
+                await live.rung(bell, LONGEST_GAP)
+
+    def render(self) -> str:
+        try:
+            fragments = self.page.fragments(*self.arguments)
+        except Exception as error:
+            log.warning("A page could not be updated: %r", error, exc_info=not isinstance(error, DatabaseError))
+            fragments = None
+        return json.dumps({"url": self.url, "now": time.time(), "fragments": fragments})
+
+
+broadcasts: dict[tuple[str, Viewer], Broadcast] = {}
+
+
+@contextmanager
+def watching(url: str, viewer: Viewer) -> Iterator[tuple[Broadcast, asyncio.Event]]:
+    """The event is set when there is something new. Only the latest is kept, so a slow reader holds up nobody."""
+    key, news = (url, viewer), asyncio.Event()
+    if key not in broadcasts:
+        broadcasts[key] = Broadcast(url, viewer)
+    broadcast = broadcasts[key]
+    broadcast.watchers.add(news)
+    if broadcast.latest:
+        news.set()
+    try:
+        yield broadcast, news
+    finally:
+        broadcast.watchers.discard(news)
+        if not broadcast.watchers:
+            broadcasts.pop(key).task.cancel()

@@ -1,0 +1,64 @@
+"""The list of nodes, and the page of one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Case, Q, When
+from django.shortcuts import get_object_or_404
+
+from dashboard.facts import GONE, Claim
+from dashboard.ledger.models import Allocation, Node, Phase
+from dashboard.web.pages import Context, Visit, live_page, paged
+
+
+class Meter(NamedTuple):
+    label: str
+    unit: str
+    used: int
+    total: int
+
+
+def meters(nodes: Sequence[Node]) -> dict[int, list[Meter]]:
+    """Reserved against capacity, for the nodes whose scheduler tells their size."""
+    sized = {node.pk: node for node in nodes if node.shape.room.memory}
+    used = {pk: [0, 0, 0] for pk in sized}
+    for pk, claim in Allocation.objects.filter(node__in=sized, ended_at=None).values_list("node", "claim_json"):
+        room = msgspec.json.decode(claim, type=Claim).room
+        used[pk] = [used[pk][0] + room.cpu, used[pk][1] + room.memory, used[pk][2] + room.disk]
+    return {
+        pk: [
+            Meter("CPU", "MHz", used[pk][0], node.shape.room.cpu),
+            Meter("Memory", "MB", used[pk][1], node.shape.room.memory),
+            Meter("Disk", "MB", used[pk][2], node.shape.room.disk),
+        ]
+        for pk, node in sized.items()
+    }
+
+
+@live_page("nodes", "ledger", "limits")
+def nodes(visit: Visit) -> Context:
+    rows = Node.objects.exclude(state=GONE).select_related("source")
+    if visit.text("source"):
+        rows = rows.filter(source__in=visit.chosen_sources)
+    if visit.text("pool"):
+        rows = rows.filter(pool=visit.text("pool"))
+    for word in visit.text("q").split()[:8]:
+        rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
+    found = paged(rows.order_by("-starting", "-held", "name", "id"), visit)
+    by_node = meters(found.rows)
+    return {"nodes": found, "rows": [(node, by_node.get(node.pk, [])[:2]) for node in found.rows]}
+
+
+@live_page("node", "ledger", "limits", "boosts")
+def node(visit: Visit, pk: int) -> Context:
+    node = get_object_or_404(Node.objects.select_related("source"), pk=pk)
+    stuck_first = Case(When(phase=Phase.HELD, then=0), When(phase=Phase.STARTING, then=1), default=2)
+    allocations = node.allocations.filter(ended_at=None).select_related("work").order_by(stuck_first, "placed_at", "id")
+    return {
+        "node": node,
+        "meters": meters([node]).get(node.pk, []),
+        "allocations": paged(allocations, visit),
+        "changes": node.changes.order_by("-time")[:10],
+        "attributes": sorted(node.shape.attributes.items()),
+    }

@@ -1,0 +1,29 @@
+from django.contrib.auth.views import LogoutView, PasswordChangeView
+from django.urls import include, path, register_converter
+from django.urls.converters import IntConverter
+
+from dashboard.web import accounts, nodes, waiting, why
+
+
+class Id(IntConverter):
+    regex = "[0-9]{1,18}"
+
+
+register_converter(Id, "id")
+FEATURES = ("failures", "delays", "limits", "alerts")
+
+urlpatterns = [
+    path("", waiting.waiting, name="waiting"),
+    path("work/<id:pk>/", why.work, name="why"),
+    path("nodes/", nodes.nodes, name="nodes"),
+    path("nodes/<id:pk>/", nodes.node, name="node"),
+    *(path("", include(f"dashboard.web.{feature}")) for feature in FEATURES),
+    path("login/", accounts.sign_in, name="login"),
+    path("logout/", LogoutView.as_view(), name="logout"),
+    path(
+        "password/", PasswordChangeView.as_view(template_name="access/password.html", success_url="/"), name="password"
+    ),
+    path("setup/<str:key>/", accounts.first_operator, name="setup"),
+    path("demo/add/", accounts.add_demo, name="add-demo"),
+    path("demo/remove/", accounts.remove_demo, name="remove-demo"),
+]

@@ -1,0 +1,47 @@
+"""Numbers, lists and times as they read in a sentence."""
+
+import re
+from collections.abc import Collection
+from datetime import UTC, datetime
+from itertools import islice, pairwise
+
+UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Collection[str], most: int = 3, joint: str = "and") -> str:
+    """`a, b and c`, or `a, b, c and 4 more`."""
+    shown = list(islice(items, most))
+    if len(items) > most:
+        shown.append(f"{len(items) - most:,} more")
+    if len(shown) < 2:
+        return "".join(shown)
+    return f"{', '.join(shown[:-1])} {joint} {shown[-1]}"
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def duration(seconds: float) -> str:
+    """The two largest units, as in `2 h 5 min`."""
+    whole = max(int(seconds), 0)
+    for (unit, size), (small_unit, small_size) in pairwise(UNITS):
+        if whole >= size:
+            rest = whole % size // small_size
+            return f"{whole // size} {unit} {rest} {small_unit}" if rest else f"{whole // size} {unit}"
+    return f"{whole} s"
+
+
+def clock_time(time: float) -> str:
+    """Pages recognise this form and show it in the reader's zone."""
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def printable(text: str) -> str:
+    """Keeps somebody else's text from moving the cursor or recolouring a terminal."""
+    return CONTROLS.sub(" ", text)

@@ -1,0 +1,99 @@
+// Keeps the page's live parts current over one WebSocket, and says so when it cannot.
+import { setClock, showTimes } from "./times.js";
+
+const SILENCE = 15000;
+const RIGHTS_CHANGED = 4403;
+const link = document.getElementById("link");
+const offline = document.getElementById("offline");
+let socket, watchdog, pause = 250;
+
+const here = () => location.pathname + location.search;
+htmx.config.morphIgnore.push("open");
+
+function show(trouble) {
+  link.dataset.state = trouble ? "offline" : "live";
+  link.textContent = trouble ? "Not live" : "Live";
+  offline.hidden = !trouble;
+  if (trouble && offline.textContent !== trouble) offline.textContent = trouble;
+}
+
+async function update({ url, now, fragments }) {
+  if (url !== here()) return;
+  setClock(now);
+  show(fragments ? "" : "whywait cannot update this page at the moment, so it may be out of date. Trying again.");
+  for (const [id, html] of Object.entries(fragments ?? {})) {
+    // Times are put right first, so that the morph leaves unchanged text, and any selection of it, alone.
+    const draft = document.createElement("template");
+    draft.innerHTML = html;
+    showTimes(draft.content);
+    const target = document.getElementById(id);
+    await htmx.swap({ text: draft.innerHTML, target, sourceElement: target, swap: "innerMorph swapEmpty:true" });
+  }
+  document.dispatchEvent(new Event("whywait:updated"));
+}
+
+function connect() {
+  socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}/ws/`);
+  socket.onopen = () => socket.send(here());
+  socket.onclose = lost;
+  socket.onmessage = ({ data }) => {
+    pause = 250;
+    expectNews();
+    update(JSON.parse(data));
+  };
+  expectNews();
+}
+
+function expectNews() {
+  clearTimeout(watchdog);
+  watchdog = setTimeout(lost, SILENCE);
+}
+
+async function lost(event) {
+  clearTimeout(watchdog);
+  socket.onclose = socket.onmessage = null;
+  socket.close();
+  if (event?.code === RIGHTS_CHANGED) return location.reload();
+  show("The connection to whywait is lost, so this page may be out of date. Reconnecting.");
+  pause = Math.min(pause * 2, 4000);
+  setTimeout(connect, pause * (0.5 + Math.random()));
+  // A browser does not tell why a socket was refused. If the session has ended, the page itself redirects.
+  const reply = await fetch(here(), { method: "HEAD" }).catch(() => null);
+  if (reply?.redirected) location.reload();
+}
+
+// A filter acts as it is typed, and leaves alone the parts of the URL that its form does not have.
+function filteredUrl(form) {
+  const query = new URLSearchParams(location.search);
+  query.delete("page");
+  for (const [name, value] of new FormData(form)) value ? query.set(name, value) : query.delete(name);
+  return location.pathname + (query.size ? `?${query}` : "");
+}
+
+let typing;
+document.addEventListener("input", ({ target }) => {
+  if (!target.form?.matches("[data-filters]")) return;
+  clearTimeout(typing);
+  typing = setTimeout(() => {
+    const url = filteredUrl(target.form);
+    if (/^\s*https?:\/\//i.test(target.value)) return location.assign(url);
+    history.replaceState(null, "", url);
+    if (socket.readyState === WebSocket.OPEN) socket.send(here());
+    document.dispatchEvent(new Event("whywait:filtered"));
+  }, 200);
+});
+
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches("[data-filters]")) return;
+  event.preventDefault();
+  location.assign(filteredUrl(event.target));
+});
+
+document.addEventListener("formdata", ({ target, formData }) => {
+  if (target.method === "post") formData.set("csrfmiddlewaretoken", document.body.dataset.csrf);
+}, true);
+
+setClock(Number(document.body.dataset.now));
+showTimes(document);
+setInterval(() => showTimes(document, "time[data-since]"), 1000);
+connect();

@@ -1,0 +1,126 @@
+from collections import Counter
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dashboard import facts
+from dashboard.ingest import ingest
+from dashboard.ledger.models import Allocation, Node, Source, Tally, Wait
+from tests.support.facts import T, allocation, key, node, queue
+
+
+def spans(source):
+    waits = Wait.objects.filter(source=source).order_by("since", "reason", "node__key", "ended_at")
+    return [(w.reason, w.since - T, w.ended_at and w.ended_at - T, w.count, w.waiting_since - T) for w in waits]
+
+
+def counts(name="n1"):
+    return Node.objects.values_list("starting", "held", "running").get(name=name)
+
+
+def test_a_new_reason_ends_a_wait_and_keeps_the_run(source):
+    ingest(source.pk, [queue(0, 3), queue(5, 2), queue(10, 2, "port"), queue(20, 0), queue(30)])
+    assert spans(source) == [("capacity", 0, 10, 2, 0), ("port", 10, 20, 2, 0), ("capacity", 30, None, 1, 30)]
+    assert Wait.objects.get(since=T).lost == 3 * 5 + 2 * 5
+
+
+def test_allocations_on_one_node_share_a_wait(source):
+    ingest(source.pk, [queue(0, 2), allocation("a", 5), allocation("b", 5), queue(5, 0)])
+    assert counts() == (2, 0, 0)
+    ingest(source.pk, [allocation("a", 7, None, placed=5, started=7), allocation("b", 8, "template", placed=5)])
+    assert counts() == (0, 1, 1)
+    assert spans(source) == [("capacity", 0, 5, 2, 0), ("starting", 5, 8, 1, 0), ("template", 8, None, 1, 0)]
+    ingest(source.pk, [allocation("b", 12, None, placed=5, started=12)])
+    assert Allocation.objects.get(key="b").held == 4
+
+
+def test_an_end_is_final(source):
+    ingest(source.pk, [allocation("a", 1, None, ended=1, outcome="failed"), allocation("a", 0)])
+    assert counts() == (0, 0, 0)
+
+
+@pytest.mark.parametrize("hold_first", [True, False])
+def test_the_gate_overrides_starting(source, hold_first):
+    pair = [facts.Hold(key(), "a", T, True, "n1"), allocation("a", 0)]
+    for fact in pair if hold_first else reversed(pair):
+        ingest(source.pk, [fact])
+    assert counts() == (0, 1, 0)
+    assert list(Wait.objects.filter(ended_at=None).values_list("reason", "count")) == [("limit", 1)]
+    ingest(source.pk, [facts.Hold(key(), "a", T + 9, False)])
+    assert counts() == (1, 0, 0)
+    assert spans(source)[-1] == ("starting", 9, None, 1, 0)
+
+
+def test_a_history_told_again_keeps_the_ids_of_unchanged_waits(source):
+    ingest(source.pk, [facts.History(key(), (queue(0),))])
+    first = Wait.objects.get().pk
+    ingest(source.pk, [facts.History(key(), (queue(0), queue(4, 1, "port")))])
+    assert spans(source) == [("capacity", 0, 4, 1, 0), ("port", 4, None, 1, 0)]
+    assert Wait.objects.get(reason="capacity").pk == first
+
+
+def test_a_census_closes_what_it_does_not_name(source):
+    ingest(
+        source.pk, [node(), node("n2"), queue(0), queue(0, work=key("kept")), allocation("a", 1), allocation("b", 1)]
+    )
+    ingest(source.pk, [facts.Census(T + 5, frozenset({"n1"}), frozenset({"b"}), frozenset({key("kept")}))])
+    assert set(Wait.objects.filter(ended_at=None).values_list("work__job", "reason", "count")) == {
+        ("kept", "capacity", 1),
+        ("build", "starting", 1),
+    }
+    assert Allocation.objects.get(key="a").outcome == "gone"
+    assert Node.objects.get(name="n2").state == "gone"
+
+
+def test_queries_do_not_grow_with_the_batch(source):
+    def queries(jobs):
+        with CaptureQueriesContext(connection) as captured:
+            for at in (0, 1):
+                ingest(
+                    source.pk, [allocation(job, at, ["starting", None][at], node=job, work=key(job)) for job in jobs]
+                )
+        return len(captured)
+
+    assert queries([f"few-{n}" for n in range(2)]) == queries([f"many-{n}" for n in range(400)])
+
+
+names, nodes = st.sampled_from("abc"), st.sampled_from(["n1", "n2"])
+steps = st.one_of(
+    st.tuples(st.just("queue"), st.integers(0, 3), st.sampled_from(["capacity", "port"])),
+    st.tuples(st.just("allocation"), names, nodes, st.sampled_from(["starting", "template", None, "end"])),
+    st.tuples(st.just("hold"), names, nodes, st.booleans()),
+)
+
+
+def fact_of(at, step):
+    match step:
+        case "queue", count, reason:
+            return queue(at, count, reason)
+        case "allocation", name, where, "end":
+            return allocation(name, at, None, node=where, ended=at, outcome="succeeded")
+        case "allocation", name, where, reason:
+            return allocation(name, at, reason, node=where)
+        case _, name, where, holding:
+            return facts.Hold(key(), name, T + at, holding, where)
+
+
+@settings(max_examples=80)
+@given(st.lists(steps, max_size=14))
+def test_batching_changes_nothing_and_the_sums_stay_true(db, told):
+    Source.objects.all().delete()
+    stated = [fact_of(at, step) for at, step in enumerate(told)]
+    together, apart = (Source.objects.create(name=name, kind="pushed") for name in ("together", "apart"))
+    ingest(together.pk, stated)
+    for fact in stated:
+        ingest(apart.pk, [fact, fact])
+    assert spans(together) == spans(apart)
+    for row in Node.objects.all():
+        phases = Counter(row.allocations.values_list("phase", flat=True))
+        assert (row.starting, row.held, row.running) == (phases["starting"], phases["held"], phases["running"])
+    copies = Counter()
+    for wait in Wait.objects.filter(ended_at=None):
+        copies[wait.source_id, wait.reason] += wait.count
+    assert {(tally.source_id, tally.reason): tally.copies for tally in Tally.objects.all()} == copies

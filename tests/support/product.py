@@ -1,0 +1,132 @@
+"""The product as a user runs it: real processes on a database of their own."""
+
+import os
+import re
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import httpx
+import psycopg
+
+from tests.support.programs import ROOT, eventually, free_port
+
+COMMAND = [sys.executable, "-m", "dashboard.site"]
+PASSWORD = "a long test password"
+
+
+class Product:
+    def __init__(self, folder, postgres=None):
+        """`postgres` is a server's URL. By default it is TEST_DATABASE_URL and, without that, SQLite is used."""
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = folder / "whywait.log"
+        self.processes = []
+        self.postgres = postgres or os.environ.get("TEST_DATABASE_URL")
+        self.env = os.environ | {"WHYWAIT_DATA_DIR": str(folder / "data"), "PYTHONPATH": str(ROOT), "DATABASE_URL": ""}
+        self.env |= {"WHYWAIT_URL": self.url, "DJANGO_SETTINGS_MODULE": "dashboard.site.settings"}
+        self.env.pop("DJANGO_ALLOW_ASYNC_UNSAFE", None)
+        self._api = self._cookie = None
+        if self.postgres:
+            self.database = f"product_{uuid.uuid4().hex}"
+            self.sql(f"CREATE DATABASE {self.database}")
+            self.env["DATABASE_URL"] = urlsplit(self.postgres)._replace(path=f"/{self.database}").geturl()
+            self.run("migrate")
+
+    def sql(self, statement):
+        with psycopg.connect(self.postgres, autocommit=True) as connection:
+            connection.execute(statement)
+
+    def run(self, *arguments, check=True, input=None, **env):
+        """Runs a command to its end."""
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)], env=self.env | env, input=input, capture_output=True, timeout=200
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def python(self, code):
+        """Runs code against the product's database, and returns what it printed."""
+        command = [sys.executable, "-c", f"from dashboard.site.startup import prepare; prepare()\n{code}"]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def spawn(self, *arguments, **env):
+        """Starts a command, which is ended with the test. Its output goes to `log`."""
+        with self.log.open("a") as log:
+            process = subprocess.Popen([*COMMAND, *map(str, arguments)], env=self.env | env, stdout=log, stderr=log)
+        self.processes.append(process)
+        return process
+
+    def start(self, *flags, role="up", port=None, **env):
+        """Starts a server and waits until it answers."""
+        port = port or self.port
+        self.server = process = self.spawn(role, "--port", port, *flags, **env)
+
+        def answers():
+            if process.poll() is not None:
+                raise RuntimeError(self.log.read_text())
+            with suppress(httpx.HTTPError):
+                return httpx.get(f"http://127.0.0.1:{port}/readyz").is_success
+
+        eventually(answers, 90)
+        return process
+
+    def stop(self, process=None, *, kill=False):
+        process = process or self.server
+        process.kill() if kill else process.terminate()
+        return process.wait(30)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        if self.postgres:
+            with suppress(psycopg.OperationalError):
+                self.sql(f"DROP DATABASE {self.database} WITH (FORCE)")
+
+    def token(self, *scopes, source=None):
+        flags = [f"--scope={scope}" for scope in scopes] + ([f"--source={source}"] if source else [])
+        return self.run("token", "create", "test", *flags).stdout.strip()
+
+    def client(self, token, url=None):
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx.Client(base_url=f"{url or self.url}/api/v1/", headers=headers, timeout=60)
+
+    @property
+    def api(self):
+        """A client with the admin scope."""
+        self._api = self._api or self.client(self.token("admin"))
+        return self._api
+
+    def rows(self, route, **filters):
+        """Every page of a list."""
+        page = self.api.get(f"{route}/", params={"limit": 1000, **filters}).raise_for_status().json()
+        rows = page["results"]
+        while page["next"]:
+            page = self.api.get(page["next"]).raise_for_status().json()
+            rows += page["results"]
+        return rows
+
+    def state(self, source):
+        return self.api.get(f"sources/{source}/").json().get("state")
+
+    @property
+    def setup_link(self):
+        return re.findall(r"http://\S+/setup/\S+", self.log.read_text())[-1]
+
+    @property
+    def cookie(self):
+        """The session of the first operator, made through the one-time link."""
+        if self._cookie is None:
+            with httpx.Client(timeout=60) as browser:
+                browser.get(self.setup_link)
+                form = {"username": "operator", "password1": PASSWORD, "password2": PASSWORD}
+                browser.post(self.setup_link, data=form | {"csrfmiddlewaretoken": browser.cookies["whywait_csrf"]})
+                self._cookie = browser.cookies["whywait_session"]
+        return self._cookie

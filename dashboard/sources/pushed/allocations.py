@@ -1,0 +1,82 @@
+"""What became of one allocation, from its events in any order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from typing import TypeVar
+
+from dashboard import facts
+from dashboard.explain.reasons import usual
+from dashboard.facts import Outcome, Reason, TaskEvent
+from dashboard.sources.pushed.events import AllocationEvent, Ended, Placed, Started
+from dashboard.sources.pushed.nodes import Outage
+from dashboard.wording import clipped
+
+E = TypeVar("E", Placed, Started)
+ENDINGS = (Outcome.FAILED, Outcome.CANCELLED, Outcome.SUCCEEDED)
+
+
+def earliest(events: Iterable[AllocationEvent], kind: type[E]) -> E | None:
+    return min((e for e in events if isinstance(e, kind)), key=lambda event: (event.time, event.node), default=None)
+
+
+def precedence(end: Ended) -> tuple[object, ...]:
+    """A failure beats any other end, since a kept one is never taken back. Then the earliest and the fullest."""
+    said = not end.message, end.message, end.exit_code is None, end.exit_code or 0, end.node, end.log
+    return end.outcome != Outcome.FAILED, end.time, ENDINGS.index(end.outcome), said
+
+
+class Life:
+    def __init__(self, events: Sequence[AllocationEvent]) -> None:
+        self.work, self.key = events[0].work, events[0].allocation
+        self.placed, self.started = earliest(events, Placed), earliest(events, Started)
+        self.ends = sorted((event for event in events if isinstance(event, Ended)), key=precedence)
+        self.ended = self.ends[0] if self.ends else None
+        self.known = [event for event in (self.placed, self.started, self.ended) if event]
+        self.node = (self.started or self.known[0]).node
+
+    def steps(self, outages: Mapping[str, Sequence[Outage]]) -> list[facts.Allocation]:
+        """One fact for each instant at which it changed, the first at its placement. None knows of a later one."""
+        # The server's and the client's clocks differ, but nothing starts before it is placed or ends before it starts.
+        placed = self.known[0].time
+        started = max(self.started.time, placed) if self.started else inf
+        ended = max(self.ended.time, started if self.started else placed) if self.ended else inf
+        down = [outage for outage in outages.get(self.node, ()) if outage.until > placed and outage.since < ended]
+        edges = {edge for outage in down for edge in outage if placed < edge < ended}
+        steps: list[facts.Allocation] = []
+        for time in sorted({placed, started, ended, *edges} - {inf}):
+            # A start during an outage shows that this allocation, at least, can be reached.
+            cut_off = any(since <= time < until and not since < started <= time for since, until in down)
+            waiting = None if time >= ended else self.obstacle(cut_off=cut_off, running=time >= started)
+            if time in (placed, started, ended) or waiting != steps[-1].waiting:
+                step = facts.Allocation(
+                    *(self.work, self.key, self.node, time, placed, waiting),
+                    started_at=started if time >= started else None,
+                    ended_at=ended if time >= ended else None,
+                    outcome=self.ended.outcome if self.ended and time >= ended else None,
+                )
+                steps.append(step)
+        return steps
+
+    def obstacle(self, *, cut_off: bool, running: bool) -> facts.Explanation | None:
+        if cut_off:
+            return usual(Reason.NODE_UNREACHABLE, f"{self.node} was reported down")
+        return None if running else usual(Reason.STARTING, f"placed on {self.node}, which has not reported a start")
+
+    def failure(self, logs: Mapping[str, str]) -> list[facts.Failure | facts.LogTail]:
+        """Its failure if it failed, and its log if that is among `logs`."""
+        end = self.ended
+        if end is None or end.outcome != Outcome.FAILED:
+            return []
+        exited = "Failed, and no cause was reported" if end.exit_code is None else f"Exited with code {end.exit_code}"
+        events = [
+            TaskEvent(event.time, "", kind, f"{kind} on {event.node}")
+            for event, kind in ((self.placed, "Placed"), (self.started, "Started"))
+            if event
+        ]
+        events.append(TaskEvent(end.time, "", "Failed", end.message or exited))
+        cause = clipped(end.message, 300) or exited
+        failure = facts.Failure(
+            self.work, self.key, end.time, cause, self.node, exit_code=end.exit_code, events=tuple(events)
+        )
+        log = next((logs.get(other.log) for other in self.ends if other.log), None)
+        return [failure, facts.LogTail(self.key, "", "output", log)] if log else [failure]

@@ -1,0 +1,87 @@
+"""A work's unplaced copies through time. Everything that shares an instant is settled together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dashboard import facts
+from dashboard.explain.reasons import usual
+from dashboard.facts import Evidence, WorkKey
+from dashboard.sources.pushed.events import QueueEvent, Waiting, WorkEnded
+from dashboard.wording import clipped, counted
+
+Step = facts.Queue | facts.Allocation
+
+
+def moves_waits(step: facts.Allocation, previous: facts.Allocation | None) -> bool:
+    """The end of a running allocation does not, so it may be told late."""
+    return previous is None or previous.waiting is not None or step.waiting is not None
+
+
+class Queue(Struct, omit_defaults=True):
+    """All that must be remembered to go on from `until` without reading the earlier events again."""
+
+    until: float = 0
+    count: int = 0
+    wanted: list[tuple[float, int]] = []  # When copies became wanted, and how many of those are left. Oldest first.
+    stated: Waiting | None = None
+    ended_at: float | None = None
+
+    def advance(self, work: WorkKey, events: Iterable[QueueEvent], steps: Iterable[facts.Allocation]) -> list[Step]:
+        instants: dict[float, tuple[list[QueueEvent], list[facts.Allocation]]] = defaultdict(lambda: ([], []))
+        for event in events:
+            instants[event.time][0].append(event)
+        for step in sorted(steps, key=lambda step: step.key):
+            instants[step.time][1].append(step)
+        return [fact for time in sorted(instants) for fact in self.settle(work, time, *instants[time])]
+
+    def settle(
+        self, work: WorkKey, time: float, events: Sequence[QueueEvent], steps: Sequence[facts.Allocation]
+    ) -> list[Step]:
+        before = self.count, self.stated
+        placements = sum(step.placed_at == time for step in steps)
+        if statements := [event for event in events if isinstance(event, Waiting)]:
+            self.restate(min(statements, key=lambda e: (e.count, e.reason, e.pool, e.detail)), placements)
+        if placements or (statements and self.count):
+            self.ended_at = None
+        told: list[Step] = [replace(step, wanted_at=self.take()) if step.placed_at == time else step for step in steps]
+        if any(isinstance(event, WorkEnded) for event in events):
+            self.count, self.wanted, self.ended_at = 0, [], self.ended_at or time
+        if not self.count:
+            self.stated = None
+        if (self.count, self.stated) != before:
+            told.append(facts.Queue(work, time, self.waits()))
+        return told
+
+    def restate(self, stated: Waiting, placements: int) -> None:
+        # A count that falls at the very instant of some placements already allows for them.
+        count = stated.count + min(max(self.count - stated.count, 0), placements)
+        if count > self.count:
+            self.wanted.append((stated.time, count - self.count))
+        surplus = self.count - count
+        while surplus > 0:
+            since, copies = self.wanted.pop()
+            if copies > surplus:
+                self.wanted.append((since, copies - surplus))
+            surplus -= copies
+        self.count = count
+        self.stated = replace(stated, pool=self.stated.pool) if self.stated and not stated.pool else stated
+
+    def take(self) -> float | None:
+        """Places the oldest copy, and says when it became wanted."""
+        if not self.count:
+            return None
+        since, copies = self.wanted[0]
+        self.wanted[:1] = [(since, copies - 1)] if copies > 1 else []
+        self.count -= 1
+        return since
+
+    def waits(self) -> tuple[facts.Wait, ...]:
+        if (stated := self.stated) is None:
+            return ()
+        report = f"{counted(stated.count, 'copy', 'copies')} waiting: {stated.detail or stated.reason}"
+        explanation = usual(stated.reason, clipped(" ".join(stated.detail.split()), 300))
+        explanation = replace(explanation, evidence=(Evidence("scheduler", report, stated.time),))
+        return (facts.Wait(explanation, self.count, stated.pool, last_attempt_at=stated.time),)

@@ -1,0 +1,151 @@
+"""One event as it is sent, and the checks that make it one of `events`."""
+
+from collections.abc import Collection
+from datetime import datetime
+from hashlib import blake2b
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from dashboard.facts import LOG_TAIL_BYTES, Outcome, Reason, WorkKey
+from dashboard.sources.pushed.events import Ended, Placed, Push, Seen, Started, Waiting, WorkEnded
+from dashboard.wording import clipped, clock_time, listed
+
+TYPES = ("node.seen", "work.waiting", "allocation.placed", "allocation.started", "allocation.ended", "work.ended")
+STATES = ("ready", "draining", "down")
+OUTCOMES = ("succeeded", "failed", "cancelled")
+REASONS = tuple(reason.value for reason in Reason)
+LONGEST_NAME = 255
+LONGEST_TEXT = 10_000
+LARGEST_COUNT = 1_000_000
+LARGEST_EXIT_CODE = 2**32 - 1  # Windows has unsigned ones.
+EARLIEST = 946_684_800  # 2000-01-01
+FURTHEST_AHEAD = 86_400
+
+
+class BadField(Exception):
+    def __init__(self, field: str, problem: str) -> None:
+        self.field, self.problem = field, problem
+
+
+class Wire(Struct, gc=False):
+    """Other fields are ignored. Null stands for a field left out, except that it lifts a node's cap."""
+
+    type: str
+    time: float | str
+    namespace: str | None = None
+    job: str | None = None
+    name: str | int | None = None
+    allocation: str | int | None = None
+    node: str | None = None
+    pool: str | None = None
+    state: str | None = None
+    max_starting: int | UnsetType | None = UNSET
+    max_active: int | UnsetType | None = UNSET
+    reason: str | None = None
+    detail: str | None = None
+    count: int | None = None
+    outcome: str | None = None
+    exit_code: int | None = None
+    message: str | None = None
+    log: str | None = None
+
+
+def add(push: Push, sent: Wire, now: float) -> None:
+    kind, time = choice("type", sent.type, TYPES), moment(sent.time, now)
+    if kind == "node.seen":
+        push.nodes.append(seen(sent, time))
+        return
+    namespace = text("namespace", sent.namespace, LONGEST_NAME) or "default"
+    work = WorkKey(namespace, name("job", sent.job), name("name", sent.name))
+    if kind == "work.ended":
+        push.works.append(WorkEnded(work, time))
+    elif kind == "work.waiting":
+        count = 1 if sent.count is None else number("count", sent.count, 0, LARGEST_COUNT)
+        reason = Reason(choice("reason", sent.reason or Reason.CAPACITY, REASONS))
+        pool, detail = text("pool", sent.pool, LONGEST_NAME), text("detail", sent.detail, LONGEST_TEXT)
+        push.works.append(Waiting(work, time, count, reason, pool, detail))
+    else:
+        common = work, time, name("allocation", sent.allocation), name("node", sent.node)
+        if kind == "allocation.ended":
+            outcome = Outcome(choice("outcome", sent.outcome, OUTCOMES))
+            if sent.exit_code is not None:
+                number("exit_code", sent.exit_code, -(2**31), LARGEST_EXIT_CODE)
+            message, log = text("message", sent.message, LONGEST_TEXT), log_name(push, sent.log or "", outcome)
+            push.works.append(Ended(*common, outcome, sent.exit_code, message, log))
+        else:
+            push.works.append(Placed(*common) if kind == "allocation.placed" else Started(*common))
+
+
+def seen(sent: Wire, time: float) -> Seen:
+    for field, cap in ("max_starting", sent.max_starting), ("max_active", sent.max_active):
+        if isinstance(cap, int):
+            number(field, cap, 0, LARGEST_COUNT)
+    pool = UNSET if sent.pool is None else text("pool", sent.pool, LONGEST_NAME)
+    state = choice("state", sent.state, STATES) if sent.state else UNSET
+    return Seen(name("node", sent.node), time, pool, state, sent.max_starting, sent.max_active)
+
+
+def log_name(push: Push, log: str, outcome: Outcome) -> str:
+    refuse_nul("log", log)
+    if not log or outcome != Outcome.FAILED:
+        return ""
+    tail = log[-LOG_TAIL_BYTES:].encode()[-LOG_TAIL_BYTES:]
+    digest = blake2b(tail, digest_size=8).hexdigest()
+    push.logs[digest] = tail.decode(errors="ignore")  # The cut may fall inside a character.
+    return digest
+
+
+def moment(value: float | str, now: float) -> float:
+    if isinstance(value, str):
+        try:
+            parsed = msgspec.convert(value.strip(), datetime, strict=False)
+        except msgspec.ValidationError:
+            problem = f"{quoted(value)} is neither RFC 3339, such as 2030-01-31T09:30:00Z, nor Unix seconds"
+            raise BadField("time", problem) from None
+        if parsed.tzinfo is None:
+            raise BadField("time", f"{quoted(value)} has no time zone: end it with Z or an offset such as +01:00")
+        value = parsed.timestamp()
+    if value < EARLIEST:
+        raise BadField("time", "it is before the year 2000")
+    if value > now + FURTHEST_AHEAD:
+        hint = " (Unix times are in seconds, not milliseconds)" if value > EARLIEST * 1000 else ""
+        raise BadField("time", f"it is more than a day ahead of whywait's clock, which reads {clock_time(now)}{hint}")
+    return round(value, 6)
+
+
+def name(field: str, value: str | int | None) -> str:
+    if found := text(field, None if value is None else str(value), LONGEST_NAME):
+        return found
+    raise BadField(field, "it is missing" if value is None else "it is empty")
+
+
+def text(field: str, value: str | None, longest: int) -> str:
+    if not value:
+        return ""
+    if len(value) > longest:
+        raise BadField(field, f"it is longer than {longest:,} characters")
+    refuse_nul(field, value)
+    return value.strip()
+
+
+def refuse_nul(field: str, value: str) -> None:
+    if "\0" in value:
+        raise BadField(field, "it contains a NUL character")
+
+
+def choice(field: str, value: str | None, choices: Collection[str]) -> str:
+    word = name(field, value).lower()
+    if word not in choices:
+        raise BadField(field, f"{quoted(word)} is not one of {listed(choices, len(choices), 'or')}")
+    return word
+
+
+def number(field: str, value: int, least: int, most: int) -> int:
+    if not least <= value <= most:
+        raise BadField(field, f"it must be from {least:,} to {most:,}")
+    return value
+
+
+def quoted(value: str) -> str:
+    return repr(clipped(value, 60))

@@ -1,0 +1,70 @@
+"""A work's facts from its events: all of them again, or only what follows from the newest."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from dashboard import facts
+from dashboard.facts import Fact, WorkKey
+from dashboard.sources.pushed.allocations import Life
+from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkEvent
+from dashboard.sources.pushed.nodes import Outage
+from dashboard.sources.pushed.queue import Queue, moves_waits
+
+Outages = Mapping[str, Sequence[Outage]]
+
+
+def lives_of(events: Sequence[WorkEvent]) -> dict[str, Life]:
+    groups: dict[str, list[AllocationEvent]] = defaultdict(list)
+    for event in events:
+        if isinstance(event, AllocationEvent):
+            groups[event.allocation].append(event)
+    return {key: Life(group) for key, group in groups.items()}
+
+
+def retell(work: WorkKey, events: Sequence[WorkEvent], outages: Outages) -> tuple[Queue, list[Fact]]:
+    queue = Queue()
+    steps, times = changes({}, lives_of(events), outages)
+    of_queue = [event for event in events if isinstance(event, QueueEvent)]
+    history = facts.History(work, tuple(queue.advance(work, of_queue, steps)))
+    queue.until = max([*times, *(event.time for event in of_queue)])
+    return queue, [history, *ending(work, queue)]
+
+
+def go_on(
+    work: WorkKey, queue: Queue, past: Sequence[WorkEvent], fresh: Sequence[WorkEvent], outages: Outages, after: float
+) -> list[Fact] | None:
+    """Advances the queue, or returns None if the fresh events change anything up to the time `after`.
+
+    `past` holds the earlier events of the allocations that the fresh ones name.
+    """
+    steps, times = changes(lives_of(past), lives_of([*past, *fresh]), outages)
+    of_queue = [event for event in fresh if isinstance(event, QueueEvent)]
+    times += [event.time for event in of_queue]
+    if any(time <= after for time in times):
+        return None
+    ended_at = queue.ended_at
+    told: list[Fact] = [*queue.advance(work, of_queue, steps)]
+    queue.until = max([queue.until, *times])
+    return told if told and queue.ended_at == ended_at else told + ending(work, queue)
+
+
+def changes(
+    before: Mapping[str, Life], after: Mapping[str, Life], outages: Outages
+) -> tuple[list[facts.Allocation], list[float]]:
+    """The steps to add, and the times at which waits change. The time is 0 where a step already told was wrong."""
+    added, times = [], []
+    for key, life in after.items():
+        told, steps = before[key].steps(outages) if key in before else [], life.steps(outages)
+        if steps[: len(told)] != told:
+            times.append(0.0)
+        for index in range(len(told), len(steps)):
+            added.append(steps[index])
+            if moves_waits(steps[index], steps[index - 1] if index else None):
+                times.append(steps[index].time)
+    return added, times
+
+
+def ending(work: WorkKey, queue: Queue) -> list[Fact]:
+    # The ledger keeps the first end that it is told, so the work is opened before it is ended again.
+    opened = facts.Work(work, queue.until)
+    return [opened, facts.Work(work, queue.ended_at, ended=True)] if queue.ended_at else [opened]

@@ -1,0 +1,68 @@
+"""Keeps what was said of nodes. The caller holds the source's lock."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+
+import msgspec
+from django.db.models import OuterRef, Q, Subquery
+
+from dashboard import facts
+from dashboard.facts import WorkKey
+from dashboard.ledger import bulk
+from dashboard.ledger.models import Allocation, Source
+from dashboard.sources.pushed import nodes
+from dashboard.sources.pushed.events import Seen
+from dashboard.sources.pushed.nodes import DOWN, Outage, Standing
+from dashboard.transitions.models import NodeRecord, Sighting
+
+
+def hear(source: Source, sightings: Sequence[Seen]) -> list[facts.Node]:
+    """Returns how each node stands now, after any states that it passed through."""
+    table = bulk.Table(NodeRecord, fixed=("source_id", "node"))
+    stored = NodeRecord.objects.filter(source=source, node__in={seen.node for seen in sightings})
+    records = {record.node: record for record in table.track(stored)}
+    by_node: dict[str, list[Seen]] = defaultdict(list)
+    for seen in sorted(sightings, key=attrgetter("time")):
+        by_node[seen.node].append(seen)
+    stated: list[facts.Node] = []
+    for node, heard in by_node.items():
+        record = records.get(node) or table.add(NodeRecord(source_id=source.pk, node=node, standing_json="{}"))
+        standing, passed = msgspec.json.decode(record.standing_json, type=Standing), {}
+        for seen in heard:
+            standing.hear(seen)
+            passed[standing.seen_at] = standing.fact(node)
+        stated += passed.values()
+        record.seen_at, record.standing_json = standing.seen_at, bulk.encoded(standing)
+    table.save()
+    return stated
+
+
+def note_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
+    """Returns the works that had an allocation on a node while its outages now differ."""
+    names = {seen.node for seen in sightings}
+    before = outages(source, names)
+    bulk.execute(
+        f'INSERT INTO {Sighting._meta.db_table} (source_id, node, down, "time") VALUES (%s, %s, %s, %s) '
+        "ON CONFLICT DO NOTHING",
+        [(source.pk, seen.node, seen.state == DOWN, seen.time) for seen in sightings],
+    )
+    after = outages(source, names)
+    differing = {node: set(before.get(node, ())) ^ set(spans) for node, spans in after.items()}
+    changed = {node: min(spans).since for node, spans in differing.items() if spans}
+    if not changed:
+        return set()
+    there = Allocation.objects.filter(node__source=source, node__key__in=changed)
+    there = there.filter(Q(ended_at=None) | Q(ended_at__gte=min(changed.values())))
+    return {WorkKey(*names) for names in there.values_list("work__namespace", "work__job", "work__name")}
+
+
+def outages(source: Source, names: Collection[str]) -> dict[str, list[Outage]]:
+    # `down=True` is written in SQL as the bare column, which SQLite does not look up in an index.
+    seen = Sighting.objects.filter(source=source)
+    later = seen.filter(node=OuterRef("node"), down__in=[False], time__gt=OuterRef("time")).order_by("time")
+    downs = seen.filter(node__in=names, down__in=[True]).annotate(until=Subquery(later.values("time")[:1]))
+    by_node = defaultdict(list)
+    for node, since, until in downs.values_list("node", "time", "until"):
+        by_node[node].append((since, until))
+    return {node: nodes.outages(spans) for node, spans in by_node.items()}

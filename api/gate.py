@@ -1,4 +1,221 @@
-from django.urls import URLPattern
+"""The gate's routes. Each view answers at once; `api.holding` keeps a request open where the answer is "not yet"."""
 
-urlpatterns: list[URLPattern] = []
-asgi_routes: list[URLPattern] = []
+import math
+from typing import Any
+
+import django_filters
+from asgiref.sync import async_to_sync
+from django.urls import path
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import exceptions, mixins, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.routers import SimpleRouter
+from rest_framework.views import APIView
+
+from api import holding
+from api.auth import rights_of
+from api.base import PerSource, Time, text
+from api.filters import BySource
+from dashboard.access.models import Scope
+from dashboard.facts import WorkKey
+from dashboard.ledger.models import Allocation, Source
+from dashboard.limits import gate
+from dashboard.limits.models import DAY, LONGEST_NAME, Ending, Stage, Ticket
+from dashboard.limits.turn import tickets
+from dashboard.sources.base import Refused, SourceError
+
+LONGEST_WAIT = 3600
+
+
+class Name(serializers.CharField):
+    def __init__(self, *, optional: bool = False, **options: Any) -> None:
+        may_be_empty = {"required": False, "allow_null": True, "allow_blank": True} if optional else {}
+        super().__init__(max_length=LONGEST_NAME, trim_whitespace=False, **may_be_empty | options)
+
+
+class Seconds(serializers.FloatField):
+    def to_internal_value(self, data: Any) -> float:
+        seconds = super().to_internal_value(data)
+        if isinstance(data, bool) or not math.isfinite(seconds):
+            self.fail("invalid")
+        return seconds
+
+
+class Patience(serializers.Serializer[None]):
+    wait = Seconds(min_value=0, max_value=LONGEST_WAIT, default=30, help_text="Seconds before it answers 202.")
+
+
+class ReleaseSerializer(serializers.Serializer[None]):
+    allocation = Name(help_text="Names this copy of the work, uniquely in its source.")
+    source = Name(optional=True, help_text="By default the token's.")  # type: ignore[assignment]
+
+
+class AcquireSerializer(ReleaseSerializer):
+    namespace = Name(optional=True, help_text="By default `default`.")
+    job = Name()
+    name = Name()
+    node = Name(optional=True, help_text="The name of the node that it will run on.")
+    pool = Name(optional=True, help_text="With no node, a pushed source is given the pool's least busy one.")
+    ttl = Seconds(
+        min_value=0.1,
+        max_value=7 * DAY,
+        required=False,
+        allow_null=True,
+        help_text="Seconds for which the grant lasts unless it is asked for again. By default 300 on a pushed source.",
+    )
+
+
+class GrantSerializer(serializers.Serializer[None]):
+    node = serializers.CharField(allow_null=True)
+
+
+class PlaceSerializer(serializers.Serializer[None]):
+    position = serializers.IntegerField(help_text="From 1, among those behind the same limit.")
+    summary = serializers.CharField(help_text="A sentence that says why it waits.")
+
+
+class ReleasedSerializer(serializers.Serializer[None]):
+    released = serializers.BooleanField(help_text="False if it had no slot and no place.")
+
+
+class ProblemSerializer(serializers.Serializer[None]):
+    detail = serializers.CharField()
+
+
+class NotNow(exceptions.APIException):
+    status_code = 503
+
+
+def valid(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
+    checked = serializer(data=data)
+    checked.is_valid(raise_exception=True)
+    return dict(checked.validated_data)
+
+
+def source_for(request: Request, name: str | None) -> Source:
+    bound = rights_of(request).source_id
+    if bound is None and not name:
+        raise exceptions.ValidationError({"source": ["Name a source, or use a token that is bound to one."]})
+    source = Source.objects.filter(**{"name": name} if name else {"pk": bound}).first()
+    if bound is not None and (source is None or source.pk != bound):
+        raise exceptions.PermissionDenied("This token is bound to another source.")
+    if source is None:
+        raise exceptions.ValidationError({"source": [f"There is no source named {name}."]})
+    return source
+
+
+def source_id_for(request: Request, name: str | None) -> int:
+    bound = rights_of(request).source_id
+    return source_for(request, name).pk if name or bound is None else bound
+
+
+def acquire(source_id: int, ask: gate.Ask) -> Response:
+    ticket = gate.acquire(source_id, ask)
+    body, status = holding.answer(ticket)
+    return holding.InLine(body, ticket, ask.wait) if status == 202 and ask.wait else Response(body, status)
+
+
+class Acquire(APIView):
+    write_scope = Scope.GATE
+    per_source = True
+
+    @extend_schema(
+        request=AcquireSerializer,
+        parameters=[Patience],
+        responses={200: GrantSerializer, 202: PlaceSerializer, 409: ProblemSerializer},
+    )
+    def post(self, request: Request) -> Response:
+        """Waits for a slot. Asking again keeps the place in line, or renews the grant."""
+        wait, given = valid(Patience, request.query_params)["wait"], valid(AcquireSerializer, request.data)
+        work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
+        node, pool = given.get("node") or "", given.get("pool") or ""
+        ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
+        return acquire(source_id_for(request, given.get("source")), ask)
+
+
+class Release(APIView):
+    write_scope = Scope.GATE
+    per_source = True
+
+    @extend_schema(request=ReleaseSerializer, responses=ReleasedSerializer)
+    def post(self, request: Request) -> Response:
+        """Frees an allocation's slots, or its place in line. Doing so twice is harmless."""
+        given = valid(ReleaseSerializer, request.data)
+        return Response({"released": gate.release(source_id_for(request, given.get("source")), given["allocation"])})
+
+
+class AcquireAsWorkload(APIView):
+    authentication_classes = []
+    permission_classes = []
+
+    def get_authenticate_header(self, request: Request) -> str:
+        return "Bearer"
+
+    @extend_schema(
+        request=None,
+        auth=[{"token": []}],  # type: ignore[list-item]
+        parameters=[Patience, OpenApiParameter("source", str, OpenApiParameter.PATH)],
+        responses={200: GrantSerializer, 202: PlaceSerializer} | dict.fromkeys((401, 404, 409, 503), ProblemSerializer),
+    )
+    def post(self, request: Request, source: str) -> Response:
+        """Acquires for a Nomad allocation. The bearer token is its workload identity, with the audience `whywait`."""
+        wait = valid(Patience, request.query_params)["wait"]
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
+        found = Source.objects.filter(name=source).first()
+        if found is None or found.traits.identify is None or not found.followed:
+            raise exceptions.NotFound("whywait follows no Nomad source of that name.")
+        try:
+            who = async_to_sync(found.traits.identify)(found.settings, token.strip())
+        except Refused as error:
+            raise exceptions.AuthenticationFailed(str(error)) from None
+        except SourceError:
+            # The cause may name Nomad's address, and the caller is still unknown.
+            raise NotNow("whywait cannot get Nomad's signing keys.") from None
+        allocation = Allocation.objects.filter(source=found, key=who.allocation).select_related("work").first()
+        if allocation is None:
+            return holding.Early(wait)
+        return acquire(found.pk, gate.Ask(allocation.work.key, allocation.key, wait=wait))
+
+
+class TicketSerializer(serializers.ModelSerializer[Ticket]):
+    source = text("source.name")  # type: ignore[assignment]
+    namespace = text("work.namespace")
+    job = text("work.job")
+    name = text("work.name")
+    node = text("node.name", allow_null=True)
+    asked_at = Time()
+    granted_at = Time(allow_null=True)
+    expires_at = Time(allow_null=True)
+    closed_at = Time(allow_null=True)
+
+    class Meta:
+        model = Ticket
+        fields = [
+            *("id", "source", "namespace", "job", "name", "allocation", "node", "pool", "stage", "ending"),
+            *("asked_at", "granted_at", "expires_at", "closed_at"),
+        ]
+
+
+class TicketFilter(BySource):
+    allocation = django_filters.CharFilter()
+    node = django_filters.CharFilter("node__name")
+    stage = django_filters.ChoiceFilter(choices=[(stage.value, stage.value) for stage in Stage])
+    ending = django_filters.ChoiceFilter(choices=[(ending.value, ending.value) for ending in Ending])
+
+
+class Tickets(mixins.ListModelMixin, PerSource[Ticket]):
+    """Places in line and grants, open or closed in the last week."""
+
+    queryset = tickets().select_related("source")
+    serializer_class = TicketSerializer
+    filterset_class = TicketFilter
+
+
+router = SimpleRouter()
+router.register("gate/tickets", Tickets)
+routes = {"gate/acquire/": Acquire, "gate/release/": Release, "gate/nomad/<str:source>/": AcquireAsWorkload}
+urlpatterns = [*(path(route, view.as_view()) for route, view in routes.items()), *router.urls]
+asgi_routes: list[Any] = [path(f"api/v1/{route}", holding.Door()) for route in routes]  # type: ignore[arg-type]

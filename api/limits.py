@@ -1,3 +1,68 @@
-from django.urls import URLPattern
+from copy import copy
+from typing import Any
 
-urlpatterns: list[URLPattern] = []
+from django.core.exceptions import ValidationError
+from rest_framework import mixins, serializers
+from rest_framework.routers import SimpleRouter
+
+from api.auth import rights_of
+from api.base import PerSource
+from api.filters import BySource
+from api.gate import Name, source_for
+from dashboard.limits import controls
+from dashboard.limits.models import Limit
+
+
+class LimitSerializer(serializers.ModelSerializer[Limit]):
+    source = Name(help_text="A source's name.")  # type: ignore[assignment]
+
+    class Meta:
+        model = Limit
+        fields = ["id", "source", "kind", "per", "pool", "node", "max", "mode", "start_timeout"]
+        extra_kwargs = {"pool": {"allow_null": True}, "node": {"allow_null": True}}
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        attrs |= {name: "" for name in ("pool", "node") if name in attrs and attrs[name] is None}
+        if "source" in attrs:
+            attrs["source"] = source_for(self.context["request"], attrs["source"])
+            if self.instance and attrs["source"] != self.instance.source:
+                raise serializers.ValidationError({"source": "A limit cannot move to another source."})
+        try:
+            self.applied(attrs).clean()
+        except ValidationError as error:
+            raise serializers.ValidationError(error.message_dict) from None
+        return attrs
+
+    def applied(self, attrs: dict[str, Any]) -> Limit:
+        limit = copy(self.instance) or Limit()
+        for name, value in attrs.items():
+            setattr(limit, name, value)
+        return limit
+
+    def save(self, **kwargs: Any) -> Limit:
+        self.instance = self.applied(self.validated_data)
+        controls.save_limit(self.instance, rights_of(self.context["request"]).name)
+        return self.instance
+
+
+class Limits(
+    mixins.ListModelMixin,
+    mixins.CreateModelMixin,
+    mixins.RetrieveModelMixin,
+    mixins.UpdateModelMixin,
+    mixins.DestroyModelMixin,
+    PerSource[Limit],
+):
+    """Caps on how much may be starting or active at once. A change acts at once."""
+
+    queryset = Limit.objects.select_related("source")
+    serializer_class = LimitSerializer
+    filterset_class = BySource
+
+    def perform_destroy(self, instance: Limit) -> None:
+        controls.delete_limit(instance, rights_of(self.request).name)
+
+
+router = SimpleRouter()
+router.register("limits", Limits)
+urlpatterns = router.urls

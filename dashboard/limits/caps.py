@@ -1,0 +1,72 @@
+"""Which limits apply where."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from django.db.models import Q
+
+from dashboard.ledger.models import Node, Source
+from dashboard.limits.models import Kind, Limit, Mode, Per
+
+
+class Scope(NamedTuple):
+    """What shares slots, and so one line."""
+
+    per: str
+    node: int | None = None
+    pool: str = ""
+
+    @classmethod
+    def of(cls, per: str, node: int | None, pool: str) -> "Scope":
+        return cls(per, node if per == Per.NODE else None, pool if per == Per.POOL else "")
+
+
+def within(scopes: Iterable[Scope]) -> Q:
+    """Selects, among a source's tickets, those in any of the scopes."""
+    scopes = set(scopes)
+    if Scope(Per.SOURCE) in scopes:
+        return Q(pk__isnull=False)
+    nodes = [scope.node for scope in scopes if scope.per == Per.NODE]
+    return Q(node__in=nodes) | Q(pool__in=[scope.pool for scope in scopes if scope.per == Per.POOL])
+
+
+class Cap(NamedTuple):
+    kind: str
+    max: int
+    mode: str
+    scope: Scope
+    limit: Limit | None = None  # None for what a node advertises.
+
+    def __str__(self) -> str:
+        return f"the limit of {self.limit}" if self.limit else f"its own cap of {self.max:,} {self.kind}"
+
+
+def applying(source: Source, limits: Iterable[Limit], node: Node | None, pool: str) -> list[Cap]:
+    """Every cap on work that is bound for this node and pool, given the source's limits."""
+    caps = [
+        Cap(limit.kind, limit.max, limit.mode, Scope.of(limit.per, node and node.pk, pool), limit)
+        for limit in limits
+        if limit.covers(node, pool)
+    ]
+    if node:
+        mode = Mode.ENFORCE if source.traits.places_before_gate else Mode.WATCH
+        own = {Kind.STARTING: node.max_starting, Kind.ACTIVE: node.max_active}
+        scope = Scope(Per.NODE, node.pk)
+        caps += [Cap(kind.value, most, mode.value, scope) for kind, most in own.items() if most is not None]
+    return caps
+
+
+def caps_of(nodes: Iterable[Node]) -> dict[int, dict[str, Cap]]:
+    """Each node's lowest per-node cap of each kind that it has one of. Of two that are equal, the enforced one."""
+    nodes = list(nodes)
+    sources = Source.objects.in_bulk({node.source_id for node in nodes})
+    limits: dict[int, list[Limit]] = {pk: [] for pk in sources}
+    for limit in Limit.objects.filter(source__in=sources, per=Per.NODE):
+        limits[limit.source_id].append(limit)
+    found: dict[int, dict[str, Cap]] = {node.pk: {} for node in nodes}
+    for node in nodes:
+        if source := sources.get(node.source_id):
+            caps = applying(source, limits[source.pk], node, node.pool)
+            for cap in sorted(caps, key=lambda cap: (cap.max, cap.mode == Mode.WATCH)):
+                found[node.pk].setdefault(cap.kind, cap)
+    return found

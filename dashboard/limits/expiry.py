@@ -1,0 +1,11 @@
+from collections.abc import Iterable
+from typing import Any
+
+from django.db.models import QuerySet
+
+from dashboard.limits.models import DAY, Change, Ending, Ticket
+
+
+def expired(now: float) -> Iterable[tuple[str, QuerySet[Any]]]:
+    yield "gate tickets", Ticket.objects.filter(ending__in=list(Ending), closed_at__lt=now - 7 * DAY)
+    yield "changes to limits", Change.objects.filter(time__lt=now - 400 * DAY)

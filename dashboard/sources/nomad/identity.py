@@ -1,0 +1,60 @@
+"""Checks a task's workload identity against the keys that Nomad publishes."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+
+import httpx
+import jwt
+
+from dashboard.sources.base import Locator, Refused, Settings, Unreachable
+from dashboard.sources.nomad.http import connect
+
+AUDIENCE = "whywait"
+ALGORITHMS = ["RS256", "EdDSA"]  # Nomad signs with the second when its root key is older than 1.7.
+CLAIMS = ("nomad_namespace", "nomad_job_id", "nomad_allocation_id")
+KEEP_KEYS = 600
+FETCH_AT_MOST_EVERY = 5  # Anyone can send a token that names an unknown key.
+PATIENCE = 4
+CLOCK_SKEW = 30
+
+
+@dataclass
+class Keyring:
+    keys: dict[str | None, jwt.PyJWK] = field(default_factory=dict)
+    tried_at: float = -math.inf
+    trouble: str = ""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def key(self, settings: Settings, name: str | None) -> jwt.PyJWK:
+        async with self.lock:
+            if time.monotonic() - self.tried_at > (KEEP_KEYS if name in self.keys else FETCH_AT_MOST_EVERY):
+                await self.fetch(settings)
+        if name in self.keys:
+            return self.keys[name]
+        raise Unreachable(self.trouble) if self.trouble else Refused("The token was not signed by this Nomad.")
+
+    async def fetch(self, settings: Settings) -> None:
+        """If Nomad does not answer, the keys in hand stay in use."""
+        try:
+            async with asyncio.timeout(PATIENCE), connect(settings) as http:
+                published = (await http.get("/.well-known/jwks.json")).raise_for_status().json()
+            self.keys, self.trouble = {key.key_id: key for key in jwt.PyJWKSet.from_dict(published).keys}, ""
+        except (httpx.HTTPError, TimeoutError, ValueError, AttributeError, jwt.PyJWTError) as error:
+            self.trouble = f"Nomad's signing keys cannot be had: {type(error).__name__}."
+        self.tried_at = time.monotonic()
+
+
+keyrings: dict[str, Keyring] = {}
+
+
+async def identify(settings: Settings, token: str) -> Locator:
+    try:
+        name = jwt.get_unverified_header(token).get("kid")
+        key = await keyrings.setdefault(settings.address, Keyring()).key(settings, name)
+        claims = jwt.decode(token, key, ALGORITHMS, {"require": list(CLAIMS)}, audience=AUDIENCE, leeway=CLOCK_SKEW)
+    except jwt.PyJWTError as error:
+        raise Refused(f"The token is not a workload identity with the audience {AUDIENCE}: {error}.") from None
+    namespace, job, allocation = (str(claims[claim]) for claim in CLAIMS)
+    return Locator(namespace, job, allocation=allocation)

@@ -1,0 +1,277 @@
+"""The gate through its routes, in one process and with `wait=0`."""
+
+import time
+
+import pytest
+
+from dashboard import facts
+from dashboard.ingest import ingest
+from dashboard.ledger.models import Node, Source, Wait
+from dashboard.limits import upkeep
+from dashboard.limits.caps import caps_of
+from dashboard.limits.models import Ticket
+from tests.limits.support import Caller
+from tests.support.facts import allocation, key, node
+
+
+@pytest.fixture
+def gate(api, source):
+    return Caller(api, source)
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the clock on, and lets what is overdue lapse."""
+    now = [time.time()]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+
+    def move(seconds):
+        now[0] += seconds
+        upkeep.lapse_overdue()
+
+    return move
+
+
+def test_without_a_limit_everything_passes_and_nothing_waits(gate):
+    assert [gate.ask("a", node="n1"), gate.ask("b")] == ["n1", None]
+    assert not Wait.objects.exists()
+
+
+def test_first_come_first_served_and_asking_again_keeps_the_place(gate):
+    gate.limit(max=1)
+    assert [gate.ask(name, node="n1") for name in "abcdcba"] == ["n1", 1, 2, 3, 2, 1, "n1"]
+    assert gate.release("a") is True
+    assert gate.release("a") is False
+    assert [gate.ask(name, node="n1") for name in "dcb"] == [2, 1, "n1"]
+
+
+def test_a_full_node_blocks_nobody_bound_for_another(gate):
+    gate.limit(max=1)
+    gate.limit(per="source", max=2)
+    assert [gate.ask(*asked) for asked in (("a", "n1"), ("b", "n1"), ("c", "n2"), ("d", "n3"))] == ["n1", 1, "n2", 2]
+    gate.release("c")
+    assert [gate.ask("d", "n3"), gate.ask("b", "n1")] == ["n3", 1]
+
+
+def test_a_limit_may_name_a_pool_or_a_node(gate, source):
+    ingest(source.pk, [node("n1", pool="x"), node("n2", pool="x"), node("n3", pool="y"), node("n4", pool="y")])
+    gate.limit(per="pool", pool="x", max=1)
+    gate.limit(node="n3", max=1)
+    asked = zip("abcdef", ("n1", "n2", "n3", "n3", "n4", "n4"), strict=True)
+    assert [gate.ask(*pair) for pair in asked] == ["n1", 1, "n3", 1, "n4", "n4"]
+
+
+def test_a_watched_limit_holds_nothing(gate):
+    gate.limit(max=1, mode="watch")
+    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", "n1"]
+
+
+def test_the_lower_of_the_limit_and_the_nodes_own_cap_wins(gate, source):
+    ingest(source.pk, [node("n1", max_active=1), node("n2", max_active=5)])
+    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", 1]
+    gate.limit(max=2)
+    assert [gate.ask(name, "n2") for name in "cde"] == ["n2", "n2", 1]
+    assert [caps["active"].max for caps in caps_of(Node.objects.order_by("name")).values()] == [1, 2]
+    ingest(source.pk, [node("n1", at=1, max_active=2)])
+    assert gate.stage("b") == "starting"
+
+
+def test_raising_a_limit_admits_at_once_and_lowering_it_stops_nothing(gate, api):
+    route = f"/api/v1/limits/{gate.limit(max=1)}/"
+    [gate.ask(name, "n1") for name in "abcd"]
+    api.patch(route, {"max": 3}, "application/json")
+    assert [gate.stage(name) for name in "abcd"] == ["starting"] * 3 + ["waiting"]
+    api.patch(route, {"max": 1}, "application/json")
+    gate.release("a")
+    assert [gate.ask(name, "n1") for name in "bcd"] == ["n1", "n1", 1]
+    api.delete(route)
+    assert gate.stage("d") == "starting"
+
+
+@pytest.mark.parametrize(
+    ("news", "frees"),
+    [
+        (allocation("a", 1), set()),
+        (allocation("a", 1, None, started=1), {"starting"}),
+        (allocation("a", 1, "template"), {"starting"}),
+        (node("n1", 1, state="down"), {"starting"}),
+        (node("n1", 1, state="draining"), set()),
+        (allocation("a", 1, None, ended=1, outcome="failed"), {"starting", "active"}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["starting", "active"])
+def test_events_free_slots(gate, source, kind, news, frees):
+    gate.limit(kind=kind, max=1)
+    [gate.ask(name, "n1") for name in "ab"]
+    ingest(source.pk, [news])
+    assert gate.stage("b") == ("starting" if kind in frees else "waiting")
+
+
+def test_an_acquire_after_the_events_holds_only_what_is_still_true(gate, source):
+    gate.limit(kind="starting", max=1)
+    ingest(source.pk, [allocation("ended", 1, None, ended=1, outcome="failed"), allocation("runs", 1, None, started=1)])
+    assert [gate.ask(name, "n1") for name in ("ended", "runs", "a", "ended", "runs", "b")] == ["n1"] * 5 + [1]
+
+
+def test_starting_while_in_line_is_a_bypass_counted_once(gate, source):
+    gate.limit(max=1)
+    [gate.ask(name, "n1") for name in "abc"]
+    ingest(source.pk, [allocation("b", 1, None, started=1)])
+    assert [gate.ask(name, "n1") for name in "bbc"] == ["n1", "n1", 1]
+    assert list(Ticket.objects.filter(ending="bypassed").values_list("allocation", flat=True)) == ["b"]
+
+
+def test_a_place_lapses_a_minute_after_its_last_request(gate, later):
+    gate.limit(max=1)
+    [gate.ask(name, "n1") for name in "abc"]
+    later(59)
+    assert gate.ask("c", "n1") == 2
+    later(2)
+    assert [gate.ask(name, "n1") for name in "cb"] == [1, 2]
+
+
+def test_a_grant_that_nobody_comes_for_goes_when_its_place_would_have(gate, later):
+    gate.limit(max=1)
+    [gate.ask(name, "n1") for name in "abc"]
+    later(30)
+    gate.release("a")
+    assert gate.ask("c", "n1") == 1
+    later(31)
+    assert gate.stage("c") == "starting"
+
+
+def test_a_lease_lapses_unless_renewed(gate, later):
+    gate.limit(max=1)
+    assert [gate.ask("a", "n1", ttl=10), gate.ask("b", "n1")] == ["n1", 1]
+    later(9)
+    gate.ask("a", "n1")
+    later(9)
+    assert gate.stage("b") == "waiting"
+    later(2)
+    assert gate.stage("b") == "starting"
+
+
+def test_a_start_that_takes_too_long_gives_up_only_its_starting_slot(gate, later):
+    gate.limit(kind="starting", max=1, start_timeout=20)
+    [gate.ask(name, "n1") for name in "ab"]
+    later(21)
+    assert [gate.stage(name) for name in "ab"] == ["active", "starting"]
+
+
+def test_a_followed_allocation_holds_its_slot_without_renewing(api, later):
+    source = Source.objects.create(name="nomad", kind="nomad")
+    gate = Caller(api, source)
+    ingest(source.pk, [facts.Node("4f2a", "client", 0), allocation("a", 0, node="4f2a")])
+    assert [gate.ask("a"), gate.ask("never-seen", "client")] == ["client", "client"]
+    later(2 * 86400)
+    assert [gate.stage(name) for name in ("a", "never-seen")] == ["active", "closed"]
+
+
+def test_a_concourse_build_holds_until_it_ends(api, later):
+    source = Source.objects.create(name="concourse", kind="concourse")
+    gate = Caller(api, source)
+    gate.limit(per="source", max=1)
+    assert gate.ask("1", name="1") is None
+    later(3600)
+    assert gate.ask("2", name="2") == 1
+    ingest(source.pk, [facts.Work(key(name="1"), time.time(), ended=True)])
+    assert [gate.ask("2", name="2"), gate.ask("1", name="1"), gate.ask("3", name="3")] == [None, None, 1]
+
+
+def test_the_end_of_an_earlier_run_frees_nothing(gate, source):
+    gate.limit(max=1)
+    ingest(source.pk, [facts.Work(key(), time.time(), ended=True)])
+    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", 1]
+    ingest(source.pk, [facts.Work(key(), time.time(), reference="changed", ended=True)])
+    assert [gate.stage(name) for name in "ab"] == ["starting", "waiting"]
+
+
+def test_a_dispatcher_is_given_the_least_busy_ready_node(gate, source):
+    nodes = [node("n1", pool="p"), node("n2", pool="p"), node("n3", pool="p", state="draining"), node("n4", pool="q")]
+    ingest(source.pk, [*nodes, allocation("ungated", 0, None, started=0)])
+    assert gate.ask("a", pool="p") == "n2"
+    ingest(source.pk, [allocation("a", 1, None, node="n2", started=1)])
+    assert [gate.ask(name, pool="p") for name in "bca"] == ["n1", "n2", "n2"]
+    gate.limit(max=1)
+    assert [gate.ask(name, pool="p") for name in "de"] == [1, 2]
+    assert "each of the 2 ready nodes in pool p is at the limit of 1 active per node" in gate.last["summary"]
+    ingest(source.pk, [node("n3", 1, pool="p")])
+    assert [gate.ask(name, pool="p") for name in "de"] == ["n3", 1]
+
+
+def test_a_pool_with_no_nodes_is_a_name_to_count_under_unless_nodes_are_limited(gate, source):
+    gate.limit(per="pool", max=1)
+    assert [gate.ask("a", pool="p"), gate.ask("b", pool="p"), gate.ask("c", pool="q")] == [None, 1, None]
+    gate.limit(max=1)
+    assert gate.ask("d", pool="r") == 1
+    assert "pool r has no ready node" in gate.last["summary"]
+    ingest(source.pk, [node("n1", pool="r")])
+    assert gate.ask("d", pool="r") == "n1"
+
+
+def test_held_work_is_a_wait_with_its_place_and_holders(gate, api, source):
+    gate.limit(kind="starting", max=1)
+    gate.ask("a", "n1", job="first")
+    gate.ask("b", "n1", job="second")
+    ingest(source.pk, [allocation(name, 0) for name in "cd"])
+    [gate.ask(name) for name in "cd"]
+    wait, _ = api.get("/api/v1/waits/?open=true&reason=limit").json()["results"]
+    assert wait["summary"] == (
+        "Waiting for worker capacity: the first of 2 copies is number 2 in line; "
+        "node n1 is at the limit of 1 starting per node."
+    )
+    holders = api.get(f"/api/v1/waits/{wait['id']}/").json()["holders"]
+    assert [(holder["job"], holder["node"]) for holder in holders] == [("first", "n1")]
+    assert Node.objects.get().held == 2
+    [gate.release(name) for name in "abc"]
+    assert not Wait.objects.filter(reason="limit", ended_at=None).exists()
+
+
+def test_explaining_a_long_line_takes_no_more_queries(gate, api, django_assert_max_num_queries):
+    gate.limit(max=1)
+    for number in range(30):
+        gate.ask(f"a{number}", f"n{number % 10}", job=f"job{number}")
+    with django_assert_max_num_queries(9):
+        assert len(api.get("/api/v1/waits/").json()["results"]) == 20
+
+
+def test_ingest_pays_one_query_while_nobody_is_at_the_gate(source, django_assert_num_queries):
+    with django_assert_num_queries(1):
+        upkeep.follow_changes(source, upkeep.Changes([Node()], [], []))
+
+
+@pytest.mark.parametrize(
+    ("query", "body", "field"),
+    [
+        ("?wait=nan", {}, "wait"),
+        ("?wait=-1", {}, "wait"),
+        ("?wait=3601", {}, "wait"),
+        ("", {"ttl": 0}, "ttl"),
+        ("", {"ttl": "inf"}, "ttl"),
+        ("", {"job": "a\0"}, "job"),
+        ("", {"allocation": "x" * 501}, "allocation"),
+        ("", {"allocation": ""}, "allocation"),
+        ("", {"node": []}, "node"),
+        ("", {"source": "nowhere"}, "source"),
+        ("", {"source": None}, "source"),
+    ],
+)
+def test_a_bad_request_names_its_field(api, source, query, body, field):
+    good = {"source": "ci", "job": "j", "name": "n", "allocation": "a"}
+    reply = api.post(f"/api/v1/gate/acquire/{query}", good | body, "application/json")
+    assert (reply.status_code, list(reply.json())) == (400, [field])
+    assert not Ticket.objects.exists()
+
+
+@pytest.mark.parametrize("route", ["acquire", "release"])
+def test_the_gate_needs_its_scope_and_keeps_a_token_to_its_source(client, client_with, source, route):
+    Source.objects.create(name="other", kind="pushed")
+
+    def status(caller, **more):
+        body = {"job": "j", "name": "n", "allocation": "a"} | more
+        return caller.post(f"/api/v1/gate/{route}/", body, "application/json").status_code
+
+    assert status(client, source="ci") == 401
+    assert status(client_with("read", "ingest", source=source)) == 403
+    assert status(client_with("gate", source=source), source="other") == 403
+    assert status(client_with("gate", source=source)) == 200

@@ -1,3 +1,121 @@
-from django.urls import URLPattern
+"""Start-up CPU boosts: what agents report, and what they may give."""
 
-urlpatterns: list[URLPattern] = []
+import math
+import time
+from typing import Any
+
+import django_filters
+from django.db.models import OuterRef, Subquery
+from drf_spectacular.utils import extend_schema
+from rest_framework import exceptions, mixins, serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.routers import SimpleRouter
+
+from api.auth import rights_of
+from api.base import PerSource, Time, text
+from api.filters import BySource, Flag
+from dashboard.access.models import Scope
+from dashboard.boosts import reports
+from dashboard.boosts.models import Boost, Maximum
+from dashboard.ledger.models import Node
+
+MOST_IN_A_REPORT = 500
+VALUES = ("usual_weight", "raised_weight", "usual_quota", "raised_quota")
+SHARED = ("namespace", "job", "name", "allocation", "task", "factor", "asked_factor", "asked_seconds", *VALUES)
+TIMES = ("started_at", "until", "ended_at", "ending")
+
+
+class BoostSerializer(serializers.ModelSerializer[Boost]):
+    source = text("source.name")  # type: ignore[assignment]
+    node = text("node_name", allow_null=True)
+    state = serializers.ChoiceField(["active", "ended", "unconfirmed"], read_only=True)
+    started_at = Time()
+    until = Time()
+    ended_at = Time(allow_null=True)
+
+    class Meta:
+        model = Boost
+        fields = ["id", "source", "node", "state", *SHARED, *TIMES]
+
+
+class Amount(serializers.FloatField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(min_value=0, max_value=1e11, **options)
+
+    def to_internal_value(self, data: Any) -> float:
+        if math.isnan(value := super().to_internal_value(data)):
+            self.fail("invalid")
+        return value
+
+
+class ReportedBoostSerializer(serializers.ModelSerializer[Boost]):
+    factor = Amount()
+    asked_factor = Amount()
+    asked_seconds = Amount()
+    started_at = Amount(help_text="Unix seconds, as are the other times.")
+    until = Amount()
+    ended_at = Amount(allow_null=True, default=None)
+
+    class Meta:
+        model = Boost
+        fields = ["key", *SHARED, *TIMES]
+        extra_kwargs = {
+            name: {"max_length": 1000, "trim_whitespace": False} for name in ("namespace", "job", "name", "task")
+        }
+
+    def validate_started_at(self, value: float) -> float:
+        if value > time.time() + 86400:
+            raise serializers.ValidationError("This is more than a day ahead. Check the node's clock.")
+        return value
+
+
+class BoostReportSerializer(serializers.Serializer[None]):
+    node = serializers.CharField(max_length=64, help_text="The Nomad client's node ID.")
+    boosts = serializers.ListField(child=ReportedBoostSerializer(), max_length=MOST_IN_A_REPORT, default=list)
+
+
+class BoostMaximumSerializer(serializers.Serializer[Any]):
+    max_factor = serializers.FloatField(allow_null=True, help_text="Null if the source allows no boost.")
+    max_seconds = serializers.IntegerField(allow_null=True)
+
+
+class BoostFilter(BySource):
+    namespace = django_filters.CharFilter()
+    job = django_filters.CharFilter()
+    allocation = django_filters.CharFilter()
+    node = django_filters.CharFilter("node_name")
+    open = Flag("ended_at", lookup_expr="isnull")
+
+
+class Boosts(mixins.ListModelMixin, PerSource[Boost]):
+    """Active and past start-up CPU boosts."""
+
+    queryset = Boost.objects.select_related("source").annotate(
+        node_name=Subquery(Node.objects.filter(source=OuterRef("source"), key=OuterRef("node_key")).values("name"))
+    )
+    serializer_class = BoostSerializer
+    filterset_class = BoostFilter
+    write_scope = Scope.GATE
+
+    @extend_schema(request=BoostReportSerializer, responses=BoostMaximumSerializer)
+    @action(detail=False, methods=["post"])
+    def report(self, request: Request) -> Response:
+        """For `whywait agent`: stores a node's boosts, and answers with the operator's maximum.
+
+        The source is the token's or, if the token is bound to none, the one that has the node.
+        """
+        body = BoostReportSerializer(data=request.data)
+        body.is_valid(raise_exception=True)
+        node = body.validated_data["node"]
+        source_id = rights_of(request).source_id or reports.source_of(node)
+        if source_id is None:
+            raise exceptions.NotFound("No source that whywait follows has this node.")
+        reports.record(source_id, node, [Boost(**fields) for fields in body.validated_data["boosts"]])
+        return Response(BoostMaximumSerializer(Maximum.objects.filter(source=source_id).first() or {}).data)
+
+
+router = SimpleRouter()
+router.register("boosts", Boosts)
+urlpatterns = router.urls

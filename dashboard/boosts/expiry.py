@@ -1,0 +1,12 @@
+from collections.abc import Iterable
+
+from django.db.models import QuerySet
+
+from dashboard.boosts.models import Boost
+
+KEPT_FOR = 30 * 86400
+
+
+def expired(now: float) -> Iterable[tuple[str, QuerySet[Boost]]]:
+    """Those without an end go too: their agent is not coming back."""
+    return [("CPU boosts", Boost.objects.filter(started_at__lt=now - KEPT_FOR))]

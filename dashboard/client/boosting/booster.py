@@ -1,0 +1,148 @@
+"""Keeps each asking task's cgroup raised for as long as its process is younger than the boost.
+
+It acts on how things stand and not on events, so it needs no notice of a start, a restart or a change of the maximum.
+A cgroup's usual values are in the journal before it is raised.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dashboard.client.boosting.asks import Ask, Size, Task
+from dashboard.client.boosting.cgroups import Process, Tree, oldest_process
+from dashboard.client.boosting.journal import Boost, Ending, Journal
+from dashboard.wording import printable
+
+log = logging.getLogger(__name__)
+REST = 4  # A task that is past its boost is looked at on one step in five, to see whether it has restarted.
+
+
+@dataclass
+class Watch:
+    ask: Ask
+    places: list[Path]
+    cgroup: Path | None = None
+    process: Process | None = None
+    refused: Process | None = None  # A start whose cgroup could not be raised.
+    resting: int = 0  # Steps to skip.
+
+    def look(self) -> None:
+        known, self.process = self.process, None
+        for place in self.places:
+            if found := oldest_process(place, known):
+                self.cgroup, self.process = place, found
+                return
+
+
+class Booster:
+    def __init__(self, tree: Tree, journal: Journal) -> None:
+        self.tree, self.journal, self.state = tree, journal, journal.state
+        self.node = ""
+        self.watches: dict[Task, Watch] = {}
+        self.news = False  # There is something to tell whywait, or to ask it.
+
+    def watch(self, asks: Mapping[Task, Ask]) -> None:
+        self.news |= bool(asks.keys() - self.watches.keys())
+        known, self.watches = self.watches, {}
+        for task, ask in asks.items():
+            self.watches[task] = known.get(task) or Watch(ask, [] if ask.in_docker else self.tree.of_task(task))
+            self.watches[task].ask = ask
+
+    @property
+    def seeks_container(self) -> bool:
+        return bool(self.state.maximum) and any(w.ask.in_docker and not w.process for w in self.watches.values())
+
+    def note_containers(self, containers: Mapping[Task, str]) -> None:
+        for task, watch in self.watches.items():
+            if watch.ask.in_docker and task in containers:
+                watch.places = self.tree.of_container(containers[task])
+
+    def due(self, watch: Watch) -> Size | None:
+        """The factor that the operator allows it, and the seconds for which it has it still."""
+        if not (self.state.maximum and watch.process):
+            return None
+        factor, seconds = map(min, watch.ask.size, self.state.maximum)
+        left = seconds - watch.process.age
+        return Size(factor, left) if left > 0 else None
+
+    def step(self) -> None:
+        active = {boost.task: boost for boost in self.state.active}
+        for task in active.keys() - self.watches.keys():
+            gone = not any(oldest_process(Path(change.path).parent, None) for change in active[task].changes)
+            self.end(active[task], "task_ended" if gone else "withdrawn")
+        for task, watch in self.watches.items():
+            if watch.resting:
+                watch.resting -= 1
+                continue
+            before = watch.process
+            watch.look()
+            due = self.due(watch)
+            if boost := active.get(task):
+                if ending := self.ending(boost, watch, due, restarted=watch.process != before):
+                    self.end(boost, ending)
+            # Nomad may still be setting up the cgroup of a process that is seen for the first time.
+            elif due and watch.process == before and watch.process != watch.refused:
+                self.begin(task, watch, due)
+            elif watch.process and not due:
+                watch.resting = REST
+
+    def ending(self, boost: Boost, watch: Watch, due: Size | None, restarted: bool) -> Ending | None:
+        if restarted:
+            return "task_ended"
+        if not all(change.holds(change.raised) for change in boost.changes):
+            return "overwritten"
+        if due is None:
+            return "elapsed" if time.time() > boost.until - 1 else "withdrawn"
+        unchanged = due.factor == boost.factor and abs(time.time() + due.seconds - boost.until) < 1
+        return None if unchanged else "withdrawn"
+
+    def begin(self, task: Task, watch: Watch, due: Size) -> None:
+        assert watch.cgroup
+        now = time.time()
+        boost = Boost(uuid.uuid4().hex, self.node, task, watch.ask, due.factor, [], now, now + due.seconds)
+        self.state.active.append(boost)
+        try:
+            boost.changes = list(self.tree.changes(watch.cgroup, due.factor))
+            self.journal.save()
+        except (OSError, ValueError) as error:
+            boost.changes = []
+            log.warning("Cannot boost %s: %s", printable(str(task)), printable(str(error)))
+        for change in list(boost.changes):
+            try:
+                change.swap(change.usual, change.raised)
+            except OSError as error:  # As when v1 refuses a quota above the parent's.
+                boost.changes.remove(change)
+                log.warning("Cannot raise the %s of %s: %s", change.kind, printable(str(task)), error.strerror)
+        if boost.changes:
+            self.news = True
+            log.info("Boosted %s by %g for %.1f s.", printable(str(task)), *due)
+        else:
+            self.state.active.remove(boost)
+            watch.refused = watch.process
+
+    def end(self, boost: Boost, ending: Ending) -> None:
+        for change in boost.changes:
+            with suppress(OSError):  # The cgroup may go at any moment.
+                change.swap(change.raised, change.usual)
+        if any(change.holds(change.raised) for change in boost.changes):
+            return  # It stays in the journal, and is tried again.
+        boost.ended_at, boost.ending = time.time(), ending
+        self.state.active.remove(boost)
+        self.state.unreported.append(boost)
+        self.news = True
+        self.remember()
+        log.info("Restored %s (%s).", printable(str(boost.task)), ending.replace("_", " "))
+
+    def end_all(self, ending: Ending) -> None:
+        for boost in list(self.state.active):
+            self.end(boost, ending)
+
+    def remember(self) -> None:
+        try:
+            self.journal.save()
+        except OSError as error:
+            log.warning("Cannot write %s: %s", self.journal.path, error.strerror)

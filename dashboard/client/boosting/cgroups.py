@@ -1,0 +1,103 @@
+"""Where a task's cgroup is, when its process started, and what raising its CPU means on v1 and v2."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import click
+from msgspec import Struct
+
+from dashboard.client.boosting.asks import Task
+
+
+class Layout(NamedTuple):
+    tasks: tuple[str, ...]  # For raw_exec and exec, by ALLOCATION.TASK.
+    weight: str
+    heaviest: int
+    quota: str
+
+
+V1 = Layout(("nomad/{}",), "cpu.shares", 262_144, "cpu.cfs_quota_us")
+V2 = Layout(("nomad.slice/share.slice/{}.scope", "nomad.slice/reserve.slice/{}.scope"), "cpu.weight", 10_000, "cpu.max")
+CONTAINERS = ("system.slice/docker-{}.scope", "docker/{}")  # With Docker's systemd driver, and with cgroupfs.
+
+
+class Change(Struct, frozen=True):
+    """One control file's text before a boost, and during it."""
+
+    kind: Literal["weight", "quota"]
+    path: str
+    usual: str
+    raised: str
+
+    def holds(self, text: str) -> bool:
+        try:
+            return Path(self.path).read_text().strip() == text
+        except OSError:
+            return False
+
+    def swap(self, old: str, new: str) -> None:
+        """Leaves alone a value that Nomad or a person has set meanwhile, and never makes a file."""
+        if self.holds(old):
+            with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "w") as file:
+                file.write(new)
+
+
+class Process(NamedTuple):
+    started: float  # Seconds after boot.
+    pid: str
+
+    @property
+    def age(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        if (root / "cgroup.controllers").exists():
+            self.layout, self.root = V2, root
+        elif (root / "cpu").is_dir():
+            self.layout, self.root = V1, root / "cpu"
+        else:
+            raise click.ClickException(f"{root} has no CPU cgroups. The agent runs on a Linux Nomad client.")
+        if not os.access(self.root, os.W_OK):
+            raise click.ClickException(f"The agent cannot write under {self.root}. Run it as root.")
+
+    def of_task(self, task: Task) -> list[Path]:
+        """The places where its cgroup may be."""
+        valid = re.fullmatch(r"[0-9a-f-]{36}", task.allocation) and not re.search(r"[/\0]", task.name)
+        return [self.root / p.format(f"{task.allocation}.{task.name}") for p in self.layout.tasks] if valid else []
+
+    def of_container(self, container: str) -> list[Path]:
+        return [self.root / p.format(container) for p in CONTAINERS] if re.fullmatch("[0-9a-f]{64}", container) else []
+
+    def changes(self, cgroup: Path, factor: float) -> Iterator[Change]:
+        weight, quota = cgroup / self.layout.weight, cgroup / self.layout.quota
+        usual = weight.read_text().strip()
+        if (raised := min(round(int(usual) * factor), self.layout.heaviest)) > int(usual):
+            yield Change("weight", str(weight), usual, str(raised))
+        # No quota reads "-1" on v1 and "max PERIOD" on v2.
+        usual = quota.read_text().strip() if quota.exists() else ""
+        if found := re.fullmatch(r"(\d+)( \d+)?", usual):
+            yield Change("quota", str(quota), usual, f"{round(int(found[1]) * factor)}{found[2] or ''}")
+
+
+def oldest_process(cgroup: Path, known: Process | None) -> Process | None:
+    """A task's restart keeps its cgroup, so only its processes tell when it last started."""
+    try:
+        pids = (cgroup / "cgroup.procs").read_text().split()
+    except OSError:
+        return None
+    if known and known.pid in pids:
+        return known
+    found = []
+    for pid in pids:
+        with suppress(OSError):
+            # The start time is the 20th field after the command's name, which may itself hold anything.
+            ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+            found.append(Process(int(ticks) / os.sysconf("SC_CLK_TCK"), pid))
+    return min(found, default=None)

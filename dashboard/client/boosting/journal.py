@@ -1,0 +1,87 @@
+"""What the agent must remember across `kill -9`: the values to put back, and what whywait has not been told."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+import msgspec
+from msgspec import Struct
+
+from dashboard.client.boosting.asks import Ask, Size, Task
+from dashboard.client.boosting.cgroups import Change
+
+log = logging.getLogger(__name__)
+MOST_UNREPORTED = 500
+Ending = Literal["elapsed", "task_ended", "overwritten", "withdrawn", "agent_stopped", "recovered"]
+
+
+class Boost(Struct):
+    key: str
+    node: str
+    task: Task
+    ask: Ask
+    factor: float
+    changes: list[Change]
+    started_at: float
+    until: float
+    ended_at: float | None = None
+    ending: Ending | None = None
+
+    def report(self) -> dict[str, Any]:
+        values = {
+            f"{name}_{change.kind}": int(text.split()[0])
+            for change in self.changes
+            for name, text in (("usual", change.usual), ("raised", change.raised))
+        }
+        return values | {
+            "key": self.key,
+            "allocation": self.task.allocation,
+            "task": self.task.name,
+            "namespace": self.ask.namespace,
+            "job": self.ask.job,
+            "name": self.ask.group,
+            "factor": self.factor,
+            "asked_factor": self.ask.size.factor,
+            "asked_seconds": self.ask.size.seconds,
+            "started_at": self.started_at,
+            "until": self.until,
+            "ended_at": self.ended_at,
+            "ending": self.ending or "",
+        }
+
+
+class State(Struct):
+    maximum: Size | None = None  # The operator's, as last heard.
+    active: list[Boost] = []
+    unreported: list[Boost] = []  # Ended ones.
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        import fcntl  # Not on Windows, where `whywait --help` also loads this module.
+
+        self.path, self.state = folder / "boosts.json", State()
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.lock = os.open(folder, os.O_RDONLY)
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.path.exists():
+                self.state = msgspec.json.decode(self.path.read_bytes(), type=State)
+        except BlockingIOError:
+            raise click.ClickException(f"Another agent is running with {folder}. A node needs one.") from None
+        except OSError as error:
+            raise click.ClickException(f"The agent cannot keep its state in {folder}: {error.strerror}.") from None
+        except (msgspec.DecodeError, UnicodeError):
+            log.warning("%s cannot be read. Any boost that it records stays on until its task restarts.", self.path)
+
+    def save(self) -> None:
+        """Without fsync: whatever loses unwritten data loses the cgroups too."""
+        del self.state.unreported[:-MOST_UNREPORTED]
+        draft = self.path.with_suffix(".new")
+        draft.write_bytes(msgspec.json.encode(self.state))
+        draft.replace(self.path)
+
+    def close(self) -> None:
+        os.close(self.lock)

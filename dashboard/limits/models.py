@@ -100,6 +100,7 @@ class Stage(StrEnum):
 
 
 GRANTED = (Stage.STARTING.value, Stage.ACTIVE.value)
+OPEN = (Stage.WAITING.value, *GRANTED)
 
 
 class Ending(StrEnum):

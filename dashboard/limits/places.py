@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
     def words(self, copies: int = 1) -> Explanation:
         who = f"the first of {copies:,} copies is " if copies > 1 else ""
-        return usual(Reason.LIMIT, f"{who}number {self.position:,} in line{self.obstacle}", self.advice)
+        return usual(Reason.LIMIT, f"{who}number {self.position:,} in line; {self.obstacle}", self.advice)
 
 
 def places_of(source: Source, waiters: Sequence[Ticket]) -> dict[int, Place]:
@@ -80,19 +80,19 @@ def behind(cap: Cap, ticket: Ticket, board: Board, position: int) -> Place:
         advice = f"{counted(used, 'slot is', 'slots are')} taken. The line moves when fewer than {cap.max:,} are."
     if cap.max == 0:
         advice = "The node takes no work until it advertises a higher cap."
-    return Place(max(position, 1), cap, f"; {where} is at {cap}", advice)
+    return Place(max(position, 1), cap, f"{where} is at {cap}", advice)
 
 
 def for_a_node(ticket: Ticket, board: Board, position: int) -> Place:
     position = max(position, 1)
     if not board.wants_node(ticket) or board.opening(ticket):
-        return Place(position, None, " at whywait's gate", "")  # It was granted while this was being read.
+        return Place(position, None, "its turn has come", "")  # It was granted while this was being read.
     if ready := board.ready(ticket.pool):
         nodes = "the only ready node" if len(ready) == 1 else f"each of the {len(ready):,} ready nodes"
         caps = {str(cap) for node in ready for cap in board.full(node, ticket.pool)[:1]}
-        obstacle = f"; {nodes} in pool {ticket.pool} is at {caps.pop() if len(caps) == 1 else 'its limit'}"
+        obstacle = f"{nodes} in pool {ticket.pool} is at {caps.pop() if len(caps) == 1 else 'its limit'}"
         return Place(position, None, obstacle, "The line moves when a slot is freed, or a node joins the pool.")
-    return Place(position, None, f"; pool {ticket.pool} has no ready node", "Add a node to it, or bring one back.")
+    return Place(position, None, f"pool {ticket.pool} has no ready node", "Add a node to it, or bring one back.")
 
 
 def holders_of(ticket: Ticket, place: Place) -> list[Holder]:

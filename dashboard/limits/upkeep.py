@@ -8,11 +8,10 @@ from dashboard.ledger import sources
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Allocation, Node, Source, Work
 from dashboard.ledger.writer import Changes
-from dashboard.limits.models import GRANTED, Ending, Stage, Ticket
+from dashboard.limits.models import OPEN, Ending, Stage, Ticket
 from dashboard.limits.turn import Turn, due, tickets, turn_at
 
 LOST = ("down", "disconnected", GONE)
-OPEN = (Stage.WAITING.value, *GRANTED)
 
 
 def follow_changes(source: Source, changes: Changes) -> None:

@@ -62,9 +62,14 @@ class Locator(NamedTuple):
 class Import(Protocol):
     """Reads a saved stream."""
 
-    now: float
-    events: int
-    skipped: int
+    @property
+    def now(self) -> float: ...
+
+    @property
+    def events(self) -> int: ...
+
+    @property
+    def skipped(self) -> int: ...
 
     def read(self, lines: Iterable[bytes]) -> Iterator[list[Fact]]: ...
 

@@ -1,3 +1,77 @@
-from dashboard.sources.base import Kind
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-NOMAD = Kind("nomad", "Nomad")
+from dashboard.facts import WorkKey
+from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
+from dashboard.sources.nomad.follow import follow
+from dashboard.sources.nomad.probe import probe
+from dashboard.sources.nomad.replay import Replay
+
+OPTIONS = (
+    Option(
+        "token", "ACL token", "Needs list-jobs, read-job and read-logs on every namespace, and node read.", secret=True
+    ),
+    Option("region", "Region", "Leave empty for the region of that address. Add a source for each region."),
+    Option("namespace", "Namespace", "Leave empty for all. With only one, whywait cannot see all that fills a node."),
+    Option("ca_cert", "CA certificate", "PEM. Leave empty to trust the system's authorities.", "text"),
+    Option("client_cert", "Client certificate", "PEM, for mutual TLS.", "text"),
+    Option("client_key", "Client key", "PEM, for mutual TLS.", "text", secret=True),
+    Option("tls_server_name", "TLS server name", "The name on the certificate, such as server.global.nomad."),
+    Option("skip_verify", "Do not verify the certificate", "Anyone on the path could then read the token.", "switch"),
+    Option("http_auth", "Proxy sign-in", "user:password, if a proxy in front of Nomad asks for one.", secret=True),
+)
+VALUES = ("token", "region", "namespace", "tls_server_name", "http_auth")
+FILES = {"ca_cert": "NOMAD_CACERT", "client_cert": "NOMAD_CLIENT_CERT", "client_key": "NOMAD_CLIENT_KEY"}
+JOB_TABS = {"allocations", "clients", "definition", "deployments", "dispatch", "evaluations", "services", "variables"}
+
+
+def from_environment(environment: Mapping[str, str]) -> Settings | None:
+    if not (address := environment.get("NOMAD_ADDR", "").strip()):
+        return None
+    try:
+        parts = urlsplit(address)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise SourceError("NOMAD_ADDR must look like http://127.0.0.1:4646") from None
+    options = {name: environment.get(f"NOMAD_{name.upper()}", "").strip() for name in VALUES}
+    options |= {name: read(environment, variable) for name, variable in FILES.items()}
+    options["ca_cert"] = options["ca_cert"] or read(environment, "NOMAD_CAPATH")
+    if environment.get("NOMAD_SKIP_VERIFY", "").strip().lower() in ("1", "t", "true"):
+        options["skip_verify"] = "true"
+    user, _, host = parts.netloc.rpartition("@")
+    options["http_auth"] = options["http_auth"] or unquote(user)
+    return Settings(f"{parts.scheme}://{host}{parts.path.rstrip('/')}", {k: v for k, v in options.items() if v})
+
+
+def read(environment: Mapping[str, str], variable: str) -> str:
+    if not environment.get(variable):
+        return ""
+    path = Path(environment[variable])
+    try:
+        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+        return "\n".join(file.read_text("ascii", "ignore") for file in files)
+    except OSError as error:
+        raise SourceError(f"{variable}: cannot read {path}: {error.strerror}.") from None
+
+
+def locate(url: str) -> Locator | None:
+    parts = urlsplit(url)
+    if found := re.search(r"/(?:ui/allocations|v1/allocation)/([^/]+)", parts.path):
+        return Locator(allocation=found[1])
+    if found := re.search(r"/(?:ui/jobs|v1/job)/([^/]+)(?:/([^/]+))?", parts.path):
+        job, at, namespace = unquote(found[1]).rpartition("@")
+        if not at:
+            job, namespace = namespace, parse_qs(parts.query).get("namespace", [""])[0]
+        group = "" if found[2] in (None, "versions", *JOB_TABS) else unquote(found[2])
+        return Locator("" if namespace == "*" else namespace, job, group)
+    return None
+
+
+def link(address: str, work: WorkKey, reference: str) -> str:
+    return f"{address}/ui/jobs/{quote(work.job, safe='')}@{quote(work.namespace, safe='')}"
+
+
+NOMAD = Kind("nomad", "Nomad", OPTIONS, follow, probe, from_environment, locate, link, Replay)

@@ -1,0 +1,165 @@
+"""The requests that whywait makes of Nomad, and what their refusals mean."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from dashboard.sources.base import Refused, Settings, Unreachable
+from dashboard.sources.nomad import wire
+from dashboard.sources.scrub import scrubbed
+
+T = TypeVar("T")
+PAGE = 1000
+LONGEST_LINE = 256 * 1024 * 1024
+FIRST_HEARTBEAT = 8
+SILENCE = 45  # Nomad sends a heartbeat every 30 seconds.
+# The NodePool topic, or naming none, would need a management token.
+TOPICS = ["Allocation", "Deployment", "Evaluation", "Job", "Node"]
+PERMISSIONS = {"nodes": 'node { policy = "read" }', "node": 'node { policy = "read" }', "jobs": "list-jobs"}
+
+
+@contextmanager
+def reaching(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        cause = str(error) or ("timed out" if isinstance(error, httpx.TimeoutException) else type(error).__name__)
+        hint = " If it wants a client certificate, give one." if "certificate required" in cause.lower() else ""
+        raise Unreachable(f"Cannot reach Nomad at {address}: {scrubbed(cause).rstrip('.')}.{hint}") from None
+
+
+class Api:
+    def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
+        self.client, self.settings = client, settings
+        self.namespace = settings.options.get("namespace") or "*"
+        self.skew = 0.0
+        self.skipped = 0
+
+    @property
+    def now(self) -> float:
+        """By Nomad's clock."""
+        return time.time() + self.skew
+
+    async def get(self, path: str, **params: Any) -> httpx.Response | None:
+        """None if there is no such thing."""
+        with reaching(self.settings.address):
+            reply = await self.client.get(f"/v1/{path}", params=params)
+        with suppress(KeyError, ValueError):
+            skew = parsedate_to_datetime(reply.headers["Date"]).timestamp() + 0.5 - time.time()
+            if reply.elapsed.total_seconds() < 0.5:
+                self.skew = skew if abs(skew) > 1.5 else 0
+        if reply.status_code != 404:
+            await self.check(reply, path)
+            return reply
+        return None
+
+    async def check(self, reply: httpx.Response, path: str) -> None:
+        if reply.status_code == 401:
+            raise Refused("A proxy in front of Nomad wants a user and password (NOMAD_HTTP_AUTH).")
+        if reply.status_code == 403:
+            raise await self.refusal(PERMISSIONS.get(path.partition("/")[0], "read-job"))
+        if not reply.is_success:
+            said = f"Nomad answered {reply.status_code} to /v1/{path}: {scrubbed(reply.text)[:200].strip()}"
+            raise Refused(said) if "No path to region" in reply.text else Unreachable(said)
+
+    async def refusal(self, permission: str) -> Refused:
+        if not self.settings.options.get("token"):
+            return Refused(f"Nomad wants an ACL token (NOMAD_TOKEN) with {permission}.")
+        with reaching(self.settings.address):
+            known = (await self.client.get("/v1/acl/token/self")).status_code != 403
+        if not known:
+            return Refused("Nomad does not know the ACL token: it is mistyped, expired or revoked.")
+        return Refused(f"The ACL token lacks {permission}.")
+
+    async def one(self, path: str, kind: type[T], **params: Any) -> T | None:
+        reply = await self.get(path, **params)
+        try:
+            return msgspec.json.decode(reply.content, type=kind) if reply else None
+        except wire.MALFORMED:
+            self.skipped += 1
+            return None
+
+    async def page(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int, str]:
+        """The rows, the index at which they were read, and the next page's token."""
+        reply = await self.get(path, namespace=self.namespace, **params)
+        try:
+            if reply is None:
+                raise msgspec.DecodeError
+            rows, skipped = wire.parse_each(
+                msgspec.json.decode(reply.content, type=list[msgspec.Raw] | None) or [], kind
+            )
+            index = int(reply.headers.get("X-Nomad-Index", 0))
+        except (*wire.MALFORMED, ValueError):
+            raise Unreachable(f"{self.settings.address} does not answer /v1/{path} as Nomad does.") from None
+        self.skipped += skipped
+        return rows, index, reply.headers.get("X-Nomad-NextToken", "")
+
+    async def every(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int]:
+        rows, index, token = await self.page(path, kind, per_page=PAGE, **params)
+        while token:
+            more, _, token = await self.page(path, kind, per_page=PAGE, next_token=token, **params)
+            rows += more
+        return rows, index
+
+    async def indexes(self) -> dict[str, int]:
+        """How far each table has got. A list also gives the refusal that the stream keeps to itself."""
+        lists = ("nodes", "jobs", "evaluations")
+        return {path: (await self.page(path, wire.Part, per_page=1))[1] for path in lists}
+
+    async def namespaces(self) -> set[str]:
+        rows = await self.one("namespaces", list[dict[str, Any]])
+        return {str(row.get("Name")) for row in rows or ()}
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Lines, from the start of Nomad's buffer. It is open once the first heartbeat has come."""
+        params: dict[str, Any] = {"topic": TOPICS, "namespace": self.namespace}
+        timeout = httpx.Timeout(15, connect=5, read=SILENCE)
+        with reaching(self.settings.address):
+            request = self.client.build_request("GET", "/v1/event/stream", params=params, timeout=timeout)
+            try:
+                reply = await asyncio.wait_for(self.client.send(request, stream=True), FIRST_HEARTBEAT)
+            except TimeoutError:
+                raise await self.stream_refusal() from None
+        try:
+            with reaching(self.settings.address):
+                if not reply.is_success:
+                    await reply.aread()
+                    await self.check(reply, "event/stream")
+                chunks = reply.aiter_bytes()
+                try:
+                    first = await asyncio.wait_for(anext(chunks), FIRST_HEARTBEAT)
+                except (TimeoutError, StopAsyncIteration):
+                    raise await self.stream_refusal() from None
+            yield self.lines(first, chunks)
+        finally:
+            await reply.aclose()
+
+    async def stream_refusal(self) -> Refused:
+        """From 1.11.2 a refused stream answers 200 and then says nothing."""
+        await self.indexes()
+        where = 'every namespace (namespace "*")' if self.namespace == "*" else f"namespace {self.namespace}"
+        return Refused(
+            f"Nomad accepts the event stream but sends nothing. The ACL token needs read-job on {where}, "
+            "and the servers need enable_event_broker left on."
+        )
+
+    async def lines(self, chunk: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """A last line with no end was cut, and is dropped."""
+        begun = bytearray()
+        while chunk:
+            *whole, rest = chunk.split(b"\n")
+            for line in whole:
+                yield bytes(begun) + line
+                begun.clear()
+            begun += rest
+            if len(begun) > LONGEST_LINE:
+                raise Unreachable("Nomad sent a line longer than 256 MB.")
+            with reaching(self.settings.address):
+                chunk = await anext(chunks, b"")

@@ -1,0 +1,86 @@
+"""Why an allocation failed."""
+
+from dashboard import facts
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.wire import NANO
+from dashboard.sources.scrub import scrubbed
+
+KEPT_BY_NOMAD = 10
+MOST_EVENTS = 200
+# What follows the cause. The last event of a failure is nearly always one of these.
+AFTERMATH = ("Not Restarting", "Alloc Unhealthy", "Sibling Task Failed", "Killed", "Killing", "Restarting")
+
+Seen = dict[tuple[int, str, str], wire.TaskEvent]
+
+
+def remember(allocation: wire.Allocation, seen: Seen | None) -> Seen | None:
+    """Nomad keeps a task's last ten events, so from the tenth on they are collected here."""
+    if seen is None and all(len(s.Events or ()) < KEPT_BY_NOMAD for s in (allocation.TaskStates or {}).values()):
+        return None
+    merged = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
+    return dict(merged[:KEPT_BY_NOMAD] + merged[KEPT_BY_NOMAD:][KEPT_BY_NOMAD - MOST_EVENTS :])
+
+
+def events_of(allocation: wire.Allocation) -> Seen:
+    states = (allocation.TaskStates or {}).items()
+    return {(event.Time, task, event.Type): event for task, state in states for event in state.Events or ()}
+
+
+def failed_tasks(allocation: wire.Allocation) -> list[str]:
+    """The first to fail comes first."""
+    states = allocation.TaskStates or {}
+    failed = [name for name, state in states.items() if state.Failed]
+    return sorted(failed, key=lambda name: (wire.seconds(states[name].FinishedAt) or 0, name))
+
+
+def cause_event(state: wire.TaskState) -> wire.TaskEvent | None:
+    events = state.Events or []
+    # A task that Nomad kills as failed, for a template's error say, exits only as a consequence.
+    fatal = [event for event in events if event.FailsTask and event.Type != "Not Restarting"]
+    causes = [event for event in events if event.Type not in AFTERMATH]
+    return fatal[0] if fatal else causes[-1] if causes else None
+
+
+def is_failure(allocation: wire.Allocation) -> bool:
+    if allocation.ClientStatus != "failed":
+        return allocation.ClientStatus == "lost"
+    if allocation.DesiredStatus == "run" or not (tasks := failed_tasks(allocation)):
+        return True
+    # A task that is stopped or preempted in mid-download can end as failed, without having gone wrong.
+    events = (allocation.TaskStates or {})[tasks[0]].Events or []
+    since_restart = next((i for i in reversed(range(len(events))) if events[i].Type == "Restarting"), 0)
+    decisive = (e for e in events[since_restart:] if e.FailsTask or e.Type in ("Killing", "Restart Signaled"))
+    first = next(decisive, None)
+    return first is None or first.FailsTask or first.Type != "Killing"
+
+
+def failure_of(work: facts.WorkKey, allocation: wire.Allocation, seen: Seen | None, time: float) -> facts.Failure:
+    events = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
+    task = next(iter(failed_tasks(allocation)), "")
+    event = cause_event((allocation.TaskStates or {})[task]) if task else None
+    exited = event if event and event.Type == "Terminated" else None
+    out_of_memory = bool(exited and exited.Details and exited.Details.oom_killed == "true")
+    if allocation.ClientStatus == "lost":
+        cause = f"Lost with its node: {allocation.NodeName} stopped answering."
+    elif exited:
+        signal = f" on signal {exited.Signal}" if exited.Signal else ""
+        cause = f"{'Out of memory: exited' if out_of_memory else 'Exited'} with code {exited.ExitCode}{signal}."
+    elif event:
+        cause = scrubbed(event.DisplayMessage if event.Type in AFTERMATH else f"{event.Type}: {event.DisplayMessage}")
+    else:
+        cause = "Nomad marked it failed, and no task event says why."
+    return facts.Failure(
+        work=work,
+        allocation=allocation.ID,
+        time=time,
+        cause=cause,
+        node=allocation.NodeID,
+        task=task,
+        exit_code=exited.ExitCode if exited else None,
+        signal=exited.Signal or None if exited else None,
+        out_of_memory=out_of_memory,
+        events=tuple(
+            facts.TaskEvent(at * NANO, name, kind, scrubbed(e.DisplayMessage)) for (at, name, kind), e in events
+        ),
+        replacement=allocation.NextAllocation,
+    )

@@ -1,0 +1,99 @@
+"""What a task group asks of a node, and what an allocation takes from one."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from dashboard.explain.rules import OPERATORS
+from dashboard.facts import Claim, Distinct, Need, Port, Room, Rule
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.nodes import device_name
+
+DISTINCT = ("distinct_hosts", "distinct_property")
+
+
+def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]]) -> int:
+    """Nomad reserves for the busiest of three stages: before the main tasks, with them, and after."""
+    before = during = after = 0
+    for lifecycle, amount in amounts:
+        if lifecycle is None or lifecycle.Hook == "poststart":
+            during += amount
+        elif lifecycle.Hook == "poststop":
+            after += amount
+        else:
+            before += amount
+            during += amount if lifecycle.Sidecar else 0
+    return max(before, during, after)
+
+
+def need_of(job: wire.Job, group: wire.Group) -> Need:
+    tasks = group.Tasks or []
+    asks = [(task.lifecycle, task.Resources or wire.Asked()) for task in tasks]
+    constraints = [*(job.Constraints or ()), *(group.Constraints or ())]
+    constraints += [constraint for task in tasks for constraint in task.Constraints or ()]
+    networks = [*(group.Networks or ()), *(network for _, ask in asks for network in ask.Networks or ())]
+    static = [port for network in networks for port in network.ReservedPorts or ()]
+    dynamic = [port for network in networks for port in network.DynamicPorts or ()]
+    devices = [device for _, ask in asks for device in ask.Devices or ()]
+    volumes = list((group.Volumes or {}).values())
+    host_volumes = [volume for volume in volumes if volume.Type in ("", "host") and not volume.PerAlloc]
+    device_counts: Counter[str] = Counter()
+    for device in devices:
+        device_counts[device.Name] += device.Count
+    return Need(
+        pool="" if job.NodePool == "all" else job.NodePool or "default",
+        datacenters=() if "*" in (job.Datacenters or "*") else tuple(job.Datacenters or ()),
+        rules=tuple(
+            dict.fromkeys(Rule(c.LTarget, c.Operand, c.RTarget) for c in constraints if c.Operand in OPERATORS)
+        ),
+        drivers=tuple(sorted({task.Driver for task in tasks if task.Driver})),
+        volumes=tuple(sorted({(volume.Source, not volume.ReadOnly) for volume in host_volumes})),
+        devices=tuple(sorted(device_counts.items())),
+        network_mode=next((network.Mode for network in group.Networks or () if network.Mode != "host"), ""),
+        networks=tuple(sorted({port.HostNetwork for port in static + dynamic} - {"", "default"})),
+        ports=tuple(Port(port.HostNetwork or "default", port.Value) for port in static if not port.IgnoreCollision),
+        room=Room(
+            cpu=peak((lifecycle, 0 if ask.Cores else ask.CPU) for lifecycle, ask in asks),
+            memory=peak((lifecycle, ask.MemoryMB + ask.SecretsMB) for lifecycle, ask in asks),
+            disk=group.EphemeralDisk.SizeMB if group.EphemeralDisk else 0,
+            cores=sum(ask.Cores for _, ask in asks),
+        ),
+        distinct=(*distinct_of(job, job.Constraints, None), *distinct_of(job, group.Constraints, group.Name)),
+        # A volume's claims and a device's attributes are not followed, so a node that seems to fit may not.
+        inferred=bool(volumes)
+        or any(device.Constraints for device in devices)
+        or any(constraint.Operand not in (*OPERATORS, *DISTINCT) for constraint in constraints),
+    )
+
+
+def distinct_of(job: wire.Job, constraints: list[wire.Constraint] | None, group: str | None) -> Iterator[Distinct]:
+    for constraint in constraints or ():
+        value = constraint.RTarget
+        if constraint.Operand == "distinct_hosts" and value.lower() not in ("0", "f", "false"):
+            yield Distinct("", 1, job.Namespace, job.ID, group)
+        elif constraint.Operand == "distinct_property":
+            allowed = int(value) if value.isascii() and value.isdigit() and len(value) < 10 else 1
+            yield Distinct(constraint.LTarget, allowed, job.Namespace, job.ID, group)
+
+
+def claim_of(resources: wire.Allocated | None) -> Claim:
+    if resources is None:
+        return Claim()
+    lifecycles = resources.TaskLifecycles or {}
+    cpu, memory, devices = [], [], []
+    ports = [(port.HostIP, port.Value) for port in resources.Shared.Ports or () if not port.IgnoreCollision]
+    cores = pinned_cpu = 0
+    for name, given in (resources.Tasks or {}).items():
+        memory.append((lifecycles.get(name), given.Memory.MemoryMB))
+        if given.Cpu.ReservedCores:
+            cores += len(given.Cpu.ReservedCores)
+            pinned_cpu += given.Cpu.CpuShares
+        else:
+            cpu.append((lifecycles.get(name), given.Cpu.CpuShares))
+        for network in given.Networks or ():
+            ports += [
+                (network.IP, port.Value) for port in (*(network.ReservedPorts or ()), *(network.DynamicPorts or ()))
+            ]
+        devices += [(device_name(device), len(device.DeviceIDs or ())) for device in given.Devices or ()]
+    return Claim(
+        Room(peak(cpu) + pinned_cpu, peak(memory), resources.Shared.DiskMB, cores), tuple(ports), tuple(devices)
+    )

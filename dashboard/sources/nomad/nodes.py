@@ -1,0 +1,95 @@
+"""A Nomad client as a node."""
+
+import re
+
+from dashboard import facts
+from dashboard.sources.nomad import wire
+from dashboard.sources.scrub import scrubbed
+
+PORT_RANGE = re.compile(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?", re.A)
+
+
+def node_fact(node: wire.Node, time: float) -> facts.Node:
+    meta = node.Meta or {}
+    boots = [wire.seconds(event.Timestamp) for event in node.Events or () if event.Message == "Node re-registered"]
+    return facts.Node(
+        key=node.ID,
+        name=node.Name or node.ID,
+        time=time,
+        pool=node.NodePool or "default",
+        state=state_of(node),
+        shape=shape_of(node),
+        max_starting=cap(meta.get("whywait.max_starting", "")),
+        max_active=cap(meta.get("whywait.max_active", "")),
+        booted_at=boots[-1] if boots else None,
+    )
+
+
+def cap(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"\s*\d{1,6}\s*", text, re.A) else None
+
+
+def state_of(node: wire.Node) -> str:
+    if node.Status != "ready":
+        return node.Status or "initializing"
+    if node.DrainStrategy:
+        return "draining"
+    return "ineligible" if node.SchedulingEligibility == "ineligible" else facts.READY
+
+
+def device_name(device: wire.Device) -> str:
+    return f"{device.Vendor}/{device.Type}/{device.Name}"
+
+
+def shape_of(node: wire.Node) -> facts.Shape:
+    offered, reserved = node.NodeResources or wire.Offered(), node.ReservedResources or wire.Reserved()
+    addresses: dict[str, tuple[str, ...]] = {}
+    for network in offered.NodeNetworks or ():
+        for address in network.Addresses or ():
+            addresses[address.Alias] = (*addresses.get(address.Alias, ()), address.Address)
+    cores = set(offered.Cpu.ReservableCpuCores or ()) - set(reserved.Cpu.ReservedCpuCores or ())
+    topology = offered.Processors and offered.Processors.Topology
+    speeds = [core.BaseSpeed or core.MaxSpeed or core.GuessSpeed for core in (topology and topology.Cores) or ()]
+    ports = PORT_RANGE.findall(reserved.Networks.ReservedHostPorts)
+    return facts.Shape(
+        datacenter=node.Datacenter,
+        attributes=attributes_of(node),
+        drivers=drivers_of(node),
+        volumes={name: not volume.ReadOnly for name, volume in (node.HostVolumes or {}).items()},
+        devices={device_name(d): sum(one.Healthy for one in d.Instances or ()) for d in offered.Devices or ()},
+        network_modes=tuple(sorted({network.Mode or "host" for network in offered.Networks or ()})),
+        addresses=addresses,
+        reserved_ports=tuple((int(low), int(high or low)) for low, high in ports),
+        room=facts.Room(
+            cpu=offered.Cpu.CpuShares - reserved.Cpu.CpuShares,
+            memory=offered.Memory.MemoryMB - reserved.Memory.MemoryMB,
+            disk=offered.Disk.DiskMB - reserved.Disk.DiskMB,
+            cores=len(cores),
+        ),
+        core_speed=min(speeds, default=0),
+        max_allocations=node.NodeMaxAllocs,
+    )
+
+
+def attributes_of(node: wire.Node) -> dict[str, str]:
+    return {
+        "node.unique.id": node.ID,
+        "node.unique.name": node.Name,
+        "node.datacenter": node.Datacenter,
+        "node.class": node.NodeClass,
+        "node.pool": node.NodePool or "default",
+        **{f"attr.{name}": value for name, value in sorted((node.Attributes or {}).items())},
+        **{f"meta.{name}": value for name, value in sorted((node.Meta or {}).items())},
+    }
+
+
+def drivers_of(node: wire.Node) -> dict[str, str]:
+    """Nomad falls back on the attribute `driver.NAME` for a driver that reports no health."""
+    flags = (node.Attributes or {}).items()
+    drivers = {name[7:]: "" for name, on in flags if re.fullmatch(r"driver\.[^.]+", name) and on in ("1", "true")}
+    for name, driver in sorted((node.Drivers or {}).items()):
+        if not (driver and driver.Detected):
+            drivers[name] = "not detected"
+        else:
+            drivers[name] = "" if driver.Healthy else f"unhealthy ({scrubbed(driver.HealthDescription)[:200]})"
+    return dict(sorted(drivers.items()))

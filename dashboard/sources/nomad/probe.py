@@ -1,0 +1,26 @@
+"""Tests a connection, asking for each thing that following needs."""
+
+from dashboard.sources.base import Refused, Settings
+from dashboard.sources.nomad import logs, wire
+from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.http import connect
+from dashboard.wording import counted
+
+
+async def probe(settings: Settings) -> str:
+    async with connect(settings) as client:
+        api = Api(client, settings)
+        await api.indexes()
+        async with api.stream():
+            nodes, _ = await api.every("nodes", wire.Part)
+        allocations, _, _ = await api.page("allocations", wire.Allocation, per_page=1)
+        seen = "every namespace" if api.namespace == "*" else f"the namespace {api.namespace}"
+        found = f"Connected. It sees {counted(len(nodes), 'node')} and {seen}."
+        if not settings.keep_logs:
+            return found
+        if not allocations:
+            return f"{found} There is no allocation yet on which to try read-logs."
+        tail = await logs.fetch_tail(client, allocations[0].ID, "whywait-probe", "stderr")
+        if tail.missing == logs.REASONS["Permission denied"]:
+            raise Refused(f"{found} But the ACL token lacks read-logs, so failures will be kept without their logs.")
+        return found

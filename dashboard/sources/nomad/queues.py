@@ -1,0 +1,167 @@
+"""Why a task group's copies are not placed."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from dashboard import facts
+from dashboard.explain import fit
+from dashboard.explain.reasons import usual
+from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
+from dashboard.sources.nomad import rollouts, wire
+from dashboard.sources.nomad.cluster import Cluster
+from dashboard.sources.nomad.jobs import Group, Job
+from dashboard.sources.nomad.refusals import Refusal
+from dashboard.sources.nomad.wire import NANO
+from dashboard.wording import clock_time
+
+GRACE = 2.0  # Seconds for which an evaluation may be pending before that is news.
+OVERDUE = 60.0
+NOT_FOR_THIS_NODE = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
+
+
+class Inquiry:
+    """One look at a job's queue."""
+
+    def __init__(self, job: Job, cluster: Cluster, now: float, *, whole: bool) -> None:
+        """`whole` is false when allocations or nodes may exist that were never seen."""
+        self.job, self.cluster, self.now, self.whole = job, cluster, now, whole
+        self.needs: set[facts.Need] = set()
+        self.look_again: float | None = None
+        self.blocked = list(job.with_status("blocked"))
+        # One with a WaitUntil is a timer, not a backlog.
+        self.pending = [e for e in job.with_status("pending") if wire.seconds(e.WaitUntil) is None]
+        self.pending_since = min(e.CreateTime for e in self.pending) * NANO if self.pending else None
+        self.pool = (job.spec.NodePool or "default") if job.spec else ""
+
+    def waits(self, group: Group) -> tuple[Wait, ...]:
+        job = self.job
+        if job.stopped or (job.spec and group.spec is None):
+            return ()
+        waits = list(self.on_each_node(group) if job.per_node else self.unplaced(group))
+        waits += self.delayed(group)
+        if group.spec and job.spec:
+            told = sum(wait.count for wait in waits)
+            missing = self.missing(group, group.spec) - told
+            if unprocessed := self.unprocessed(group, group.spec, missing, told):
+                same = [wait for wait in waits if wait.explanation.reason is Reason.SCHEDULER and not wait.node]
+                waits = [wait for wait in waits if wait not in same]
+                waits.append(replace(unprocessed, count=unprocessed.count + sum(wait.count for wait in same)))
+            elif job.deployment:
+                waits += rollouts.held(job.spec, job.deployment, group, told, self.pool)
+        return tuple(waits)
+
+    def unplaced(self, group: Group) -> Iterator[Wait]:
+        if not (self.blocked and group.queued):
+            return
+        newest = max(self.blocked, key=lambda evaluation: evaluation.CreateIndex)
+        since = min(self.job.origin(newest), self.job.asked_at or self.now)
+        if newest.TriggeredBy == "max-plan-attempts" and not newest.FailedTGAllocs:
+            advice = "Nomad tries again by itself. If it goes on, the servers' log names the node that rejects them."
+            words = usual(Reason.SCHEDULER, "its plans were rejected too many times", advice)
+            yield Wait(words, group.queued, self.pool, since=since, last_attempt_at=newest.CreateTime * NANO)
+        else:
+            yield self.diagnosed(self.job.need(group), group.refusal, group.queued, since)
+
+    def on_each_node(self, group: Group) -> Iterator[Wait]:
+        """A system job has a blocked evaluation for each full node, and none at all if no node matches."""
+        need, taken = self.job.need(group), set(group.wanted.values())
+        if need is None:
+            return
+        on_node = {e.NodeID: e for e in sorted(self.blocked, key=lambda evaluation: evaluation.CreateIndex)}
+        found = False
+        for node, evaluation in on_node.items():
+            metric = (evaluation.FailedTGAllocs or {}).get(group.work.name)
+            if metric and node not in taken and node in self.cluster.machines:
+                refusal = Refusal(metric, evaluation.ModifyTime * NANO, evaluation.QuotaLimitReached)
+                wait = self.diagnosed(replace(need, node=node), refusal, 1, self.job.origin(evaluation))
+                if wait.explanation.reason not in NOT_FOR_THIS_NODE:
+                    found = True
+                    yield wait
+        if not (found or taken or group.settled or self.pending) and (group.refusal or not self.job.dead):
+            since = group.refusal.time if group.refusal else self.now
+            wait = self.diagnosed(need, group.refusal, 1, since)
+            if wait.diagnosis and wait.explanation.reason in NOT_FOR_THIS_NODE:
+                yield wait
+
+    def diagnosed(self, need: facts.Need | None, refusal: Refusal | None, count: int, since: float) -> Wait:
+        diagnosis = self.own_diagnosis(need, refusal)
+        evidence = (refusal.evidence,) if refusal else ()
+        if diagnosis:
+            words = diagnosis.explanation
+        else:
+            words = refusal.repeated() if refusal else usual(Reason.UNKNOWN, "Nomad has it blocked")
+            evidence += (Evidence("known", "whywait cannot confirm this against the nodes as they are now."),)
+        return Wait(
+            replace(words, evidence=evidence),
+            count,
+            self.pool,
+            node=need.node if need else "",
+            diagnosis=diagnosis.key if diagnosis else "",
+            since=since,
+            last_attempt_at=refusal.time if refusal else None,
+        )
+
+    def own_diagnosis(self, need: facts.Need | None, refusal: Refusal | None) -> facts.Diagnosis | None:
+        """None where Nomad's word is worth more than whywait's."""
+        if need is None or (not self.whole and self.nodes_unseen(need, refusal)):
+            return None
+        self.needs.add(need)
+        case = self.cluster.case_of(need, self.job, self.now)
+        assert case.diagnosis
+        words = case.diagnosis.explanation
+        if words.reason is Reason.SCHEDULER:
+            sure = self.whole and case.overlooked and not need.inferred and (refusal is None or refusal.checkable)
+            return case.diagnosis if sure and not (refusal and refusal.over_quota) else None
+        if refusal and words.verdict is Verdict.CLEARS:
+            hidden_rule = need.inferred and not refusal.metric.NodesExhausted and not refusal.checkable
+            return None if refusal.over_quota or hidden_rule else case.diagnosis
+        return case.diagnosis
+
+    def nodes_unseen(self, need: facts.Need, refusal: Refusal | None) -> bool:
+        nodes = [machine.node for machine in self.cluster.machines.values()]
+        return not nodes or (
+            refusal is not None and refusal.nodes_seen > sum(not any(fit.misplaced(need, n)) for n in nodes)
+        )
+
+    def delayed(self, group: Group) -> Iterator[Wait]:
+        timers = [self.job.evaluations[key] for key in group.retries.values() if key in self.job.evaluations]
+        times = [time for timer in timers if timer.Status == "pending" and (time := wire.seconds(timer.WaitUntil))]
+        if not times:
+            return
+        due = min(times)
+        if self.now < due + OVERDUE:
+            self.look_again = min(due + OVERDUE, self.look_again or due + OVERDUE)
+            verdict, summary = (
+                Verdict.CLEARS,
+                f"Waiting to be rescheduled: it failed, and the next try is at {clock_time(due)}.",
+            )
+            advice = "Clears at that time. The failure says what went wrong."
+        else:
+            verdict, summary = Verdict.UNKNOWN, f"Waiting to be rescheduled: the next try was due at {clock_time(due)}."
+            advice = "Nomad has not made it. Check that the evaluation broker is not paused."
+        since = min(timer.CreateTime for timer in timers) * NANO
+        yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), len(times), self.pool, since=since)
+
+    def missing(self, group: Group, spec: wire.Group) -> int:
+        if not self.pending:
+            return 0
+        retried = any(e.TriggeredBy in ("alloc-failure", "alloc-reschedule") for e in self.pending)
+        settled = sum(not (retried and status == "failed") for status in group.settled.values())
+        if self.job.per_node and (need := self.job.need(group)):
+            nodes = (machine.node for machine in self.cluster.machines.values())
+            return sum(not fit.lasting_obstacles(need, node) for node in nodes) - len(group.wanted) - len(group.settled)
+        return spec.Count - len(group.wanted) - settled
+
+    def unprocessed(self, group: Group, spec: wire.Group, missing: int, told: int) -> Wait | None:
+        new_version = not told and any(evaluation.TriggeredBy == "job-register" for evaluation in self.pending)
+        count = missing if missing > 0 else len(group.wanted) if new_version and spec.Count else 0
+        if not count:
+            return None
+        oldest = min(self.pending, key=lambda evaluation: evaluation.CreateTime)
+        advice = "Check that Nomad has a leader, and that its evaluation broker is neither paused nor backed up."
+        words = usual(Reason.SCHEDULER, "its evaluation is still pending", advice)
+        evidence = Evidence(
+            "known", f"Evaluation {oldest.ID[:8]} ({oldest.TriggeredBy}) is pending.", self.pending_since
+        )
+        return Wait(replace(words, evidence=(evidence,)), count, self.pool, since=self.pending_since)

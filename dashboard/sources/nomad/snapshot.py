@@ -1,0 +1,163 @@
+"""Reads Nomad's lists, and puts right whatever the stream did not tell."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import quote
+
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.jobs import OPEN
+from dashboard.sources.nomad.picture import OUTCOMES, Picture
+from dashboard.sources.nomad.wire import NANO
+
+T = TypeVar("T")
+JobKey = tuple[str, str]
+AT_ONCE = 4
+
+
+@dataclass
+class Snapshot:
+    """The lists are not one atomic read: each topic has the index of its own."""
+
+    indexes: dict[str, int]
+    node_ids: set[str]
+    nodes: list[wire.Node]  # Whole, for those that have changed.
+    jobs: list[wire.Job]
+    specs: dict[JobKey, wire.Job]
+    allocations: list[wire.Allocation]
+    evaluations: list[wire.Evaluation]
+    deployments: list[wire.Deployment]
+
+
+async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
+    remaining = iter(keys)
+
+    async def work() -> None:
+        for key in remaining:
+            await fetch(key)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(AT_ONCE):
+            group.create_task(work())
+
+
+async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.Job]) -> Snapshot:
+    """List rows lack a job's groups and a node's attributes, so those not already known are fetched singly."""
+    stubs, node_index = await api.every("nodes", wire.Node)
+    jobs, job_index = await api.every("jobs", wire.Job)
+    evaluations, evaluation_index = await api.every("evaluations", wire.Evaluation)
+    allocations, allocation_index = await api.every("allocations", wire.Allocation, resources="true")
+    deployments, deployment_index = await api.every("deployments", wire.Deployment)
+    nodes, specs = [], {}
+
+    async def fetch_node(key: str) -> None:
+        if node := await api.one(f"node/{quote(key, safe='')}", wire.Node):
+            nodes.append(node)
+
+    async def fetch_job(job: wire.Job) -> None:
+        spec = known.get((job.Namespace, job.ID))
+        if not spec or (spec.JobModifyIndex, spec.SubmitTime) != (job.JobModifyIndex, job.SubmitTime):
+            spec = await api.one(f"job/{quote(job.ID, safe='')}", wire.Job, namespace=job.Namespace)
+        if spec:
+            specs[job.Namespace, job.ID] = spec
+
+    refused = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
+    await each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
+    await each((job for job in jobs if may_wait(job, refused)), fetch_job)
+    indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
+    indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
+    return Snapshot(indexes, {stub.ID for stub in stubs}, nodes, jobs, specs, allocations, evaluations, deployments)
+
+
+def may_wait(job: wire.Job, refused: Container[JobKey]) -> bool:
+    """A sysbatch job that no node matches is dead at once."""
+    return not job.Stop and (job.Status != "dead" or (job.Type == "sysbatch" and (job.Namespace, job.ID) in refused))
+
+
+def subject_of(event: wire.Event) -> str | JobKey:
+    job = event.Payload.job
+    return (job.Namespace, job.ID) if job else event.Key
+
+
+def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], ended_before: int) -> None:
+    """`newer` is what the stream has spoken of since the lists were begun: neither its row nor its absence counts.
+
+    Allocations that ended by the index `ended_before` have been stated already.
+    """
+    for node in snapshot.nodes:
+        if node.ID not in newer:
+            picture.set_node(node)
+    for key in picture.node_indexes.keys() - snapshot.node_ids:
+        if key not in newer:
+            picture.drop_node(key)
+    merge_jobs(picture, snapshot, newer)
+    origins = dict(origins_of(snapshot.evaluations))
+    merge_evaluations(picture, snapshot, newer, origins)
+    for deployment in snapshot.deployments:
+        if deployment.ID not in newer and (deployment.Namespace, deployment.JobID) in picture.jobs:
+            picture.set_deployment(deployment)
+    parents = {(job.Namespace, job.ID): job.ParentID for job in snapshot.jobs if job.ParentID}
+    made_at = {evaluation.ID: evaluation.CreateTime for evaluation in snapshot.evaluations}
+    for allocation in sorted(snapshot.allocations, key=lambda allocation: allocation.CreateIndex):
+        stated = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
+        if allocation.ID in newer or (stated and allocation.ID not in picture.placed):
+            continue
+        job = picture.job(allocation.Namespace, allocation.JobID)
+        job.parent = job.parent or parents.get(job.key, "")
+        # An update in place gives an allocation a later evaluation, which says nothing of when it was wanted.
+        made = made_at.get(allocation.EvalID)
+        wanted_at = origins.get(allocation.EvalID, made * NANO) if made and made <= allocation.CreateTime else None
+        picture.set_allocation(allocation, wanted_at)
+    for key in picture.placed.keys() - {allocation.ID for allocation in snapshot.allocations}:
+        if key not in newer:
+            picture.drop_allocation(key)
+
+
+def merge_jobs(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey]) -> None:
+    listed = {(row.Namespace, row.ID): row for row in snapshot.jobs}
+    for key in [*snapshot.specs, *picture.jobs.keys() - snapshot.specs.keys()]:
+        row = listed.get(key)
+        if key not in newer:
+            job = picture.job(*key)
+            if key in snapshot.specs:
+                job.set_spec(snapshot.specs[key])
+            job.dead = row is None or row.Status == "dead"
+            job.stopped = job.stopped or row is None or row.Stop
+
+
+def merge_evaluations(
+    picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], origins: dict[str, float]
+) -> None:
+    still_open = {evaluation.ID for evaluation in snapshot.evaluations if evaluation.Status in OPEN}
+    for job in picture.jobs.values():
+        for key in [key for key in job.evaluations if key not in still_open and key not in newer]:
+            del job.evaluations[key]
+    for evaluation in sorted(snapshot.evaluations, key=lambda evaluation: evaluation.ModifyIndex):
+        followed = evaluation.Status in OPEN or (evaluation.Namespace, evaluation.JobID) in picture.jobs
+        if evaluation.ID not in newer and followed:
+            job = picture.job(evaluation.Namespace, evaluation.JobID)
+            job.set_evaluation(evaluation)
+            if evaluation.Status == "blocked":
+                job.origins[evaluation.ID] = origins[evaluation.ID]
+    # Only the summary knows how many are left of what a blocked evaluation first failed to place.
+    for row in snapshot.jobs:
+        if row.JobSummary and (known := picture.jobs.get((row.Namespace, row.ID))):
+            for name, summary in (row.JobSummary.Summary or {}).items():
+                if (group := known.groups.get(name)) and group.spec:
+                    index = max(row.JobSummary.ModifyIndex, snapshot.indexes["Job"])
+                    known.set_queued(name, min(summary.Queued, group.spec.Count), index)
+
+
+def origins_of(evaluations: list[wire.Evaluation]) -> Iterator[tuple[str, float]]:
+    """A newer blocked evaluation cancels the older without linking to it, so its own age understates the wait."""
+    latest: dict[tuple[str, str, str], tuple[wire.Evaluation, float]] = {}
+    for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.CreateIndex):
+        if evaluation.Status == "blocked" or evaluation.TriggeredBy in ("queued-allocs", "max-plan-attempts"):
+            key, origin = (evaluation.Namespace, evaluation.JobID, evaluation.NodeID), evaluation.CreateTime * NANO
+            earlier, began = latest.get(key, (None, origin))
+            if earlier and (earlier.Status == "blocked" or earlier.ModifyIndex >= evaluation.CreateIndex):
+                origin = began
+            latest[key] = evaluation, origin
+            yield evaluation.ID, origin

@@ -1,0 +1,125 @@
+"""What an allocation is doing, read from its tasks.
+
+`ClientStatus` does not say: it is `running` while only a prestart task runs, and `pending` during a restart's back-off.
+"""
+
+from dashboard.facts import Evidence, Explanation, Reason, Verdict
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.wire import NANO
+from dashboard.sources.scrub import scrubbed
+from dashboard.wording import clock_time, duration, listed
+
+SILENCE = 300  # Seconds without a task event after which an allocation that is only being set up is called stuck.
+SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
+STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
+NO_EVENT = wire.TaskEvent()
+
+
+def hook_of(allocation: wire.Allocation, task: str) -> str:
+    resources = allocation.AllocatedResources
+    lifecycle = resources.TaskLifecycles.get(task) if resources and resources.TaskLifecycles else None
+    return lifecycle.Hook if lifecycle else ""
+
+
+def main_tasks(allocation: wire.Allocation) -> dict[str, wire.TaskState]:
+    return {name: state for name, state in (allocation.TaskStates or {}).items() if not hook_of(allocation, name)}
+
+
+def last_event(state: wire.TaskState) -> wire.TaskEvent:
+    return state.Events[-1] if state.Events else NO_EVENT
+
+
+def started_at(mains: dict[str, wire.TaskState]) -> float | None:
+    """When the last main task first ran. `StartedAt` is overwritten by a restart, so an event is believed first."""
+    latest = None
+    for state in mains.values():
+        first = next((event.Time * NANO for event in state.Events or () if event.Type == "Started"), None)
+        if (first := first or wire.seconds(state.StartedAt)) is None:
+            return None
+        latest = max(first, latest or first)
+    return latest
+
+
+def untouched(allocation: wire.Allocation) -> bool:
+    return all(last_event(state).Type in ("", "Received") for state in (allocation.TaskStates or {}).values())
+
+
+def why_not_running(
+    allocation: wire.Allocation, mains: dict[str, wire.TaskState], now: float
+) -> tuple[Explanation | None, float, float | None]:
+    """The explanation, the time from which it holds, and when to look again even if nothing is heard."""
+    placed_at, node = allocation.CreateTime * NANO, allocation.NodeName
+    pending = {name: state for name, state in mains.items() if state.State == "pending"}
+    if mains and not pending:
+        return None, max(last_event(state).Time for state in mains.values()) * NANO, None
+    first_start = not any(state.StartedAt for state in pending.values()) or started_at(pending) is None
+    states = allocation.TaskStates or {}
+    before = {
+        n: s for n, s in states.items() if first_start and hook_of(allocation, n) == "prestart" and s.State != "dead"
+    }
+    latest, task = NO_EVENT, ""
+    for name, state in (before | pending).items():
+        event = last_event(state)
+        if event.Type == "Restarting" and state.State == "pending":
+            return back_off(name, state, node), event.Time * NANO, None
+        if event.Type == "Template" and event.DisplayMessage.startswith("Missing"):
+            return template(name, event, node), event.Time * NANO, None
+        if event.Time >= latest.Time:
+            latest, task = event, name
+    heard_at = latest.Time * NANO or placed_at
+    evidence = (Evidence("scheduler", f"{task}: {scrubbed(latest.DisplayMessage)}", heard_at),) if task else ()
+    running = [name for name, state in before.items() if state.State == "running"]
+    look_again = None
+    if running and latest.Type in ("Started", "Received"):
+        step = f"waiting for prestart task {listed(running)}"
+    elif latest.Type in SETTING_UP or not task:
+        if now >= heard_at + SILENCE:
+            return silent(node, evidence), heard_at, None
+        step, look_again = SETTING_UP.get(latest.Type, "its node has not reported on it yet"), heard_at + SILENCE
+    else:
+        step = STEPS.get(latest.Type) or scrubbed(latest.DisplayMessage or latest.Type)[:200].rstrip(".")
+    advice = "Clears when its main tasks run. Many starting at once on a node slow each other down."
+    return (
+        Explanation(Reason.STARTING, Verdict.CLEARS, f"Starting on {node}: {step}.", advice, evidence),
+        heard_at,
+        look_again,
+    )
+
+
+def silent(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
+    summary = f"Placed on {node}, then silent: no task event for over {duration(SILENCE)}, and Nomad does not say why."
+    advice = f"Read the Nomad client's log on {node}. Stopping the allocation has it placed again."
+    return Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence)
+
+
+def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
+    *earlier, restart = state.Events or ()
+    next_try = clock_time((restart.Time + restart.StartDelay) * NANO)
+    evidence = tuple(
+        Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in earlier[-1:]
+    )
+    cause = f" ({scrubbed(earlier[-1].DisplayMessage)[:160]})" if earlier else ""
+    summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {next_try}."
+    advice = "Clears at that time. If it keeps happening, read the task's log."
+    return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)
+
+
+def template(task: str, event: wire.TaskEvent, node: str) -> Explanation:
+    message = scrubbed(event.DisplayMessage)
+    summary = f"A template is blocked: task {task} on {node} waits for {message.removeprefix('Missing:').strip()}."
+    advice = "Create that variable, key or secret, or let the job's policy read it."
+    evidence = (Evidence("scheduler", message, event.Time * NANO),)
+    return Explanation(Reason.TEMPLATE, Verdict.NEEDS_ACTION, summary, advice, evidence)
+
+
+def behind(old: wire.Allocation, node: str) -> Explanation:
+    summary = f"Waiting for the copy it replaces: placed on {node}, but {old.Name} has not stopped on {old.NodeName}."
+    advice = "Clears when the old copy stops, at the latest after its shutdown_delay and kill_timeout."
+    evidence = (Evidence("inferred", f"Allocation {old.ID[:8]} is to stop and still reads {old.ClientStatus}."),)
+    return Explanation(Reason.PREDECESSOR, Verdict.CLEARS, summary, advice, evidence)
+
+
+def unreachable(node: str) -> Explanation:
+    summary = f"Its node is unreachable: {node} is disconnected, and the copy there has not been replaced."
+    advice = "It may still be running. Bring the node back, or stop the allocation to have it replaced."
+    return Explanation(Reason.NODE_UNREACHABLE, Verdict.UNKNOWN, summary, advice)

@@ -1,0 +1,36 @@
+from collections import Counter
+
+import pytest
+from django.apps import apps
+
+from dashboard.follow.importing import import_stream
+from dashboard.sources.nomad.replay import Replay
+from tests.support.following import add_source, following, rows, state_of
+from tests.support.programs import eventually
+from tests.support.recordings import NAMES, Recorded, assert_shows, expected_of, stream_of
+
+
+def assert_as_expected(api, name):
+    assert_shows(expected_of(name), rows(api, "waits", open="true"), rows(api, "nodes"))
+    stored = [row for model in apps.get_models() for row in model.objects.values_list()]
+    assert "FAKE-" not in repr(stored)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_stream_gives_what_is_expected(api, name):
+    import_stream("saved", "nomad", Replay(), stream_of(name))
+    assert_as_expected(api, name)
+    failures = rows(api, "failures")
+    assert Counter((f["job"], f["exit_code"]) for f in failures) == Counter(
+        (f["job"], f["exit_code"]) for f in expected_of(name)["failures"]
+    )
+    assert not any("Not Restarting" in failure["cause"] for failure in failures)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_connecting_afterwards_gives_the_same(transactional_db, api, name):
+    with Recorded(name, buffer=stream_of(name)[-15:]) as nomad:
+        add_source("nomad", nomad.url)
+        with following():
+            eventually(lambda: state_of(api, "nomad")["state"] == "live")
+            eventually(lambda: assert_as_expected(api, name) is None, 10)

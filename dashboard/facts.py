@@ -282,6 +282,7 @@ class Census(Struct, frozen=True):
     nodes: frozenset[str]
     allocations: frozenset[str]
     queues: frozenset[WorkKey]
+    works: frozenset[WorkKey] | None = None  # Those that have not ended, from a source that gives references.
 
 
 Fact = Node | Work | Diagnosis | Queue | Allocation | Hold | Failure | LogTail | History | Census

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dashboard import facts
 from dashboard.facts import GONE, Fact, Outcome, WorkKey
 from dashboard.ledger.bulk import batches
-from dashboard.ledger.models import Allocation, Node, Wait
+from dashboard.ledger.models import Allocation, Node, Wait, Work
 
 
 def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
@@ -28,6 +28,10 @@ def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
     keys = map(WorkKey._make, queued.values_list("work__namespace", "work__job", "work__name"))
     for key in sorted(set(keys) - census.queues):
         yield facts.Queue(key, time)
+    if census.works is not None:
+        for work in Work.objects.filter(source=source_id, ended_at=None, reference__gt=""):
+            if work.key not in census.works:
+                yield facts.Work(work.key, time, work.parent, work.reference, ended=True)
     listed = Node.objects.filter(source=source_id).exclude(state=GONE)
     for ids in batches([pk for pk, key in listed.values_list("id", "key") if key not in census.nodes]):
         for node in Node.objects.filter(pk__in=ids):

@@ -54,7 +54,7 @@ def repool(source: Source, nodes: Sequence[Node]) -> None:
     waits = table.track(Wait.objects.filter(node__in=pools, derived=True))
     before = tallies.of_waits(waits)
     for wait in waits:
-        wait.pool = pools[wait.node_id or 0]
+        wait.pool, wait.sampled = pools[wait.node_id or 0], False
     table.save()
     tallies.adjust_waits(source, before, tallies.of_waits(waits))
     Allocation.objects.filter(node__in=pools, sampled=True).update(sampled=False)

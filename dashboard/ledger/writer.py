@@ -15,6 +15,7 @@ from dashboard.ledger.timeline import Timeline, slot_of
 WorkFact = facts.Work | facts.Queue | facts.Allocation | facts.Hold | facts.History
 Row = TypeVar("Row", Wait, Allocation, Hold)
 TIMES = attrgetter("wanted_at", "placed_at", "started_at", "held", "node_id")
+SPAN = attrgetter("pool", "since", "counted_at", "ended_at", "count", "lost")
 LIMIT = Reason.LIMIT.value
 
 
@@ -75,6 +76,7 @@ class Batch:
         self.waits_before = tallies.of_waits(self.waits.rows())
         self.phases_before = tallies.of_allocations(self.allocations.rows())
         self.times_before = {key: TIMES(allocation) for key, allocation in self.by_key.items()}
+        self.spans_before = [(wait, SPAN(wait)) for wait in self.waits.rows() if wait.sampled]
 
     def load_nodes(self, flat: Sequence[WorkFact]) -> None:
         keys = {fact.node for fact in flat if isinstance(fact, facts.Allocation | facts.Hold)}
@@ -219,6 +221,8 @@ class Batch:
         for key, before in self.times_before.items():
             if TIMES(self.by_key[key]) != before:
                 self.by_key[key].sampled = False
+        for wait, span in self.spans_before:
+            wait.sampled = SPAN(wait) == span
         tallies.adjust_waits(self.source, self.waits_before, tallies.of_waits(self.waits.rows()))
         tallies.adjust_nodes(self.phases_before, tallies.of_allocations(self.allocations.rows()))
         self.waits.save()

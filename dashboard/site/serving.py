@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import click
 import uvicorn
@@ -54,6 +55,10 @@ def sources_from_environment() -> set[str]:
 
 def serve(listener: socket.socket | None, from_environment: set[str] | None) -> None:
     """Serves if given a listener. Follows if given the names of the sources that the environment describes."""
+    # Each viewer, waiter and running Concourse build is a socket.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
     with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
         runner.run(run(listener, from_environment))
 

@@ -48,6 +48,9 @@ class Feed(Protocol):
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
         """Those among these failed allocations whose log tails need not be fetched again."""
 
+    async def has_failure(self, work: WorkKey, since: float) -> bool:
+        """Whether a failure of this work, at or after that time, is already kept."""
+
 
 class Locator(NamedTuple):
     """What a scheduler's URL points at. An empty part matches anything."""

@@ -62,6 +62,7 @@ class Wait(models.Model):
     at_least = models.BooleanField(default=False)
     last_attempt_at = models.FloatField(null=True)
     ended_at = models.FloatField(null=True)
+    sampled = models.BooleanField(default=False)  # Cleared whenever its times, count or pool change.
 
     diagnosis: facts.Diagnosis | None = None  # Set by `ledger.reading.explained`.
     holders: Sequence[Holder] = ()  # Set by whoever knows of holders that the ledger does not.
@@ -73,6 +74,8 @@ class Wait(models.Model):
             models.Index(fields=["id"], name="wait_open", condition=OPEN),
             models.Index(fields=["rank", "waiting_since", "id"], name="wait_urgent", condition=OPEN),
             models.Index(fields=["reason", "rank", "waiting_since"], name="wait_reason", condition=OPEN),
+            models.Index(fields=["source", "reason", "rank", "waiting_since"], name="wait_oldest", condition=OPEN),
+            models.Index(fields=["source"], name="wait_unsampled", condition=Q(sampled=False)),
         ]
 
     def __str__(self) -> str:

@@ -92,9 +92,7 @@ class Allocation(models.Model):
             models.Index(fields=["node", "placed_at"], name="allocation_node"),
             models.Index(fields=["node"], name="allocation_open", condition=Q(ended_at=None)),
             models.Index(fields=["source", "ended_at"], name="allocation_ended"),
-            models.Index(
-                fields=["source"], name="allocation_unsampled", condition=Q(sampled=False, started_at__isnull=False)
-            ),
+            models.Index(fields=["source"], name="allocation_unsampled", condition=Q(sampled=False)),
         ]
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
 from dashboard.sources.nomad.follow import follow
+from dashboard.sources.nomad.identity import identify
 from dashboard.sources.nomad.probe import probe
 from dashboard.sources.nomad.replay import Replay
 
@@ -74,4 +75,4 @@ def link(address: str, work: WorkKey, reference: str) -> str:
     return f"{address}/ui/jobs/{quote(work.job, safe='')}@{quote(work.namespace, safe='')}"
 
 
-NOMAD = Kind("nomad", "Nomad", OPTIONS, follow, probe, from_environment, locate, link, Replay)
+NOMAD = Kind("nomad", "Nomad", OPTIONS, follow, probe, from_environment, locate, link, Replay, identify=identify)

@@ -1,16 +1,51 @@
+"""Retention's part in the write path, and the changes that people make to a failure."""
+
 from collections.abc import Collection, Sequence
 
+from dashboard import facts, live
 from dashboard.facts import Fact
+from dashboard.ledger import sources
 from dashboard.ledger.models import Source
+from dashboard.retention import copies, tails
+from dashboard.retention.bygones import without_bygones
+from dashboard.retention.models import Failure, Tail
 
 
-def unexpired(source: Source, facts: Sequence[Fact]) -> Sequence[Fact]:
-    return facts
+def unexpired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
+    """What the ledger should hear. Failures have rules of their own, which `keep` applies."""
+    return without_bygones(source, stated)
 
 
-def keep(source: Source, facts: Sequence[Fact]) -> None:
-    pass
+def keep(source: Source, stated: Sequence[Fact]) -> None:
+    """The caller holds the source's lock, and has written the ledger."""
+    histories = [fact for fact in stated if isinstance(fact, facts.History)]
+    changed = bool(histories) and copies.retract(source, histories)
+    if nodes := {fact.key for fact in stated if isinstance(fact, facts.Node)}:
+        changed |= copies.follow_nodes(source, nodes)
+    if children := [fact for fact in stated if isinstance(fact, facts.Work) and fact.parent]:
+        changed |= copies.follow_parents(source, children)
+    if failures := [fact for fact in stated if isinstance(fact, facts.Failure)]:
+        changed |= copies.write(source, failures, {history.work for history in histories})
+    if source.keep_logs and (logs := [fact for fact in stated if isinstance(fact, facts.LogTail)]):
+        changed |= tails.write(source, logs)
+    if changed:
+        live.wake("failures")
 
 
 def kept_logs(source: Source, allocations: Collection[str]) -> set[str]:
-    return set()
+    """Those among these failed allocations whose log tails need not be fetched."""
+    return tails.settled(source, allocations) if source.keep_logs else set(allocations)
+
+
+def pin(failure: Failure, *, pinned: bool) -> bool:
+    """False if a sweep took it first. The lock keeps a sweep from taking it just after."""
+    with sources.locked(failure.source_id):
+        failure.pinned = pinned
+        live.wake("failures")
+        return Failure.objects.filter(pk=failure.pk).update(pinned=pinned) > 0
+
+
+def discard_logs(failure: Failure, who: str) -> None:
+    with sources.locked(failure.source_id):
+        tails.discard(Tail.objects.filter(failure=failure), f"It was deleted by {who}.")
+        live.wake("failures")

@@ -1,0 +1,71 @@
+from typing import Any
+
+from rest_framework import exceptions, serializers, viewsets
+
+from api.auth import rights_of
+from api.base import PerSource
+from api.filters import BySource
+from dashboard import live
+from dashboard.ledger.models import Source
+from dashboard.retention import rules
+from dashboard.retention.models import LONGEST_NAME, Rule
+
+
+class AnyName(serializers.CharField):
+    """A name, or null for any, which is stored as empty."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(max_length=LONGEST_NAME, required=False, allow_null=True, allow_blank=True, **options)
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        return super().run_validation(data) or ""
+
+    def get_attribute(self, instance: Any) -> Any:
+        return super().get_attribute(instance) or None
+
+
+class RetentionRuleSerializer(serializers.ModelSerializer[Rule]):
+    source = AnyName(help_text="A source's name.")  # type: ignore[assignment]
+    namespace = AnyName()
+    job = AnyName(help_text="Also covers the jobs dispatched or launched from it.")
+
+    class Meta:
+        model = Rule
+        fields = ["id", "source", "namespace", "job", "keep_failed_for", "changed_by", "changed_at"]
+
+    def validate_source(self, name: str) -> Source | None:
+        bound = rights_of(self.context["request"]).source_id
+        source = Source.objects.filter(name=name).first()
+        if bound is not None and name and (source is None or source.pk != bound):
+            raise exceptions.PermissionDenied("This token is bound to another source.")
+        if name and source is None:
+            raise serializers.ValidationError(f"There is no source named {name}.")
+        return source
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # A misspelt `job` would otherwise make a rule for everything, and that deletes.
+        if unknown := sorted(set(self.initial_data) - set(self.fields)):
+            raise serializers.ValidationError(dict.fromkeys(unknown[:10], "A retention rule has no such field."))
+        if self.instance is None and rules.is_full():
+            raise serializers.ValidationError(rules.TOO_MANY_RULES)
+        held = rights_of(self.context["request"])
+        bound = {} if held.source_id is None else {"source": Source.objects.get(pk=held.source_id)}
+        return attrs | bound | {"changed_by": held.name}
+
+
+class RetentionRules(PerSource[Rule], viewsets.ModelViewSet[Rule]):
+    """How long failures are kept. The most specific rule wins, then the longest. Without one it is 14 days."""
+
+    queryset = Rule.objects.select_related("source")
+    serializer_class = RetentionRuleSerializer
+    filterset_class = BySource
+
+    def perform_create(self, serializer: serializers.BaseSerializer[Rule]) -> None:
+        serializer.save()
+        live.wake("failures")
+
+    perform_update = perform_create
+
+    def perform_destroy(self, instance: Rule) -> None:
+        instance.delete()
+        live.wake("failures")

@@ -1,0 +1,18 @@
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from axes.models import AccessAttempt
+from django.contrib.admin.models import LogEntry
+from django.contrib.sessions.models import Session
+from django.db.models import QuerySet
+
+KEEP_CHANGES = timedelta(days=400)
+KEEP_FAILED_SIGN_INS = timedelta(days=1)
+
+
+def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
+    moment = datetime.fromtimestamp(now, UTC)
+    yield "sessions", Session.objects.filter(expire_date__lt=moment)
+    yield "admin changes", LogEntry.objects.filter(action_time__lt=moment - KEEP_CHANGES)
+    yield "failed sign-ins", AccessAttempt.objects.filter(attempt_time__lt=moment - KEEP_FAILED_SIGN_INS)

@@ -1,0 +1,46 @@
+"""The ledger's rows that are past keeping. Nothing that is open ever is."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.db.models import CASCADE, Exists, Model, OuterRef, Q, QuerySet
+
+from dashboard.facts import GONE
+from dashboard.ledger.models import Allocation, Diagnosis, Hold, Node, NodeChange, Source, Tally, Wait, Work
+
+KEEP_HISTORY = 30 * 86400
+KEEP_UNUSED_DIAGNOSIS = 3600
+
+
+def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
+    """Works and nodes come last, so that deleting them takes little else along."""
+    for source in Source.objects.all():
+        clock = now if source.frozen_at is None else source.frozen_at
+        cutoff = clock - KEEP_HISTORY
+        yield "waits", Wait.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "allocations", Allocation.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "holds", Hold.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "node changes", NodeChange.objects.filter(node__source=source, time__lt=cutoff)
+        diagnoses = Diagnosis.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_DIAGNOSIS)
+        yield "diagnoses", diagnoses.exclude(Exists(Tally.objects.filter(source=source, diagnosis_key=OuterRef("key"))))
+        works = Work.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
+        yield "works", works.filter(unused(Work, cutoff))
+        # Nobody says that a node which pushes its own events has gone: it is last seen down.
+        left = Q(state__in=[GONE, "down"] if source.traits.takes_events else [GONE], stated_at__lt=cutoff)
+        yield "nodes", Node.objects.filter(left | Q(stated_at=None), source=source).filter(unused(Node, cutoff))
+
+
+def unused(model: type[Model], cutoff: float) -> Q:
+    """It has no open or recent row in the ledger, and none at all in another app, which bounds its own."""
+    condition = Q()
+    for relation in model._meta.get_fields(include_hidden=True):
+        other = relation.related_model
+        if getattr(relation, "on_delete", None) is not CASCADE or not isinstance(other, type):
+            continue
+        rows = other._base_manager.filter(**{relation.remote_field.name: OuterRef("pk")})  # type: ignore[union-attr]
+        if other in (Wait, Allocation, Hold):
+            rows = rows.filter(Q(ended_at=None) | Q(ended_at__gte=cutoff))
+        elif other is NodeChange:
+            rows = rows.filter(time__gte=cutoff)
+        condition &= Q(~Exists(rows))
+    return condition

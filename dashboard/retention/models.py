@@ -1,0 +1,158 @@
+import signal
+
+import msgspec
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.db.models import Q
+
+from dashboard import facts
+from dashboard.ledger.models import Source
+from dashboard.wording import duration
+
+DAY = 86400
+LONGEST_KEEP = 36500 * DAY
+LONGEST_NAME = 600  # Even in four-byte characters it fits a PostgreSQL index entry.
+# Other numbers differ between systems, and the node need not be the same kind as this machine.
+PORTABLE_SIGNALS = {1, 2, 3, 4, 6, 8, 9, 11, 13, 14, 15}
+
+
+class Failure(models.Model):
+    """A copy that refers to nothing but its source, so that it outlives its allocation, work and node."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    allocation = models.TextField()
+    failed_at = models.FloatField()
+    pinned = models.BooleanField(default=False)
+    namespace = models.TextField()
+    job = models.TextField()
+    parent = models.TextField(blank=True)
+    name = models.TextField()
+    work_digest = models.BigIntegerField(default=0)
+    likeness = models.BigIntegerField(default=0)  # The same for every turn of a crash loop.
+    node_key = models.TextField(blank=True)
+    node = models.TextField(blank=True)
+    pool = models.TextField(blank=True)
+    task = models.TextField(blank=True)
+    cause = models.TextField()
+    exit_code = models.BigIntegerField(null=True)
+    signal = models.BigIntegerField(null=True)
+    out_of_memory = models.BooleanField(default=False)
+    replacement = models.TextField(blank=True)
+    # What led up to it is read from the ledger, back to `began_at`, and copied here before the ledger forgets that.
+    began_at = models.FloatField(null=True)  # Null once it is copied.
+    circumstances_json = models.TextField(blank=True)
+    events_json = models.TextField(default="[]")
+
+    expires_at: float  # Set by `rules.dated`. It is not stored, so a change of rule holds at once for every failure.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "allocation"], name="failure_allocation")]
+        indexes = [
+            models.Index(fields=["source", "failed_at"], name="failure_source"),
+            models.Index(fields=["failed_at", "id"], name="failure_time"),
+            models.Index(fields=["work_digest", "failed_at"], name="failure_work"),
+            models.Index(fields=["likeness", "failed_at"], name="failure_likeness"),
+            models.Index(fields=["job"], name="failure_job"),
+            models.Index(fields=["parent"], name="failure_parent", condition=Q(parent__gt="")),
+            models.Index(fields=["node"], name="failure_node"),
+            models.Index(fields=["node_key"], name="failure_node_key"),
+            models.Index(fields=["failed_at"], name="failure_pinned", condition=Q(pinned=True)),
+            models.Index(fields=["source", "began_at"], name="failure_began"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job} {self.name}"
+
+    def get_absolute_url(self) -> str:
+        return f"/failures/{self.pk}/"
+
+    @property
+    def family(self) -> str:
+        return self.parent or self.job
+
+    @property
+    def events(self) -> list[facts.TaskEvent]:
+        return msgspec.json.decode(self.events_json, type=list[facts.TaskEvent])
+
+    @property
+    def signal_name(self) -> str:
+        return signal.Signals(self.signal).name if self.signal in PORTABLE_SIGNALS else f"signal {self.signal}"
+
+
+class Tail(models.Model):
+    """The end of one stream of one task, or why it is not here."""
+
+    failure = models.ForeignKey(Failure, models.CASCADE, related_name="tails", db_index=False)
+    task = models.TextField(blank=True)
+    stream = models.TextField()
+    size = models.IntegerField(default=0)  # Bytes of `text`.
+    first_tried_at = models.FloatField()
+    discarded = models.BooleanField(default=False)  # On purpose, so it is not to be fetched or stored again.
+    missing = models.TextField(blank=True)
+    text = models.TextField(blank=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["failure", "size"], name="tail_failure"),
+            models.Index(fields=["size"], name="tail_size"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.task} {self.stream}".strip()
+
+    @property
+    def truncated(self) -> bool:
+        """It fills its allowance, less a character cut in two, so the log most likely began earlier."""
+        return self.size > facts.LOG_TAIL_BYTES - 4
+
+
+class Rule(models.Model):
+    source = models.ForeignKey(Source, models.CASCADE, null=True, blank=True, help_text="Leave empty for any source.")
+    namespace = models.CharField(
+        max_length=LONGEST_NAME, blank=True, help_text="A Nomad namespace or a Concourse team. Leave empty for any."
+    )
+    job = models.CharField(
+        max_length=LONGEST_NAME,
+        blank=True,
+        help_text="Its exact name. This also covers the jobs dispatched or launched from it. Leave empty for any.",
+    )
+    keep_failed_for = models.BigIntegerField(
+        validators=[MinValueValidator(0), MaxValueValidator(LONGEST_KEEP)], help_text="Seconds from when it failed."
+    )
+    changed_by = models.TextField(blank=True, editable=False)
+    changed_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        verbose_name = "retention rule"
+
+    def __str__(self) -> str:
+        parts = (("source", self.source), ("namespace", self.namespace), ("job", self.job))
+        scope = ", ".join(f"{label} {value}" for label, value in parts if value) or "everything"
+        return f"{duration(self.keep_failed_for)} for {scope}"
+
+
+class LogAllowance(models.Model):
+    """At most one row. Without it the default holds."""
+
+    megabytes = models.PositiveIntegerField(
+        default=1024,
+        validators=[MaxValueValidator(10**9)],
+        help_text="The most that all log tails may take. Beyond it, those of the oldest unpinned failures are deleted.",
+    )
+
+    class Meta:
+        verbose_name = verbose_name_plural = "log storage"
+
+    def __str__(self) -> str:
+        return f"{self.megabytes:,} MB for log tails"
+
+
+class Sweep(models.Model):
+    started_at = models.FloatField()
+    finished_at = models.FloatField()
+    deleted = models.JSONField(default=dict)  # label: count
+    trouble = models.TextField(blank=True)
+    idle = models.BooleanField()  # It found nothing to do.
+
+    def __str__(self) -> str:
+        return f"sweep {self.pk}"

@@ -1,0 +1,37 @@
+"""The queries on failures that the pages and the API share."""
+
+from functools import reduce
+from operator import or_
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from dashboard.ledger import reading
+from dashboard.retention.models import Failure, Tail
+
+NEWEST_FIRST = ("-failed_at", "-id")
+SEARCHED = ("job", "name", "namespace", "node", "task", "cause", "allocation")
+LOGS_SEARCHED = 1000  # Of the latest failures that the other filters leave.
+MOST_WORDS = 8
+
+
+def failures() -> QuerySet[Failure]:
+    return Failure.objects.select_related("source")
+
+
+def search(rows: QuerySet[Failure], text: str, *, logs: bool) -> QuerySet[Failure]:
+    """Those of the work that a scheduler's URL means, or those in which every word occurs."""
+    if reading.is_url(text):
+        works = reading.find_work(text)
+        return rows.filter(source__in=works.values("source"), work_digest__in=works.values("digest"))
+    latest = rows.order_by(*NEWEST_FIRST).values("pk")[:LOGS_SEARCHED]
+    for word in text.split()[:MOST_WORDS]:
+        found = reduce(or_, (Q((f"{field}__icontains", word.lstrip("#") or word)) for field in SEARCHED))
+        if logs:
+            found |= Q(pk__in=latest) & Q(Exists(Tail.objects.filter(failure=OuterRef("pk"), text__icontains=word)))
+        rows = rows.filter(found)
+    return rows
+
+
+def tails_of(failure: Failure) -> list[Tail]:
+    """The failed task's first."""
+    return sorted(failure.tails.all(), key=lambda tail: (tail.task != failure.task, tail.task, tail.stream))

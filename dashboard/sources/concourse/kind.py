@@ -1,3 +1,54 @@
-from dashboard.sources.base import Kind
+from collections.abc import Mapping
+from urllib.parse import unquote
 
-CONCOURSE = Kind("concourse", "Concourse", places_before_gate=False)
+from dashboard.sources.base import Kind, Option, Settings
+from dashboard.sources.concourse import access, urls, wire
+from dashboard.sources.concourse.api import Api, Session
+from dashboard.sources.concourse.connector import follow
+from dashboard.wording import counted
+
+OPTIONS = (
+    Option("username", "User name", "A local or LDAP user who is a viewer of every team that whywait should see."),
+    Option("password", "Password", secret=True),
+    Option("ca_cert", "CA certificate", "PEM. Needed only if the system does not trust Concourse's.", form="text"),
+    Option("client_cert", "Client certificate", "PEM, for mutual TLS.", form="text"),
+    Option("client_key", "Client key", "PEM, unencrypted.", form="text", secret=True),
+    Option("skip_verify", "Do not verify Concourse's certificate", "Others could read the password.", form="switch"),
+)
+
+
+async def probe(settings: Settings) -> str:
+    async with Api(settings, Session()) as api:
+        user = await access.read_user(api)
+        info = await api.get("info", wire.Info)
+        workers = await api.get("workers", list[wire.Worker])
+        await api.get("builds", list[wire.Build], {"limit": 1})
+    return f"{access.outlook(info, user)} It has {counted(len(workers), 'worker')} in view."
+
+
+def from_environment(environment: Mapping[str, str]) -> Settings | None:
+    address = environment.get("CONCOURSE_URL", "").strip().rstrip("/")
+    if not address:
+        return None
+    scheme, _, rest = address.rpartition("://")
+    # The address is shown to people, so credentials are taken out of it.
+    credentials, _, rest = rest.rpartition("@")
+    username, _, password = map(unquote, credentials.partition(":"))
+    options = {
+        "username": environment.get("CONCOURSE_USERNAME", "").strip() or username,
+        "password": environment.get("CONCOURSE_PASSWORD", "").strip("\r\n") or password,
+    }
+    return Settings(f"{scheme.lower() or 'https'}://{rest}", {name: value for name, value in options.items() if value})
+
+
+CONCOURSE = Kind(
+    "concourse",
+    "Concourse",
+    OPTIONS,
+    follow=follow,
+    probe=probe,
+    from_environment=from_environment,
+    locate=urls.locate,
+    link=urls.link,
+    places_before_gate=False,
+)

@@ -1,0 +1,90 @@
+"""Explains steps that wait for a worker. Concourse says only that they wait, so the workers named are inferred."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from dashboard.explain.diagnose import NEAREST, key_of
+from dashboard.facts import Diagnosis, Evidence, Explanation, Reason, Verdict
+from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.pipelines import Digest, JobConfig, StepConfig
+from dashboard.sources.concourse.steps import Leaf, Step
+from dashboard.sources.concourse.workers import Fleet, Match, Want
+from dashboard.wording import listed
+
+
+def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: Digest) -> Want:
+    """`part` is what waits: the step itself, or one of its image steps."""
+    configs = pipeline.jobs.get(build.job_name, JobConfig()).steps
+    kind, name, resource_type = step.leaf
+    # The get that follows a put is not in the configuration, and has the put's tags.
+    config = configs.get((kind, name)) or (configs.get(("put", name)) if kind == "get" else None) or StepConfig()
+    # Without the configuration a custom type cannot be told from a base type.
+    base_type = pipeline.base_type(part.type) if part and pipeline.jobs else ""
+    if step.waiting_part != step.id:
+        tags = config.image_tags if kind == "task" else pipeline.types.get(resource_type, ("", ()))[1] or config.tags
+        return Want(build.team_name, tags, type=base_type)
+    if kind == "task":
+        return Want(build.team_name, config.tags, step.platform or config.platform, is_task=True)
+    return Want(build.team_name, config.tags, type=base_type)
+
+
+def diagnose(steps: Sequence[Step], wants: Sequence[Want], fleet: Fleet) -> tuple[Diagnosis, str]:
+    """The diagnosis, which has no time yet, and the pool. The workers are those of the step that has waited longest."""
+    want = wants[0]
+    match = fleet.match(want)
+    alike = [step for step, other in zip(steps, wants, strict=True) if other == want]
+    names = [worker.name for worker in match.workers]
+    if not names:
+        where = "; whywait cannot tell which workers could take it"
+    elif len(names) == 1:
+        where = f", and {names[0]}, the only worker that matches, is full"
+    else:
+        where = f", and the {len(names):,} workers that match ({listed(names)}) are full"
+    summary = f"Waiting for worker capacity: {titles(alike)} {'needs' if len(alike) == 1 else 'need'} a worker{where}"
+    if others := [step for step, other in zip(steps, wants, strict=True) if other != want]:
+        summary += f"; also waiting, for other workers: {titles(others)}"
+    verdict, advice = outlook(want, match, fleet)
+    words = Explanation(Reason.CAPACITY, verdict, summary + ".", advice, tuple(evidence(want, match, fleet)))
+    key = key_of(replace(match.need, node=repr((want, titles(alike), titles(others)))))
+    return Diagnosis(key, 0, match.need, words, tuple(names[:NEAREST]), relievable=True), match.pool
+
+
+def titles(steps: Sequence[Step]) -> str:
+    counts = Counter(step.title if step.waiting_part == step.id else f"the image of {step.title}" for step in steps)
+    return listed([title if count == 1 else f"{title} ({count:,} times)" for title, count in sorted(counts.items())])
+
+
+def outlook(want: Want, match: Match, fleet: Fleet) -> tuple[Verdict, str]:
+    unseen = [w.name for w in match.workers if 0 < w.active_tasks <= fleet.unaccounted.get(w.name, 0)]
+    if want.is_task and unseen and len(unseen) == len(match.workers):
+        if fleet.admin:
+            advice = f"No task runs on {listed(unseen)}, yet Concourse counts a slot as taken."
+            return Verdict.NEEDS_ACTION, f"{advice} Recreate the worker to reset its leaked active_tasks."
+        return Verdict.CLEARS, (
+            f"Clears when a task ends on {listed(unseen, joint='or')}, where whywait sees none: they may be another "
+            "team's. If it lasts, have an admin look for a leaked slot."
+        )
+    if want.is_task:
+        return Verdict.CLEARS, "Clears when a step ends on a matching worker. To wait less, add a worker like them."
+    return Verdict.CLEARS, "Clears when a matching worker frees containers or volumes. To wait less, add a worker."
+
+
+def evidence(want: Want, match: Match, fleet: Fleet) -> Iterator[Evidence]:
+    asked = [f"platform {want.platform}"] if want.platform else []
+    asked += [f"resource type {want.type}"] if want.type else []
+    asked += ["no tags"] if want.tags == () else [f"tag {tag}" for tag in want.tags or ()]
+    if asked:
+        yield Evidence("inferred", f"Going by its plan and present configuration, it asks for {listed(asked, 8)}.")
+    unknown = ["tags"] * (want.tags is None) + ["platform"] * (want.is_task and not want.platform)
+    if unknown:
+        yield Evidence("inferred", f"Concourse does not show its {listed(unknown)}, so fewer workers may match.")
+    if match.passed_over:
+        shared = listed([worker.name for worker in match.passed_over])
+        yield Evidence("inferred", f"Team {want.team} has workers of its own, so Concourse does not use {shared}.")
+    if not (want.is_task and any(worker.active_tasks for worker in match.workers)):
+        for worker in sorted(match.workers, key=lambda worker: worker.active_containers)[:3]:
+            counts = f"containers: {worker.active_containers:,}, volumes: {worker.active_volumes:,}"
+            yield Evidence("scheduler", f"At the last heartbeat of {worker.name}, {counts}.")
+    yield Evidence("known", "Concourse keeps no line, so a newer step may get the next free worker.")

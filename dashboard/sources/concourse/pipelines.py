@@ -1,0 +1,185 @@
+"""The little that explanations need of a pipeline. Its configuration may hold secrets, so only this digest is kept."""
+
+import asyncio
+import re
+import time
+from collections.abc import Collection, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dashboard.sources.base import Unreachable
+from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.api import END, Api, instance, path_of
+from dashboard.sources.concourse.steps import KINDS, scrubbed
+from dashboard.wording import clipped, printable
+
+Tags = tuple[str, ...] | None  # None when they cannot be known.
+NESTED = ("plan", "do", "in_parallel", "steps", "try", "on_success", "on_failure", "on_error", "on_abort", "ensure")
+SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+DEFAULT_CHECK_EVERY = 60
+RESOURCES_LAST = 6
+COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class StepConfig(NamedTuple):
+    tags: Tags = None
+    platform: str = ""
+    image_tags: Tags = None
+
+
+class Input(NamedTuple):
+    resource: str
+    passed: tuple[str, ...] = ()
+    trigger: bool = False
+    pinned: bool = False
+
+
+@dataclass
+class JobConfig:
+    limit: int = 0
+    serial_groups: tuple[str, ...] = ()
+    inputs: dict[str, Input] = field(default_factory=dict)
+    steps: dict[tuple[str, str], StepConfig] = field(default_factory=dict)  # By kind and name.
+
+
+@dataclass
+class Digest:
+    jobs: dict[str, JobConfig] = field(default_factory=dict)
+    check_every: dict[str, float] = field(default_factory=dict)
+    types: dict[str, tuple[str, Tags]] = field(default_factory=dict)  # A custom resource type's own type and tags.
+
+    def base_type(self, name: str) -> str:
+        """A custom type may take the name of the base type that it is made with."""
+        seen = set()
+        while name in self.types and name not in seen:
+            seen.add(name)
+            name = self.types[name][0]
+        return name
+
+
+def digest(config: dict[str, Any]) -> Digest:
+    found = Digest()
+    for kind in mappings(config.get("resource_types")):
+        found.types[str(kind.get("name"))] = str(kind.get("type")), tags_of(kind, ())
+    for resource in mappings(config.get("resources")):
+        found.check_every[str(resource.get("name"))] = interval(str(resource.get("check_every") or ""))
+    for job in mappings(config.get("jobs")):
+        groups, most = strings(job.get("serial_groups")), job.get("max_in_flight")
+        limit = 1 if groups or job.get("serial") else most if isinstance(most, int) else 0
+        found.jobs[str(job.get("name"))] = entry = JobConfig(limit, groups)
+        for step, tags in steps_of(job):
+            add_step(entry, step, tags)
+    return found
+
+
+def add_step(job: JobConfig, step: dict[str, Any], tags: Tags) -> None:
+    for kind in KINDS:
+        if not isinstance(name := step.get(kind), str):
+            continue
+        task = next(mappings(step.get("config")), {})
+        platform = str(task.get("platform") or "")
+        image_tags = tags_of(next(mappings(task.get("image_resource")), {}), tags)
+        config = StepConfig(tags, "" if "((" in platform else platform, image_tags)
+        # Events give only the name, so nothing is known of namesakes that differ.
+        job.steps[kind, name] = config if job.steps.get((kind, name), config) == config else StepConfig()
+        if kind == "get":
+            resource, pinned = str(step.get("resource") or name), isinstance(step.get("version"), dict)
+            job.inputs[name] = Input(resource, strings(step.get("passed")), bool(step.get("trigger")), pinned)
+
+
+def steps_of(job: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Tags]]:
+    unread: list[tuple[dict[str, Any], Tags]] = [(job, ())]
+    while unread:
+        node, inherited = unread.pop()
+        tags = tags_of(node, inherited)
+        yield node, tags
+        passed_on = inherited if any(kind in node for kind in KINDS) else tags
+        unread += ((child, passed_on) for key in NESTED for child in mappings(node.get(key)))
+
+
+def tags_of(node: dict[str, Any], otherwise: Tags) -> Tags:
+    """Variables are filled in only when the build runs."""
+    return (
+        None if "((" in str(node.get("tags")) else tuple(sorted(filter(None, strings(node.get("tags"))))) or otherwise
+    )
+
+
+def mappings(value: Any) -> Iterator[dict[str, Any]]:
+    return (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict))
+
+
+def strings(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, list) else ()
+
+
+def interval(text: str) -> float:
+    if text == "never":
+        return float("inf")
+    parts = re.findall(r"([0-9]+(?:\.[0-9]+)?)(ms|h|m|s)", text[:100])
+    return sum(float(amount) * SECONDS[unit] for amount, unit in parts) or DEFAULT_CHECK_EVERY
+
+
+@dataclass
+class Known:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    digest: Digest = field(default_factory=Digest)
+    digest_at: float = float("-inf")
+    resources: dict[str, wire.Resource] = field(default_factory=dict)
+    resources_at: float = float("-inf")
+    last_words: dict[int, str] = field(default_factory=dict)  # Of failed checks, by their build id.
+
+
+class Pipelines:
+    """Reads a pipeline only while one of its builds waits, and once for all of them."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.known: dict[int, Known] = {}
+
+    def of(self, build: wire.Build) -> Known:
+        return self.known.get(build.pipeline_id) or self.known.setdefault(build.pipeline_id, Known())
+
+    def keep_only(self, ids: Collection[int]) -> None:
+        self.known = {pk: known for pk, known in self.known.items() if pk in ids}
+
+    async def read_config(self, build: wire.Build, not_before: float) -> Digest:
+        known = self.of(build)
+        async with known.lock:
+            if build.job_name and known.digest_at < not_before:
+                reply = await self.api.find(route(build, "config"), wire.Config, instance(build.pipeline_instance_vars))
+                known.digest, known.digest_at = digest(reply.config) if reply else known.digest, time.monotonic()
+        return known.digest
+
+    async def read_resources(self, build: wire.Build) -> None:
+        known = self.of(build)
+        async with known.lock:
+            if time.monotonic() >= known.resources_at + RESOURCES_LAST:
+                query = instance(build.pipeline_instance_vars)
+                rows = await self.api.find(route(build, "resources"), list[wire.Resource], query) or ()
+                known.resources, known.resources_at = {row.name: row for row in rows}, time.monotonic()
+                latest = {row.build.id for row in rows if row.build}
+                known.last_words = {pk: words for pk, words in known.last_words.items() if pk in latest}
+
+    async def read_failed_check(self, build: wire.Build, resource: str) -> None:
+        known = self.of(build)
+        async with known.lock:
+            check = known.resources[resource].build if resource in known.resources else None
+            if check and check.status in ("failed", "errored") and check.id not in known.last_words:
+                known.last_words[check.id] = await self.last_line(check.id)
+
+    async def last_line(self, check: int) -> str:
+        text = ""
+        with suppress(TimeoutError, Unreachable):  # The next check deletes it.
+            async with self.api.slots, asyncio.timeout(3), aclosing(self.api.events(check)) as batches:
+                async for events in batches:
+                    for data in (event.data for event in events):
+                        text = (text + data.payload + (f"\n{data.message}" if data.message else ""))[-4000:]
+                    if events[-1] is END:
+                        break
+        lines = COLOURS.sub("", text).strip().splitlines()
+        return clipped(printable(scrubbed(lines[-1])), 300) if lines else ""
+
+
+def route(build: wire.Build, leaf: str) -> str:
+    return path_of("teams", build.team_name, "pipelines", build.pipeline_name, leaf)

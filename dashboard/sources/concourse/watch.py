@@ -1,0 +1,223 @@
+"""Follows one build from its first sighting to its end, over one event stream."""
+
+import asyncio
+import random
+import time
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dashboard import facts
+from dashboard.facts import Fact
+from dashboard.sources.base import Feed, Unreachable
+from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.api import END, Answered, Api
+from dashboard.sources.concourse.pipelines import Pipelines
+from dashboard.sources.concourse.steps import Steps
+from dashboard.sources.concourse.teller import Teller
+from dashboard.sources.concourse.workers import Fleet
+
+SILENCE = 45  # Concourse drops wake-ups under load. Such a stream looks idle, and only a new connection mends it.
+SILENCE_WHEN_FINISHED = 10
+PAUSE = 1.0
+QUIET = 0.5  # Nothing marks the tip of a stream but a pause.
+LAST_TRIES = 5
+SOUND_AFTER = 5  # At the tip a sound stream sends nothing at all, while a broken one fails at once.
+ASK_AGAIN_IF_FORBIDDEN = 60
+CONFIG_LASTS = 10
+REAPED = "Concourse had already reaped the build's events when whywait came to read them."
+UNREAD = "Concourse would not give the build's events."
+
+
+class Surroundings(Protocol):
+    api: Api
+    feed: Feed
+    pipelines: Pipelines
+    fleet: Fleet
+    user: wire.User
+
+    def post(self, stated: list[Fact]) -> None: ...
+
+    async def read_workers(self) -> None: ...
+
+
+@dataclass
+class Readiness:
+    """What Concourse last said of a pending build."""
+
+    preparation: wire.Preparation | None = None
+    read_at: float = float("-inf")
+    changed_at: float = field(default_factory=time.monotonic)
+
+
+class Watch:
+    def __init__(self, build: wire.Build, around: Surroundings, *, live: bool, keep_logs: bool) -> None:
+        """A build from before this connection is not `live`: an earlier one may have told its past already."""
+        self.build = build
+        self.around = around
+        self.live = live
+        self.steps = Steps(build.id, keep_logs=keep_logs)
+        self.teller = Teller(build, self.steps)
+        self.seen_at = time.time()
+        self.readiness = Readiness()
+        self.task: asyncio.Task[None] | None = None
+        self.patience: asyncio.Timeout | None = None
+        self.has_plan = False
+        self.position = -1  # The id of the last event applied.
+        self.doubted = -2  # The position at which a gap has been read a second time.
+        self.heard_at: float | None = None
+        self.opened_at: float | None = None
+        self.setbacks = 0  # Attempts in a row that failed.
+        self.forbidden = self.over = False
+        around.post([self.work(self.seen_at if build.pending else build.start_time or build.end_time, ended=False)])
+
+    def work(self, time: float, *, ended: bool) -> facts.Work:
+        return facts.Work(self.teller.work, time or self.seen_at, reference=str(self.build.id), ended=ended)
+
+    @property
+    def caught_up(self) -> bool:
+        quiet = self.heard_at is not None and time.monotonic() > self.heard_at + QUIET
+        return self.forbidden or (not self.build.finished and (quiet or self.steps.time > self.seen_at))
+
+    @property
+    def seems_sound(self) -> bool:
+        return self.position >= 0 and self.opened_at is not None and time.monotonic() > self.opened_at + SOUND_AFTER
+
+    @property
+    def troubled(self) -> bool:
+        return self.setbacks > 1 and not self.seems_sound
+
+    @property
+    def sees_workers(self) -> bool:
+        return self.around.user.sees(self.build.team_name)
+
+    def update(self, build: wire.Build) -> None:
+        before, self.build = self.build, build
+        if before.pending and not build.pending:
+            self.around.post(list(self.teller.queue((), build.start_time or build.end_time or time.time())))
+        if build.finished and not before.finished and self.patience and not self.patience.expired():
+            self.patience.reschedule(asyncio.get_running_loop().time() + 2 * PAUSE)
+
+    def tell(self) -> None:
+        around = self.around
+        around.post(list(self.teller.changes(around.fleet, time.time(), sees_workers=self.sees_workers)))
+
+    def reconsider(self) -> None:
+        if self.live and not self.over:
+            around = self.around
+            around.post(list(self.teller.reconsider(around.fleet, time.time(), sees_workers=self.sees_workers)))
+
+    def drop(self) -> None:
+        """For a build that is no longer listed. Its stream would stay open and silent for ever."""
+        if self.task:
+            self.task.cancel()
+        if not self.steps.status:
+            self.steps.close("deleted", time.time())
+        self.steps.queue_changed_at = self.steps.time
+        self.end()
+
+    def end(self) -> None:
+        self.tell()
+        self.around.post([self.work(self.steps.time, ended=True)])
+        self.over = True
+
+    async def run(self, streams: asyncio.Semaphore) -> None:
+        last_tries = 0
+        while True:
+            position, finished = self.position, self.build.finished
+            async with streams:
+                read_to_end = await self.attempt()
+            last_tries = last_tries + 1 if finished and self.position == position else 0
+            if read_to_end or last_tries >= LAST_TRIES or (self.forbidden and self.build.finished):
+                break
+            pause = ASK_AGAIN_IF_FORBIDDEN if self.forbidden else PAUSE * 2 ** min(max(self.setbacks - 1, 0), 3)
+            await self.rest(pause * random.uniform(1, 1.5))
+        await self.conclude(read_to_end=read_to_end)
+
+    async def rest(self, seconds: float) -> None:
+        """Cut short when the build finishes."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as self.patience:
+                await asyncio.sleep(seconds)
+        self.patience = None
+
+    async def attempt(self) -> bool:
+        """Whether the stream was read to its end."""
+        try:
+            if not self.has_plan and self.build.start_time:
+                await self.read_plan()
+            self.opened_at = time.monotonic()
+            async with asyncio.timeout(self.silence()) as self.patience:
+                return await self.read()
+        except (TimeoutError, Unreachable) as error:
+            self.forbidden = isinstance(error, Answered) and error.status == 403
+            self.setbacks = 0 if self.forbidden or self.seems_sound else self.setbacks + 1
+            return False
+        finally:
+            self.patience = self.opened_at = None
+
+    def silence(self) -> float:
+        return SILENCE_WHEN_FINISHED if self.build.finished else SILENCE * random.uniform(1, 1.3)
+
+    async def read_plan(self) -> None:
+        try:
+            self.steps.learn((await self.around.api.get_once(f"builds/{self.build.id}/plan", wire.Plan)).plan)
+        except Answered as answer:
+            if answer.status != 404:
+                raise
+        self.has_plan = True
+
+    async def read(self) -> bool:
+        complete = self.build.finished  # Nothing can still be on its way into a gap.
+        async with aclosing(self.around.api.events(self.build.id, self.position)) as batches:
+            async for events in batches:
+                self.forbidden, self.setbacks = False, 0
+                await self.prepare_for(events)
+                taken = self.take(events, complete=complete)
+                self.heard_at = time.monotonic()
+                if self.live:
+                    self.tell()
+                if not taken or events[-1] is END:
+                    return taken
+                if self.patience and not self.patience.expired():
+                    self.patience.reschedule(asyncio.get_running_loop().time() + self.silence())
+        return False
+
+    async def prepare_for(self, events: list[wire.Event]) -> None:
+        """Reads what the words for these events will need."""
+        around, told = self.around, self.live or not self.build.finished
+        if told and self.teller.pipeline is None and any(event.event == "waiting-for-worker" for event in events):
+            self.heard_at = None
+            self.teller.pipeline = await around.pipelines.read_config(self.build, time.monotonic() - CONFIG_LASTS)
+        if self.live and any("no workers" in event.data.message for event in events):
+            await around.read_workers()
+
+    def take(self, events: list[wire.Event], *, complete: bool) -> bool:
+        """False at a gap. Parallel steps take ids before they commit, so a live reader can miss an event."""
+        for event in events:
+            if event is END or (number := int(event.event_id)) <= self.position:
+                continue
+            if number > self.position + 1 and not complete and self.doubted != self.position:
+                self.doubted = self.position
+                return False
+            if self.live and event.data.time > self.steps.time and self.position >= 0:
+                self.tell()
+            self.steps.apply(event)
+            self.position = number
+        return True
+
+    async def conclude(self, *, read_to_end: bool) -> None:
+        steps, build = self.steps, self.build
+        gap = "" if steps.status else REAPED if read_to_end else UNREAD
+        if not steps.status:
+            if not build.finished:
+                # Reaped between two polls. The next one says how it ended.
+                await self.rest(SILENCE)
+                build = self.build
+            steps.close(build.status, build.end_time or time.time())
+        if steps.status in ("failed", "errored") and not steps.any_fault and not self.forbidden:
+            # An earlier connection may have copied the real failure before it was reaped.
+            keys = [steps.key_of(step, placement) for step in steps.leaves for placement in (1, 2)]
+            if not (keys and await self.around.feed.kept_logs(keys)):
+                self.around.post(list(self.teller.stepless_failure(gap)))
+        self.end()

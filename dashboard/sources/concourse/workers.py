@@ -1,0 +1,145 @@
+"""Workers as nodes, and which of them could take a step."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from dashboard import facts
+from dashboard.explain import rules
+from dashboard.facts import READY, Evidence, Need, Rule, Shape
+from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.pipelines import Tags
+from dashboard.wording import counted, listed
+
+DEMANDED = re.compile(r"(resource type|platform|tag) '([^']*)'")
+LEAK = "The slot has leaked, or belongs to a deleted pipeline's build. Recreating the worker resets the count."
+HIDDEN = "The rest may belong to teams that whywait cannot see, or the count has leaked; only an admin can tell."
+
+
+class Want(NamedTuple):
+    """What a step asks of a worker. An empty part is not known, or not asked."""
+
+    team: str
+    tags: Tags = None
+    platform: str = ""
+    type: str = ""
+    is_task: bool = False
+
+
+class Match(NamedTuple):
+    need: Need
+    workers: list[wire.Worker]
+    passed_over: list[wire.Worker]  # Shared workers that match, but yield to the team's own.
+    pool: str
+
+
+def pool_of(worker: wire.Worker) -> str:
+    """`linux`, `linux+gpu` or `payments:linux+gpu`."""
+    return (f"{worker.team}:" if worker.team else "") + "+".join([worker.platform, *sorted(worker.tags or ())])
+
+
+def attributes_of(worker: wire.Worker) -> dict[str, str]:
+    tags = sorted(worker.tags or ())
+    return (
+        {"platform": worker.platform, "team": worker.team, "tags": ",".join(tags), "version": worker.version}
+        | {f"tag.{tag}": "true" for tag in tags}
+        | {f"type.{offered.type}": "true" for offered in worker.resource_types or ()}
+    )
+
+
+class Fleet:
+    """One reading of the workers."""
+
+    def __init__(
+        self,
+        workers: Sequence[wire.Worker],
+        unaccounted: Mapping[str, int],
+        missing: frozenset[str],
+        protocol: str,
+        *,
+        admin: bool,
+    ) -> None:
+        self.workers = {worker.name: worker for worker in sorted(workers, key=lambda worker: worker.name)}
+        self.unaccounted = unaccounted  # By how much each one's `active_tasks` stays above the tasks seen on it.
+        self.missing = missing  # Those that have steps and are not listed.
+        self.protocol = protocol
+        self.admin = admin
+        self.attributes = {worker.name: attributes_of(worker) for worker in workers}
+        self.matches: dict[Want, Match] = {}
+
+    def same_as(self, other: "Fleet") -> bool:
+        return (self.workers, self.unaccounted, self.missing) == (other.workers, other.unaccounted, other.missing)
+
+    def node(self, name: str, time: float) -> facts.Node:
+        worker = self.workers[name]
+        state = READY if worker.state == "running" else worker.state
+        shape, booted_at = Shape(attributes=self.attributes[name]), max(worker.start_time, 0) or None
+        return facts.Node(name, name, time, pool_of(worker), state, shape, booted_at=booted_at, notes=self.notes(name))
+
+    def notes(self, name: str) -> tuple[Evidence, ...]:
+        if not (extra := self.unaccounted.get(name)):
+            return ()
+        count = f"Concourse's active_tasks for {name} stays {extra:,} above the tasks seen running there."
+        return (Evidence("inferred", f"{count} {LEAK if self.admin else HIDDEN}"),)
+
+    def match(self, want: Want) -> Match:
+        if want not in self.matches:
+            asked = list(self.rules_for(want))
+            workers = [worker for worker in self.meeting(asked) if worker.state == "running"]
+            own, shared = [worker for worker in workers if worker.team], []
+            if own:
+                meaning = f"It is shared, and team {want.team} uses only its own workers while one of them matches."
+                asked.append(Rule("${team}", "!=", "", meaning))
+                workers, shared = own, [worker for worker in workers if not worker.team]
+            limits = "tasks, containers or volumes" if want.is_task else "containers or volumes"
+            need = Need(rules=tuple(asked), refusal=f"Concourse holds it at its limit of {limits}.", inferred=True)
+            pools = Counter(map(pool_of, workers)).most_common(1)
+            self.matches[want] = Match(need, workers, shared, pools[0][0] if pools else "")
+        return self.matches[want]
+
+    def meeting(self, asked: Sequence[Rule]) -> list[wire.Worker]:
+        attributes = self.attributes
+        return [w for w in self.workers.values() if all(rules.holds(rule, attributes[w.name]) for rule in asked)]
+
+    def rules_for(self, want: Want) -> Iterator[Rule]:
+        # The empty member stands for a shared worker.
+        yield Rule("${team}", "set_contains_any", f"{want.team},", f"It belongs to a team other than {want.team}.")
+        if want.platform:
+            yield Rule("${platform}", "=", want.platform, f"Its platform is not {want.platform}.")
+        if want.type:
+            yield Rule(f"${{type.{want.type}}}", "is_set", meaning=f"It lacks the resource type {want.type}.")
+        for tag in want.tags or ():
+            yield Rule(f"${{tag.{tag}}}", "is_set", meaning=f"It lacks the tag {tag}.")
+        if want.tags == ():
+            yield Rule("${tags}", "=", "", "It has tags, and a tagged worker never takes a step that has none.")
+        if major := re.match(r"[0-9]{1,9}", self.protocol):
+            meaning = f"Its version does not go with the web node's, which asks for {self.protocol}."
+            yield Rule("${version}", "version", f">= {self.protocol}, < {int(major[0]) + 1}", meaning)
+
+    def lack(self, team: str, message: str) -> str:
+        """Why Concourse said "no workers satisfying", going by the workers of now. Empty if they do not show it."""
+        parts = DEMANDED.findall(message)
+        single = dict(parts)
+        tags = tuple(value for kind, value in parts if kind == "tag")
+        want = Want(team, tags, single.get("platform", ""), single.get("resource type", ""))
+        ours, *others = self.rules_for(want)
+        matching = self.meeting([ours, *others])
+        if not parts or any(worker.state == "running" for worker in matching):
+            return ""
+        if matching:
+            states = listed([f"{worker.name} is {worker.state}" for worker in matching])
+            return f"of the workers with {listed([' '.join(part) for part in parts], 6)}, {states}"
+        has = {
+            " ".join(part): Rule("${platform}", "=", part[1])
+            if part[0] == "platform"
+            else Rule(f"${{{'tag' if part[0] == 'tag' else 'type'}.{part[1]}}}", "is_set")
+            for part in parts
+        }
+        if absent := [words for words, rule in has.items() if not self.meeting([ours, rule])]:
+            return f"no worker that team {team} may use has {listed(absent, 6, 'or')}"
+        if not (near := self.meeting([ours, *has.values()])):
+            return f"no one worker has {listed(list(has), 6)} together"
+        if not tags and all(worker.tags for worker in near):
+            return f"the step has no tags, and every worker with {listed(list(has))} takes only tagged steps"
+        return f"the version of {counted(len(near), 'matching worker')} does not go with the web node's"

@@ -1,0 +1,133 @@
+"""When each kind of rule is true, and what it then says. Those about nodes are in `crowding`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from django.db.models import Count, Q, QuerySet, Sum
+
+from dashboard.alerts import crowding
+from dashboard.alerts.models import Details, Example, Kind
+from dashboard.alerts.scope import EXAMPLES, LONGEST_TEXT, Finding, Scope, matching, of_waits
+from dashboard.explain.reasons import USUAL
+from dashboard.facts import Reason, Verdict
+from dashboard.ledger import reading
+from dashboard.ledger.models import Wait
+from dashboard.ledger.timeline import RANKS
+from dashboard.retention.models import Failure
+from dashboard.wording import clipped, counted, duration
+
+
+def wait_age(scope: Scope) -> Iterator[Finding]:
+    cutoff = scope.now - scope.rule.threshold
+    for reason in sorted({tally.reason for tally in scope.tallies}):
+        ranks = {RANKS[Verdict(tally.verdict)] for tally in scope.tallies if tally.reason == reason}
+        # Naming the ranks lets the index skip every wait that is too young.
+        old = scope.waits().filter(reason=reason, rank__in=ranks, waiting_since__lt=cutoff)
+        if reason == Reason.STARTING:
+            old = old.filter(since__lt=cutoff)  # That a long wait is about to end is no cause for a new alert.
+        if (since := first_since(old)) is not None:
+            loud = scope.loud(old, reason=reason)
+            silenced = bool(scope.silences(reason=reason)) and not loud.exists()
+            describe = partial(describe_age, scope, old if silenced else loud, Reason(reason))
+            yield Finding(reason, since, silenced, describe, {"reason": reason})
+
+
+def first_since(waits: QuerySet[Wait]) -> float | None:
+    return waits.order_by("rank", "waiting_since").values_list("waiting_since", flat=True).first()
+
+
+def describe_age(scope: Scope, old: QuerySet[Wait], reason: Reason) -> Details:
+    first = list(old.order_by("rank", "waiting_since")[:EXAMPLES])
+    sums = old.aggregate(waits=Count("*"), copies=Sum("count", default=0))
+    who = str(first[0].work) if first and sums["waits"] == 1 else counted(sums["copies"], "copy", "copies")
+    title = f"{USUAL[reason].label}: {who} waiting more than {duration(scope.rule.threshold)}"
+    age = scope.now - min((wait.waiting_since for wait in first), default=scope.now)
+    return of_waits(title, round(age, 1), sums["waits"], first)
+
+
+def queue_depth(scope: Scope) -> Iterator[Finding]:
+    """What is starting has left the queue, unless the rule asks for just that."""
+    rule = scope.rule
+    reasons = {tally.reason for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING}
+    tallies = [tally for tally in scope.tallies if tally.reason in reasons]
+    size = sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies)
+    queue = scope.waits().filter(reason__in=reasons)
+    if size[1] > rule.threshold and rule.terms.keys() & {"namespace", "job", "node"}:
+        size = size_of(queue)
+    if size[1] <= rule.threshold:
+        return
+    loud = scope.loud(queue)
+    loud_size = size_of(loud) if scope.silences() else size
+    silenced = loud_size[1] <= rule.threshold
+    shown, (waits, copies) = (queue, size) if silenced else (loud, loud_size)
+
+    def describe() -> Details:
+        """The examples are of the reason that holds the most."""
+        for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
+            if first := list(shown.filter(reason=reason).order_by(*reading.URGENT_FIRST[:2])[:EXAMPLES]):
+                break
+        title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
+        return of_waits(title, copies, waits, first)
+
+    yield Finding("", scope.now, silenced, describe)
+
+
+def size_of(waits: QuerySet[Wait]) -> tuple[int, int]:
+    sums = waits.aggregate(waits=Count("*"), copies=Sum("count", default=0))
+    return sums["waits"], sums["copies"]
+
+
+def failures(scope: Scope) -> Iterator[Finding]:
+    rule = scope.rule
+    in_window = Q(source=scope.source, failed_at__gt=scope.now - rule.window)
+    recent = Failure.objects.filter(in_window, matching(Failure, rule.terms)).order_by()
+
+    def too_many(rows: QuerySet[Failure]) -> bool:
+        return rows[int(rule.threshold) :].exists()
+
+    if too_many(recent):
+        loud = scope.loud(recent)
+        silenced = bool(scope.silences()) and not too_many(loud)
+        yield Finding("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else loud))
+
+
+def describe_failures(scope: Scope, recent: QuerySet[Failure]) -> Details:
+    advice = "Its page has the task events and the end of the log."
+    examples = tuple(
+        Example(
+            row.namespace,
+            row.job,
+            row.name,
+            row.node or None,
+            clipped(row.cause, LONGEST_TEXT),
+            advice,
+            row.failed_at,
+            row.get_absolute_url(),
+        )
+        for row in recent.order_by("-failed_at")[:EXAMPLES]
+    )
+    count = recent.count()
+    title = f"{counted(count, 'failure')} in {duration(scope.rule.window)}"
+    summary, path = (f"The latest: {examples[0].summary}", examples[0].path) if examples else ("", "/failures/")
+    return Details(title, summary, advice, path, count, count, examples)
+
+
+def source_stale(scope: Scope) -> Iterator[Finding]:
+    """Whoever turned a source off knows that it is silent."""
+    source = scope.source
+    if source.stale and source.enabled:
+        advice = "Check that it is up and that whywait can reach it. Until then its other alerts stand still."
+        silent_for = round(scope.now - (source.last_heard_at or scope.now), 1)
+        summary = clipped(source.detail, LONGEST_TEXT) or "whywait has no current data from it."
+        details = Details(f"{source.name} is {source.state}", summary, advice, "/", silent_for, 0)
+        yield Finding("", scope.now, scope.covered(), lambda: details, must_last=scope.rule.threshold)
+
+
+CONDITIONS: Mapping[str, Callable[[Scope], Iterator[Finding]]] = {
+    Kind.WAIT_AGE: wait_age,
+    Kind.QUEUE_DEPTH: queue_depth,
+    Kind.NODE_STARTING: crowding.node_starting,
+    Kind.NODE_LIMITED: crowding.node_limited,
+    Kind.FAILURES: failures,
+    Kind.SOURCE_STALE: source_stale,
+}

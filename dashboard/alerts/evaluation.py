@@ -1,0 +1,138 @@
+"""Takes each alert from pending to firing to resolved.
+
+A rule is worked out with no transaction open. What changed is then written, with its messages, in one transaction,
+and only if nobody has edited or written that rule meanwhile. So any number of workers may evaluate at once.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from dashboard import live
+from dashboard.alerts import outbox
+from dashboard.alerts.conditions import CONDITIONS
+from dashboard.alerts.models import Alert, Kind, Resolution, Rule, Silence, Webhook
+from dashboard.alerts.scope import Finding, Scope
+from dashboard.ledger.models import Source, Tally
+
+log = logging.getLogger(__name__)
+HEARTBEAT = 60  # A rule is touched at least this often, so that the page can tell when no worker is running.
+# Seconds for which a firing alert's words are kept. A large group takes long to count.
+REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
+
+
+class Change(NamedTuple):
+    alert: Alert
+    tell: Sequence[Webhook] = ()  # That it fires.
+
+
+def evaluate(now: float | None = None) -> None:
+    now = time.time() if now is None else now
+    # Rules are read first: whatever is written after that voids the work on them.
+    rules = list(Rule.objects.filter(enabled=True))
+    alerts = list(Alert.objects.filter(resolved_at=None))
+    sources = list(Source.objects.filter(frozen_at=None))
+    tallies = list(Tally.objects.filter(source__frozen_at=None)) if sources else []
+    silences = list(Silence.objects.filter(expires_at__gt=timezone.now())) if sources else []
+    for rule in rules:
+        changes: list[Change] = []
+        ours = [alert for alert in alerts if alert.rule_id == rule.pk]
+        for source in sources:
+            known = {alert.key: alert for alert in ours if alert.source_id == source.pk}
+            changes += changes_in(Scope(rule, source, now, tallies, silences, frozenset(known)), known)
+        try:
+            commit(rule, changes)
+        except IntegrityError:
+            log.debug("A source or webhook of %s was deleted meanwhile. The next pass does without it.", rule)
+    if alerts:
+        resolve_orphans(now)
+
+
+def changes_in(scope: Scope, known: dict[str, Alert]) -> Iterator[Change]:
+    rule, source = scope.rule, scope.source
+    watched = rule.source_id in (None, source.pk)
+    if watched and source.stale and rule.kind != Kind.SOURCE_STALE:
+        # Nobody knows whether a condition holds. What fires stays so, and what was pending starts again.
+        yield from (Change(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
+        return
+    found = {f"{rule.kind}/{finding.key}": finding for finding in CONDITIONS[rule.kind](scope)} if watched else {}
+    yield from (Change(end(alert, scope.now)) for key, alert in known.items() if key not in found)
+    webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
+    for key, finding in found.items():
+        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=finding.since, seen_at=scope.now)
+        if change := advance(scope, alert, finding, webhooks):
+            yield change
+
+
+def advance(scope: Scope, alert: Alert, finding: Finding, webhooks: list[Webhook]) -> Change | None:
+    rule, now = scope.rule, scope.now
+    alert.rule_name, alert.kind, alert.threshold = rule.name, rule.kind, rule.threshold
+    alert.source_name = scope.source.name
+    alert.reason, alert.pool, alert.node = (finding.labels.get(name, "") for name in ("reason", "pool", "node"))
+    true_since = max(alert.seen_at, alert.since + finding.must_last) if finding.must_last else alert.seen_at
+    if alert.fired_at is None and now < true_since + rule.hold_for:
+        return None if alert.pk else Change(alert)
+    tell = [] if finding.silenced else [webhook for webhook in webhooks if is_owed(scope, alert, webhook)]
+    if alert.fired_at is not None and not tell and alert.silenced == finding.silenced:
+        kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
+        if now < alert.described_at + kept_for:
+            return None
+    alert.fired_at, alert.silenced = alert.fired_at or now, finding.silenced
+    alert.details, alert.described_at = finding.describe(), now
+    return Change(alert, tell)
+
+
+def is_owed(scope: Scope, alert: Alert, webhook: Webhook) -> bool:
+    """Reminders do not pile up behind a message that has not got through."""
+    told_at, every = alert.told.get(str(webhook.pk)), scope.rule.repeat_every
+    if told_at is None:
+        return True
+    due = every is not None and scope.now >= told_at + every
+    return due and not outbox.pending().filter(alert=alert, webhook=webhook).exists()
+
+
+def end(alert: Alert, now: float, resolution: Resolution = Resolution.CLEARED) -> Alert:
+    alert.resolved_at, alert.resolution = now, resolution.value
+    return alert
+
+
+def commit(rule: Rule, changes: list[Change]) -> None:
+    now = timezone.now()
+    if not changes and (now - rule.touched_at).total_seconds() < HEARTBEAT:
+        return
+    with transaction.atomic():
+        if Rule.objects.filter(pk=rule.pk, touched_at=rule.touched_at).update(touched_at=now):
+            for change in changes:
+                write(change)
+
+
+def write(change: Change) -> None:
+    alert, tell = change
+    live.wake("alerts")
+    if alert.resolved_at is not None and alert.fired_at is None:
+        alert.delete()
+        return
+    repeats = {webhook.pk for webhook in tell if str(webhook.pk) in alert.told}
+    alert.told |= {str(webhook.pk): alert.described_at for webhook in tell}
+    alert.save()
+    # Whoever heard that it fires hears that it is over, even if it was silenced or detached since.
+    for webhook in tell if alert.resolved_at is None else Webhook.objects.filter(pk__in=alert.told):
+        outbox.post(alert, webhook, repeat=webhook.pk in repeats)
+
+
+def resolve_orphans(now: float) -> None:
+    """Ends the alerts whose rule was turned off or deleted, or whose source is no longer watched."""
+    ruleless = Q(rule=None) | Q(rule__enabled=False)
+    orphans = Alert.objects.filter(ruleless | Q(source=None) | Q(source__frozen_at__isnull=False), resolved_at=None)
+    if not orphans.exists():
+        return
+    with transaction.atomic():
+        for alert in orphans.select_for_update(of=["self"]).order_by("pk"):
+            # Deleting a source also deletes the rules that name it.
+            rule_removed = alert.source_id is not None and not (alert.rule and alert.rule.enabled)
+            write(Change(end(alert, now, Resolution.RULE_REMOVED if rule_removed else Resolution.SOURCE_REMOVED)))

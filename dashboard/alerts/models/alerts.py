@@ -1,0 +1,111 @@
+from enum import StrEnum
+
+import msgspec
+from django.db import models
+from django.db.models import Q
+
+from dashboard.alerts.models.rules import Kind, Rule
+from dashboard.ledger.models import Source
+from dashboard.wording import duration
+
+OPEN = Q(resolved_at=None)
+
+
+class Example(msgspec.Struct, frozen=True):
+    """One of the waits or failures behind an alert."""
+
+    namespace: str
+    job: str
+    name: str
+    node: str | None
+    summary: str
+    advice: str
+    since: float
+    path: str
+    count: int = 1
+
+
+class Details(msgspec.Struct, frozen=True):
+    title: str
+    summary: str
+    advice: str
+    path: str
+    value: float  # What was compared with the threshold.
+    count: int  # How many things the examples were taken from.
+    examples: tuple[Example, ...] = ()
+    verdict: str | None = None
+
+    @property
+    def others(self) -> int:
+        return max(self.count - len(self.examples), 0)
+
+
+class Resolution(StrEnum):
+    CLEARED = "cleared"
+    RULE_REMOVED = "rule_removed"
+    SOURCE_REMOVED = "source_removed"
+
+
+ENDINGS = {
+    Resolution.CLEARED: "Cleared after {}.",
+    Resolution.RULE_REMOVED: "Its rule was turned off or deleted after {}. It may not have cleared.",
+    Resolution.SOURCE_REMOVED: "Its source was removed after {}. It may not have cleared.",
+}
+
+
+class Alert(models.Model):
+    """One group of one rule, from when its condition is first seen until it resolves. It outlives both."""
+
+    rule = models.ForeignKey(Rule, models.SET_NULL, related_name="alerts", null=True)
+    source = models.ForeignKey(Source, models.SET_NULL, related_name="+", null=True)
+    key = models.TextField()
+    rule_name = models.TextField()
+    source_name = models.TextField()
+    kind = models.CharField(max_length=32, choices=Kind)
+    threshold = models.FloatField()
+    # What the whole group has in common, if anything.
+    reason = models.CharField(max_length=32, blank=True)
+    pool = models.TextField(blank=True)
+    node = models.TextField(blank=True)
+    details_json = models.TextField(blank=True)  # Empty until it fires.
+    described_at = models.FloatField(default=0)
+    silenced = models.BooleanField(default=False)
+    told = models.JSONField(default=dict)  # A webhook's id: when a firing message was last queued for it.
+    since = models.FloatField()
+    seen_at = models.FloatField()
+    fired_at = models.FloatField(null=True)
+    resolved_at = models.FloatField(null=True, db_index=True)
+    resolution = models.CharField(max_length=16, blank=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["rule", "source", "key"], name="alert_open", condition=OPEN)]
+
+    def __str__(self) -> str:
+        return f"{self.rule_name} on {self.source_name}"
+
+    @property
+    def state(self) -> str:
+        return "pending" if self.fired_at is None else "firing" if self.resolved_at is None else "resolved"
+
+    @property
+    def details(self) -> Details:
+        return msgspec.json.decode(self.details_json, type=Details)
+
+    @details.setter
+    def details(self, details: Details) -> None:
+        self.details_json = msgspec.json.encode(details).decode()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {name: value for name in ("reason", "pool", "node") if (value := getattr(self, name))}
+
+    @property
+    def stale(self) -> bool:
+        """Its source is silent, so nobody knows whether it still holds."""
+        return self.resolved_at is None and self.kind != Kind.SOURCE_STALE and bool(self.source and self.source.stale)
+
+    @property
+    def ending(self) -> str:
+        if self.fired_at is None or self.resolved_at is None:
+            return ""
+        return ENDINGS[Resolution(self.resolution)].format(duration(self.resolved_at - self.fired_at))

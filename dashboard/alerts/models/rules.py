@@ -1,0 +1,143 @@
+import math
+from collections.abc import Mapping
+
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.utils import timezone
+
+from dashboard.alerts.models.webhooks import Webhook
+from dashboard.explain.reasons import USUAL
+from dashboard.facts import Verdict
+from dashboard.ledger.models import Source
+from dashboard.wording import counted, duration, listed
+
+LARGEST = MaxValueValidator(10**9)
+TERMS = ("namespace", "job", "pool", "node", "reason", "verdict")
+
+
+def is_number(value: float) -> None:
+    if math.isnan(value):
+        raise ValidationError("Give a number.")
+
+
+class Kind(models.TextChoices):
+    WAIT_AGE = "wait_age", "Work waits too long"
+    QUEUE_DEPTH = "queue_depth", "The queue is too deep"
+    NODE_STARTING = "node_starting", "Too many start on a node, or a watch limit is passed"
+    NODE_LIMITED = "node_limited", "A node is limited for too long"
+    FAILURES = "failures", "Too many failures"
+    SOURCE_STALE = "source_stale", "A source is stale"
+
+
+TERMS_OF: Mapping[str, tuple[str, ...]] = {
+    Kind.WAIT_AGE: TERMS,
+    Kind.QUEUE_DEPTH: TERMS,
+    Kind.NODE_STARTING: TERMS,
+    Kind.NODE_LIMITED: TERMS,
+    Kind.FAILURES: ("namespace", "job", "pool", "node"),
+    Kind.SOURCE_STALE: (),
+}
+
+
+class Filters(models.Model):
+    """Each is an exact name, or empty for any."""
+
+    source = models.ForeignKey(Source, models.CASCADE, related_name="+", null=True, blank=True)
+    namespace = models.CharField(max_length=500, blank=True)
+    job = models.CharField(max_length=500, blank=True, help_text="Also matches what is dispatched or launched from it.")
+    pool = models.CharField(max_length=500, blank=True)
+    node = models.CharField(max_length=500, blank=True)
+    reason = models.CharField(max_length=32, blank=True, choices=[(r.value, words.label) for r, words in USUAL.items()])
+    verdict = models.CharField(max_length=16, blank=True, choices=[(v.value, v.value) for v in Verdict])
+    changed_by = models.CharField(max_length=200, blank=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """The filters that are set, but for the source."""
+        return {name: value for name in TERMS if (value := getattr(self, name))}
+
+    @property
+    def filters(self) -> str:
+        terms = ({"source": self.source.name} if self.source else {}) | self.terms
+        return ", ".join(f"{name} {value}" for name, value in terms.items())
+
+    def check_terms(self, kind: str) -> None:
+        takes = TERMS_OF.get(kind, TERMS)
+        complaint = f"A {kind} alert can be filtered only by {listed(('source', *takes), 7)}."
+        if unusable := {name: complaint for name in self.terms if name not in takes}:
+            raise ValidationError(unusable)
+
+
+class Rule(Filters):
+    name = models.CharField(max_length=100)
+    kind = models.CharField(max_length=32, choices=Kind)
+    threshold = models.FloatField(
+        validators=[is_number, MinValueValidator(0), LARGEST],
+        help_text="It fires above this: seconds for waiting, limited and stale; otherwise a count.",
+    )
+    window = models.PositiveIntegerField(
+        default=900,
+        validators=[MinValueValidator(1), MaxValueValidator(86400)],
+        help_text="Seconds over which failures are counted. Other kinds ignore it.",
+    )
+    hold_for = models.FloatField(
+        default=0,
+        validators=[is_number, MinValueValidator(0), LARGEST],
+        help_text="Seconds for which it must stay true before the alert fires.",
+    )
+    repeat_every = models.PositiveIntegerField(
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), LARGEST],
+        help_text="Seconds between reminders while it fires. Leave empty for none.",
+    )
+    webhooks = models.ManyToManyField(Webhook, related_name="rules", blank=True)
+    enabled = models.BooleanField(default=True, help_text="Turning it off resolves its alerts.")
+    # Moves at each edit and each evaluation that writes, so a worker can tell that what it read is out of date.
+    touched_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        verbose_name = "alert rule"
+        ordering = ["name", "id"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        self.check_terms(self.kind)
+
+    @property
+    def condition(self) -> str:
+        time, count = duration(self.threshold), int(self.threshold)
+        sentences: dict[str, str] = {
+            Kind.WAIT_AGE: f"Work waits more than {time}",
+            Kind.QUEUE_DEPTH: f"More than {counted(count, 'copy', 'copies')} waiting",
+            Kind.NODE_STARTING: f"More than {count:,} starting on a node, or a watch limit passed",
+            Kind.NODE_LIMITED: f"A node is limited for more than {time}",
+            Kind.FAILURES: f"More than {counted(count, 'failure')} in {duration(self.window)}",
+            Kind.SOURCE_STALE: f"A source is stale for more than {time}",
+        }
+        return sentences[self.kind] + (f", held for {duration(self.hold_for)}" if self.hold_for else "")
+
+
+class Silence(Filters):
+    rule = models.ForeignKey(Rule, models.CASCADE, null=True, blank=True, help_text="Leave empty for every rule.")
+    comment = models.CharField(max_length=500, blank=True)
+    expires_at = models.DateTimeField(db_index=True, help_text="In UTC.")
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.rule and self.rule.name, self.filters])) or "Every alert"
+
+    def clean(self) -> None:
+        if self.rule:
+            self.check_terms(self.rule.kind)
+        if self.pk is None and self.expires_at and not self.active:
+            raise ValidationError({"expires_at": "This is in the past."})
+
+    @property
+    def active(self) -> bool:
+        return self.expires_at > timezone.now()

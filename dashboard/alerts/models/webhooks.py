@@ -1,0 +1,120 @@
+import base64
+import secrets
+import time
+from typing import Any
+
+import httpx
+from django.db import models
+from django.db.models import Q
+
+from dashboard.ledger import vault
+from dashboard.sources.base import Refused
+
+OVERLAP = 86400  # Seconds for which a replaced secret still signs.
+
+
+class Webhook(models.Model):
+    class Format(models.TextChoices):
+        STANDARD = "standard", "Standard Webhooks"
+        SLACK = "slack", "Slack or Mattermost"
+
+    name = models.CharField(max_length=100)
+    # Whoever knows a Slack URL can post to it, so only the origin is kept in the clear.
+    sealed_url = models.TextField()
+    origin = models.TextField()
+    format = models.CharField(max_length=16, choices=Format, default=Format.STANDARD.value)
+    enabled = models.BooleanField(default=True, help_text="While it is off, nothing is sent to it.")
+    gone_at = models.FloatField(null=True)  # When a 410 turned it off.
+    sealed_secrets = models.TextField()
+    rotated_at = models.FloatField(null=True)
+    changed_by = models.CharField(max_length=200, blank=True)
+
+    class Meta:
+        ordering = ["name", "id"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self.gone_at = None if self.enabled else self.gone_at
+        super().save(*args, **kwargs)
+
+    @property
+    def url(self) -> str:
+        """Empty if it was sealed with another secret key."""
+        return opened(self.sealed_url).get("url", "")
+
+    @url.setter
+    def url(self, url: str) -> None:
+        parts = httpx.URL(url)
+        self.sealed_url, self.origin = vault.seal({"url": url}), f"{parts.scheme}://{parts.netloc.decode()}"
+
+    @property
+    def secrets(self) -> list[str]:
+        """Those that sign now, newest first."""
+        kept = list(opened(self.sealed_secrets).values())
+        return kept if self.rotated_at and time.time() < self.rotated_at + OVERLAP else kept[:1]
+
+    def new_secret(self) -> str:
+        """The caller saves the webhook and shows the secret, once."""
+        secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
+        previous = {"previous": self.secrets[0]} if self.secrets else {}
+        self.sealed_secrets = vault.seal({"current": secret, **previous})
+        self.rotated_at = time.time() if previous else None
+        return secret
+
+
+def opened(sealed: str) -> dict[str, str]:
+    try:
+        return vault.unseal(sealed)
+    except Refused:
+        return {}
+
+
+def new_message_id() -> str:
+    return f"msg_{secrets.token_hex(16)}"
+
+
+class Delivery(models.Model):
+    """One message for one webhook: the outbox while it is pending, and the log afterwards."""
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        DELIVERED = "delivered"
+        FAILED = "failed"
+
+    webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="deliveries")
+    alert = models.ForeignKey("Alert", models.SET_NULL, related_name="deliveries", null=True)
+    message_id = models.CharField(max_length=40, default=new_message_id)
+    type = models.CharField(max_length=32)
+    title = models.TextField()
+    body = models.TextField()
+    created_at = models.FloatField(default=time.time, db_index=True)
+    state = models.CharField(max_length=16, choices=State, default=State.PENDING.value)
+    due_at = models.FloatField(default=time.time)
+    give_up_at = models.FloatField()
+    claimed_until = models.FloatField(default=0)  # Never takes a value twice, so it also tells claims apart.
+    attempts = models.IntegerField(default=0)
+    # Of the latest attempt.
+    attempted_at = models.FloatField(null=True)
+    status = models.IntegerField(null=True)
+    reply = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+
+    class Meta:
+        verbose_name_plural = "deliveries"
+        indexes = [
+            models.Index(fields=["state", "id"], name="delivery_state"),
+            models.Index(fields=["alert", "webhook", "id"], name="delivery_line", condition=Q(state="pending")),
+        ]
+
+    def __str__(self) -> str:
+        return self.message_id
+
+    @property
+    def outcome(self) -> str:
+        return self.error or (f"HTTP {self.status}" if self.status else "")
+
+    @property
+    def next_attempt_at(self) -> float | None:
+        return self.due_at if self.state == self.State.PENDING and self.webhook.enabled else None

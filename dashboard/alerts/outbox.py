@@ -1,0 +1,126 @@
+"""Messages wait here until a receiver has accepted them.
+
+An attempt claims its row for a little longer than it can take. If its worker dies the claim runs out, and the same
+message is sent again. A message waits for the earlier ones of its alert to the same webhook, and for nothing else.
+"""
+
+import random
+import time
+from collections import Counter
+
+import msgspec
+from django.db import transaction
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
+from django.db.models.functions import RowNumber
+
+from dashboard import live
+from dashboard.alerts import payloads
+from dashboard.alerts.models import Alert, Delivery, Details, Kind, Webhook
+from dashboard.alerts.sending import DEADLINE, Answer
+
+CLAIM = DEADLINE + 5
+PAUSES = (3, 20, 60, 300, 900, 1800, 3600, 7200)  # After each failed attempt. The last is repeated.
+JITTER = 0.2
+KEEP_TRYING = 3 * 86400
+LONGEST_RETRY_AFTER = 86400
+AT_ONCE_PER_WEBHOOK = 4
+CROWDED = 100  # With this many attempts open in a process, each webhook gets only one.
+GONE = 410
+
+
+def pending() -> QuerySet[Delivery]:
+    return Delivery.objects.filter(state=Delivery.State.PENDING)
+
+
+def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
+    """Call it in the transaction that changes the alert. An unsaved alert is a test, and is tried once."""
+    render = payloads.slack if webhook.format == Webhook.Format.SLACK else payloads.standard
+    live.wake("alerts")
+    return Delivery.objects.create(
+        webhook=webhook,
+        alert_id=alert.pk,
+        type=payloads.type_of(alert),
+        title=alert.details.title,
+        body=msgspec.json.encode(render(alert, repeat)).decode(),
+        give_up_at=time.time() + (KEEP_TRYING if alert.pk else 0),
+    )
+
+
+def post_test(webhook: Webhook) -> Delivery:
+    now = time.time()
+    alert = Alert(rule_name="Test", source_name="whywait", kind=Kind.WAIT_AGE, threshold=0)
+    alert.since = alert.fired_at = alert.described_at = now
+    alert.details = Details("A test from whywait", "This webhook works.", "Nothing needs doing.", "/alerts/", 0, 0)
+    return post(alert, webhook)
+
+
+def resend(delivery: Delivery) -> None:
+    """Sends it again under the same id. If its alert has resolved, that news follows it again, so that it is last."""
+    again = Q(pk=delivery.pk)
+    if delivery.alert_id:
+        again |= Q(alert=delivery.alert_id, webhook=delivery.webhook_id, type=payloads.RESOLVED)
+    now = time.time()
+    Delivery.objects.filter(again).update(
+        state=Delivery.State.PENDING,
+        due_at=now,
+        attempts=0,
+        give_up_at=now + (KEEP_TRYING if delivery.alert_id else 0),
+        claimed_until=F("claimed_until") + 0.001,  # An attempt that is under way no longer counts.
+    )
+    live.wake("alerts")
+
+
+def next_in_line(until: float) -> QuerySet[Delivery]:
+    """Messages that only wait for their time, which comes no later than `until`."""
+    earlier = pending().filter(alert=OuterRef("alert"), webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
+    return pending().filter(~Exists(earlier), webhook__enabled=True, due_at__lte=until, claimed_until__lte=until)
+
+
+def claim(under_way: Counter[int]) -> list[Delivery]:
+    """Takes what is due, leaving room for the attempts that this process has open to each webhook."""
+    most = AT_ONCE_PER_WEBHOOK if under_way.total() < CROWDED else 1
+    due = next_in_line(time.time()).exclude(webhook__in=[pk for pk, count in under_way.items() if count >= most])
+    due = due.annotate(place=Window(RowNumber(), partition_by="webhook", order_by=["due_at", "pk"]))
+    firsts = due.filter(place__lte=most).values_list("pk", "webhook", "place", "claimed_until")
+    chosen = [(pk, seen) for pk, webhook, place, seen in firsts if place + under_way[webhook] <= most]
+    if not chosen:
+        return []
+    with transaction.atomic():
+        until = time.time() + CLAIM
+        # In the order of their ids, so that two workers cannot deadlock.
+        won = [
+            pk for pk, seen in sorted(chosen) if pending().filter(pk=pk, claimed_until=seen).update(claimed_until=until)
+        ]
+        return list(Delivery.objects.filter(pk__in=won).select_related("webhook").order_by("pk"))
+
+
+def pause_after(attempts: int, retry_after: float) -> float:
+    pause = PAUSES[min(attempts, len(PAUSES)) - 1] * random.uniform(1 - JITTER, 1 + JITTER)
+    return max(pause, min(retry_after, LONGEST_RETRY_AFTER))
+
+
+def record(delivery: Delivery, answer: Answer) -> None:
+    """Ends a claim. If it has passed to another worker, that one's answer counts."""
+    now, attempts = time.time(), delivery.attempts + 1
+    if answer.accepted:
+        state = Delivery.State.DELIVERED
+    elif answer.status == GONE or now >= delivery.give_up_at:
+        state = Delivery.State.FAILED
+    else:
+        state = Delivery.State.PENDING
+    with transaction.atomic():
+        if answer.status == GONE:
+            # Unless it has been given another URL since.
+            webhook = Webhook.objects.filter(pk=delivery.webhook_id, sealed_url=delivery.webhook.sealed_url)
+            webhook.update(enabled=False, gone_at=now)
+        Delivery.objects.filter(pk=delivery.pk, claimed_until=delivery.claimed_until).update(
+            state=state,
+            attempts=attempts,
+            attempted_at=now,
+            due_at=now + pause_after(attempts, answer.retry_after),
+            claimed_until=now,
+            status=answer.status,
+            reply=answer.reply,
+            error=answer.error,
+        )
+        live.wake("alerts")

@@ -1,0 +1,148 @@
+"""One attempt to hand one message to its receiver. Nothing here touches the database."""
+
+import asyncio
+import os
+import ssl
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from typing import NamedTuple
+
+import httpx
+import standardwebhooks
+from django.utils.http import parse_http_date_safe
+
+from dashboard.alerts import addresses
+from dashboard.alerts.models import Delivery
+from dashboard.wording import clipped, printable
+
+DEADLINE = 10  # Seconds for all of an attempt, from the look-up to the last byte.
+PATIENCE = 3  # Seconds for a reply's body, and for connecting while the host has another address to try.
+REPLY_BYTES = 2048
+UNREADABLE = "Its URL and secret were encrypted with another secret key. Enter the URL again and rotate the secret."
+
+
+class Answer(NamedTuple):
+    status: int | None = None
+    reply: str = ""
+    error: str = ""
+    retry_after: float = 0
+
+    @property
+    def accepted(self) -> bool:
+        return self.status is not None and 200 <= self.status < 300
+
+
+async def send(delivery: Delivery) -> Answer:
+    url, secrets = delivery.webhook.url, delivery.webhook.secrets
+    if not url or not secrets:
+        return Answer(error=UNREADABLE)
+    # Never past the claim, however late the attempt begins.
+    deadline = asyncio.get_running_loop().time() + min(DEADLINE, delivery.claimed_until - time.time())
+    try:
+        return await post(httpx.URL(url), signed(delivery, secrets), delivery.body.encode(), deadline)
+    except addresses.Forbidden as error:
+        return Answer(error=f"Refused: {error}")
+    except TimeoutError:
+        return Answer(error=f"No answer within {DEADLINE} s.")
+    except (httpx.HTTPError, OSError) as error:
+        return Answer(error=cause_of(error))
+
+
+def signed(delivery: Delivery, secrets: list[str]) -> dict[str, str]:
+    now = datetime.now(UTC).replace(microsecond=0)
+    signatures = (standardwebhooks.Webhook(key).sign(delivery.message_id, now, delivery.body) for key in secrets)
+    return {
+        "Content-Type": "application/json",
+        "Accept-Encoding": "identity",
+        "User-Agent": "whywait",
+        "webhook-id": delivery.message_id,
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": " ".join(signatures),
+    }
+
+
+@cache
+def tls() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: float) -> Answer:
+    # With a transport of its own and no `trust_env`, the client uses no proxy.
+    transport = httpx.AsyncHTTPTransport(verify=tls())
+    async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
+        async with asyncio.timeout_at(deadline):
+            response = await first_to_connect(client, url, headers, body)
+        # The status decides. The body is only for the log, and is never decompressed.
+        reply = b""
+        with suppress(TimeoutError, httpx.HTTPError):
+            async with asyncio.timeout_at(min(deadline, asyncio.get_running_loop().time() + PATIENCE)):
+                async for chunk in response.aiter_raw():
+                    reply += chunk
+                    if len(reply) >= REPLY_BYTES:
+                        break
+        await response.aclose()
+    status = response.status_code
+    return Answer(
+        status,
+        printable(reply[:REPLY_BYTES].decode(errors="replace")).strip(),
+        f"HTTP {status}: redirects are not followed." if 300 <= status < 400 else "",
+        seconds_until(response.headers.get("Retry-After", "")),
+    )
+
+
+async def first_to_connect(
+    client: httpx.AsyncClient, url: httpx.URL, headers: dict[str, str], body: bytes
+) -> httpx.Response:
+    """The name is looked up once. Requests go to the checked addresses, and carry the name only for HTTP and TLS."""
+
+    async def to(address: addresses.Address, patience: float | None) -> httpx.Response:
+        request = client.build_request(
+            "POST",
+            url.copy_with(host=str(address)),
+            content=body,
+            headers=headers | {"Host": url.netloc.decode()},
+            timeout=httpx.Timeout(None, connect=patience),
+            extensions={"sni_hostname": url.raw_host.decode()},
+        )
+        return await client.send(request, stream=True, follow_redirects=False)
+
+    *others, last = addresses.permitted(addresses.literal(url.raw_host) or await look_up(url.raw_host))
+    for address in others:
+        with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+            return await to(address, PATIENCE)
+    return await to(last, None)
+
+
+async def look_up(host: bytes) -> list[addresses.Address]:
+    """On a thread of its own: in the loop's pool, hanging look-ups would hold up the others, and the process's exit."""
+    found: Future[list[addresses.Address]] = Future()
+    found.set_running_or_notify_cancel()
+
+    def ask() -> None:
+        try:
+            found.set_result(addresses.resolve(host))
+        except OSError as error:
+            found.set_exception(OSError(f"Cannot look up {host.decode()}: {error.strerror}"))
+
+    threading.Thread(target=ask, name="look-up", daemon=True).start()
+    return await asyncio.wrap_future(found)
+
+
+def seconds_until(retry_after: str) -> float:
+    if retry_after.isascii() and retry_after.isdigit():
+        return float(retry_after)
+    date = parse_http_date_safe(retry_after)
+    return date - time.time() if date else 0
+
+
+def cause_of(error: BaseException) -> str:
+    """httpx wraps the system's error, which is the one that says what happened, in vaguer ones."""
+    root = error
+    while inner := root.__cause__ or root.__context__:
+        root = inner
+    words = os.strerror(root.errno) if isinstance(root, ConnectionError) and root.errno else str(error) or repr(root)
+    return clipped(printable(words.rstrip(".")), 300) + "."

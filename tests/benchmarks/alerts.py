@@ -1,0 +1,56 @@
+"""What one pass over the default alert rules costs with a long queue, against one a tenth as long.
+
+python -m tests.benchmarks.alerts [WAITING]
+"""
+
+import os
+import sys
+import tempfile
+import time
+import timeit
+
+
+def main(waiting=100_000):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"WHYWAIT_DATA_DIR": folder, "DATABASE_URL": ""}
+        from dashboard.site.startup import prepare
+
+        prepare(migrate=True)
+        measure(waiting)
+
+
+def measure(waiting):
+    from dashboard.alerts.evaluation import evaluate
+    from dashboard.alerts.models import Alert
+    from dashboard.ingest import ingest
+    from dashboard.ledger.models import Source
+    from tests.support.facts import key, node, queue
+
+    def best(step):
+        return min(timeit.repeat(step, number=1, repeat=9))
+
+    def describe_all():
+        Alert.objects.update(described_at=0)
+        evaluate()
+
+    source = Source.objects.create(name="ci", kind="pushed")
+    idle = best(evaluate)
+    print(f"idle: {idle * 1000:.1f} ms")
+    passes = []
+    for first, last in ((0, waiting // 10), (waiting // 10, waiting)):
+        ingest(source.pk, [node(f"n{number}") for number in range(first // 20, last // 20)])
+        reasons = ("capacity", "constraint")
+        ingest(source.pk, [queue(0, 1, reasons[number % 2], key(f"job-{number}")) for number in range(first, last)])
+        evaluate(time.time() - 400)
+        evaluate()
+        passes.append(best(evaluate))
+        firing = Alert.objects.filter(fired_at__isnull=False).count()
+        print(
+            f"{last:,} waiting, {firing} alerts firing: a pass takes {passes[-1] / idle:.1f}x idle,"
+            f" and one that recounts every alert {best(describe_all) / idle:.1f}x"
+        )
+    print(f"ten times the queue: {passes[1] / passes[0]:.2f}x")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

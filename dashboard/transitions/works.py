@@ -14,6 +14,7 @@ from dashboard.facts import Fact, WorkKey
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Hold, Source
 from dashboard.ledger.models.work import digest_of
+from dashboard.ledger.nodes import ensure_nodes
 from dashboard.sources.pushed import works
 from dashboard.sources.pushed.events import AllocationEvent, WorkEvent
 from dashboard.sources.pushed.queue import Queue
@@ -37,13 +38,16 @@ def hear(
     past, fresh = keep(source, {digest: sent[work] for digest, work in keys.items()})
     table = bulk.Table(Bookmark, fixed=("source_id", "work"))
     marks = {mark.work: mark for mark in table.track(Bookmark.objects.filter(source=source, work__in=keys))}
+    ensure_nodes(source, nodes_of(fresh))  # Also those of an event that another contradicts, whichever came first.
     outages = nodes.outages(source, nodes_of(past) | nodes_of(fresh))
     gated, recently = last_at_gate(source, fresh), time.time() - RECENT
     stated: list[Fact] = []
-    queues: dict[int, Queue] = {}
     again = {digest for digest, work in keys.items() if work in upset}
+    queues = {
+        digest: QUEUE.decode(marks[digest].queue_json) if digest in marks else Queue() for digest in {*fresh, *again}
+    }
     for digest in [digest for digest in fresh if digest not in again]:
-        queue = queues[digest] = QUEUE.decode(marks[digest].queue_json) if digest in marks else Queue()
+        queue = queues[digest]
         after = max(queue.until, gated.get(digest, 0), recently)
         told = works.go_on(keys[digest], queue, past[digest], fresh[digest], outages, after)
         if told is None:
@@ -52,7 +56,7 @@ def hear(
     histories = everything(source, again)
     outages = nodes.outages(source, nodes_of(histories))
     for digest, events in histories.items():
-        queues[digest], told = works.retell(keys[digest], events, outages)
+        queues[digest], told = works.retell(keys[digest], events, outages, queues[digest].ended_at)
         stated += told
     for digest, queue in queues.items():
         mark = marks.get(digest) or table.add(Bookmark(source_id=source.pk, work=digest))

@@ -21,13 +21,16 @@ def lives_of(events: Sequence[WorkEvent]) -> dict[str, Life]:
     return {key: Life(group) for key, group in groups.items()}
 
 
-def retell(work: WorkKey, events: Sequence[WorkEvent], outages: Outages) -> tuple[Queue, list[Fact]]:
+def retell(
+    work: WorkKey, events: Sequence[WorkEvent], outages: Outages, told_end: float | None
+) -> tuple[Queue, list[Fact]]:
+    """`told_end` is when the ledger now believes that the work ended."""
     queue = Queue()
     steps, times = changes({}, lives_of(events), outages)
     of_queue = [event for event in events if isinstance(event, QueueEvent)]
     history = facts.History(work, tuple(queue.advance(work, of_queue, steps)))
     queue.until = max([*times, *(event.time for event in of_queue)])
-    return queue, [history, *ending(work, queue)]
+    return queue, [history, *ending(work, queue, told_end)]
 
 
 def go_on(
@@ -42,20 +45,21 @@ def go_on(
     times += [event.time for event in of_queue]
     if any(time <= after for time in times):
         return None
-    ended_at = queue.ended_at
+    told_end = queue.ended_at
     told: list[Fact] = [*queue.advance(work, of_queue, steps)]
     queue.until = max([queue.until, *times])
-    return told if told and queue.ended_at == ended_at else told + ending(work, queue)
+    return told + ending(work, queue, told_end) or [facts.Work(work, queue.until)]
 
 
 def changes(
     before: Mapping[str, Life], after: Mapping[str, Life], outages: Outages
 ) -> tuple[list[facts.Allocation], list[float]]:
-    """The steps to add, and the times at which waits change. The time is 0 where a step already told was wrong."""
+    """The steps to add, and the times at which waits change. The time is 0 where what was told was wrong."""
     added, times = [], []
     for key, life in after.items():
         told, steps = before[key].steps(outages) if key in before else [], life.steps(outages)
-        if steps[: len(told)] != told:
+        failed = before[key].failure({}) if key in before else []
+        if steps[: len(told)] != told or (failed and failed != life.failure({})):
             times.append(0.0)
         for index in range(len(told), len(steps)):
             added.append(steps[index])
@@ -64,7 +68,7 @@ def changes(
     return added, times
 
 
-def ending(work: WorkKey, queue: Queue) -> list[Fact]:
+def ending(work: WorkKey, queue: Queue, told_end: float | None) -> list[Fact]:
     # The ledger keeps the first end that it is told, so the work is opened before it is ended again.
-    opened = facts.Work(work, queue.until)
-    return [opened, facts.Work(work, queue.ended_at, ended=True)] if queue.ended_at else [opened]
+    opened: list[Fact] = [] if told_end in (None, queue.ended_at) else [facts.Work(work, queue.until)]
+    return [*opened, facts.Work(work, queue.ended_at, ended=True)] if queue.ended_at else opened

@@ -1,0 +1,135 @@
+"""Runs a command as if nothing stood between it and its caller, and keeps the end of what it writes."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import termios
+import threading
+import time
+import tty
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+
+TAIL_BYTES = 64 * 1024
+LINGER = 1  # Seconds for which the output of what the command left running is still passed on.
+PIPE_BYTES = 1024 * 1024  # The most that a pipe can hold.
+FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+STOPPING = (*FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
+ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class Stopped(BaseException):
+    """A signal asked for an end while no command was running."""
+
+
+class Child:
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+        self.stopped_by = 0
+        self.interruptible = False
+        self.exited_at: float | None = None
+        self.pumps: list[threading.Thread] = []
+        self.tail = bytearray()
+        self.tail_lock = threading.Lock()
+        for number in (*STOPPING, signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, the command must inherit that.
+                signal.signal(number, self.on_signal)
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number in STOPPING:
+            self.stopped_by = number
+            if self.interruptible:
+                self.interruptible = False
+                raise Stopped
+        # A terminal sends its signals to the command too, and many take a second one to mean "no clean-up".
+        if self.process and not (number in FROM_KEYBOARD and in_foreground()):
+            self.process.send_signal(number)
+
+    def start(self, command: Sequence[str], *, keep_tail: bool) -> None:
+        streams = [fd for fd in (1, 2) if keep_tail and is_open(fd)]
+        # Streams that lead to the same place share a channel, which keeps their lines in order.
+        shared = len(streams) == 2 and os.path.sameopenfile(1, 2)
+        channels = {fd: channel_like(fd) for fd in (streams[:1] if shared else streams)}
+        inlets = {fd: channels[1 if shared else fd][1] for fd in streams}
+        try:
+            # Inherited descriptors stay open: make's job server is one.
+            process = subprocess.Popen(command, stdout=inlets.get(1), stderr=inlets.get(2), close_fds=False)
+        finally:
+            for _, inlet in channels.values():
+                os.close(inlet)
+        missed, self.process = self.stopped_by, process
+        if missed:
+            process.send_signal(missed)
+        for fd, (outlet, _) in channels.items():
+            self.pumps.append(threading.Thread(target=self.pump, args=(outlet, fd), daemon=True))
+            self.pumps[-1].start()
+
+    def wait(self) -> int:
+        """Its exit code, or the negative of the signal that killed it."""
+        assert self.process
+        status = self.process.wait()
+        self.exited_at = time.monotonic()
+        return status
+
+    def drain(self) -> None:
+        for pump in self.pumps:
+            pump.join()
+
+    def pump(self, outlet: int, destination: int) -> None:
+        overdue = 0
+        # A terminal's end is an error, not an empty read. If the reader has gone, closing tells the command so.
+        with suppress(OSError):
+            while overdue <= PIPE_BYTES:
+                late = self.exited_at is not None and time.monotonic() > self.exited_at + LINGER
+                if not select.select([outlet], [], [], 0 if late else 0.25)[0]:
+                    if late:
+                        break
+                    continue
+                if not (data := os.read(outlet, TAIL_BYTES)):
+                    break
+                overdue += len(data) if late else 0
+                with self.tail_lock:
+                    self.tail += data
+                    del self.tail[:-TAIL_BYTES]
+                write_all(destination, data)
+        os.close(outlet)
+
+    def log(self) -> str:
+        with self.tail_lock:
+            return ESCAPES.sub("", self.tail.decode(errors="replace")).replace("\0", "\ufffd")
+
+
+def channel_like(fd: int) -> tuple[int, int]:
+    """A pipe's two ends, or a terminal's if `fd` is one, so that colours and line buffering stay as they were."""
+    if not os.isatty(fd):
+        return os.pipe()
+    outlet, inlet = os.openpty()
+    tty.setraw(inlet)
+    termios.tcsetwinsize(inlet, termios.tcgetwinsize(fd))
+    return outlet, inlet
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+def is_open(fd: int) -> bool:
+    """A number that the caller left closed may since have gone to a socket of ours, which is not inheritable."""
+    try:
+        return os.get_inheritable(fd)
+    except OSError:
+        return False
+
+
+def in_foreground() -> bool:
+    for fd in (0, 1, 2):
+        with suppress(OSError):
+            return os.tcgetpgrp(fd) == os.getpgrp()
+    return False

@@ -7,7 +7,7 @@ from django.db.models import Q
 
 from dashboard import facts
 from dashboard.ledger.models import Source
-from dashboard.wording import duration
+from dashboard.wording import clock_time, duration
 
 DAY = 86400
 LONGEST_KEEP = 36500 * DAY
@@ -69,6 +69,10 @@ class Failure(models.Model):
     @property
     def family(self) -> str:
         return self.parent or self.job
+
+    @property
+    def time_left(self) -> float:
+        return self.expires_at - self.source.now
 
     @property
     def events(self) -> list[facts.TaskEvent]:
@@ -155,4 +159,13 @@ class Sweep(models.Model):
     idle = models.BooleanField()  # It found nothing to do.
 
     def __str__(self) -> str:
-        return f"sweep {self.pk}"
+        return f"sweep at {self.finished}"
+
+    @property
+    def finished(self) -> str:
+        return clock_time(self.finished_at)
+
+    @property
+    def summary(self) -> str:
+        counts = ", ".join(f"{label}: {count:,}" for label, count in sorted(self.deleted.items()))
+        return f"Deleted {counts}." if counts else "Deleted nothing."

@@ -1,3 +1,127 @@
-from django.urls import URLPattern
+"""The list of failures, and the page of one."""
 
-urlpatterns: list[URLPattern] = []
+import re
+from dataclasses import dataclass, field
+
+from django.db.models import Q, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import path
+
+from dashboard.ledger.models import Node, Work
+from dashboard.ledger.reading import of_job
+from dashboard.retention import circumstances, keeper, reading
+from dashboard.retention.models import Failure
+from dashboard.retention.rules import dated
+from dashboard.web.accounts import operator_action
+from dashboard.web.pages import ROWS, Context, Paged, Visit, live_page
+
+GROUPED_AT_ONCE = 2000  # So that the page costs the same however many are kept.
+MOST_ALIKE = 5
+EXACT = ("namespace", "name", "node", "pool")
+POSITION = re.compile(r"(-?[0-9]{1,12}(?:\.[0-9]{1,20})?)_([0-9]{1,18})")
+
+
+@dataclass
+class Group:
+    """Failures that are alike, shown by the latest."""
+
+    latest_id: int
+    since: float = 0
+    count: int = 0
+    pinned: int = 0
+    names: set[str] = field(default_factory=set)
+    nodes: set[str] = field(default_factory=set)
+    latest: Failure | None = None
+
+
+@live_page("failures", "failures")
+def failures(visit: Visit) -> Context:
+    columns = "id", "failed_at", "likeness", "pinned", "name", "node"
+    window = list(chosen(visit).order_by(*reading.NEWEST_FIRST).values_list(*columns)[: GROUPED_AT_ONCE + 1])
+    one_by_one = bool(visit.text("like") or visit.text("pinned"))
+    groups: dict[int, Group] = {}
+    for pk, failed_at, likeness, pinned, name, node in window[:GROUPED_AT_ONCE]:
+        if (key := pk if one_by_one else likeness) not in groups:
+            groups[key] = Group(pk)
+        group = groups[key]
+        group.since, group.count, group.pinned = failed_at, group.count + 1, group.pinned + pinned
+        group.names.add(name)
+        group.nodes.update([node] if node else [])
+    start = (visit.page() - 1) * ROWS
+    shown = {group.latest_id: group for group in list(groups.values())[start : start + ROWS]}
+    for latest in dated(reading.failures().filter(pk__in=shown).defer("events_json", "circumstances_json")):
+        shown[latest.pk].latest = latest
+    filters = [(name, visit.text(name)) for name in ("job", *EXACT) if visit.text(name)]
+    return {
+        "groups": Paged([g for g in shown.values() if g.latest], visit.page(), len(groups) > start + ROWS),
+        "total": min(len(window), GROUPED_AT_ONCE),
+        "kinds": len(groups),
+        "earlier": f"{window[-1][1]!r}_{window[-1][0]}" if len(window) > GROUPED_AT_ONCE else "",
+        "filters": filters,
+        "filtered": bool(filters or one_by_one or visit.text("q") or visit.text("from")),
+        "unsure": [source for source in visit.chosen_sources if source.stale],
+    }
+
+
+def chosen(visit: Visit) -> QuerySet[Failure]:
+    rows = Failure.objects.filter(**{name: visit.text(name) for name in EXACT if visit.text(name)})
+    if visit.text("source"):
+        rows = rows.filter(source__in=visit.chosen_sources)
+    if visit.text("job"):
+        rows = rows.filter(of_job(visit.text("job")))
+    if visit.text("pinned"):
+        rows = rows.filter(pinned=True)
+    if like := visit.text("like"):
+        rows = rows.filter(likeness=int(like)) if re.fullmatch("[0-9]{1,18}", like) else rows.none()
+    if position := POSITION.fullmatch(visit.text("from")):
+        time, pk = float(position[1]), int(position[2])
+        rows = rows.filter(Q(failed_at__lt=time) | Q(pk__lte=pk), failed_at__lte=time)
+    return reading.search(rows, visit.text("q"), logs=visit.viewer.logs)
+
+
+@live_page("failure", "failures")
+def failure(visit: Visit, pk: int) -> Context:
+    [failure] = dated([get_object_or_404(reading.failures(), pk=pk)])
+    source, around = failure.source, circumstances.of(failure)
+    kept = Failure.objects.filter(source=source).defer("events_json", "circumstances_json")
+    alike = kept.filter(likeness=failure.likeness).exclude(pk=pk).order_by(*reading.NEWEST_FIRST)
+    tails = reading.tails_of(failure) if visit.viewer.logs else []
+    start = min((wait.since for wait in around.waits), default=0)
+    return {
+        "failure": failure,
+        "around": around,
+        "spans": [(wait, wait.since - start) for wait in around.waits],
+        "extent": max((wait.until - start for wait in around.waits), default=0),
+        "ran_for": None if around.started_at is None else max(failure.failed_at - around.started_at, 0),
+        "tails": tails,
+        "has_text": any(tail.text for tail in tails),
+        "alike": list(alike[:MOST_ALIKE]),
+        "replacement": kept.filter(allocation=failure.replacement).first() if failure.replacement else None,
+        "work": Work.objects.filter(source=source, digest=failure.work_digest).first(),
+        "node": Node.objects.filter(source=source, key=failure.node_key).defer("shape_json").first(),
+    }
+
+
+@operator_action
+def pin(request: HttpRequest, pk: int, pinned: bool) -> HttpResponse:
+    failure = get_object_or_404(Failure, pk=pk)
+    if not keeper.pin(failure, pinned=pinned):
+        raise Http404
+    return redirect(failure)
+
+
+@operator_action
+def delete_logs(request: HttpRequest, pk: int) -> HttpResponse:
+    failure = get_object_or_404(Failure, pk=pk)
+    keeper.discard_logs(failure, request.user.get_username())
+    return redirect(failure)
+
+
+urlpatterns = [
+    path("failures/", failures, name="failures"),
+    path("failures/<id:pk>/", failure, name="failure"),
+    path("failures/<id:pk>/pin/", pin, {"pinned": True}, name="pin-failure"),
+    path("failures/<id:pk>/unpin/", pin, {"pinned": False}, name="unpin-failure"),
+    path("failures/<id:pk>/delete-logs/", delete_logs, name="delete-logs"),
+]

@@ -1,5 +1,5 @@
 from dashboard import facts
-from tests.support.facts import T, key
+from tests.support.facts import T, allocation, key
 
 DAY = 86400
 
@@ -14,3 +14,7 @@ def tail(name="a", text="", stream="stderr", missing=""):
 
 def event(at, type="Started", message=""):
     return facts.TaskEvent(T + at, "main", type, message)
+
+
+def ended(name, at, outcome="failed", **more):
+    return allocation(name, at, None, ended=at, outcome=outcome, **more)

@@ -1,0 +1,35 @@
+"""What a change of rules would delete."""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from django.template.defaultfilters import filesizeformat
+
+from dashboard.ledger.models import Source
+from dashboard.retention import tails
+from dashboard.retention.models import Rule, Tail
+from dashboard.retention.rules import Policy
+from dashboard.wording import counted
+
+
+class Loss(NamedTuple):
+    failures: int
+    log_bytes: int
+
+    def __str__(self) -> str:
+        logs = f", with {filesizeformat(self.log_bytes)} of logs" if self.log_bytes else ""
+        return counted(self.failures, "failure") + logs
+
+
+def loss(*, saving: Collection[Rule] = (), deleting: Collection[Rule] = ()) -> Loss:
+    """What would be past keeping at once, and is not under the present rules."""
+    now, present = time.time(), list(Rule.objects.all())
+    touched = {rule.pk for rule in (*saving, *deleting)}
+    proposed = [*(rule for rule in present if rule.pk not in touched), *saving]
+    failures = log_bytes = 0
+    for source in Source.objects.all():
+        going = Policy(source, proposed).expired(now).exclude(pk__in=Policy(source, present).expired(now))
+        failures += going.count()
+        log_bytes += tails.size_of(Tail.objects.filter(failure__in=going))
+    return Loss(failures, log_bytes)

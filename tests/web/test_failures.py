@@ -1,0 +1,128 @@
+import json
+
+import pytest
+from django.db import connection
+from django.test import Client
+from django.test.utils import CaptureQueriesContext
+from playwright.sync_api import expect
+
+from dashboard import facts
+from dashboard.ingest import ingest
+from dashboard.ledger.models import Source, Work
+from dashboard.retention.models import Failure, Tail
+from tests.retention.support import ended, event, failure, tail
+from tests.support.browser import signed_in
+from tests.support.facts import T, key
+
+MARKUP = "<img src=x>"
+
+
+def rows(client, **query):
+    return [(g.latest.allocation, g.count) for g in client.get("/failures/", query).context["groups"].rows]
+
+
+def test_a_crash_loop_is_one_row_that_opens_into_its_turns(viewer, source):
+    for turn in range(3):
+        work = key(f"nightly/periodic-{turn}", f"#{turn}")
+        cause = f"dial 10.0.0.{turn}: refused, container 4f{turn}a"
+        ingest(source.pk, [facts.Work(work, T, "nightly"), failure(f"turn {turn}", turn, cause, work=work)])
+    ingest(source.pk, [failure("other cause", -1, "No such image", work=work), failure("other job", -2, cause)])
+    assert rows(viewer) == [("turn 2", 3), ("other cause", 1), ("other job", 1)]
+    assert rows(viewer, job="nightly", q="REFUSED") == [("turn 2", 3)]
+    likeness = Failure.objects.get(allocation="turn 0").likeness
+    assert f"?like={likeness}" in viewer.get("/failures/").text
+    assert rows(viewer, like=likeness) == [("turn 2", 1), ("turn 1", 1), ("turn 0", 1)]
+
+
+def test_earlier_failures_are_reached_without_gaps_even_at_equal_times(viewer, source, monkeypatch):
+    assert rows(viewer) == []
+    monkeypatch.setattr("dashboard.web.failures.GROUPED_AT_ONCE", 60)
+    ingest(source.pk, [failure(str(n), n // 50 + 0.1, work=key(str(n))) for n in range(130)])
+    seen, position = [], ""
+    for _ in range(3):
+        seen += rows(viewer, **{"from": position}) + rows(viewer, page=2, **{"from": position})
+        position = viewer.get("/failures/", {"from": position}).context["earlier"]
+    assert (seen, position) == ([(str(n), 1) for n in reversed(range(130))], "")
+
+
+def test_the_list_makes_the_same_queries_however_many_failed(viewer, source):
+    counts = []
+    for numbers in (range(2), range(2, 200)):
+        ingest(source.pk, [failure(str(n), work=key(str(n % 70))) for n in numbers])
+        with CaptureQueriesContext(connection) as queries:
+            viewer.get("/failures/")
+        counts.append(len(queries))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("name", ["like", "from", "page", "q", "source", "job"])
+def test_nonsense_in_the_url_is_no_error(viewer, source, name):
+    for value in ("9" * 40, "nan_1", "²", "%_\\", "http://["):
+        assert viewer.get("/failures/", {name: value}).status_code == 200
+
+
+def test_a_silent_source_is_not_shown_as_free_of_failures(viewer, source):
+    assert "No failure is kept" in viewer.get("/failures/").text
+    Source.objects.update(stale_after=1, last_heard_at=T)
+    assert "Whether anything has failed is not known" in viewer.get("/failures/").text
+
+
+def test_logs_are_shown_and_searched_only_for_those_who_may_read_them(operator, viewer, source, settings):
+    ingest(source.pk, [failure(), tail(text="hunter2"), tail(stream="stdout", missing="The node had collected it.")])
+    url = Failure.objects.get().get_absolute_url()
+    assert "hunter2" in operator.get(url).text
+    assert "The node had collected it." in operator.get(url).text
+    assert rows(operator, q="hunter2") == [("a", 1)]
+    assert Client().get(url).status_code == 302
+    settings.PUBLIC = True
+    for reader in (viewer, Client()):
+        assert "hunter2" not in reader.get(url).text
+        assert "You may not read logs" in reader.get(url).text
+        assert rows(reader, q="hunter2") == []
+
+
+def test_only_an_operator_pins_or_deletes_logs(operator, viewer, source):
+    ingest(source.pk, [failure(), tail(text="hunter2")])
+    url = Failure.objects.get().get_absolute_url()
+    for action in ("pin/", "unpin/", "delete-logs/"):
+        assert (viewer.post(url + action).status_code, operator.get(url + action).status_code) == (403, 405)
+    assert "kept while pinned" in operator.post(f"{url}pin/", follow=True).text
+    assert rows(viewer, pinned="true") == [("a", 1)]
+    assert "expires in 13 d" in operator.post(f"{url}unpin/", follow=True).text
+    operator.post(f"{url}delete-logs/")
+    ingest(source.pk, [tail(text="hunter2")])
+    assert Tail.objects.values_list("text", "missing").get() == ("", "It was deleted by operator.")
+
+
+def test_text_stays_text_on_every_page(operator, source):
+    work = key(MARKUP, MARKUP, MARKUP)
+    for name in ("a", "b"):
+        stated = failure(name, 0, MARKUP, work=work, node=MARKUP, task=MARKUP, events=(event(0, MARKUP, MARKUP),))
+        ingest(source.pk, [ended(name, 0, work=work, node=MARKUP), stated, tail(name, MARKUP, MARKUP)])
+    detail = Failure.objects.first().get_absolute_url()
+    for url in (f"/failures/?job={MARKUP}", detail, Work.objects.get().get_absolute_url()):
+        page = operator.get(url).text
+        assert "&lt;img src=x&gt;" in page
+        assert MARKUP not in page
+    assert f'href="{detail}"' in page
+
+
+def test_a_failure_arrives_live_and_can_be_read_pinned_and_downloaded(product, browser):
+    product.token("ingest", source="ci")
+    product.start()
+    page = signed_in(browser, product, "/failures/")
+    expect(page.locator("#link")).to_have_text("Live")
+    product.python(r"""
+from dashboard.ingest import ingest
+from tests.retention.support import *
+ingest(1, [failure(exit_code=1), tail(text="fine\n" * 500 + "\x1b[31mboom\x1b[0m")])
+""")
+    page.get_by_role("link", name="build g").click()
+    expect(page.get_by_text("boom")).to_have_css("color", "rgb(255, 138, 128)")
+    page.get_by_role("button", name="Pin").click()
+    expect(page.locator("#expiry")).to_contain_text("kept while pinned")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download JSON").click()
+    saved = json.loads(download.value.path().read_text())
+    assert (saved["pinned"], saved["logs"][0]["text"][-8:]) == (True, "boom\x1b[0m")
+    assert page.errors == []

@@ -32,6 +32,7 @@ from dashboard.retention.rules import Policy
 from dashboard.wording import clipped
 
 Rows = QuerySet[Any]
+LEDGER = "dashboard.ledger"
 CHOSEN_AT_ONCE = 40 * BATCH
 COPIED_AT_ONCE = 20
 SWEEPS_KEPT = 100
@@ -43,13 +44,23 @@ def sweep(*, dry_run: bool = False) -> dict[str, int]:
     if dry_run:
         return foresee(now)
     deleted: Counter[str] = Counter()
-    errors = []
-    # One table's trouble must not let all the others grow.
-    for step in (sweep_failures, sweep_tails, sweep_ledger, *(partial(sweep_app, name) for name in other_apps())):
+    errors: list[Exception] = []
+
+    def attempt(step: Callable[[float, Counter[str]], None]) -> bool:
+        """One table's trouble must not let all the others grow."""
         try:
             step(now, deleted)
         except Exception as error:
             errors.append(error)
+            return False
+        return True
+
+    attempt(sweep_failures)
+    attempt(sweep_tails)
+    copied = attempt(copy_circumstances)
+    for name in swept_apps():
+        if copied or name != LEDGER:
+            attempt(partial(sweep_app, name))
     record(now, +deleted, errors)
     if errors:
         raise errors[0]
@@ -59,15 +70,16 @@ def sweep(*, dry_run: bool = False) -> dict[str, int]:
 def foresee(now: float) -> dict[str, int]:
     failures = [expired_failures(source, now) for source in Source.objects.all()]
     counts = Counter({"failures": sum(rows.count() for rows in failures), "log tails": len(tails.surplus(failures))})
-    for name in ("dashboard.ledger", *other_apps()):
+    for name in swept_apps():
         for label, rows in import_module(f"{name}.expiry").expired(now):
             counts[label] += rows.count()
     return dict(+counts)
 
 
-def other_apps() -> list[str]:
+def swept_apps() -> list[str]:
+    """The ledger comes last, since the others' rows refer to it."""
     names = [config.name for config in apps.get_app_configs() if config.name.startswith("dashboard.")]
-    return [name for name in names if name != "dashboard.ledger" and find_spec(f"{name}.expiry")]
+    return [*(name for name in names if name != LEDGER and find_spec(f"{name}.expiry")), LEDGER]
 
 
 def expired_failures(source: Source, now: float) -> Rows:
@@ -91,7 +103,7 @@ def sweep_tails(now: float, deleted: Counter[str]) -> None:
                 live.wake("failures")
 
 
-def sweep_ledger(now: float, deleted: Counter[str]) -> None:
+def copy_circumstances(now: float, deleted: Counter[str]) -> None:
     for source in Source.objects.all():
         # A day early, since a wait that led up to an allocation may have ended a little before it was wanted.
         soon = Failure.objects.filter(source=source, began_at__lt=source.now - KEEP_HISTORY + DAY)
@@ -99,7 +111,6 @@ def sweep_ledger(now: float, deleted: Counter[str]) -> None:
             with suppress(Source.DoesNotExist), sources.locked(source.pk):
                 for failure in soon.filter(pk__in=ids):
                     circumstances.copy(failure)
-    sweep_app("dashboard.ledger", now, deleted)
 
 
 def sweep_app(name: str, now: float, deleted: Counter[str]) -> None:

@@ -1,3 +1,82 @@
-from django.urls import URLPattern
+import re
+from datetime import UTC, datetime
+from typing import Any
 
-urlpatterns: list[URLPattern] = []
+from django.urls import path
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema, extend_schema_field
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from api.demand import DemandList
+from api.selecting import name, sources_for
+from dashboard.delays.selection import Selection
+
+UNIX_SECONDS = re.compile(r"[0-9]{9,11}(\.[0-9]+)?|0")
+LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
+
+
+@extend_schema_field(OpenApiTypes.DATETIME)
+class Moment(serializers.DateTimeField):
+    default_error_messages = {"invalid": "Use RFC 3339, as in 2030-01-31T09:00:00Z, or Unix seconds."}
+
+    def to_internal_value(self, value: Any) -> datetime:
+        text = str(value).strip().upper()
+        if UNIX_SECONDS.fullmatch(text):
+            return datetime.fromtimestamp(float(text), UTC)
+        # In a query string, the plus of an offset that was not escaped arrives as a space.
+        return super().to_internal_value(LOST_PLUS.sub(r"\1+\2", text))
+
+
+class DelaysQuery(serializers.Serializer[None]):
+    source = name("A source's name.")  # type: ignore[assignment]
+    namespace = name("A namespace or team.")
+    job = name("A job, with those dispatched or launched from it.")
+    pool = name("The pool of the node that it ran on.")
+    node = name("A node's name.")
+    since = Moment(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
+    until = Moment(required=False, help_text="Started before this.")
+
+    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
+        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
+            raise serializers.ValidationError({"since": "It is later than until."})
+        return asked
+
+
+class PhaseSerializer(serializers.Serializer[Any]):
+    count = serializers.IntegerField(source="size")
+    p50 = serializers.FloatField(allow_null=True)
+    p95 = serializers.FloatField(allow_null=True)
+    p99 = serializers.FloatField(allow_null=True)
+    max = serializers.FloatField(allow_null=True)
+
+
+class DelaysSerializer(serializers.Serializer[Any]):
+    queued = PhaseSerializer(help_text="From being wanted to being placed, where that is known.")
+    held = PhaseSerializer(help_text="At the gate, or on a node for any reason but starting.")
+    starting = PhaseSerializer(help_text="The rest of the time from being placed to running.")
+    total = PhaseSerializer()
+
+
+class Delays(APIView):
+    """How many seconds allocations took to run: exact nearest-rank percentiles, over up to 30 days."""
+
+    per_source = True
+
+    @extend_schema(parameters=[DelaysQuery], responses=DelaysSerializer)
+    def get(self, request: Request) -> Response:
+        from dashboard.delays import percentiles
+
+        query = DelaysQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        asked = dict(query.validated_data)
+        since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
+        sources = sources_for(request, asked.pop("source", ""))
+        found = percentiles.by_phase(Selection(sources, **asked).samples(since, until))
+        stale = ", ".join(source.name for source in sources if source.stale)
+        return Response(DelaysSerializer(found).data, headers={"Whywait-Stale-Sources": stale} if stale else None)
+
+
+urlpatterns = [path("delays/", Delays.as_view()), path("demand/", DemandList.as_view())]

@@ -1,0 +1,63 @@
+from typing import Any
+
+from drf_spectacular.utils import OpenApiResponse, extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.utils.urls import replace_query_param
+from rest_framework.views import APIView
+
+from api.paging import Bounds
+from api.selecting import name, sources_for
+from dashboard.delays.demand import Demand, demand_of
+from dashboard.ledger.models import Source
+from dashboard.limits import relief
+
+
+def demand(source: Source) -> list[Demand]:
+    return demand_of(source, relief.waiting_for_a_node(source), relief.slots_per_node(source))
+
+
+class DemandQuery(Bounds):
+    source = name("A source's name.")  # type: ignore[assignment]
+    pool = name("A pool, which gets a row of zeros if nothing waits for it.")
+
+
+class DemandSerializer(serializers.Serializer[Any]):
+    source = serializers.CharField()  # type: ignore[assignment]
+    pool = serializers.CharField(allow_blank=True)
+    waiting = serializers.IntegerField(help_text="Copies that more nodes would let run.")
+    cpu = serializers.IntegerField(help_text="The MHz that they ask for, where the scheduler says.")
+    memory = serializers.IntegerField(help_text="The MB that they ask for, where the scheduler says.")
+    nodes_wanted = serializers.IntegerField(allow_null=True, help_text="Additional nodes; null if unknown.")
+
+
+class DemandPageSerializer(serializers.Serializer[Any]):
+    results = DemandSerializer(many=True)
+    next = serializers.URLField(allow_null=True)
+
+
+class DemandList(APIView):
+    """What more nodes would relieve, for autoscalers."""
+
+    per_source = True
+
+    @extend_schema(
+        operation_id="demand_list",
+        parameters=[DemandQuery],
+        responses={200: DemandPageSerializer, 503: OpenApiResponse(description="A selected source is stale.")},
+    )
+    def get(self, request: Request) -> Response:
+        query = DemandQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        asked = query.validated_data
+        sources, pool = sources_for(request, asked.get("source", "")), asked.get("pool", "")
+        if stale := [f"{source.name} is {source.state}. {source.detail}".strip() for source in sources if source.stale]:
+            return Response({"detail": f"Demand is not known: {' '.join(stale)}"}, 503, headers={"Retry-After": "10"})
+        rows = [row for source in sources for row in demand(source) if pool in ("", row.pool)]
+        if pool and not rows:
+            rows = [Demand(source.name, pool) for source in sources]
+        first = asked["cursor"] or 0
+        last = first + asked["limit"]
+        following = replace_query_param(request.build_absolute_uri(), "cursor", last) if len(rows) > last else None
+        return Response(DemandPageSerializer({"results": rows[first:last], "next": following}).data)

@@ -1,0 +1,89 @@
+"""Keeps `Depth` in step with the ledger's waits."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from hashlib import blake2b
+
+import msgspec
+
+from dashboard.delays.models import DAY, HOUR, MINUTE, Depth, Loss
+from dashboard.delays.samples import horizon
+from dashboard.ledger import bulk, sampling
+from dashboard.ledger.models import Source, Wait
+
+PRESENT = 0
+SPANS = (MINUTE, HOUR, 6 * HOUR, DAY)
+SHORTEST = 0.001  # Seconds. Dividing by less would magnify the rounding of Unix times.
+NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
+Names = tuple[str, str, str, str]  # pool, reason, namespace, job
+
+
+def loss_of(wait: Wait) -> Loss:
+    now = time.time()  # A scheduler's clock may be ahead.
+    return Loss(
+        source_id=wait.source_id,
+        wait_id=wait.pk,
+        pool=wait.pool,
+        reason=wait.reason,
+        namespace=wait.work.namespace,
+        job=wait.work.family,
+        since=min(wait.since, now),
+        until=min(wait.counted_at, now),
+        lost=wait.lost,
+        copies=wait.count if wait.ended_at is None else 0,
+    )
+
+
+def steps(loss: Loss) -> Iterator[tuple[float, float]]:
+    """When the number waiting changed, and by how much. The ledger keeps only a wait's mean count."""
+    if loss.until - loss.since >= SHORTEST:
+        mean = loss.lost / (loss.until - loss.since)
+        yield from ((loss.since, mean), (loss.until, -mean))
+    if loss.copies:
+        yield loss.until, loss.copies
+
+
+def catch_up(source: Source) -> None:
+    """Does one batch. The caller holds the source's lock."""
+    rows = Wait.objects.select_related("work").only("source", "work__namespace", "work__job", "work__parent", *NEEDED)
+    waits = sampling.take(source, rows)
+    new = [loss_of(wait) for wait in waits]
+    old = list(Loss.objects.filter(wait__in=waits))
+    old += Loss.objects.filter(source=source, wait=None)[: bulk.BATCH]
+    Loss.objects.filter(pk__in=[loss.pk for loss in old]).delete()
+    bulk.insert(Loss, new)
+    # A wait that was swept for its age did happen. One that went sooner was taken back by later news.
+    oldest = horizon(source)
+    withdrawn = [loss for loss in old if loss.wait_id or loss.copies or loss.until >= oldest]
+    save(source, [(loss, -1) for loss in withdrawn] + [(loss, 1) for loss in new])
+
+
+def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
+    changes: defaultdict[tuple[bool, Names], dict[tuple[int, int], tuple[float, float]]] = defaultdict(dict)
+    for loss, sign in signed:
+        for key in (
+            (False, (loss.pool, loss.reason, "", "")),
+            (True, (loss.pool, loss.reason, loss.namespace, loss.job)),
+        ):
+            rows = changes[key]
+            rows[PRESENT, 0] = rows.get((PRESENT, 0), (0, 0))[0] + sign * loss.copies, 0
+            for when, step in steps(loss):
+                for span in SPANS:
+                    start = int(when // span * span)
+                    change, moment = rows.get((span, start), (0, 0))
+                    rows[span, start] = change + sign * step, moment + sign * step * (when - start)
+    values, fallen = [], []
+    for (by_job, names), rows in changes.items():
+        digest = int.from_bytes(blake2b(msgspec.json.encode(names), digest_size=8).digest(), signed=True)
+        values += [(source.pk, by_job, *period, digest, *names, *sums) for period, sums in rows.items() if any(sums)]
+        fallen += [digest] if rows[PRESENT, 0][0] < 0 else []
+    columns = bulk.columns_of(Depth)
+    bulk.execute(
+        f"INSERT INTO {Depth._meta.db_table} AS old ({', '.join(columns)}) VALUES ({', '.join(['%s'] * len(columns))}) "
+        "ON CONFLICT (source_id, span, by_job, start, digest) "
+        "DO UPDATE SET change = old.change + excluded.change, moment = old.moment + excluded.moment",
+        values,
+    )
+    present = Depth.objects.filter(source=source, span=PRESENT, by_job__in=[False, True], start=0)
+    present.filter(digest__in=fallen, change=0).delete()

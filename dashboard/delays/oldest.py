@@ -1,0 +1,24 @@
+"""Finds the oldest open waits without sorting the queue."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dashboard.delays.selection import Selection
+from dashboard.facts import Verdict
+from dashboard.ledger.models import Tally, Wait
+from dashboard.ledger.timeline import RANKS
+
+
+class Old(NamedTuple):
+    since: float
+    id: int
+    reason: str
+
+
+def oldest_waits(selection: Selection, most: int) -> Iterator[Old]:
+    """That many of each source, reason and verdict in use, since the index is in order of age only within those."""
+    tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
+    waits = Wait.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
+    for source, reason, verdict in tallies.values_list("source", "reason", "verdict").distinct():
+        group = waits.filter(source=source, reason=reason, rank=RANKS[Verdict(verdict)])
+        yield from map(Old._make, group.values_list("waiting_since", "id", "reason")[:most])

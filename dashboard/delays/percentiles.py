@@ -1,0 +1,107 @@
+"""Nearest-rank percentiles: exact from samples, and within 2% from roll-ups.
+
+NumPy is large, so this module is imported only when somebody asks for a figure.
+"""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from django.db.models import QuerySet
+from numpy.typing import NDArray
+
+from dashboard.delays import rollups
+from dashboard.delays.models import PHASES, Rollup, Sample
+from dashboard.delays.rollups import BUCKETS, CROWDS, SERIES
+from dashboard.delays.selection import Selection, Window
+
+PERCENTS = (50, 95, 99, 100)
+CELL = np.dtype([("cell", "<u2"), ("count", "<u4"), ("milliseconds", "<i8")])
+Array = NDArray[Any]
+
+
+class Summary(NamedTuple):
+    size: int = 0
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Spread(NamedTuple):
+    phases: dict[str, Summary]
+    steps: dict[str, list[Summary]]
+    crowds: list[Summary]  # Of `starting`, for each class of `rollups.CROWDS`.
+    exact: bool
+
+
+def ranks(size: int) -> list[int]:
+    return [-(-percent * size // 100) for percent in PERCENTS]
+
+
+def of_values(values: Array) -> Summary:
+    known = np.sort(values[~np.isnan(values)])
+    return Summary(len(known), *(float(known[rank - 1]) for rank in ranks(len(known)))) if len(known) else Summary()
+
+
+def of_histograms(counts: Array, milliseconds: Array) -> list[Summary]:
+    """One for each row. A bucket stands for the mean of what is in it."""
+    summaries = []
+    for running, count, total in zip(counts.cumsum(axis=1), counts, milliseconds, strict=True):
+        size = int(running[-1])
+        found = running.searchsorted(ranks(size))
+        summaries.append(Summary(size, *(total[found] / count[found] / 1000).tolist()) if size else Summary())
+    return summaries
+
+
+def columns(samples: QuerySet[Sample], *names: str) -> Array:
+    return np.fromiter(samples.values_list(*names).iterator(10_000), [(name, "f8") for name in names])
+
+
+def by_phase(samples: QuerySet[Sample]) -> dict[str, Summary]:
+    table = columns(samples, *PHASES)
+    return {phase: of_values(table[phase]) for phase in PHASES}
+
+
+def spread(selection: Selection, window: Window) -> Spread:
+    if window.span in rollups.SPANS and not selection.names_work:
+        return from_rollups(selection, window)
+    return from_samples(selection, window)
+
+
+def from_samples(selection: Selection, window: Window) -> Spread:
+    bounds = [*window.starts, window.starts[-1] + window.step]
+    table = columns(selection.samples(bounds[0], bounds[-1]), "started_at", "crowd", *PHASES)
+    table = table[table["started_at"].argsort()]
+    steps = [table[first:last] for first, last in pairwise(table["started_at"].searchsorted(bounds))]
+    classes = np.searchsorted(CROWDS, table["crowd"])
+    return Spread(
+        {phase: of_values(table[phase]) for phase in PHASES},
+        {phase: [of_values(step[phase]) for step in steps] for phase in PHASES},
+        [of_values(table["starting"][classes == crowd]) for crowd in range(len(CROWDS) + 1)],
+        exact=True,
+    )
+
+
+def from_rollups(selection: Selection, window: Window) -> Spread:
+    rows = Rollup.objects.filter(selection.in_pool, source__in=selection.sources, span=window.span)
+    packed = defaultdict(list)
+    for start, blob in rows.filter(start__range=(window.start, window.end)).values_list("start", "cells"):
+        packed[start // window.step * window.step].append(blob)
+    whole = np.zeros((2, SERIES, BUCKETS))
+    steps = []
+    for start in window.starts:
+        cells = np.frombuffer(b"".join(packed.pop(start, ())), CELL)
+        places = cells["cell"].astype(np.intp)
+        sums = [np.bincount(places, cells[name], SERIES * BUCKETS) for name in ("count", "milliseconds")]
+        step = np.reshape(sums, whole.shape)
+        whole += step
+        steps.append(of_histograms(*step[:, : len(PHASES)]))
+    summaries = of_histograms(*whole)
+    return Spread(
+        dict(zip(PHASES, summaries, strict=False)),
+        {phase: [step[series] for step in steps] for series, phase in enumerate(PHASES)},
+        summaries[len(PHASES) :],
+        exact=False,
+    )

@@ -1,0 +1,64 @@
+"""Splits the time before an allocation ran into queued, held and starting."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+
+from dashboard.ledger.bulk import batches
+from dashboard.ledger.models import Allocation, Hold, Source
+
+Span = tuple[float, float]
+
+
+class Phases(NamedTuple):
+    queued: float | None
+    held: float
+    starting: float
+    total: float
+
+
+def overlap(spans: Sequence[Span], since: float, until: float) -> float:
+    return sum(max(min(end, until) - max(start, since), 0) for start, end in spans)
+
+
+def split(allocation: Allocation, holds: Sequence[Span], until: float) -> Phases:
+    """Time at the gate is `held` wherever it lies, and comes out of the phase that it lies in."""
+    wanted, placed = allocation.wanted_at, allocation.placed_at
+    on_node = max(until - placed, 0)
+    held_on_node = min(allocation.held + overlap(holds, placed, until), on_node)
+    held, starting = held_on_node + overlap(holds, -inf, placed), on_node - held_on_node
+    queued = None if wanted is None else max(placed - wanted - overlap(holds, wanted, placed), 0)
+    # A difference of Unix times is only good to the microsecond.
+    total = round((queued or 0) + held + starting, 6)
+    return Phases(None if queued is None else round(queued, 6), round(held, 6), round(starting, 6), total)
+
+
+def holds_of(source: Source, allocations: Sequence[Allocation]) -> defaultdict[str, list[Span]]:
+    """The spans at the gate that belong to each allocation, by its key."""
+    spans: defaultdict[str, list[Span]] = defaultdict(list)
+    for some in batches(allocations):
+        holds = Hold.objects.filter(work__in={allocation.work_id for allocation in some})
+        keys = {allocation.key for allocation in some}
+        if source.traits.places_before_gate:
+            found = list(holds.filter(allocation__in=keys).values_list("allocation", "since", "ended_at"))
+        else:
+            found = [hold for hold in given_to_next(holds) if hold[0] in keys]
+        for key, since, ended_at in found:
+            spans[key].append((since, inf if ended_at is None else ended_at))
+    return spans
+
+
+def given_to_next(holds: QuerySet[Hold]) -> Iterator[tuple[str, float, float | None]]:
+    """Work that asks the gate as a whole gives its time there to the first allocation placed afterwards."""
+    ended = list(holds.exclude(ended_at=None).values_list("work", "since", "ended_at"))
+    placements = defaultdict(list)
+    rows = Allocation.objects.filter(work__in={work for work, *_ in ended}).order_by("placed_at", "key")
+    for work, placed_at, key in rows.values_list("work", "placed_at", "key"):
+        placements[work].append((placed_at, key))
+    for work, since, ended_at in ended:
+        if (first := bisect_left(placements[work], (ended_at, ""))) < len(placements[work]):
+            yield placements[work][first][1], since, ended_at

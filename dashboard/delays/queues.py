@@ -1,0 +1,88 @@
+"""Queue depth and time lost, read from `Depth`. Waits that are still open count up to their source's present."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from django.db.models import Case, F, FloatField, QuerySet, Sum, When
+
+from dashboard.delays.losses import PRESENT
+from dashboard.delays.models import Depth
+from dashboard.delays.selection import Selection, Window
+from dashboard.ledger.models import Source
+
+NOISE = 0.001  # Copy-seconds that are left over when floats cancel.
+
+
+class Queues(NamedTuple):
+    depth: dict[str, list[float]]  # For each reason, the mean number of copies waiting in each step.
+    reasons: list[tuple[str, float]]  # These three are copy-seconds, the most first.
+    pools: list[tuple[str, float]]
+    jobs: list[tuple[tuple[str, str, str], float]]  # By source, namespace and job.
+
+
+def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> list[QuerySet[Depth]]:
+    """The present numbers, and every change since the window's start. Apart, each is one range of the index."""
+    names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
+    rows = Depth.objects.filter(source=source, by_job__in=[by_job], **names)
+    return [rows.filter(span=PRESENT), rows.filter(span=window.span, start__gte=window.start)]
+
+
+def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, list[float]]:
+    """Copy-seconds in each step, found by undoing the changes one step at a time from the present."""
+    present, changed = rows_of(source, selection, window, by_job=selection.names_work)
+    levels = dict(present.values_list("reason").annotate(Sum("change")))
+    changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    moments: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    sums = changed.values_list("reason", "start").annotate(Sum("change"), Sum("moment"))
+    for reason, start, change, moment in sums:
+        step = min(start // window.step * window.step, window.starts[-1])
+        changes[reason][step] += change
+        moments[reason][step] += moment + change * (start - step)
+    end, depth = min(source.now, window.end), {}
+    for reason in levels.keys() | changes.keys():
+        level, seconds = levels.get(reason, 0), []
+        for start in reversed(window.starts):
+            seconds.append(level * min(max(end - start, 0), window.step) - moments[reason][start])
+            level -= changes[reason][start]
+        depth[reason] = [lost if lost > NOISE else 0 for lost in reversed(seconds)]
+    return depth
+
+
+def lost_by(
+    names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int
+) -> list[tuple[tuple[str, ...], float]]:
+    """As if what waits now had waited throughout, less the time before each change."""
+    present, changed = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
+    lost = Case(
+        When(span=PRESENT, then=F("change") * (min(source.now, window.end) - window.start)),
+        default=-F("moment") - F("change") * (F("start") - window.start),
+        output_field=FloatField(),
+    )
+    sums = (present | changed).values_list(*names).annotate(lost=Sum(lost)).order_by("-lost", *names)
+    return [(row[:-1], row[-1]) for row in sums[:most] if row[-1] > NOISE]
+
+
+def queues(selection: Selection, window: Window, most: int) -> Queues:
+    seconds: dict[str, list[float]] = {}
+    pools: defaultdict[str, float] = defaultdict(float)
+    jobs = {}
+    for source in selection.sources:
+        if source.now <= window.start:
+            continue
+        for reason, steps in depth_of(source, selection, window).items():
+            seconds[reason] = [sum(pair) for pair in zip(steps, seconds.get(reason, [0] * len(steps)), strict=True)]
+        for (pool,), lost in lost_by(("pool",), source, selection, window, 1000):
+            pools[pool] += lost
+        for (namespace, job), lost in lost_by(("namespace", "job"), source, selection, window, most):
+            jobs[source.name, namespace, job] = lost
+    reasons = Counter({reason: sum(steps) for reason, steps in seconds.items() if any(steps)}).most_common()
+    lengths = [min(max(window.end - start, NOISE), window.step) for start in window.starts]
+    return Queues(
+        {
+            reason: [lost / length for lost, length in zip(seconds[reason], lengths, strict=True)]
+            for reason, _ in reasons
+        },
+        list(reasons),
+        list(Counter(pools).most_common(most)),
+        list(Counter(jobs).most_common(most)),
+    )

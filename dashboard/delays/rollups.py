@@ -1,0 +1,78 @@
+"""Histograms of samples, which serve long charts at a cost that does not grow with the number of samples.
+
+Each bucket is 2% wider than the one before and keeps a count and a sum. Both are whole numbers, so a sample that
+changes can be taken out again exactly.
+"""
+
+import struct
+from bisect import bisect_left
+from collections import defaultdict
+from math import log
+
+from dashboard.delays.models import DAY, HOUR, PHASES, Rollup, Sample
+from dashboard.ledger import bulk
+from dashboard.ledger.models import Source
+
+SPANS = (HOUR, 6 * HOUR, DAY)
+GROWTH = 1.02
+BUCKETS = 1300  # From a millisecond to over four years.
+CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
+SERIES = len(PHASES) + len(CROWDS) + 1  # Each phase, and then `starting` for each class of crowd.
+CELL = struct.Struct("<HIq")  # series * BUCKETS + bucket, count, milliseconds
+
+Cells = dict[int, tuple[int, int]]
+Key = tuple[int, int, str]  # span, start, pool
+
+
+def bucket_of(milliseconds: int) -> int:
+    return min(1 + int(log(milliseconds, GROWTH)), BUCKETS - 1) if milliseconds else 0
+
+
+def add(cells: Cells, cell: int, count: int, milliseconds: int) -> None:
+    before = cells.get(cell, (0, 0))
+    cells[cell] = before[0] + count, before[1] + milliseconds
+
+
+class Changes:
+    """Samples that come and go, gathered so that each roll-up is written once."""
+
+    def __init__(self) -> None:
+        self.hours: defaultdict[tuple[int, str], Cells] = defaultdict(dict)
+
+    def count(self, sample: Sample, sign: int) -> None:
+        cells = self.hours[int(sample.started_at // HOUR * HOUR), sample.pool]
+        values = [(series, getattr(sample, phase)) for series, phase in enumerate(PHASES)]
+        values.append((len(PHASES) + bisect_left(CROWDS, sample.crowd), sample.starting))
+        for series, seconds in values:
+            if seconds is not None:
+                milliseconds = round(seconds * 1000)
+                add(cells, series * BUCKETS + bucket_of(milliseconds), sign, sign * milliseconds)
+
+    def save(self, source: Source) -> None:
+        changed: defaultdict[Key, Cells] = defaultdict(dict)
+        for (hour, pool), cells in self.hours.items():
+            for cell, step in cells.items():
+                for span in SPANS if any(step) else ():
+                    add(changed[span, hour // span * span, pool], cell, *step)
+        stored = Rollup.objects.filter(
+            source=source,
+            span__in=SPANS,
+            start__in={start for _, start, _ in changed},
+            pool__in={pool for *_, pool in changed},
+        )
+        for span, start, pool, packed in stored.values_list("span", "start", "pool", "cells"):
+            if (span, start, pool) in changed:
+                for cell, count, milliseconds in CELL.iter_unpack(packed):
+                    add(changed[span, start, pool], cell, count, milliseconds)
+        bulk.execute(
+            f"INSERT INTO {Rollup._meta.db_table} (source_id, span, start, pool, cells) VALUES (%s, %s, %s, %s, %s) "
+            "ON CONFLICT (source_id, span, start, pool) DO UPDATE SET cells = excluded.cells",
+            [
+                (
+                    source.pk,
+                    *key,
+                    b"".join(CELL.pack(cell, *sums) for cell, sums in sorted(cells.items()) if sums[0] > 0),
+                )
+                for key, cells in changed.items()
+            ],
+        )

@@ -1,0 +1,64 @@
+"""Keeps one sample for each allocation that has run, and the roll-ups in step with the samples."""
+
+from dashboard.delays import crowds, phases, rollups, totals
+from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
+from dashboard.ledger import bulk, sampling
+from dashboard.ledger.models import Allocation, Source
+
+NEEDED = ("work_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
+
+
+def horizon(source: Source) -> float:
+    """What is older may have been swept and yet be in a roll-up, so it is neither added nor taken out."""
+    return source.now - SAMPLE_DAYS * DAY
+
+
+def measure(source: Source, allocations: list[Allocation]) -> list[Sample]:
+    holds, oldest = phases.holds_of(source, allocations), horizon(source)
+    return [
+        Sample(
+            source_id=source.pk,
+            allocation_id=row.pk,
+            work_id=row.work_id,
+            node_id=row.node_id,
+            pool=row.node.pool,
+            started_at=row.started_at,
+            **phases.split(row, holds[row.key], row.started_at)._asdict(),
+        )
+        for row in allocations
+        if row.started_at is not None and row.started_at >= oldest
+    ]
+
+
+def catch_up(source: Source) -> None:
+    """Does one batch. The caller holds the source's lock."""
+    allocations = sampling.take(source, Allocation.objects.select_related("node").only(*NEEDED))
+    new = measure(source, allocations)
+    old = list(Sample.objects.filter(allocation__in=allocations))
+    old += Sample.objects.filter(source=source, allocation=None)[: bulk.BATCH]
+    Sample.objects.filter(pk__in=[sample.pk for sample in old]).delete()
+    oldest = horizon(source)
+    withdrawn = [sample for sample in old if sample.started_at >= oldest]
+
+    reach = crowds.reach_of([*withdrawn, *new])
+    neighbours = list(crowds.overlapping(reach))
+    before = [sample.crowd for sample in neighbours]
+    crowds.recount([*neighbours, *new], reach)
+    moved = [(sample, crowd) for sample, crowd in zip(neighbours, before, strict=True) if sample.crowd != crowd]
+    bulk.update(Sample, ["crowd"], [(sample.crowd, sample.pk) for sample, _ in moved])
+    bulk.insert(Sample, new)
+
+    changes = rollups.Changes()
+    for sample in withdrawn:
+        changes.count(sample, -1)
+    for sample in new:
+        changes.count(sample, 1)
+    for sample, crowd in moved:
+        changes.count(sample, 1)
+        sample.crowd = crowd
+        changes.count(sample, -1)
+    changes.save(source)
+
+    seen = {(sample.allocation_id, phase) for sample in old for phase in PHASES if getattr(sample, phase) is not None}
+    unseen = [(sample, phase) for sample in new for phase in PHASES if (sample.allocation_id, phase) not in seen]
+    totals.observe(source, [(s.pool, p, seconds) for s, p in unseen if (seconds := getattr(s, p)) is not None])

@@ -1,0 +1,40 @@
+"""What the limits mean for an autoscaler."""
+
+from collections import Counter
+
+from django.db.models import Count
+
+from dashboard.ledger.models import Source
+from dashboard.limits.models import GRANTED, Kind, Limit, Mode, Per, Stage, Ticket
+
+
+def waiting_for_a_node(source: Source) -> dict[str, int]:
+    """For each pool, how many in line new nodes would let through.
+
+    Work that already has its node stays there, and no node lifts a limit on a whole pool or source.
+    """
+    if not source.traits.takes_events:
+        return {}
+    tickets = Ticket.objects.filter(source=source)
+    line = tickets.filter(stage=Stage.WAITING, node=None).exclude(pool="")
+    wanted = dict(line.values_list("pool").annotate(Count("id")).order_by("pool"))
+    if not wanted:
+        return {}
+    grants = list(tickets.filter(stage__in=GRANTED).values_list("pool", "stage").annotate(Count("id")))
+    limits = Limit.objects.filter(source=source, mode=Mode.ENFORCE).exclude(per=Per.NODE)
+    for limit in sorted(limits, key=lambda limit: limit.per == Per.SOURCE):
+        taken: Counter[str] = Counter()
+        for pool, stage, count in grants:
+            if limit.kind == Kind.ACTIVE or stage == Stage.STARTING:
+                taken[pool if limit.per == Per.POOL else ""] += count
+        for pool in wanted:
+            if limit.covers(None, pool):
+                share = pool if limit.per == Per.POOL else ""
+                wanted[pool] = min(wanted[pool], max(limit.max - taken[share], 0))
+                taken[share] += wanted[pool]
+    return wanted
+
+
+def slots_per_node(source: Source) -> list[tuple[str, int]]:
+    """Each pool, or "" for all, and the most active allocations that a limit lets one of its nodes have."""
+    return list(Limit.objects.filter(source=source, per=Per.NODE, kind=Kind.ACTIVE, node="").values_list("pool", "max"))

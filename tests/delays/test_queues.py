@@ -1,0 +1,80 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dashboard import facts
+from dashboard.delays.models import DAY, HOUR, MINUTE, Depth
+from dashboard.delays.queues import queues
+from dashboard.delays.selection import Selection, Window
+from dashboard.ledger.models import Source
+from dashboard.ledger.sources import remove
+from tests.support.delays import measured
+from tests.support.facts import T, allocation, key, node, queue
+
+ZERO = T // DAY * DAY - 2 * DAY - T  # A midnight, in the helpers' time.
+
+
+def frozen(at, name="ci"):
+    return Source.objects.create(name=name, kind="pushed", frozen_at=T + ZERO + at)
+
+
+def read(*sources, since=0, step=MINUTE, span=MINUTE, **names):
+    window = Window(int(T + ZERO + since), max(source.now for source in sources), step, span)
+    return queues(Selection(sources, **names), window, 8)
+
+
+def test_depth_and_time_lost_count_ended_and_open_waits(db):
+    source = frozen(270)
+    web = key("web")
+    measured(source, queue(ZERO + 30, 4, pool="a"), queue(ZERO + 120, 0), queue(ZERO + 60, 1, "port", web, pool="b"))
+    found = read(source)
+    assert found.depth == {"capacity": [2, 4, 0, 0, 0], "port": [0, 1, 1, 1, 1]}
+    assert found.reasons == [("capacity", 360), ("port", 210)]
+    assert found.pools == [("a", 360), ("b", 210)]
+    assert found.jobs == [(("ci", "default", "build"), 360), (("ci", "default", "web"), 210)]
+    assert read(source, job="web").reasons == read(source, pool="b").reasons == [("port", 210)]
+    assert read(source, namespace="other").reasons == []
+    assert read(source, since=180).jobs == [(("ci", "default", "web"), 90)]
+
+
+def test_dispatches_are_summed_under_their_job(db):
+    source = frozen(100)
+    for child in (key("report/dispatch-1"), key("report/dispatch-2")):
+        measured(source, facts.Work(child, T + ZERO, parent="report"), queue(ZERO, work=child))
+    assert read(source, job="report").jobs == [(("ci", "default", "report"), 200)]
+
+
+def test_a_wait_that_is_retold_or_changes_pool_is_counted_once(db):
+    source = frozen(100)
+    measured(source, queue(ZERO, 5), allocation("a", ZERO + 90, work=key("web")))
+    measured(source, facts.History(key(), (queue(ZERO + 10, 2, "quota"), queue(ZERO + 20, 0))), node(pool="gpu"))
+    assert read(source).reasons == [("quota", 20), ("starting", 10)]
+    assert read(source).pools == [("", 20), ("gpu", 10)]
+    assert set(Depth.objects.filter(span=0).values_list("pool", "reason", "change")) == {("gpu", "starting", 1)}
+
+
+def test_an_imports_open_waits_stop_with_its_clock(db):
+    early, late = frozen(90, "early"), frozen(240, "late")
+    measured(early, queue(ZERO, 2))
+    assert read(early, late).depth["capacity"] == [2, 1, 0, 0, 0]
+    assert read(early, late).pools == [("", 180)]
+    assert read(early, late, since=120).reasons == []
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 9000), st.integers(0, 5), st.sampled_from("xy")), max_size=8))
+def test_time_lost_is_the_sum_over_seconds_at_every_scale(db, changes):
+    source = frozen(DAY)
+    now, expected = 0, {}
+    for gap, count, job in changes:
+        now += gap
+        measured(source, queue(ZERO + now, count, work=key(job)))
+        lost, copies = expected.get(job, (0, 0))
+        expected[job] = lost + (count - copies) * (DAY - now), count
+    for step, span in ((10 * MINUTE, MINUTE), (3 * HOUR, HOUR), (12 * HOUR, 6 * HOUR), (DAY, DAY)):
+        found = read(source, step=step, span=span)
+        assert {job: lost for (*_, job), lost in found.jobs} == pytest.approx(
+            {job: lost for job, (lost, _) in expected.items() if lost}
+        )
+        assert sum(lost for _, lost in found.reasons) == pytest.approx(sum(lost for lost, _ in expected.values()))
+    remove(source.pk)

@@ -1,0 +1,163 @@
+import math
+import random
+import time
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dashboard import facts
+from dashboard.delays import expiry, percentiles, rollups
+from dashboard.delays.models import DAY, HOUR, PHASES, Depth, Loss, Rollup, Sample
+from dashboard.delays.selection import Selection, Window
+from dashboard.delays.tasks import measure_batch, measure_delays
+from dashboard.ingest import ingest
+from dashboard.ledger.models import Allocation, Source, Work
+from dashboard.ledger.sources import remove
+from tests.support.delays import measure, measured, ran
+from tests.support.facts import T, allocation, key, node, queue
+
+
+def phases(name="a"):
+    return Sample.objects.values_list(*PHASES).get(allocation__key=name)
+
+
+def hold(name, since, until):
+    return [facts.Hold(key(), name, T + since, True), facts.Hold(key(), name, T + until, False)]
+
+
+def both_ways(source, **names):
+    selection, window = Selection([source], **names), Window.ending(time.time(), 7 * DAY, 3 * HOUR, HOUR)
+    return percentiles.from_rollups(selection, window), percentiles.from_samples(selection, window)
+
+
+def assert_rollups_match_samples(source, **names):
+    rough, exact = both_ways(source, **names)
+    for found, wanted in zip(summaries(rough), summaries(exact), strict=True):
+        assert found.size == wanted.size
+        assert found == (pytest.approx(wanted, rel=0.02, abs=0.001) if wanted.size else wanted)
+
+
+def summaries(spread):
+    return [*spread.phases.values(), *spread.crowds, *(step for steps in spread.steps.values() for step in steps)]
+
+
+def test_time_is_split_into_queued_held_and_starting(source):
+    measured(source, allocation("a", 10, wanted=0), allocation("a", 12, "template", placed=10))
+    assert not Sample.objects.exists()
+    measured(source, allocation("a", 17, placed=10), ran("a", 10, 20))
+    assert phases() == (10, 5, 5, 20)
+
+
+def test_queued_is_left_out_when_unknown_and_skew_clamps_at_zero(source):
+    measured(source, ran("a", 10, 13), ran("skewed", 10, 8, wanted=11))
+    assert phases() == (None, 0, 3, 3)
+    assert phases("skewed") == (0, 0, 0, 0)
+
+
+def test_one_that_never_ran_has_no_sample_and_leaves_nothing_to_do(source, django_assert_num_queries):
+    measured(source, allocation("a", 5, None, placed=0, ended=5, outcome="failed"))
+    assert not Sample.objects.exists()
+    with django_assert_num_queries(1):
+        measure_delays()
+
+
+@pytest.mark.parametrize(
+    ("since", "until", "expected"),
+    [(11, 17, (10, 6, 4, 20)), (2, 10, (2, 8, 10, 20)), (7, 14, (7, 7, 6, 20)), (15, 80, (10, 5, 5, 20))],
+    ids=["after placement", "before placement", "across placement", "gave up and ran"],
+)
+def test_time_at_the_gate_is_held_and_never_counted_twice(source, since, until, expected):
+    measured(source, *hold("a", since, until), *hold("gave-up", 0, 5), ran("a", 10, 20, wanted=0))
+    assert phases() == expected
+
+
+def test_a_whole_builds_hold_goes_to_the_next_step_alone(db):
+    source = Source.objects.create(name="concourse", kind="concourse")
+    steps = [ran("before", 0, 1), ran("next", 32, 34), ran("later", 40, 41)]
+    measured(source, *hold("build-7", 2, 30), *reversed(steps))
+    assert [phases(name)[1] for name in ("before", "next", "later")] == [0, 28, 0]
+
+
+def test_late_news_redoes_a_sample_and_its_hour(source):
+    measured(source, ran("a", 10, 20), ran("dropped", 10, 21), ran("unstarted", 10, 22))
+    told = ran("a", 10, 15, wanted=4), allocation("unstarted", 16, None, placed=10, ended=16, outcome="failed")
+    measured(source, facts.History(key(), told), node(pool="gpu"))
+    assert list(Sample.objects.values_list("pool", "crowd", *PHASES)) == [("gpu", 1, 6, 0, 5, 11)]
+    assert both_ways(source)[0].phases["total"] == (1, 11, 11, 11, 11)
+    assert_rollups_match_samples(source, pool="gpu")
+
+
+def test_a_backlog_of_many_batches_is_caught_up_with_few_queries(source, django_assert_max_num_queries):
+    dice = random.Random(1)
+    starts = [dice.uniform(-6 * DAY, 0) for _ in range(1200)]
+    ingest(
+        source.pk, [ran(f"a{n}", at, at + dice.lognormvariate(2, 2), node=f"n{n % 7}") for n, at in enumerate(starts)]
+    )
+    with django_assert_max_num_queries(35):
+        measure_batch()
+    measure()
+    assert Sample.objects.count() == 1200
+    assert_rollups_match_samples(source)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 12), st.sampled_from("xy")), max_size=10), st.integers())
+def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, starts, seed):
+    dice = random.Random(seed)
+    source = Source.objects.create(name="crowded", kind="pushed")
+    arrivals = [ran(str(n), at, at + took, node=where) for n, (at, took, where) in enumerate(starts)]
+    dice.shuffle(arrivals)
+    for fact in arrivals:
+        ingest(source.pk, [fact])
+        if dice.random() < 0.7:
+            measure()
+    measure()
+    expected = {
+        str(n): 1 + sum(m != n and w == where and a <= at + took / 2 < a + t for m, (a, t, w) in enumerate(starts))
+        for n, (at, took, where) in enumerate(starts)
+    }
+    assert dict(Sample.objects.filter(source=source).values_list("allocation__key", "crowd")) == expected
+    assert_rollups_match_samples(source)
+    remove(source.pk)
+
+
+def test_percentiles_are_nearest_rank(source):
+    for size in (1, 2, 20, 100, 101):
+        measured(source, *(ran(f"a{n}", 0, n + 1) for n in range(size)))
+        expected = (size, *(math.ceil(percent * size / 100) for percent in (50, 95, 99, 100)))
+        assert percentiles.by_phase(Sample.objects.all())["total"] == expected
+
+
+def sweep(now):
+    swept = Counter()
+    for label, rows in expiry.expired(now):
+        swept[label] += rows.delete()[0]
+    return +swept
+
+
+def test_rollups_outlive_samples_and_a_swept_sample_is_not_counted_again(source, monkeypatch):
+    measured(source, queue(0), queue(10, 0), ran("a", 10, 20))
+    assert not sweep(T + HOUR)
+    later = T + 40 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert sweep(later)["delay samples"] == 1
+    measured(source, node(pool="moved"))
+    assert not Sample.objects.exists()
+    Work.objects.all().delete()
+    measure()
+    assert not Loss.objects.exists()
+    [rollup] = Rollup.objects.all()
+    assert {count for _, count, _ in rollups.CELL.iter_unpack(rollup.cells)} == {1}
+    assert Depth.objects.exclude(moment=0).exists()
+    sweep(T + 402 * DAY)
+    assert not Rollup.objects.exists()
+    assert not Depth.objects.exists()
+
+
+def test_an_old_import_is_measured_and_kept_by_its_own_clock(db):
+    source = Source.objects.create(name="old", kind="nomad", frozen_at=T - 500 * DAY + 20)
+    measured(source, ran("a", -500 * DAY, -500 * DAY + 20))
+    assert not sweep(time.time())
+    assert Selection([source]).samples().count() == Allocation.objects.count() == 1

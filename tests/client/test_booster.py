@@ -250,7 +250,7 @@ def meta(factor, duration):
         (meta("4", "2 Min"), (4, 120)),
         (meta("4", "45"), (4, 45)),
         (meta("4", "500ms"), (4, 0.5)),
-        ({"WHYWAIT_BOOST_FACTOR": "3", "WHYWAIT_BOOST_DURATION": "1h"}, (3, 3600)),
+        ({"whywait.boost_factor": "3", "WHYWAIT_BOOST_DURATION": "1h"}, (3, 3600)),
         (meta("1", "30s"), None),
         ({"other": "x"}, None),
     ],

@@ -40,7 +40,7 @@ class Ask(NamedTuple):
 
 def size_in(meta: Mapping[str, str]) -> Size | None:
     """None if it asks for nothing. A factor of 1 lets a task opt out of its group's boost."""
-    stated = {key.strip().lower(): value.strip().lower() for key, value in meta.items()}
+    stated = {key.strip().lower().replace(".", "_"): value.strip().lower() for key, value in meta.items()}
     factor, duration = stated.get(FACTOR_KEY), stated.get(DURATION_KEY)
     if not factor and not duration:
         return None

@@ -131,3 +131,18 @@ def test_on_nomad_it_holds_the_main_task_and_an_odd_name_stays_text(gate, lab):
         "whywait-keep-logs": False,
     }
     eventually(lambda: cluster.allocations("j")[0]["TaskStates"]["whywait-keep-logs"]["StartedAt"])
+
+
+def test_kept_logs_outlast_a_client_that_collects_at_once(lab, product):
+    cluster = lab(["client { gc_max_allocs = 1 }"])
+    product.start(NOMAD_ADDR=cluster.url)
+    cluster.run(job("filler", count=2))
+    eventually(lambda: len(cluster.allocations("filler", "running")) == 2 and product.state("nomad") == "live")
+    spec = json.dumps(job("j", task(script="echo last words >&2; sleep 1; exit 3")))
+    cluster.run(json.loads(CliRunner().invoke(inject, ["--keep-logs"], input=spec).stdout))
+
+    (failure,) = eventually(lambda: product.rows("failures"))
+    assert failure["exit_code"] == 3
+    (allocation,) = cluster.allocations("j")
+    eventually(lambda: not (cluster.folder / "client-1/alloc" / allocation["ID"]).exists())
+    assert "last words" in json.dumps(product.api.get(f"failures/{failure['id']}/").json()["logs"])

@@ -51,7 +51,9 @@ def test_placements_leave_a_node_with_a_line_unless_it_is_the_only_one(lab, prod
     eventually(lambda: marked() == {first}, 90)
 
     assert placed(job("unsteered")) == {"client-1"}
-    assert placed(job("steered", count=3), "--avoid-busy") == {"client-2"}
+    # Separate jobs: Nomad's wish to keep one group's copies apart can outweigh any affinity.
+    for number in range(3):
+        assert placed(job(f"steered-{number}"), "--avoid-busy") == {"client-2"}
     assert placed(job("nowhere-else", Constraints=ONLY_FIRST), "--avoid-busy") == {"client-1"}
 
     product.stop(kill=True)

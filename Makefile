@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test test-postgres lint bench
 
 run: .venv/run-installed
 	@exec $(BIN)/whywait up $(ARGS)
 
 test: .venv/dev-installed
 	$(BIN)/pytest $(ARGS)
+
+test-postgres: .venv/dev-installed
+	$(BIN)/python -m tests.support.postgres $(BIN)/pytest $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

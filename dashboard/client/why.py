@@ -1,6 +1,143 @@
+"""`whywait why`: the Why page in a terminal."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
 import click
+import httpx
+
+from dashboard.client import server
+from dashboard.wording import counted, duration, listed, printable
+
+Row = dict[str, Any]
+MOST_WAITS = 20
+MOST_NODES = 10
+WATCH_EVERY = 1.0
+VERDICTS = {
+    "needs_action": ("needs a person", "red"),
+    "unknown": ("not known whether it clears", "yellow"),
+    "clears": ("clears by itself", "blue"),
+}
+
+
+class Unavailable(click.ClickException):
+    """Worth another try."""
 
 
 @click.command()
-def why() -> None:
-    raise NotImplementedError
+@click.argument("job_or_url")
+@click.option("--watch", is_flag=True, help="Keep going, and print again when something changes.")
+@click.option("--json", "as_json", is_flag=True, help="Print the open waits as JSON, one document a line with --watch.")
+def why(job_or_url: str, watch: bool, as_json: bool) -> None:
+    """Say why a job, or the work at a Nomad or Concourse URL, is waiting.
+
+    It asks the whywait at WHYWAIT_URL, with the token in WHYWAIT_TOKEN.
+    """
+    shown: object = None
+    with server.connect() as client:
+        while True:
+            try:
+                answer = ask(client, job_or_url)
+            except Unavailable as error:
+                if not watch:
+                    raise
+                if shown != error.message:
+                    error.show()
+                shown = error.message
+            else:
+                if not (answer["work"] or watch):
+                    stale = "".join(f" {line}" for line in stale_lines(answer))
+                    raise click.ClickException(printable(f"whywait knows no work that matches {job_or_url}.{stale}"))
+                if gist(answer) != shown:
+                    click.echo(json.dumps(answer, indent=None if watch else 2) if as_json else "\n".join(lines(answer)))
+                    sys.stdout.flush()
+                shown = gist(answer)
+            if not watch:
+                return
+            time.sleep(WATCH_EVERY)
+
+
+def get(client: httpx.Client, route: str, **params: str | int) -> Row:
+    try:
+        reply = client.get(route, params=params)
+    except httpx.HTTPError as error:
+        raise Unavailable(printable(f"Cannot reach whywait at {server.address()}: {error}")) from None
+    if reply.status_code == 401:
+        raise click.ClickException(
+            "Set WHYWAIT_TOKEN to a valid token. Make one with: whywait token create me --scope read"
+        )
+    if not reply.is_success:
+        passing = reply.is_server_error or route[-2].isdigit()
+        raise (Unavailable if passing else click.ClickException)(server.complaint(reply))
+    try:
+        return dict(reply.json())
+    except (ValueError, TypeError):
+        raise click.ClickException(printable(f"{server.address()} does not answer as whywait does.")) from None
+
+
+def ask(client: httpx.Client, words: str) -> Row:
+    waits = get(client, "waits/", q=words, open="true", limit=MOST_WAITS)
+    details = [get(client, f"waits/{wait['id']}/") for wait in waits["results"]]
+    details.sort(key=lambda wait: (list(VERDICTS).index(wait["verdict"]), wait["id"]))
+    return {
+        "waits": details,
+        "more": waits["next"] is not None,
+        "work": get(client, "work/", q=words, limit=MOST_WAITS)["results"],
+        "sources": get(client, "sources/", limit=1000)["results"],
+    }
+
+
+def gist(answer: Row) -> object:
+    waits = [(wait["id"], wait["count"], wait["summary"]) for wait in answer["waits"]]
+    return waits, bool(answer["work"]), [source["state"] for source in answer["sources"]]
+
+
+def stale_lines(answer: Row) -> list[str]:
+    asked = {work["source"] for work in answer["work"]}
+    return [
+        f"{source['name']} is {source['state']}, so this may be out of date. {source['detail']}".strip()
+        for source in answer["sources"]
+        if source["state"] not in ("live", "imported") and (source["name"] in asked or not asked)
+    ]
+
+
+def lines(answer: Row) -> Iterator[str]:
+    stale = stale_lines(answer)
+    yield from (click.style(printable(line), fg="yellow") for line in stale)
+    frozen = {source["name"]: source["last_heard_at"] for source in answer["sources"] if source["state"] == "imported"}
+    for wait in answer["waits"]:
+        now = datetime.fromisoformat(frozen[wait["source"]]).timestamp() if wait["source"] in frozen else time.time()
+        yield from wait_lines(wait, now)
+    if answer["more"]:
+        yield f"There are more waits than these {MOST_WAITS}."
+    if not answer["work"]:
+        yield "No work matches yet."
+    elif not answer["waits"]:
+        jobs = printable(listed(list(dict.fromkeys(work["job"] for work in answer["work"]))))
+        yield f"{jobs}: {'no wait was open when last heard from' if stale else 'not waiting'}."
+
+
+def wait_lines(wait: Row, now: float) -> Iterator[str]:
+    verdict, colour = VERDICTS[wait["verdict"]]
+    age = ("at least " if wait["at_least"] else "") + duration(
+        now - datetime.fromisoformat(wait["waiting_since"]).timestamp()
+    )
+    where = f" on {wait['node']}" if wait["node"] else ""
+    title = click.style(printable(f"{wait['job']} {wait['name']}"), bold=True)
+    yield title + printable(
+        f" ({wait['source']}, {wait['namespace']}): {counted(wait['count'], 'copy', 'copies')}{where}, waiting for {age}"
+    )
+    yield f"  {click.style(f'[{verdict}]', fg=colour)} {printable(wait['summary'])}"
+    details = [wait["advice"]]
+    details += [f"{node['name']}: {' '.join(node['obstacles']) or 'Fits.'}" for node in wait["nodes"][:MOST_NODES]]
+    if len(wait["nodes"]) > MOST_NODES:
+        details.append("The page has the other nodes.")
+    if holders := list(dict.fromkeys(f"{holder['job']} {holder['name']}" for holder in wait["holders"])):
+        details.append(f"Held by {listed(holders, most=5)}.")
+    details += [f"({item['basis']}) {item['text']}" for item in wait["evidence"]]
+    yield from (f"  {printable(line)}" for line in [*details, wait["url"]])
+    yield ""

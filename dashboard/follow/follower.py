@@ -8,12 +8,13 @@ from contextlib import suppress
 
 from django.db import Error as DatabaseError
 
-from dashboard.facts import Fact
+from dashboard.facts import Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import LeaseLost, ingest
 from dashboard.ledger.models import Source, State
 from dashboard.live import in_thread
 from dashboard.retention import keeper
+from dashboard.retention.models import Failure
 from dashboard.sources.base import Refused, SourceError
 from dashboard.wording import clipped, printable
 
@@ -73,6 +74,10 @@ class Follower:
 
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
         return await in_thread(keeper.kept_logs, self.source, allocations)
+
+    async def has_failure(self, work: WorkKey, since: float) -> bool:
+        kept = Failure.objects.filter(source=self.source, failed_at__gte=since, **work._asdict())
+        return await in_thread(kept.exists)
 
     async def report(self, state: State, detail: str) -> None:
         changed = (state, detail) != self.reported

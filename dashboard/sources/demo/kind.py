@@ -1,3 +1,34 @@
-from dashboard.sources.base import Kind
+import asyncio
+import time
+from functools import partial
 
-DEMO = Kind("demo", "Simulated cluster", simulated=True)
+from dashboard.facts import WorkKey
+from dashboard.sources.base import Feed, Kind, Settings
+from dashboard.sources.demo import scenery
+from dashboard.sources.demo.simulation import Simulation
+
+HISTORY = 6 * 3600
+SERVICES_WITHIN = 2 * 3600
+RUSH = 14
+
+
+async def follow(settings: Settings, feed: Feed) -> None:
+    """The first time, it plays through some hours at once, so that charts and failures have something to show."""
+    history = 0 if await feed.has_failure(WorkKey("default", scenery.CRASH.job, "main"), 0) else HISTORY
+    simulation = Simulation(time.time() - history)
+    services = scenery.services()
+    for number, spec in enumerate(reversed(services)):
+        delay = max(history - SERVICES_WITHIN * (len(services) - number) / len(services), 0)
+        simulation.after(delay, partial(simulation.deploy, spec))
+    for _ in range(RUSH):
+        simulation.after(max(history - 45, 0), simulation.submit_build)
+    while simulation.now < time.time() - 1:
+        await feed.send(await asyncio.to_thread(simulation.run_until, min(simulation.now + 1800, time.time())))
+    await feed.send([*simulation.run_until(time.time()), simulation.picture.census()])
+    while True:
+        await feed.heard("A simulated cluster.")
+        await asyncio.sleep(1)
+        await feed.send(simulation.run_until(time.time()))
+
+
+DEMO = Kind("demo", "Simulated cluster", follow=follow, simulated=True)

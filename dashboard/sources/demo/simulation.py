@@ -1,0 +1,176 @@
+"""A small scheduler that writes Nomad's objects, so that the demo is explained by the code that explains Nomad."""
+
+import heapq
+import math
+import random
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from dashboard.explain import fit
+from dashboard.facts import Fact, LogTail
+from dashboard.sources.demo import scenery
+from dashboard.sources.demo.scenery import Build
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.needs import need_of
+from dashboard.sources.nomad.picture import Picture
+
+RUSH_EVERY = 900
+DRAIN_EVERY, DRAIN_FOR = 5400, 300
+RETRY_AFTER = 1200
+
+
+class Simulation:
+    def __init__(self, now: float) -> None:
+        self.picture = Picture(whole=True)
+        self.random = random.Random(now)
+        self.serial = count(1)
+        self.agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self.now = self.picture.now = now
+        self.unplaced: dict[str, tuple[wire.Job, wire.Evaluation, int, Build | None]] = {}
+        self.starting: dict[str, int] = {}
+        self.tails: list[Fact] = []
+        self.nodes = scenery.nodes()
+        for node in self.nodes:
+            self.picture.set_node(node)
+        self.after(0, self.dispatch)
+        self.after(DRAIN_EVERY, partial(self.drain, True))
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.serial), action))
+
+    def run_until(self, time: float) -> list[Fact]:
+        facts: list[Fact] = []
+        while self.agenda and self.agenda[0][0] <= time:
+            self.now, _, action = heapq.heappop(self.agenda)
+            self.picture.now = self.now
+            action()
+            facts += [*self.picture.settle(), *self.tails]
+            self.tails.clear()
+        self.now = self.picture.now = time
+        return facts + self.picture.settle()
+
+    @property
+    def nanos(self) -> int:
+        return int(self.now * 1e9)
+
+    def new_id(self) -> str:
+        return str(uuid.UUID(int=self.random.getrandbits(128)))
+
+    def deploy(self, spec: wire.Job) -> None:
+        self.submit(spec, scenery.CRASH if scenery.CRASH.job == spec.ID else None)
+        if scenery.CANARY.JobID == spec.ID:
+            self.picture.set_deployment(replace(scenery.CANARY, CreateTime=self.nanos))
+
+    def dispatch(self) -> None:
+        """Builds come in rushes, and are fewer while many already wait."""
+        self.submit_build()
+        rush = math.sin(2 * math.pi * self.now / RUSH_EVERY)
+        self.after(self.random.expovariate(1 / (11 - 6 * rush + len(self.unplaced) / 4)), self.dispatch)
+
+    def submit_build(self) -> None:
+        build = self.random.choice(scenery.BUILDS)
+        name = f"{build.job}/dispatch-{int(self.now)}-{self.new_id()[:8]}"
+        self.submit(
+            scenery.job(name, build.cpu, build.memory, Type="batch", NodePool="builds", ParentID=build.job), build
+        )
+
+    def submit(self, spec: wire.Job, build: Build | None) -> None:
+        self.picture.job(spec.Namespace, spec.ID).set_spec(spec)
+        evaluation = wire.Evaluation(self.new_id(), spec.ID, Status="blocked", CreateTime=self.nanos)
+        self.unplaced[spec.ID] = spec, evaluation, (spec.TaskGroups or [])[0].Count, build
+        self.schedule()
+
+    def schedule(self) -> None:
+        for name, (spec, evaluation, left, build) in list(self.unplaced.items()):
+            job = self.picture.jobs.get((spec.Namespace, name))
+            known = job and evaluation.ID in job.evaluations
+            need, before = need_of(spec, (spec.TaskGroups or [])[0]), left
+            machines = self.picture.cluster.machines.values()
+            while left and (fitting := [machine for machine in machines if not fit.obstacles(need, machine, {})]):
+                self.picture.job(spec.Namespace, name).set_evaluation(evaluation)
+                self.place(spec, evaluation, self.random.choice(fitting).node.key, build, left - 1)
+                left -= 1
+            if left != before or not known:
+                job = self.picture.job(spec.Namespace, name)
+                job.set_evaluation(evaluation if left else replace(evaluation, Status="complete"))
+                job.set_queued("main", left, next(self.serial))
+            self.unplaced[name] = spec, evaluation, left, build
+            if not left:
+                del self.unplaced[name]
+
+    def place(self, spec: wire.Job, evaluation: wire.Evaluation, node: str, build: Build | None, number: int) -> None:
+        need, index = need_of(spec, (spec.TaskGroups or [])[0]), next(self.serial)
+        given = wire.Given(wire.CpuPart(need.room.cpu), wire.MemoryPart(need.room.memory))
+        ports = [wire.StaticPort(port.number, f"{node}.invalid") for port in need.ports]
+        allocation = wire.Allocation(
+            *(self.new_id(), spec.ID, "main", node),
+            Name=f"{spec.ID}.main[{number}]",
+            NodeName=node,
+            EvalID=evaluation.ID,
+            AllocatedResources=wire.Allocated({"main": given}, None, wire.DiskPart(300, ports)),
+            CreateTime=self.nanos,
+            CreateIndex=index,
+            ModifyIndex=index,
+        )
+        self.picture.set_allocation(allocation)
+        if missing := scenery.BLOCKED_TEMPLATES.get(spec.ID):
+            self.after(1, partial(self.tell_later, allocation, "Template", missing))
+            return
+        allocation = self.tell(allocation, "pending", "Driver", "Downloading image")
+        self.starting[node] = self.starting.get(node, 0) + 1
+        # Downloads on one node share its link.
+        self.after(self.random.uniform(5, 9) * self.starting[node] ** 1.2, partial(self.start, spec, allocation, build))
+
+    def tell_later(self, allocation: wire.Allocation, kind: str, message: str) -> None:
+        self.tell(allocation, "pending", kind, message)
+
+    def tell(self, old: wire.Allocation, status: str, kind: str, message: str, code: int = 0) -> wire.Allocation:
+        details = wire.EventDetails("true" if code == 137 else "false")
+        event = wire.TaskEvent(kind, self.nanos, message, ExitCode=code, Details=details)
+        events = [*((old.TaskStates["main"].Events or ()) if old.TaskStates else ()), event]
+        state = wire.TaskState(
+            status if status in ("pending", "running") else "dead", status == "failed", Events=events
+        )
+        allocation = replace(
+            old, ClientStatus=status, TaskStates={"main": state}, ModifyTime=self.nanos, ModifyIndex=next(self.serial)
+        )
+        self.picture.set_allocation(allocation)
+        return allocation
+
+    def start(self, spec: wire.Job, allocation: wire.Allocation, build: Build | None) -> None:
+        self.starting[allocation.NodeID] -= 1
+        allocation = self.tell(allocation, "running", "Started", "Task started by client")
+        if build:
+            self.after(build.runs_for * self.random.uniform(0.6, 1.5), partial(self.end, spec, allocation, build))
+
+    def end(self, spec: wire.Job, allocation: wire.Allocation, build: Build) -> None:
+        code = (137 if "Killed" in build.log else 1) if self.random.random() < build.fails else 0
+        job = self.picture.job(spec.Namespace, spec.ID)
+        if spec.Type == "service":
+            due = datetime.fromtimestamp(self.now + RETRY_AFTER, UTC)
+            timer = wire.Evaluation(self.new_id(), spec.ID, Status="pending", WaitUntil=due, CreateTime=self.nanos)
+            job.set_evaluation(timer)
+            allocation = replace(allocation, FollowupEvalID=timer.ID)
+            self.after(RETRY_AFTER, partial(self.retry, spec, timer, build))
+        else:
+            job.set_spec(replace(spec, Status="dead"))
+        self.tell(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
+        if code:
+            self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
+        self.after(0.2, self.schedule)
+
+    def retry(self, spec: wire.Job, timer: wire.Evaluation, build: Build) -> None:
+        job = self.picture.job(spec.Namespace, spec.ID)
+        job.set_evaluation(replace(timer, Status="complete"))
+        job.group("main").retries.clear()
+        self.submit(spec, build)
+
+    def drain(self, on: bool) -> None:
+        self.picture.set_node(replace(self.nodes[3], DrainStrategy=on))
+        self.after(DRAIN_FOR if on else DRAIN_EVERY, partial(self.drain, not on))
+        self.schedule()

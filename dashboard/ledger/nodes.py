@@ -17,11 +17,13 @@ def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, 
     found = find(keys)
     missing = sorted(set(keys) - found.keys())
     bulk.insert(Node, [Node(source_id=source.pk, key=key, name=key) for key in missing])
-    return found | find(missing)
+    return found | find(missing) if missing else found
 
 
 def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[Node]:
     """Returns the nodes that changed."""
+    if not stated:
+        return []  # Django takes as long to build a query that can match nothing as to run one.
     keys = {fact.key for fact in stated}
     ensure_nodes(source, keys)
     table = bulk.Table(Node, fixed=("source_id", "key", "starting", "held", "running"))

@@ -95,21 +95,23 @@ class Batch:
             for digest, key in keys.items()
             if digest not in known
         }
-        bulk.insert(Work, new.values())
-        for digest, pk in stored.filter(digest__in=new).values_list("digest", "id"):
-            new[digest].pk = pk
+        if new:
+            bulk.insert(Work, new.values())
+            for digest, pk in stored.filter(digest__in=new).values_list("digest", "id"):
+                new[digest].pk = pk
         found += self.works.track(new.values())
         return {keys[work.digest]: Timeline(work, self.waits, self.pools) for work in found}
 
     def load_rows(self, keys: Collection[str]) -> None:
         """The open rows of each work, the allocations named, and every row of a work whose history is told again."""
         waits = self.waits.track(Wait.objects.filter(work__in=self.old_works, ended_at=None))
-        waits += self.waits.track(Wait.objects.filter(work__in=self.retold))
         holds = self.holds.track(Hold.objects.filter(work__in=self.old_works, ended_at=None).order_by("id"))
-        holds += self.holds.track(Hold.objects.filter(work__in=self.retold).order_by("id"))
         stored = Allocation.objects.all()
         found = self.allocations.track(stored.filter(work__in=self.old_works, phase__in=[Phase.STARTING, Phase.HELD]))
-        found += self.allocations.track(stored.filter(work__in=self.retold))
+        if self.retold:
+            waits += self.waits.track(Wait.objects.filter(work__in=self.retold))
+            holds += self.holds.track(Hold.objects.filter(work__in=self.retold).order_by("id"))
+            found += self.allocations.track(stored.filter(work__in=self.retold))
         for some in bulk.batches(list(keys), 5000):
             found += self.allocations.track(stored.filter(source=self.source, key__in=some))
         for wait in waits:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from django.shortcuts import get_object_or_404
 
+from dashboard.boosts.reading import last_end
 from dashboard.ledger import reading
 from dashboard.ledger.models import Wait, Work
 from dashboard.ledger.why import why
@@ -20,7 +21,7 @@ class Span(NamedTuple):
     length: float
 
 
-@live_page("why", "ledger", "failures")
+@live_page("why", "ledger", "failures", "boosts")
 def work(visit: Visit, pk: int) -> Context:
     work = get_object_or_404(Work.objects.select_related("source"), pk=pk)
     waits = list(reading.open_waits().filter(work=work).order_by("rank", "derived", "since", "id")[: MOST_CARDS + 1])
@@ -44,4 +45,5 @@ def timeline(work: Work) -> Context:
     waits, now = sorted(latest, key=lambda wait: (wait.since, wait.pk)), work.source.now
     start = min((wait.since for wait in waits), default=now)
     spans = [Span(wait, wait.since - start, max((wait.ended_at or now) - wait.since, 0)) for wait in waits]
-    return {"spans": spans, "start": start, "extent": max((span.offset + span.length for span in spans), default=0)}
+    extent = max([last_end(work, start) - start, *(span.offset + span.length for span in spans)])
+    return {"spans": spans, "start": start, "extent": extent}

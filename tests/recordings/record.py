@@ -86,7 +86,9 @@ def dispatch_periodic(nomad):
     launch = nomad.get(f"evaluation/{nomad.put('job/nightly/periodic/force')['EvalID']}")["JobID"]
     time.sleep(1)
     nomad.stop(children.pop(), purge="true")
-    return [*(wait(child, "capacity", 1, "memory") for child in children), wait(launch, "too_large", 1)], [node(running=1)]
+    return [*(wait(child, "capacity", 1, "memory") for child in children), wait(launch, "too_large", 1)], [
+        node(running=1)
+    ]
 
 
 @scenario("")
@@ -146,7 +148,9 @@ def record(name):
     folder = FOLDER / name
     folder.mkdir(exist_ok=True)
     (folder / "stream.ndjson.gz").write_bytes(gzip.compress(stream, mtime=0))
-    (folder / "snapshot.json.gz").write_bytes(gzip.compress(json.dumps(lists).replace(scratch, "/lab").encode(), mtime=0))
+    (folder / "snapshot.json.gz").write_bytes(
+        gzip.compress(json.dumps(lists).replace(scratch, "/lab").encode(), mtime=0)
+    )
     expected = {"waits": waits, "nodes": {f"client-{n}": counts for n, counts in enumerate(nodes, 1)}, "failures": []}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 

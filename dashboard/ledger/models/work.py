@@ -33,6 +33,7 @@ class Work(models.Model):
         constraints = [models.UniqueConstraint(fields=["source", "digest"], name="work_key")]
         indexes = [
             models.Index(fields=["job"], name="work_job"),
+            models.Index(fields=["source", "seen_at"], name="work_seen"),
             models.Index(fields=["parent"], name="work_parent", condition=Q(parent__gt="")),
             models.Index(fields=["reference"], name="work_reference", condition=Q(reference__gt="")),
         ]

@@ -9,6 +9,7 @@ from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
 from dashboard.sources.nomad.probe import probe
 from dashboard.sources.nomad.replay import Replay
+from dashboard.sources.nomad.steering import mark_busy
 
 OPTIONS = (
     Option(
@@ -75,4 +76,16 @@ def link(address: str, work: WorkKey, reference: str) -> str:
     return f"{address}/ui/jobs/{quote(work.job, safe='')}@{quote(work.namespace, safe='')}"
 
 
-NOMAD = Kind("nomad", "Nomad", OPTIONS, follow, probe, from_environment, locate, link, Replay, identify=identify)
+NOMAD = Kind(
+    "nomad",
+    "Nomad",
+    OPTIONS,
+    follow,
+    probe,
+    from_environment,
+    locate,
+    link,
+    Replay,
+    identify=identify,
+    mark_busy=mark_busy,
+)

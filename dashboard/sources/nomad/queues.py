@@ -17,7 +17,7 @@ from dashboard.wording import clock_time
 
 GRACE = 2.0  # Seconds for which an evaluation may be pending before that is news.
 OVERDUE = 60.0
-NOT_FOR_THIS_NODE = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
+NO_MATCH = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
 
 
 class Inquiry:
@@ -64,24 +64,25 @@ class Inquiry:
             yield self.diagnosed(self.job.need(group), group.refusal, group.queued, since)
 
     def on_each_node(self, group: Group) -> Iterator[Wait]:
-        """A system job has a blocked evaluation for each full node, and none at all if no node matches."""
+        """A system job is blocked on only the first of its full nodes, and not at all if no node matches."""
         need, taken = self.job.need(group), set(group.wanted.values())
         if need is None:
             return
-        on_node = {e.NodeID: e for e in sorted(self.blocked, key=lambda evaluation: evaluation.CreateIndex)}
+        blocked = {e.NodeID: e for e in self.blocked if group.work.name in (e.FailedTGAllocs or ())}
+        since = min(map(self.job.origin, blocked.values()), default=self.now)
         found = False
-        for node, evaluation in on_node.items():
-            metric = (evaluation.FailedTGAllocs or {}).get(group.work.name)
-            if metric and node not in taken and node in self.cluster.machines:
-                refusal = Refusal(metric, evaluation.ModifyTime * NANO, evaluation.QuotaLimitReached)
-                wait = self.diagnosed(replace(need, node=node), refusal, 1, self.job.origin(evaluation))
-                if wait.explanation.reason not in NOT_FOR_THIS_NODE:
+        for key, machine in self.cluster.machines.items() if blocked else ():
+            if key in taken or key in group.settled:
+                continue
+            if all(obstacle.bar is fit.Bar.SIZE for obstacle in fit.lasting_obstacles(need, machine.node)):
+                wait = self.diagnosed(replace(need, node=key), group.refusal, 1, since)
+                if wait.diagnosis or key in blocked:
                     found = True
                     yield wait
         if not (found or taken or group.settled or self.pending) and (group.refusal or not self.job.dead):
             since = group.refusal.time if group.refusal else self.now
             wait = self.diagnosed(need, group.refusal, 1, since)
-            if wait.diagnosis and wait.explanation.reason in NOT_FOR_THIS_NODE:
+            if wait.diagnosis and wait.explanation.reason in NO_MATCH:
                 yield wait
 
     def diagnosed(self, need: facts.Need | None, refusal: Refusal | None, count: int, since: float) -> Wait:

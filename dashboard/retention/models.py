@@ -49,13 +49,14 @@ class Failure(models.Model):
         constraints = [models.UniqueConstraint(fields=["source", "allocation"], name="failure_allocation")]
         indexes = [
             models.Index(fields=["source", "failed_at"], name="failure_source"),
+            models.Index(fields=["source", "id"], name="failure_cursor"),
             models.Index(fields=["failed_at", "id"], name="failure_time"),
-            models.Index(fields=["work_digest", "failed_at"], name="failure_work"),
+            models.Index(fields=["source", "work_digest", "failed_at"], name="failure_work"),
             models.Index(fields=["likeness", "failed_at"], name="failure_likeness"),
             models.Index(fields=["job"], name="failure_job"),
             models.Index(fields=["parent"], name="failure_parent", condition=Q(parent__gt="")),
-            models.Index(fields=["node"], name="failure_node"),
-            models.Index(fields=["node_key"], name="failure_node_key"),
+            models.Index(fields=["node", "failed_at"], name="failure_node"),
+            models.Index(fields=["source", "node_key"], name="failure_node_key"),
             models.Index(fields=["failed_at"], name="failure_pinned", condition=Q(pinned=True)),
             models.Index(fields=["source", "began_at"], name="failure_began"),
         ]

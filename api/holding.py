@@ -45,6 +45,10 @@ def answer(ticket: Ticket | None) -> Answer:
     if ticket.stage == Stage.WAITING:
         place = places_of(ticket.source, [ticket])[ticket.pk]
         return Answer({"position": place.position, "summary": place.words().summary}, 202)
+    return grant(ticket)
+
+
+def grant(ticket: Ticket) -> Answer:
     return Answer({"node": ticket.node.name if ticket.node else None}, 200)
 
 
@@ -76,8 +80,9 @@ class Lookout:
         self.waiters: dict[asyncio.Event, Ticket] = {}
         self.task: asyncio.Task[None] | None = None
 
-    async def wait(self, ticket: Ticket, seconds: float) -> None:
-        with live.bell(ticket.topic) as bell:
+    async def wait(self, ticket: Ticket, seconds: float) -> bool:
+        """True if it is known to have been granted, on the node that it expected."""
+        with live.bell(ticket.topic) as bell, live.bell(ticket.grant_topic) as granted:
             self.waiters[bell] = ticket
             if self.task is None or self.task.done():
                 self.task = asyncio.create_task(self.watch())
@@ -85,6 +90,7 @@ class Lookout:
                 await live.rung(bell, seconds)
             finally:
                 del self.waiters[bell]
+            return granted.is_set()
 
     async def watch(self) -> None:
         while self.waiters:
@@ -156,7 +162,9 @@ class Door:
                     return JsonResponse({"detail": "The URL is not UTF-8."}, status=400)
                 response = await live.in_thread(django().get_response, request)
             if isinstance(response, InLine):
-                return await self.hold(response.ticket, began + response.wait - time.monotonic(), gone)
+                ticket, seconds = response.ticket, began + response.wait - time.monotonic()
+                del request, response  # Together they weigh several times what a waiter needs.
+                return await self.hold(ticket, seconds, gone)
             if not isinstance(response, Early) or time.monotonic() > began + response.wait:
                 return response
             await asyncio.sleep(LOOK_EVERY / 2)
@@ -172,6 +180,8 @@ class Door:
                 with suppress(DatabaseFailure, Source.DoesNotExist):
                     await live.in_thread(gate.hang_up, ticket, time.time())
             return None
+        if waiting.result():
+            return JsonResponse(grant(ticket).body)
         async with self.readers:
             try:
                 body, status = await live.in_thread(answer_now, ticket.pk)

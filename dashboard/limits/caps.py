@@ -26,8 +26,9 @@ def within(scopes: Iterable[Scope]) -> Q:
     scopes = set(scopes)
     if Scope(Per.SOURCE) in scopes:
         return Q(pk__isnull=False)
-    nodes = [scope.node for scope in scopes if scope.per == Per.NODE]
-    return Q(node__in=nodes) | Q(pool__in=[scope.pool for scope in scopes if scope.per == Per.POOL])
+    on_nodes = Q(node__in=[scope.node for scope in scopes if scope.per == Per.NODE and scope.node])
+    pools = [scope.pool for scope in scopes if scope.per == Per.POOL]
+    return on_nodes | Q(pool__in=pools) if pools else on_nodes
 
 
 class Cap(NamedTuple):

@@ -116,10 +116,10 @@ def node_for(turn: Turn, ask: Ask, allocation: Allocation | None) -> Node | None
 def release(source_id: int, allocation: str) -> bool:
     """Frees its slots or its place, and says whether it had any."""
     with sources.locked(source_id) as source, turn_at(source) as turn:
-        ticket = turn.open_tickets().filter(allocation=allocation).first()
-        if ticket:
+        found = Ticket.objects.filter(source=source, allocation=allocation, closed_at=None)
+        for ticket in found:
             turn.close(ticket, Ending.RELEASED)
-        return ticket is not None
+        return bool(found)
 
 
 def hang_up(ticket: Ticket, now: float) -> None:

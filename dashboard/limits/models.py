@@ -151,6 +151,11 @@ class Ticket(models.Model):
         """Rung when it leaves the line."""
         return f"ticket {self.pk}"
 
+    @property
+    def grant_topic(self) -> str:
+        """Rung when it is granted. A waiter that expected this node learns all from that, and need not read."""
+        return f"ticket {self.pk} granted on {self.node_id}"
+
 
 class Change(models.Model):
     """Who changed a limit, or overruled the gate. Django's own log cannot name a token."""

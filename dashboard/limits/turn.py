@@ -59,17 +59,14 @@ class Turn:
         node = ticket.node.key if ticket.node else ""
         self.holds.append(facts.Hold(ticket.work.key, ticket.allocation, self.now, holding, node, ticket.pool))
 
-    def leave_line(self, ticket: Ticket) -> None:
-        self.hold(ticket, holding=False)
-        live.wake(ticket.topic)
-
     def ease(self, ticket: Ticket) -> None:
         self.eased.add((ticket.node_id, ticket.pool))
         self.changed[ticket.pk] = ticket
 
     def close(self, ticket: Ticket, ending: Ending) -> None:
         if ticket.stage == Stage.WAITING:
-            self.leave_line(ticket)
+            self.hold(ticket, holding=False)
+            live.wake(ticket.topic)
         else:
             self.ease(ticket)
         ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, ending.value, self.now
@@ -111,8 +108,9 @@ class Turn:
             ticket.start_by = self.now + min(timeouts, default=START_TIMEOUT)
 
     def admit(self, ticket: Ticket, node: Node | None, board: Board) -> None:
-        self.leave_line(ticket)
+        self.hold(ticket, holding=False)
         self.grant(ticket, node, board)
+        live.wake(ticket.grant_topic, ticket.topic)
         board.take(ticket)
         self.changed[ticket.pk] = ticket
 
@@ -122,12 +120,16 @@ class Turn:
         if not self.eased and not self.eased_everywhere:
             return
         board = Board(self.source)
-        line = tickets().filter(self.concerned(board), source=self.source, stage=Stage.WAITING).order_by("id")
+        line = rest = tickets().filter(source=self.source, stage=Stage.WAITING).order_by("id")
+        eased = {Scope(Per.SOURCE)}
+        if not self.eased_everywhere:
+            shared = {limit.per for limit in board.limits} | {Per.NODE.value}
+            eased = {Scope.of(per, node, pool) for node, pool in self.eased for per in shared}
+            line = rest = line.filter(within(eased) | Q(node=None, pool__in={pool for _, pool in self.eased}))
         self.eased, self.eased_everywhere = set(), False
         full: set[Scope] = set()
         nodeless: set[str] = set()
-        # Mostly one slot is free, and the second waiter shows that the rest need not be read.
-        size, rest = 2, line
+        size = 1  # Mostly one slot is free, the first in line takes it, and the rest need not be read.
         while some := list(rest[:size]):
             board.survey(some)
             for ticket in some:
@@ -135,22 +137,14 @@ class Turn:
                     continue
                 if opening := board.opening(ticket):
                     self.admit(ticket, opening.node, board)
-                    continue
-                full.update(cap.scope for cap in board.full(ticket.node, ticket.pool))
-                if ticket.node_id is None:
+                elif ticket.node_id is None:
                     nodeless.add(ticket.pool)
+                full.update(cap.scope for cap in board.full(ticket.node, ticket.pool))
             self.flush()
-            if len(some) < size or Scope(Per.SOURCE) in full:
+            if len(some) < size or eased <= full or Scope(Per.SOURCE) in full:
                 return
             size = min(size * 8, bulk.BATCH)
             rest = line.filter(pk__gt=some[-1].pk).exclude(within(full) | Q(node=None, pool__in=nodeless))
-
-    def concerned(self, board: Board) -> Q:
-        if self.eased_everywhere:
-            return Q()
-        shared = {limit.per for limit in board.limits} | {Per.NODE.value}
-        scopes = {Scope.of(per, node, pool) for node, pool in self.eased for per in shared}
-        return within(scopes - {Scope(Per.NODE)}) | Q(node=None, pool__in={pool for _, pool in self.eased})
 
     def flush(self) -> None:
         if self.changed:

@@ -1,4 +1,5 @@
-from dashboard.limits.models import Ticket
+import json
+import socket
 
 
 class Caller:
@@ -25,4 +26,13 @@ class Caller:
         return self.post("gate/release/", allocation=allocation).json()["released"]
 
     def stage(self, allocation):
-        return Ticket.objects.filter(source=self.source, allocation=allocation).latest("id").stage
+        return self.source.ticket_set.filter(allocation=allocation).latest("id").stage
+
+
+def open_request(product, token, allocation, name=None):
+    """A socket on which an acquire has been sent, and not yet answered."""
+    body = json.dumps({"job": "crowd", "name": name or allocation, "allocation": allocation, "node": "n1"})
+    head = f"POST /api/v1/gate/acquire/?wait=3000 HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {token}\r\n"
+    caller = socket.create_connection(("127.0.0.1", product.port))
+    caller.sendall(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    return caller

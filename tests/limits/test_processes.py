@@ -1,15 +1,14 @@
 """The gate in real server processes."""
 
-import json
 import os
 import random
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from tests.limits.support import open_request
 from tests.support.product import Product
 from tests.support.programs import eventually, free_port, missing
 
@@ -30,14 +29,6 @@ def add_limit(product, per, most):
 
 def in_line(product):
     return {row["allocation"]: row for row in product.rows("gate/tickets", stage="waiting")}
-
-
-def open_request(product, token, allocation):
-    body = json.dumps({"job": "crowd", "name": allocation, "allocation": allocation, "node": "n1"})
-    head = f"POST /api/v1/gate/acquire/?wait=3000 HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {token}\r\n"
-    caller = socket.create_connection(("127.0.0.1", product.port))
-    caller.sendall(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-    return caller
 
 
 def test_a_request_stays_open_and_the_line_outlives_a_kill(product):

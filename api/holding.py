@@ -53,7 +53,10 @@ def grant(ticket: Ticket) -> Answer:
 
 
 def answer_now(pk: int) -> Answer:
-    return answer(Ticket.objects.filter(pk=pk).select_related("node").defer("node__shape_json").first())
+    ticket = Ticket.objects.filter(pk=pk).select_related("node").defer("node__shape_json").first()
+    if ticket:
+        gate.collect(ticket)
+    return answer(ticket)
 
 
 class InLine(Response):
@@ -162,15 +165,15 @@ class Door:
                     return JsonResponse({"detail": "The URL is not UTF-8."}, status=400)
                 response = await live.in_thread(django().get_response, request)
             if isinstance(response, InLine):
-                ticket, seconds = response.ticket, began + response.wait - time.monotonic()
+                ticket, deadline = response.ticket, began + response.wait
                 del request, response  # Together they weigh several times what a waiter needs.
-                return await self.hold(ticket, seconds, gone)
+                return await self.hold(ticket, deadline, gone)
             if not isinstance(response, Early) or time.monotonic() > began + response.wait:
                 return response
             await asyncio.sleep(LOOK_EVERY / 2)
 
-    async def hold(self, ticket: Ticket, seconds: float, gone: asyncio.Future[Any]) -> HttpResponseBase | None:
-        waiting = asyncio.create_task(lookout.wait(ticket, seconds))
+    async def hold(self, ticket: Ticket, deadline: float, gone: asyncio.Future[Any]) -> HttpResponseBase | None:
+        waiting = asyncio.create_task(lookout.wait(ticket, deadline - time.monotonic()))
         try:
             await asyncio.wait([waiting, gone], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -180,11 +183,11 @@ class Door:
                 with suppress(DatabaseFailure, Source.DoesNotExist):
                     await live.in_thread(gate.hang_up, ticket, time.time())
             return None
-        if waiting.result():
+        if waiting.result() and time.monotonic() < deadline:
             return JsonResponse(grant(ticket).body)
         async with self.readers:
             try:
                 body, status = await live.in_thread(answer_now, ticket.pk)
-            except DatabaseFailure:
+            except (DatabaseFailure, Source.DoesNotExist):
                 body, status = {"detail": "whywait cannot use its database at the moment. Try again shortly."}, 503
         return JsonResponse(body, status=status)

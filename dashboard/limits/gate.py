@@ -33,7 +33,7 @@ def acquire(source_id: int, ask: Ask) -> Ticket:
             return arrive(turn, ask)
         ticket.ttl = ask.ttl or ticket.ttl
         if ticket.stage == Stage.WAITING:
-            ticket.expires_at = turn.now + ask.wait + PLACE_KEPT
+            ticket.expires_at = max(turn.now + ask.wait + PLACE_KEPT, ticket.expires_at or 0)
             moved = ask.node and (ticket.node is None or ask.node != ticket.node.name)
             turn.move(ticket, node_for(turn, ask, None) if moved else ticket.node, ask.pool or ticket.pool)
         else:
@@ -120,6 +120,13 @@ def release(source_id: int, allocation: str) -> bool:
         for ticket in found:
             turn.close(ticket, Ending.RELEASED)
         return bool(found)
+
+
+def collect(ticket: Ticket) -> None:
+    """Its owner is about to hear of a grant. One that came just as the request ran out was made to lapse early."""
+    if ticket.granted_at and ticket.expires_at and ticket.expires_at <= ticket.granted_at + PLACE_KEPT:
+        with sources.locked(ticket.source_id) as source:
+            Ticket.objects.filter(pk=ticket.pk, closed_at=None).update(expires_at=Turn(source).lease_end(ticket))
 
 
 def hang_up(ticket: Ticket, now: float) -> None:

@@ -20,6 +20,7 @@ from dashboard.limits.models import DAY, START_TIMEOUT, Ending, Kind, Per, Stage
 
 PLACE_KEPT = 60  # Seconds after a waiter's last request.
 LEASE = 300
+LOST = ("down", "disconnected", facts.GONE)
 COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end"))
 VALUES = attrgetter(*COLUMNS, "id")
 
@@ -50,10 +51,15 @@ class Turn:
         for ids in bulk.batches([pk for pk, source in found if source == self.source.pk]):
             for ticket in tickets().filter(pk__in=ids):
                 if ticket.expires_at is not None and ticket.expires_at <= self.now:
-                    self.close(ticket, Ending.LAPSED)
+                    self.close(ticket, Ending.BYPASSED if self.went_ahead(ticket) else Ending.LAPSED)
                 else:
                     self.end_start(ticket)
         self.flush()
+
+    def went_ahead(self, ticket: Ticket) -> bool:
+        """A followed allocation that stops asking, has not ended and still has its node, has opened its own gate."""
+        followed = ticket.placed and not self.source.traits.takes_events
+        return followed and ticket.stage == Stage.WAITING and ticket.node is not None and ticket.node.state not in LOST
 
     def hold(self, ticket: Ticket, *, holding: bool = True) -> None:
         node = ticket.node.key if ticket.node else ""

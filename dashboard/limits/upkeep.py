@@ -3,15 +3,13 @@
 import time
 from contextlib import suppress
 
-from dashboard.facts import GONE, Reason
+from dashboard.facts import Reason
 from dashboard.ledger import sources
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Allocation, Node, Source, Work
 from dashboard.ledger.writer import Changes
 from dashboard.limits.models import OPEN, Ending, Stage, Ticket
-from dashboard.limits.turn import Turn, due, tickets, turn_at
-
-LOST = ("down", "disconnected", GONE)
+from dashboard.limits.turn import LOST, Turn, due, tickets, turn_at
 
 
 def follow_changes(source: Source, changes: Changes) -> None:

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from api import holding
 from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Node, Source, Wait
@@ -165,6 +166,25 @@ def test_a_followed_allocation_holds_its_slot_without_renewing(api, later):
     assert [gate.ask("a"), gate.ask("never-seen", "client")] == ["client", "client"]
     later(2 * 86400)
     assert [gate.stage(name) for name in ("a", "never-seen")] == ["active", "closed"]
+
+
+def test_a_followed_allocation_that_stops_asking_has_bypassed_the_gate(api, later):
+    source = Source.objects.create(name="nomad", kind="nomad")
+    gate = Caller(api, source)
+    ingest(source.pk, [node(max_starting=1), allocation("a", 0), allocation("b", 0)])
+    assert [gate.ask("a"), gate.ask("b")] == ["n1", 1]
+    later(61)
+    assert Ticket.objects.get(allocation="b").ending == "bypassed"
+
+
+def test_a_grant_heard_of_as_the_request_ran_out_lasts_in_full(gate, later):
+    gate.limit(max=1)
+    [gate.ask(name, "n1") for name in "ab"]
+    later(1)
+    gate.release("a")
+    assert holding.answer_now(Ticket.objects.get(allocation="b").pk) == ({"node": "n1"}, 200)
+    later(299)
+    assert gate.stage("b") == "starting"
 
 
 def test_a_concourse_build_holds_until_it_ends(api, later):

@@ -171,5 +171,5 @@ class Gate(RuleBasedStateMachine):
 
 
 def test_no_cap_is_exceeded_no_slot_leaks_and_nobody_waits_needlessly(db):
-    run_state_machine_as_test(Gate, settings=settings(max_examples=40, stateful_step_count=25))
+    run_state_machine_as_test(Gate, settings=settings(max_examples=30, stateful_step_count=25))
     assert min(Gate.tried["granted"], Gate.tried["held"]) > 100

@@ -145,4 +145,5 @@ def test_kept_logs_outlast_a_client_that_collects_at_once(lab, product):
     assert failure["exit_code"] == 3
     (allocation,) = cluster.allocations("j")
     eventually(lambda: not (cluster.folder / "client-1/alloc" / allocation["ID"]).exists())
-    assert "last words" in json.dumps(product.api.get(f"failures/{failure['id']}/").json()["logs"])
+    logs = eventually(lambda: product.api.get(f"failures/{failure['id']}/").json()["logs"])
+    assert "last words" in json.dumps(logs)

@@ -6,15 +6,15 @@ from typing import Any
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
+from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Allocation, Node, Wait
 from dashboard.transitions.models import Bookmark, NodeRecord, Sighting, Transition
 
 DAY = 86_400
-KEPT_FOR = 30 * DAY
 
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
-    cutoff = now - KEPT_FOR
+    cutoff = now - KEEP_HISTORY
     kept = Q(ended_at=None) | Q(ended_at__gte=cutoff)
     of_work = Wait.objects.filter(kept, work__source=OuterRef("source"), work__digest=OuterRef("work"))
     old = Transition.objects.filter(~Exists(of_work.filter(waiting_since__lte=OuterRef("time"))), time__lt=cutoff)
@@ -34,7 +34,7 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
 
 
 def repeated_sightings() -> QuerySet[Sighting]:
-    """Heartbeats: those that say what the one before said, and what a later one says too."""
+    """Heartbeats: those that say what the one before said, except each node's last."""
     of_node = Sighting.objects.filter(source=OuterRef("source"), node=OuterRef("node"))
 
     def latest(**which: Any) -> Coalesce:
@@ -45,5 +45,5 @@ def repeated_sightings() -> QuerySet[Sighting]:
         last_down=latest(down__in=[True], time__lt=OuterRef("time")),
     ).filter(
         Q(down=True, last_down__gte=F("last_up"), last_down__gt=0) | Q(down=False, last_up__gt=F("last_down")),
-        Exists(of_node.filter(down=OuterRef("down"), time__gt=OuterRef("time"))),
+        Exists(of_node.filter(down__in=[False, True], time__gt=OuterRef("time"))),
     )

@@ -5,6 +5,7 @@ from typing import Any
 import django_filters
 from django.db.models import QuerySet
 from django.utils import timezone
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import mixins, serializers
 from rest_framework.routers import SimpleRouter
 
@@ -25,7 +26,7 @@ class SourceName(serializers.SlugRelatedField[Source]):
 
 
 class FiltersSerializer(serializers.ModelSerializer[Any]):
-    source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)  # type: ignore[assignment]
+    source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)
 
     class Meta:
         read_only_fields = ["changed_by"]
@@ -84,6 +85,7 @@ class SilenceSerializer(FiltersSerializer):
 class SilenceFilter(BySource):
     active = Flag(method="in_force")
 
+    @extend_schema_field(bool)
     def in_force(self, rows: QuerySet[Silence], _: str, wanted: bool) -> QuerySet[Silence]:
         return (rows.filter if wanted else rows.exclude)(expires_at__gt=timezone.now())
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -29,7 +30,7 @@ class Authored(admin.ModelAdmin[M]):
         live.wake("alerts")
 
 
-def button(model_admin: admin.ModelAdmin[Any], name: str, view: Any) -> URLPattern:
+def button(model_admin: admin.ModelAdmin[Any], name: str, view: Callable[..., HttpResponse]) -> URLPattern:
     guarded = model_admin.admin_site.admin_view(require_POST(view))
     return path(f"<int:pk>/{name}/", guarded, name=f"alerts_{model_admin.opts.model_name}_{name}")
 
@@ -42,16 +43,23 @@ class WebhookForm(forms.ModelForm[Webhook]):
         widget=forms.URLInput({"class": "vLargeTextField", "autocomplete": "off"}),
         help_text="A private address must be covered by WHYWAIT_WEBHOOK_ALLOW. Viewers see only its host.",
     )
+    rules = forms.ModelMultipleChoiceField(
+        Rule.objects.all(),
+        required=False,
+        widget=forms.CheckboxSelectMultiple,
+        help_text="The alerts of these rules are sent to it.",
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.initial["url"] = self.instance.url
+        self.initial["rules"] = list(self.instance.rules.all()) if self.instance.pk else []
 
 
 @admin.register(Webhook)
 class WebhookAdmin(Authored[Webhook]):
     form = WebhookForm
-    fields = ["name", "url", "format", "enabled", "changed_by"]
+    fields = ["name", "url", "format", "enabled", "rules", "changed_by"]
     list_display = ["name", "origin", "format", "state", "used_by"]
     actions = ["send_a_test"]
 
@@ -72,12 +80,14 @@ class WebhookAdmin(Authored[Webhook]):
         if not change:
             request.META["whywait.secret"] = obj.new_secret()
         super().save_model(request, obj, form, change)
+        obj.rules.set(form.cleaned_data["rules"])
 
     def response_add(self, request: HttpRequest, obj: Webhook, post_url_continue: str | None = None) -> HttpResponse:
         if "_popup" in request.POST:  # The window closes at once.
             messages.info(request, f"To get a signing secret for {obj}, open it and rotate its secret.")
             return super().response_add(request, obj, post_url_continue)
-        messages.info(request, "Nothing is sent to it until you add it to an alert rule.")
+        if not obj.rules.exists():
+            messages.warning(request, "No alert is sent to it until you tick a rule.")
         return self.show_secret(request, obj, request.META["whywait.secret"])
 
     def show_secret(self, request: HttpRequest, webhook: Webhook, secret: str) -> HttpResponse:
@@ -154,10 +164,11 @@ class DeliveryAdmin(admin.ModelAdmin[Delivery]):
     list_filter = ["state", "webhook"]
     list_select_related = ["webhook"]
     show_full_result_count = False
-    fields = readonly_fields = [
+    readonly_fields = [
         *("message_id", "webhook", "type", "title", "queued", "state", "attempts", "last_attempt", "next_attempt"),
         *("outcome", "reply", "body"),
     ]
+    fields = tuple(readonly_fields)
     actions = ["resend"]
 
     def queued(self, delivery: Delivery) -> str:

@@ -1,9 +1,9 @@
 """The rules about nodes. Each node has an alert of its own, until so many would make a storm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial, reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import F, Min, Q, QuerySet, Sum
 
@@ -16,7 +16,11 @@ from dashboard.limits.caps import applying
 from dashboard.wording import clipped, counted, duration, listed
 
 MOST_APART = 20  # Alerts for each rule and source. Further nodes share one.
-LOAD = {limits.Kind.STARTING: F("starting"), limits.Kind.ACTIVE: F("starting") + F("held") + F("running")}
+LOAD: Mapping[str, Any] = {
+    limits.Kind.STARTING: F("starting"),
+    limits.Kind.ACTIVE: F("starting") + F("held") + F("running"),
+}
+LONGEST_KEY = 500  # Even in four-byte characters it fits a PostgreSQL index entry.
 WATCHED = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
 
 
@@ -62,7 +66,7 @@ def over_watch_limits(scope: Scope) -> Iterator[Crowd]:
     nodes = Node.objects.filter(located(rule.pool, rule.node), source=scope.source)
     yield from nodes_over(scope, nodes, [limit for limit in watched if limit.per == limits.Per.NODE])
     for limit in watched:
-        load, shared = Sum(LOAD[limits.Kind(limit.kind)], default=0), nodes.filter(located(limit.pool, ""))
+        load, shared = Sum(LOAD[limit.kind], default=0), nodes.filter(located(limit.pool, ""))
         if limit.per == limits.Per.POOL and not rule.node:
             counts = dict(shared.values_list("pool").annotate(load=load))
         elif limit.per == limits.Per.SOURCE and not rule.terms:
@@ -73,7 +77,8 @@ def over_watch_limits(scope: Scope) -> Iterator[Crowd]:
             if count > limit.max:
                 where = f"pool {pool}" if pool else scope.source.name
                 title = f"{count:,} {limit.kind} in {where}, over the limit of {limit}"
-                yield Crowd(f"{limit.kind}/{limit.per}/{pool}", title, count, scope.now, reason_of(limit.kind), pool)
+                key = f"{limit.kind}/{limit.per}/{pool[:LONGEST_KEY]}"
+                yield Crowd(key, title, count, scope.now, reason_of(limit.kind), pool)
 
 
 def nodes_over(scope: Scope, nodes: QuerySet[Node], watched: list[limits.Limit]) -> Iterator[Crowd]:
@@ -107,7 +112,7 @@ def node_limited(scope: Scope) -> Iterator[Finding]:
         for pk, name, pool, since in held.annotate(first=Min("since")).order_by("-first"):
             where = f"Node {name}" if pk else f"Pool {pool}" if pool else scope.source.name
             title = f"{where} has held work at a limit for more than {duration(scope.rule.threshold)}"
-            key = f"node/{pk}" if pk else f"pool/{pool[:500]}"
+            key = f"node/{pk}" if pk else f"pool/{pool[:LONGEST_KEY]}"
             crowds[key] = Crowd(key, title, scope.now - since, since, Reason.LIMIT.value, pool, pk, name or "")
     return findings(scope, sorted(crowds.values(), key=lambda crowd: crowd.since), scope.rule.threshold)
 
@@ -122,10 +127,11 @@ def findings(scope: Scope, crowds: list[Crowd], must_last: float = 0) -> Iterato
         silenced = scope.covered(**crowd.labels) or (some_silenced and not loud.exists())
         describe = partial(describe_one, scope, crowd, waits if silenced else loud)
         yield Finding(crowd.key, crowd.since, silenced, describe, crowd.labels, must_last)
-    if rest := crowds[MOST_APART:]:
+    # With no alert of its own, a node has no record of how long it has been so, beyond its present waits.
+    if rest := [crowd for crowd in crowds[MOST_APART:] if crowd.since + must_last <= scope.now]:
         unsilenced = [crowd for crowd in rest if not scope.covered(**crowd.labels)]
         since = min(crowd.since for crowd in rest)
-        yield Finding("others", since, not unsilenced, partial(describe_rest, scope, unsilenced or rest), {}, must_last)
+        yield Finding("others", since, not unsilenced, partial(describe_rest, scope, unsilenced or rest))
 
 
 def waits_of(scope: Scope, crowd: Crowd) -> QuerySet[Wait]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, InterfaceError, OperationalError, transaction
 from django.db.models import Q
 from django.utils import timezone
 
@@ -42,13 +42,17 @@ def evaluate(now: float | None = None) -> None:
     for rule in rules:
         changes: list[Change] = []
         ours = [alert for alert in alerts if alert.rule_id == rule.pk]
-        for source in sources:
-            known = {alert.key: alert for alert in ours if alert.source_id == source.pk}
-            changes += changes_in(Scope(rule, source, now, tallies, silences, frozenset(known)), known)
         try:
+            for source in sources:
+                known = {alert.key: alert for alert in ours if alert.source_id == source.pk}
+                changes += changes_in(Scope(rule, source, now, tallies, silences, frozenset(known)), known)
             commit(rule, changes)
         except IntegrityError:
             log.debug("A source or webhook of %s was deleted meanwhile. The next pass does without it.", rule)
+        except (OperationalError, InterfaceError):
+            raise
+        except Exception:
+            log.exception("The alert rule %r could not be checked. The others still are.", rule.name)
     if alerts:
         resolve_orphans(now)
 

@@ -1,6 +1,7 @@
 import re
 
 from dashboard.alerts.models import Delivery, Rule, Silence, Webhook
+from tests.support.alerts import rule
 
 ADMIN = "/admin/alerts"
 
@@ -11,8 +12,9 @@ def secret_in(response):
 
 def test_a_secret_is_shown_once_and_can_be_rotated(operator):
     form = {"name": "ops", "url": " https://hooks.example/T0/key ", "format": "slack", "enabled": "on"}
-    first = secret_in(operator.post(f"{ADMIN}/webhook/add/", form))
-    hook = Webhook.objects.get()
+    ticked = rule("wait_age", 1)
+    first = secret_in(operator.post(f"{ADMIN}/webhook/add/", form | {"rules": ticked.pk}))
+    hook = ticked.webhooks.get()
     assert (hook.url, hook.secrets, hook.changed_by) == ("https://hooks.example/T0/key", [first], "operator")
     assert not re.search("T0/key|whsec_", str(Webhook.objects.values().get()))
     assert "whsec_" not in operator.get(f"{ADMIN}/webhook/{hook.pk}/change/").text

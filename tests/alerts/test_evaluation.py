@@ -250,9 +250,18 @@ def test_an_alert_does_not_change_unless_its_message_is_stored(source, hook, mon
     rule("wait_age", 1, hook)
     ingest(source.pk, [queue(0)])
     monkeypatch.setattr(outbox, "post", lambda *_, **__: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        evaluate()
+    evaluate()
     assert not Alert.objects.exists()
+
+
+def test_a_rule_that_breaks_does_not_stop_the_others(source, hook, monkeypatch, caplog):
+    rule("failures", 1, hook)
+    rule("wait_age", 1, hook)
+    ingest(source.pk, [queue(0)])
+    monkeypatch.setitem(conditions.CONDITIONS, "failures", lambda scope: 1 / 0)
+    evaluate()
+    assert states() == ["firing"]
+    assert "'failures rule' could not be checked" in caplog.text
 
 
 def test_each_crowded_node_has_its_own_alert(source, hook):

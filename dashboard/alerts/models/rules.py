@@ -130,7 +130,7 @@ class Silence(Filters):
     expires_at = models.DateTimeField(db_index=True, help_text="In UTC.")
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, [self.rule and self.rule.name, self.filters])) or "Every alert"
+        return ", ".join(filter(None, [self.rule.name if self.rule else "", self.filters])) or "Every alert"
 
     def clean(self) -> None:
         if self.rule:

@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path, reverse
 from django.utils import timezone
+from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
 from dashboard import live
@@ -160,7 +161,7 @@ class SilenceAdmin(Authored[Silence]):
 
 @admin.register(Delivery)
 class DeliveryAdmin(admin.ModelAdmin[Delivery]):
-    list_display = ["queued", "webhook", "type", "title", "state", "attempts", "outcome", "start_of_reply"]
+    list_display = ["message", "webhook", "state", "answer"]
     list_filter = ["state", "webhook"]
     list_select_related = ["webhook"]
     show_full_result_count = False
@@ -180,9 +181,11 @@ class DeliveryAdmin(admin.ModelAdmin[Delivery]):
     def next_attempt(self, delivery: Delivery) -> str:
         return clock_time(delivery.next_attempt_at) if delivery.next_attempt_at else "-"
 
-    @admin.display(description="Reply")
-    def start_of_reply(self, delivery: Delivery) -> str:
-        return clipped(delivery.reply, 80)
+    def message(self, delivery: Delivery) -> str:
+        return format_html("{}<br><small>{}, {}</small>", delivery.title, delivery.type, self.queued(delivery))
+
+    def answer(self, delivery: Delivery) -> str:
+        return format_html("{}<br><small>{}</small>", delivery.outcome, clipped(delivery.reply, 80))
 
     def get_urls(self) -> list[URLPattern]:
         return [button(self, "resend", self.resend_view), *super().get_urls()]

@@ -5,7 +5,7 @@ from celery import shared_task
 
 from dashboard.alerts import courier, evaluation
 
-REST, LONGEST_REST = 4, 15  # After an evaluation: so many times as long as it took, up to so many seconds.
+REST, LONGEST_REST = 4, 5  # After an evaluation: so many times as long as it took, up to so many seconds.
 evaluating = threading.Lock()
 rested_at = 0.0
 

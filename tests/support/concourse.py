@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -219,6 +219,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def crowd(replay, size):
+    """Replaces the present moment's builds with `size` copies of its started ones, under ids and names of their own."""
+    started = [build for build in replay.body("/api/v1/builds") if build["status"] == "started"]
+    builds = []
+    for number, build in zip(range(1000, 1000 + size), cycle(started)):
+        builds.append(build | {"id": number, "name": str(number)})
+        for leaf in ("plan", "events"):
+            replay.answer(f"/api/v1/builds/{number}/{leaf}", **replay.recorded(f"/api/v1/builds/{build['id']}/{leaf}"))
+    replay.answer("/api/v1/builds", builds)
+    replay.tick = 2000
 
 
 if __name__ == "__main__":

@@ -102,12 +102,12 @@ class Api:
         await self.streams.aclose()
 
     async def get(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None) -> T:
-        """For what whywait cannot do without: asks again, twice, if it is told to slow down."""
+        """For what whywait cannot do without. It asks three times, since giving up closes every stream."""
         for _ in range(2):
             try:
                 return await self.get_once(path, shape, query)
-            except Answered as answer:
-                if answer.status not in SLOW_DOWN:
+            except Unreachable as error:
+                if isinstance(error, Answered) and error.status < 500 and error.status not in SLOW_DOWN:
                     raise
         return await self.get_once(path, shape, query)
 

@@ -106,7 +106,8 @@ class Connector:
         placed = [placement for watch in watches for placement in watch.steps.placed.values()]
         nodes = {*self.fleet.workers, *(p.worker for p in placed if p.worker not in self.fleet.missing)}
         queues = frozenset(watch.teller.work for watch in watches if watch.teller.waits)
-        return facts.Census(time.time(), frozenset(nodes), frozenset(p.key for p in placed), queues)
+        works = frozenset(watch.teller.work for watch in watches)
+        return facts.Census(time.time(), frozenset(nodes), frozenset(p.key for p in placed), queues, works)
 
     def started(self) -> list[Watch]:
         return [watch for watch in self.watches.values() if watch.task and not watch.over]

@@ -55,7 +55,7 @@ class Discovery:
 
     async def among(self, ids: Collection[int]) -> Builds:
         """Those of these that lie below the floor."""
-        found = {}
+        found: Builds = {}
         for low, high in windows(pk for pk in ids if pk < self.floor):
             page = await self.api.get("builds", list[wire.Build], {"from": low, "to": high, "limit": high - low + 1})
             found |= {build.id: build for build in page if build.id in ids}

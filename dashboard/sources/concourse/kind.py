@@ -1,7 +1,7 @@
 from collections.abc import Mapping
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
-from dashboard.sources.base import Kind, Option, Settings
+from dashboard.sources.base import Kind, Option, Settings, SourceError
 from dashboard.sources.concourse import access, urls, wire
 from dashboard.sources.concourse.api import Api, Session
 from dashboard.sources.concourse.connector import follow
@@ -27,18 +27,21 @@ async def probe(settings: Settings) -> str:
 
 
 def from_environment(environment: Mapping[str, str]) -> Settings | None:
-    address = environment.get("CONCOURSE_URL", "").strip().rstrip("/")
-    if not address:
+    if not (address := environment.get("CONCOURSE_URL", "").strip()):
         return None
-    scheme, _, rest = address.rpartition("://")
+    try:
+        parts = urlsplit(address)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise SourceError("CONCOURSE_URL must look like https://ci.example.com") from None
     # The address is shown to people, so credentials are taken out of it.
-    credentials, _, rest = rest.rpartition("@")
-    username, _, password = map(unquote, credentials.partition(":"))
     options = {
-        "username": environment.get("CONCOURSE_USERNAME", "").strip() or username,
-        "password": environment.get("CONCOURSE_PASSWORD", "").strip("\r\n") or password,
+        "username": environment.get("CONCOURSE_USERNAME", "").strip() or unquote(parts.username or ""),
+        "password": environment.get("CONCOURSE_PASSWORD", "").strip("\r\n") or unquote(parts.password or ""),
     }
-    return Settings(f"{scheme.lower() or 'https'}://{rest}", {name: value for name, value in options.items() if value})
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    return Settings(address, {name: value for name, value in options.items() if value})
 
 
 CONCOURSE = Kind(

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from dashboard.sources.base import Unreachable
 from dashboard.sources.concourse import wire
 from dashboard.sources.concourse.api import END, Api, instance, path_of
-from dashboard.sources.concourse.steps import KINDS, scrubbed
+from dashboard.sources.concourse.steps import KINDS
+from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clipped, printable
 
 Tags = tuple[str, ...] | None  # None when they cannot be known.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from dashboard.facts import LOG_TAIL_BYTES, Outcome, TaskEvent
 from dashboard.sources.concourse import wire
+from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clipped
 
 KINDS = ("task", "get", "put", "check", "set_pipeline", "load_var", "run")
 IMAGE = re.compile(r"/image-(?:check|get)")
-URL_SECRETS = re.compile(r"(?<=://)(?:[^/\s]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?")
 LOCKED = "waiting to acquire resource lock"
 EVENTS_KEPT = 30
 
@@ -106,8 +106,8 @@ class Steps:
                         name = clipped(str(leaf.get("name") or leaf.get("message") or ""), 200)
                         self.leaves[node["id"]] = Leaf(kind, name, str(leaf.get("type") or ""))
 
-    def key_of(self, step: str, placement: int = 1) -> str:
-        return f"{self.build}/{step}" + (f"~{placement}" if placement > 1 else "")
+    def key_of(self, step: Step) -> str:
+        return f"{self.build}/{step.id}"
 
     def apply(self, event: wire.Event) -> None:
         data = event.data
@@ -194,7 +194,7 @@ class Steps:
             self.vacate(step, Outcome.LOST)
         if step.placement is None:
             step.placements += 1
-            key = self.key_of(step.id, step.placements)
+            key = self.key_of(step) + (f"~{step.placements}" if step.placements > 1 else "")
             step.placement = self.placed[key] = Placement(step, key, worker, wanted_at, self.time, self.time)
         elif step.placement.worker != worker:
             step.placement.worker, step.placement.moved_at = worker, self.time
@@ -239,7 +239,7 @@ class Steps:
         step.failed = self.any_fault = True
         if step.image_trouble not in message:
             message = f"{message} ({step.image_trouble})" if message else step.image_trouble
-        key, worker = (step.placement.key, step.placement.worker) if step.placement else (self.key_of(step.id), "")
+        key, worker = (step.placement.key, step.placement.worker) if step.placement else (self.key_of(step), "")
         self.faults.append(Fault(step, key, self.time, worker, exit_code, message, step.log.decode(errors="ignore")))
 
     def vacate(self, step: Step, outcome: Outcome) -> None:
@@ -255,8 +255,3 @@ class Steps:
             if step.image_trouble and not step.finished:
                 self.fail(step, None, "")
             self.vacate(step, Outcome.CANCELLED if status == "aborted" else Outcome.GONE)
-
-
-def scrubbed(message: str) -> str:
-    """An error can quote a URL with its credentials or a signed query."""
-    return clipped(URL_SECRETS.sub(r"\1", message[:4000]).strip(), 1000) if message else ""

@@ -69,7 +69,7 @@ class Watch:
         self.opened_at: float | None = None
         self.setbacks = 0  # Attempts in a row that failed.
         self.forbidden = self.over = False
-        around.post([self.work(self.seen_at if build.pending else build.start_time or build.end_time, ended=False)])
+        around.post([self.work(build.end_time or build.start_time, ended=build.finished)])
 
     def work(self, time: float, *, ended: bool) -> facts.Work:
         return facts.Work(self.teller.work, time or self.seen_at, reference=str(self.build.id), ended=ended)
@@ -215,9 +215,8 @@ class Watch:
                 await self.rest(SILENCE)
                 build = self.build
             steps.close(build.status, build.end_time or time.time())
-        if steps.status in ("failed", "errored") and not steps.any_fault and not self.forbidden:
-            # An earlier connection may have copied the real failure before it was reaped.
-            keys = [steps.key_of(step, placement) for step in steps.leaves for placement in (1, 2)]
-            if not (keys and await self.around.feed.kept_logs(keys)):
-                self.around.post(list(self.teller.stepless_failure(gap)))
+        unexplained = steps.status in ("failed", "errored") and not steps.any_fault and not self.forbidden
+        # An earlier connection may have copied the real failure before it was reaped.
+        if unexplained and not await self.around.feed.has_failure(self.teller.work, build.start_time or steps.time):
+            self.around.post(list(self.teller.stepless_failure(gap)))
         self.end()

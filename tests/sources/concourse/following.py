@@ -6,8 +6,6 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
-from dashboard import facts
-from dashboard.follow import leases
 from dashboard.follow.follower import Follower
 from dashboard.ledger import vault
 from dashboard.ledger.models import Source
@@ -25,7 +23,6 @@ class Following(Follower):
     def __init__(self, api, address, name="concourse", options=LOGIN, **fields):
         described = {"kind": "concourse", "address": address, "sealed_options": vault.seal(options), **fields}
         source, _ = Source.objects.update_or_create(name=name, defaults=described)
-        leases.release("test") if source.follower else None
         Source.objects.filter(pk=source.pk).update(follower="test", lease_until=4e9, reported_state="connecting")
         super().__init__(source, "test")
         self.api, self.sent, self.reports = api, [], 0
@@ -77,8 +74,9 @@ class Following(Follower):
         [wait] = eventually(lambda: self.rows("waits", open="true", job=job, **filters))
         return self.api.get(f"/api/v1/waits/{wait['id']}/").json()
 
-    def failures(self):
-        return list({failure.allocation: failure for failure in self.stated(facts.Failure)}.values())
+    def failure(self, job):
+        [failure] = eventually(lambda: self.rows("failures", job=job))
+        return self.api.get(f"/api/v1/failures/{failure['id']}/").json()
 
     def check(self, moment):
         assert self.standing[0] == moment.get("source", "live"), self.standing
@@ -94,12 +92,9 @@ class Following(Follower):
             assert all(mention.lower() in found[key] for mention in mentions), (found[key], mentions)
         nodes = {node["name"]: {n: node[n] for n in ("starting", "held", "running")} for node in self.rows("nodes")}
         assert nodes == moment["nodes"], nodes
-        failures = self.rows_of_failures()
+        failures = [(failure["job"], failure["exit_code"]) for failure in self.rows("failures")]
         assert Counter(failures) == Counter((f["job"], f["exit_code"]) for f in moment["failures"]), failures
         return True
-
-    def rows_of_failures(self):
-        return [(failure.work.job, failure.exit_code) for failure in self.failures()]
 
     def shows(self, moment):
         eventually(lambda: self.check(moment))

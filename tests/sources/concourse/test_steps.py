@@ -1,0 +1,94 @@
+"""Orders of events that Concourse's source allows and no recording holds."""
+
+import msgspec
+import pytest
+
+from dashboard.facts import LOG_TAIL_BYTES, Outcome
+from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.api import event_of
+from dashboard.sources.concourse.steps import Steps
+
+PLAN = {"do": [{"id": "t", "task": {"name": "unit"}}, {"id": "g", "get": {"name": "source", "type": "git"}}]}
+
+
+def after(*events):
+    steps = Steps(1, keep_logs=True)
+    steps.learn(PLAN)
+    for number, (kind, origin, *fields) in enumerate(events):
+        data = {"time": 100 + number, "origin": {"id": origin}, **(fields[0] if fields else {})}
+        steps.apply(msgspec.convert({"event": kind, "event_id": str(number), "data": data}, wire.Event))
+    return steps
+
+
+def on(origin, worker="w1"):
+    return "selected-worker", origin, {"selected_worker": worker}
+
+
+def error(origin, message):
+    return "error", origin, {"message": message}
+
+
+def test_an_image_and_its_task_are_one_allocation():
+    steps = after(on("t/image-check"), on("t/image-get", "w2"), on("t", "w3"), ("start-task", "t"))
+    [placed] = steps.moved.values()
+    assert (placed.worker, placed.placed_at, placed.started_at) == ("w3", 100, 103)
+
+
+def test_a_task_that_waits_after_its_image_is_on_no_worker():
+    events = [on("t/image-get"), ("finish-get", "t/image-get"), ("waiting-for-worker", "t")]
+    assert (list(after(*events).waiting), after(*events).placed) == (["t"], {})
+    [placed] = after(*events, on("t")).placed.values()
+    assert (placed.key, placed.wanted_at) == ("1/t~2", 102)
+
+
+def test_a_failed_image_is_one_failure_with_its_log():
+    log = ("log", "t/image-get", {"payload": "no such tag"})
+    failing = [on("t/image-get"), log, ("finish-get", "t/image-get", {"exit_status": 1})]
+    for ending in (error("t", "image fetching failed"), ("status", "", {"status": "errored"})):
+        [fault] = after(*failing, ending).faults
+        assert (fault.log, fault.worker, "image" in fault.message) == ("no such tag", "w1", True)
+
+
+def test_an_across_step_does_not_repeat_its_childs_failure():
+    children = ("across-substeps", "a", {"substeps": [{"step": {"id": "a/0/0", "task": {"name": "each"}}}]})
+    steps = after(children, error("a/0/0", "no workers"), error("a", "1 error occurred: no workers"))
+    assert [fault.step.title for fault in steps.faults] == ["task each"]
+    assert after(children, ("finish", "a", {"succeeded": False})).faults == []
+    assert len(after(children, error("a", "bad template")).faults) == 1
+
+
+def test_a_step_that_errored_can_run_again_and_fails_once():
+    steps = after(on("t"), error("t", "worker w1 disappeared"), on("t", "w2"), ("start-task", "t"))
+    assert [placed.worker for placed in steps.placed.values()] == ["w2"]
+    assert len(after(error("t", "no workers"), error("t", "no workers")).faults) == 1
+
+
+def test_a_repeated_image_does_not_stop_a_running_task():
+    steps = after(on("t"), ("start-task", "t"), on("t/image-check", "w2"), on("t"), ("start-task", "t"))
+    assert [(placed.worker, placed.started_at) for placed in steps.moved.values()] == [("w1", 101)]
+
+
+def test_a_get_waits_for_anothers_lock_only_while_it_has_no_worker():
+    locked = ("log", "g", {"payload": "\x1b[1;36mINFO: waiting to acquire resource lock\x1b[0m\n"})
+    assert list(after(("start-get", "g"), locked).locked) == ["g"]
+    assert not after(locked, ("finish-get", "g")).locked
+    assert not after(on("g"), locked).locked
+
+
+def test_the_final_status_closes_every_step():
+    steps = after(on("t"), ("waiting-for-worker", "g"), ("status", "", {"status": "aborted"}))
+    assert (steps.waiting, steps.placed, steps.moved["1/t"].outcome) == ({}, {}, Outcome.CANCELLED)
+
+
+def test_only_the_end_of_a_log_is_held_and_urls_lose_their_secrets():
+    chunks = [("log", "t", {"payload": "é" * 30_001})] * 5 + [("log", "t", {"payload": "end"})]
+    [fault] = after(*chunks, error("t", "GET https://me:FAKE-1@host/x?sig=FAKE-2 failed")).faults
+    assert LOG_TAIL_BYTES - 2 <= len(fault.log.encode()) <= LOG_TAIL_BYTES
+    assert fault.log.endswith("éend")
+    assert fault.message == "GET https://host/x failed"
+
+
+@pytest.mark.parametrize("data", ['{"status": 5}', "[]", '{"time": 1e400}'])
+def test_an_event_of_another_shape_keeps_its_place(data):
+    event = event_of(bytearray(f'data: {{"event": "new", "event_id": "7", "data": {data}}}'.encode()))
+    assert (event.event, event.event_id) == ("", "7")

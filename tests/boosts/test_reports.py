@@ -3,8 +3,9 @@ import time
 
 import pytest
 
-from dashboard.boosts.expiry import KEPT_FOR, expired
+from dashboard.boosts.expiry import expired
 from dashboard.boosts.models import Boost, Maximum
+from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Node, Source, Work
 from dashboard.ledger.writer import write
 from tests.support.facts import T, allocation, node
@@ -105,5 +106,5 @@ def test_the_timeline_shows_the_works_own_boosts(agent, viewer):
 
 def test_old_boosts_expire(agent):
     report(agent, boost(), ended("later", started_at=T + 20))
-    ((_, rows),) = expired(T + KEPT_FOR + 15)
+    ((_, rows),) = expired(T + KEEP_HISTORY + 15)
     assert [row.key for row in rows] == ["b1"]

@@ -14,6 +14,7 @@ from dashboard.facts import Reason
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Allocation, Hold, Phase, Wait
 from dashboard.retention.models import Failure
+from dashboard.retention.reading import unindexed
 
 MOST_WAITS = 30
 MOST_NEIGHBOURS = 20
@@ -68,7 +69,8 @@ def copy(failure: Failure) -> None:
 def waits_before(failure: Failure, placed: Allocation | None) -> tuple[EarlierWait, ...]:
     """Its work's waits for a place, from when this copy was wanted until it had one, and then those on its node."""
     end = failure.failed_at
-    waits = Wait.objects.filter(work__source=failure.source_id, work__digest=failure.work_digest, since__lt=end)
+    of_work = Wait.objects.filter(work__source=failure.source_id, work__digest=failure.work_digest, since__lt=end)
+    waits = of_work.alias(on=unindexed("node"))
     # A wait is shared by the work's copies, so each is cut to the span in which this copy can have been in it.
     spans: list[tuple[Q, float, float]] = [(Q(), 0, end)]
     if placed:
@@ -77,8 +79,8 @@ def waits_before(failure: Failure, placed: Allocation | None) -> tuple[EarlierWa
         wanted = placed.wanted_at
         if wanted is None:
             wanted = waits.filter(lasting_to(at), since__lte=at).aggregate(first=Min("waiting_since"))["first"] or at
-        here, started = Q(derived=True, node=placed.node_id), min(placed.started_at or end, end)
-        spans = [(unplaced & (Q(node=None) | Q(node=placed.node_id)), wanted, at), (here, at, started)]
+        here, started = Q(derived=True, on=placed.node_id), min(placed.started_at or end, end)
+        spans = [(unplaced & (Q(on__isnull=True) | Q(on=placed.node_id)), wanted, at), (here, at, started)]
         spans.append((here & Q(reason__in=[Reason.RETRY_DELAY, Reason.NODE_UNREACHABLE]), started, end))
     found = [
         EarlierWait(max(wait.since, start), min(wait.ended_at or stop, stop), wait.reason, wait.verdict, wait.summary)
@@ -97,7 +99,7 @@ def starting_beside(placed: Allocation, time: float) -> Counter[tuple[str, str, 
     on_node = Allocation.objects.filter(node=placed.node_id, placed_at__lte=time).order_by("-placed_at")
     current = Q(Q(ended_at=None) | Q(ended_at__gt=time), work=OuterRef("work"), since__lte=time)
     at_the_gate = Hold.objects.filter(current, allocation=OuterRef("key"))
-    waits = Wait.objects.filter(current, node=placed.node_id, derived=True)
+    waits = Wait.objects.alias(on=unindexed("node")).filter(current, on=placed.node_id, derived=True)
     others = (
         Allocation.objects.filter(pk__in=on_node.values("pk")[:RECENT_PLACEMENTS])
         .filter(Q(started_at__gt=time) | Q(started_at=None) & ~Q(phase=Phase.RUNNING))

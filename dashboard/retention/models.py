@@ -53,11 +53,12 @@ class Failure(models.Model):
             models.Index(fields=["failed_at", "id"], name="failure_time"),
             models.Index(fields=["source", "work_digest", "failed_at"], name="failure_work"),
             models.Index(fields=["likeness", "failed_at"], name="failure_likeness"),
-            models.Index(fields=["job"], name="failure_job"),
-            models.Index(fields=["parent"], name="failure_parent", condition=Q(parent__gt="")),
-            models.Index(fields=["node", "failed_at"], name="failure_node"),
+            models.Index(fields=["job", "source"], name="failure_job"),
+            models.Index(fields=["parent", "source"], name="failure_parent", condition=Q(parent__gt="")),
+            models.Index(fields=["node", "source"], name="failure_node"),
             models.Index(fields=["source", "node_key"], name="failure_node_key"),
             models.Index(fields=["failed_at"], name="failure_pinned", condition=Q(pinned=True)),
+            models.Index(fields=["id"], name="failure_pinned_cursor", condition=Q(pinned=True)),
             models.Index(fields=["source", "began_at"], name="failure_began"),
         ]
 

@@ -2,8 +2,9 @@
 
 from functools import reduce
 from operator import or_
+from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import BigIntegerField, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet
 
 from dashboard.ledger import reading
 from dashboard.retention.models import Failure, Tail
@@ -12,6 +13,11 @@ NEWEST_FIRST = ("-failed_at", "-id")
 SEARCHED = ("job", "name", "namespace", "node", "task", "cause", "allocation")
 LOGS_SEARCHED = 1000  # Of the latest failures that the other filters leave.
 MOST_WORDS = 8
+
+
+def unindexed(key: str) -> ExpressionWrapper[Any]:
+    """A foreign key to compare without its index, which SQLite would otherwise prefer to a far narrower one."""
+    return ExpressionWrapper(F(key) + 0, BigIntegerField())
 
 
 def failures() -> QuerySet[Failure]:

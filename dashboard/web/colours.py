@@ -22,13 +22,13 @@ class Pen(NamedTuple):
 
     colour: str = ""
     weight: str = ""
-    italic: bool = False
-    underline: bool = False
+    slant: str = ""
+    line: str = ""
 
     def write(self, text: str) -> str:
         if self == Pen():
             return escape(text)
-        classes = " ".join(filter(None, (self.weight, self.italic and "italic", self.underline and "underline")))
+        classes = " ".join(filter(None, (self.weight, self.slant, self.line)))
         return format_html('<span class="{}" style="--ink:{}">{}</span>', classes, self.colour or "inherit", text)
 
 
@@ -57,9 +57,9 @@ def changed(pen: Pen, parameters: str) -> Pen:
         elif code in WEIGHTS:
             pen = pen._replace(weight=WEIGHTS[code])
         elif code in (3, 23):
-            pen = pen._replace(italic=code == 3)
+            pen = pen._replace(slant="italic" if code == 3 else "")
         elif code in (4, 24):
-            pen = pen._replace(underline=code == 4)
+            pen = pen._replace(line="underline" if code == 4 else "")
         elif 30 <= code <= 37 or 90 <= code <= 97:
             pen = pen._replace(colour=numbered(code % 10))
         elif code in (38, 39):

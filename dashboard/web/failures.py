@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import path
@@ -67,7 +67,9 @@ def failures(visit: Visit) -> Context:
 def chosen(visit: Visit) -> QuerySet[Failure]:
     rows = Failure.objects.filter(**{name: visit.text(name) for name in EXACT if visit.text(name)})
     if visit.text("source"):
-        rows = rows.filter(source__in=visit.chosen_sources)
+        narrower = any(map(visit.text, ("job", "node", "like", "pinned")))
+        rows = rows.alias(of=reading.unindexed("source") if narrower else F("source"))
+        rows = rows.filter(of__in=[source.pk for source in visit.chosen_sources])
     if visit.text("job"):
         rows = rows.filter(of_job(visit.text("job")))
     if visit.text("pinned"):

@@ -1,3 +1,4 @@
+import random
 from datetime import datetime
 
 import pytest
@@ -128,3 +129,26 @@ def test_rules_are_limited_in_number_and_need_an_admin(api, client_with):
     assert client_with("read").post(RULES, {"keep_failed_for": 1}, JSON).status_code == 403
     Rule.objects.bulk_create(Rule(job=str(n), keep_failed_for=1) for n in range(rules.MOST_RULES))
     assert "at most 500" in api.post(RULES, {"keep_failed_for": 1}, JSON).text
+
+
+def test_a_pushed_failure_reads_the_same_in_any_order_of_arrival(client_with, api):
+    own, other = ({"job": job, "name": "1", "allocation": job, "node": "n1"} for job in ("build", "other"))
+    events = [
+        {"type": "node.seen", "time": T, "node": "n1", "pool": "big"},
+        {"type": "work.waiting", "time": T + 1, "job": "build", "name": "1"},
+        {"type": "allocation.placed", "time": T + 4, **own},
+        {"type": "allocation.placed", "time": T + 5, **other},
+        {"type": "allocation.started", "time": T + 6, **own},
+        {"type": "allocation.ended", "time": T + 9, **own, "outcome": "failed", "exit_code": 2, "log": "boom"},
+        {"type": "allocation.started", "time": T + 12, **other},
+    ]
+    shuffle, seen = random.Random(1).sample, []
+    for number, order in enumerate([events, events[::-1], *(shuffle(events * 2, 14) for _ in range(6))]):
+        sender = client_with("ingest", source=Source.objects.create(name=f"s{number}", kind="pushed"))
+        for one in order:
+            assert sender.post("/api/v1/events/", [one], JSON).status_code == 200
+        [row] = listed(api, source=f"s{number}")
+        seen.append(api.get(f"{FAILURES}{row['id']}/").json() | dict.fromkeys(("id", "source", "url")))
+    assert seen == [seen[0]] * 8
+    assert (seen[0]["pool"], seen[0]["others_starting"], seen[0]["logs"][0]["text"]) == ("big", 1, "boom")
+    assert [wait["reason"] for wait in seen[0]["waits"]] == ["capacity", "starting"]

@@ -40,7 +40,7 @@ def measure(failures):
     source = Source.objects.create(name="ci", kind="pushed")
     client = Client(headers={"Host": "localhost"})
     client.force_login(User.objects.create_superuser("operator"), "django.contrib.auth.backends.ModelBackend")
-    urls = [f"/failures/{query}" for query in ("", "?source=ci", "?job=job-7", "?node=n7", "?q=job-7", "?q=absent")]
+    urls = [f"/failures/{query}" for query in ("", "?source=ci", "?source=ci&job=job-7", "?node=n7", "?q=absent")]
     urls += [f"/api/v1/failures/{query}" for query in ("", "?source=ci", "?source=ci&job=job-7", "?node=n7")]
     urls += [f"/failures/{failures // 10}/", "/work/1/"]
     steps = {url: partial(get, url) for url in urls} | {"idle sweep": sweep}

@@ -28,7 +28,8 @@ def test_a_crash_loop_is_one_row_that_opens_into_its_turns(viewer, source):
         ingest(source.pk, [facts.Work(work, T, "nightly"), failure(f"turn {turn}", turn, cause, work=work)])
     ingest(source.pk, [failure("other cause", -1, "No such image", work=work), failure("other job", -2, cause)])
     assert rows(viewer) == [("turn 2", 3), ("other cause", 1), ("other job", 1)]
-    assert rows(viewer, job="nightly", q="REFUSED") == [("turn 2", 3)]
+    assert rows(viewer, source="ci", job="nightly", q="REFUSED") == [("turn 2", 3)]
+    assert (len(rows(viewer, source="ci")), rows(viewer, source="other")) == (3, [])
     likeness = Failure.objects.get(allocation="turn 0").likeness
     assert f"?like={likeness}" in viewer.get("/failures/").text
     assert rows(viewer, like=likeness) == [("turn 2", 1), ("turn 1", 1), ("turn 0", 1)]

@@ -92,7 +92,9 @@ def keep(source: Source, sent: Mapping[int, Sequence[WorkEvent]]) -> tuple[ByWor
             taken.add(key)
             event = replace(event, allocation=key)
         fresh[work].append(event)
-        rows.append(Transition(None, source.pk, digest, work, allocation, key, event.time, bulk.encoded(event)))
+        row = Transition(source_id=source.pk, digest=digest, work=work, allocation=allocation, key=key, time=event.time)
+        row.event_json = bulk.encoded(event)
+        rows.append(row)
     bulk.insert(Transition, rows)
     return past, fresh
 

@@ -1,7 +1,9 @@
 """What became of one allocation, from its events in any order."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
+from operator import attrgetter
 from typing import TypeVar
 
 from dashboard import facts
@@ -12,6 +14,7 @@ from dashboard.sources.pushed.nodes import Outage
 from dashboard.wording import clipped
 
 E = TypeVar("E", Placed, Started)
+SINCE, UNTIL = attrgetter("since"), attrgetter("until")
 ENDINGS = (Outcome.FAILED, Outcome.CANCELLED, Outcome.SUCCEEDED)
 
 
@@ -40,12 +43,15 @@ class Life:
         placed = self.known[0].time
         started = max(self.started.time, placed) if self.started else inf
         ended = max(self.ended.time, started if self.started else placed) if self.ended else inf
-        down = [outage for outage in outages.get(self.node, ()) if outage.until > placed and outage.since < ended]
+        down = outages.get(self.node, ())
+        down = down[bisect_right(down, placed, key=UNTIL) : bisect_left(down, ended, key=SINCE)]
         edges = {edge for outage in down for edge in outage if placed < edge < ended}
         steps: list[facts.Allocation] = []
         for time in sorted({placed, started, ended, *edges} - {inf}):
+            began = bisect_right(down, time, key=SINCE)
+            since, until = down[began - 1] if began else (0, 0)
             # A start during an outage shows that this allocation, at least, can be reached.
-            cut_off = any(since <= time < until and not since < started <= time for since, until in down)
+            cut_off = time < until and not since < started <= time
             waiting = None if time >= ended else self.obstacle(cut_off=cut_off, running=time >= started)
             if time in (placed, started, ended) or waiting != steps[-1].waiting:
                 step = facts.Allocation(

@@ -26,7 +26,7 @@ class SourceName(serializers.SlugRelatedField[Source]):
 
 
 class FiltersSerializer(serializers.ModelSerializer[Any]):
-    source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)
+    source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)  # type: ignore[assignment]
 
     class Meta:
         read_only_fields = ["changed_by"]
@@ -34,7 +34,7 @@ class FiltersSerializer(serializers.ModelSerializer[Any]):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs |= {name: attrs[name] or "" for name in TERMS if name in attrs}
-        draft = copy(self.instance) if self.instance else self.Meta.model()  # type: ignore[attr-defined]
+        draft = copy(self.instance) if self.instance else self.Meta.model()
         for name in attrs.keys() - {"webhooks"}:
             setattr(draft, name, attrs[name])
         draft.clean()

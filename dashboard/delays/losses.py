@@ -7,13 +7,13 @@ from hashlib import blake2b
 
 import msgspec
 
-from dashboard.delays.models import DAY, HOUR, MINUTE, Depth, Loss
+from dashboard.delays.models import KEPT_FOR, Depth, Loss
 from dashboard.delays.samples import horizon
 from dashboard.ledger import bulk, sampling
 from dashboard.ledger.models import Source, Wait
 
-PRESENT = 0
-SPANS = (MINUTE, HOUR, 6 * HOUR, DAY)
+PRESENT = 0  # The span of the rows that have the present number.
+LAST = 2**62  # Their start: after any window's, so that one range of the index finds them with the changes.
 SHORTEST = 0.001  # Seconds. Dividing by less would magnify the rounding of Unix times.
 NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
 Names = tuple[str, str, str, str]  # pool, reason, namespace, job
@@ -61,15 +61,16 @@ def catch_up(source: Source) -> None:
 
 def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
     changes: defaultdict[tuple[bool, Names], dict[tuple[int, int], tuple[float, float]]] = defaultdict(dict)
+    now = source.now
     for loss, sign in signed:
         for key in (
             (False, (loss.pool, loss.reason, "", "")),
             (True, (loss.pool, loss.reason, loss.namespace, loss.job)),
         ):
             rows = changes[key]
-            rows[PRESENT, 0] = rows.get((PRESENT, 0), (0, 0))[0] + sign * loss.copies, 0
+            rows[PRESENT, LAST] = rows.get((PRESENT, LAST), (0, 0))[0] + sign * loss.copies, 0
             for when, step in steps(loss):
-                for span in SPANS:
+                for span in (span for span, seconds in KEPT_FOR.items() if when >= now - seconds):
                     start = int(when // span * span)
                     change, moment = rows.get((span, start), (0, 0))
                     rows[span, start] = change + sign * step, moment + sign * step * (when - start)
@@ -77,7 +78,7 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
     for (by_job, names), rows in changes.items():
         digest = int.from_bytes(blake2b(msgspec.json.encode(names), digest_size=8).digest(), signed=True)
         values += [(source.pk, by_job, *period, digest, *names, *sums) for period, sums in rows.items() if any(sums)]
-        fallen += [digest] if rows[PRESENT, 0][0] < 0 else []
+        fallen += [digest] if rows[PRESENT, LAST][0] < 0 else []
     columns = bulk.columns_of(Depth)
     bulk.execute(
         f"INSERT INTO {Depth._meta.db_table} AS old ({', '.join(columns)}) VALUES ({', '.join(['%s'] * len(columns))}) "
@@ -85,5 +86,5 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
         "DO UPDATE SET change = old.change + excluded.change, moment = old.moment + excluded.moment",
         values,
     )
-    present = Depth.objects.filter(source=source, span=PRESENT, by_job__in=[False, True], start=0)
+    present = Depth.objects.filter(source=source, span=PRESENT, by_job__in=[False, True], start=LAST)
     present.filter(digest__in=fallen, change=0).delete()

@@ -5,7 +5,9 @@ from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 PHASES = ("queued", "held", "starting", "total")
-SAMPLE_DAYS, ROLLUP_DAYS = 30, 400
+SAMPLE_DAYS = 30
+# For the roll-ups of each span. The finer ones are kept a little longer than any chart reads them.
+KEPT_FOR = {MINUTE: 8 * HOUR, HOUR: 2 * DAY, 6 * HOUR: 8 * DAY, DAY: 400 * DAY}
 
 
 class Sample(models.Model):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from django.db.models import Case, F, FloatField, QuerySet, Sum, When
 
-from dashboard.delays.losses import PRESENT
+from dashboard.delays.losses import LAST, PRESENT
 from dashboard.delays.models import Depth
 from dashboard.delays.selection import Selection, Window
 from dashboard.ledger.models import Source
@@ -20,27 +20,31 @@ class Queues(NamedTuple):
     jobs: list[tuple[tuple[str, str, str], float]]  # By source, namespace and job.
 
 
-def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> list[QuerySet[Depth]]:
-    """The present numbers, and every change since the window's start. Apart, each is one range of the index."""
+def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> QuerySet[Depth]:
+    """The present numbers, and every change since the window's start."""
     names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
-    rows = Depth.objects.filter(source=source, by_job__in=[by_job], **names)
-    return [rows.filter(span=PRESENT), rows.filter(span=window.span, start__gte=window.start)]
+    # A bare boolean would end SQLite's use of the index there.
+    rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
+    return rows.filter(start__gte=window.start, **names)
 
 
 def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, list[float]]:
     """Copy-seconds in each step, found by undoing the changes one step at a time from the present."""
-    present, changed = rows_of(source, selection, window, by_job=selection.names_work)
-    levels = dict(present.values_list("reason").annotate(Sum("change")))
+    rows = rows_of(source, selection, window, by_job=selection.names_work)
+    levels: defaultdict[str, float] = defaultdict(float)
     changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
     moments: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    sums = changed.values_list("reason", "start").annotate(Sum("change"), Sum("moment"))
+    sums = rows.values_list("reason", "start").annotate(Sum("change"), Sum("moment"))
     for reason, start, change, moment in sums:
+        if start == LAST:
+            levels[reason] = change
+            continue
         step = min(start // window.step * window.step, window.starts[-1])
         changes[reason][step] += change
         moments[reason][step] += moment + change * (start - step)
     end, depth = min(source.now, window.end), {}
     for reason in levels.keys() | changes.keys():
-        level, seconds = levels.get(reason, 0), []
+        level, seconds = levels[reason], []
         for start in reversed(window.starts):
             seconds.append(level * min(max(end - start, 0), window.step) - moments[reason][start])
             level -= changes[reason][start]
@@ -52,13 +56,13 @@ def lost_by(
     names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int
 ) -> list[tuple[tuple[str, ...], float]]:
     """As if what waits now had waited throughout, less the time before each change."""
-    present, changed = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
+    rows = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
     lost = Case(
         When(span=PRESENT, then=F("change") * (min(source.now, window.end) - window.start)),
         default=-F("moment") - F("change") * (F("start") - window.start),
         output_field=FloatField(),
     )
-    sums = (present | changed).values_list(*names).annotate(lost=Sum(lost)).order_by("-lost", *names)
+    sums = rows.values_list(*names).annotate(lost=Sum(lost)).order_by("-lost", *names)
     return [(row[:-1], row[-1]) for row in sums[:most] if row[-1] > NOISE]
 
 

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from math import log
 
-from dashboard.delays.models import DAY, HOUR, PHASES, Rollup, Sample
+from dashboard.delays.models import DAY, HOUR, KEPT_FOR, PHASES, Rollup, Sample
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
 
@@ -51,8 +51,9 @@ class Changes:
     def save(self, source: Source) -> None:
         changed: defaultdict[Key, Cells] = defaultdict(dict)
         for (hour, pool), cells in self.hours.items():
+            spans = [span for span in SPANS if hour >= source.now - KEPT_FOR[span]]
             for cell, step in cells.items():
-                for span in SPANS if any(step) else ():
+                for span in spans if any(step) else ():
                     add(changed[span, hour // span * span, pool], cell, *step)
         stored = Rollup.objects.filter(
             source=source,

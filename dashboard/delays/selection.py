@@ -1,13 +1,15 @@
 """Which work a reader asks about, and over what time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 
 from dashboard.delays.models import DAY, Sample
-from dashboard.ledger.models import Node, Source, Work
+from dashboard.ledger.models import Node, Source, Wait, Work
 from dashboard.ledger.reading import of_job
+
+Row = TypeVar("Row", Sample, Wait)
 
 
 class Selection(NamedTuple):
@@ -27,25 +29,26 @@ class Selection(NamedTuple):
     def in_pool(self) -> Q:
         return Q(pool=self.pool) if self.pool else Q()
 
-    @property
-    def rows(self) -> Q:
-        """For rows with a pool, a work and a node. It leaves the sources to the caller."""
-        test = self.in_pool
+    def among(self, rows: QuerySet[Row]) -> QuerySet[Row]:
+        """Those that match. Their source's id is called `origin`."""
+        # With a job or a node, the sum keeps SQLite from choosing the index on the source, which narrows far less.
+        rows = rows.alias(origin=F("source") + 0 if self.job or self.node else F("source"))
+        test = self.in_pool & Q(origin__in=[source.pk for source in self.sources])
         if self.namespace:
             test &= Q(work__namespace=self.namespace)
         if self.job:
             test &= Q(work__in=Work.objects.filter(of_job(self.job)))
         if self.node:
             test &= Q(node__in=Node.objects.filter(name=self.node))
-        return test
+        return rows.filter(test)
 
     def samples(self, since: float | None = None, until: float | None = None) -> QuerySet[Sample]:
         """Those that started from `since` and before `until`. By default, in the last day of each source's clock."""
         test = Q(pk__in=[])
         for source in self.sources:
             start = since if since is not None else (source.now if until is None else until) - DAY
-            test |= Q(source=source, started_at__gte=start)
-        return Sample.objects.filter(test, self.rows, Q() if until is None else Q(started_at__lt=until))
+            test |= Q(origin=source.pk, started_at__gte=start)
+        return self.among(Sample.objects.all()).filter(test, Q() if until is None else Q(started_at__lt=until))
 
 
 class Window(NamedTuple):

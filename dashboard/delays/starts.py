@@ -22,7 +22,8 @@ def starts_on(node: Node, window: Window) -> Starts:
     rows = node.allocations.only(*NEEDED)
     recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST])
     known_from = recent[-1].placed_at if len(recent) == MOST else window.start
-    allocations = recent + list(rows.filter(ended_at=None, started_at=None, placed_at__lt=window.start - DAY)[:MOST])
+    stuck = rows.filter(ended_at=None, started_at=None)[:MOST]
+    allocations = list({*recent, *stuck})
     holds = phases.holds_of(node.source, allocations)
     changes = []
     for row in allocations:

@@ -35,8 +35,8 @@ RANGES = {
     "1h": Range("1 hour", HOUR, 2 * MINUTE, MINUTE),
     "6h": Range("6 hours", 6 * HOUR, 10 * MINUTE, MINUTE),
     "24h": Range("24 hours", DAY, HOUR, HOUR),
-    "7d": Range("7 days", 7 * DAY, 3 * HOUR, HOUR),
-    "30d": Range("30 days", 30 * DAY, 12 * HOUR, 6 * HOUR),
+    "7d": Range("7 days", 7 * DAY, 6 * HOUR, 6 * HOUR),
+    "30d": Range("30 days", 30 * DAY, DAY, DAY),
     "90d": Range("90 days", 90 * DAY, DAY, DAY),
     "1y": Range("1 year", 365 * DAY, 5 * DAY, DAY),
 }
@@ -146,7 +146,7 @@ def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str
 def still_waiting(selection: Selection) -> Context:
     """These have no sample yet, and may be the worst of all."""
     if selection.names_work:
-        waits = Wait.objects.filter(selection.rows, source__in=selection.sources, ended_at=None)
+        waits = selection.among(Wait.objects.filter(ended_at=None))
         copies = waits.aggregate(copies=Sum("count"))["copies"]
         oldest = list(waits.order_by("waiting_since", "id").values_list("id", flat=True)[:5])
     else:

@@ -62,15 +62,15 @@ def test_an_imports_open_waits_stop_with_its_clock(db):
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(st.integers(1, 9000), st.integers(0, 5), st.sampled_from("xy")), max_size=8))
+@given(st.lists(st.tuples(st.integers(1, 2700), st.integers(0, 5), st.sampled_from("xy")), max_size=8))
 def test_time_lost_is_the_sum_over_seconds_at_every_scale(db, changes):
-    source = frozen(DAY)
+    source = frozen(6 * HOUR)
     now, expected = 0, {}
     for gap, count, job in changes:
         now += gap
         measured(source, queue(ZERO + now, count, work=key(job)))
         lost, copies = expected.get(job, (0, 0))
-        expected[job] = lost + (count - copies) * (DAY - now), count
+        expected[job] = lost + (count - copies) * (6 * HOUR - now), count
     for step, span in ((10 * MINUTE, MINUTE), (3 * HOUR, HOUR), (12 * HOUR, 6 * HOUR), (DAY, DAY)):
         found = read(source, step=step, span=span)
         assert {job: lost for (*_, job), lost in found.jobs} == pytest.approx(

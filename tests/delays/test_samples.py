@@ -27,16 +27,17 @@ def hold(name, since, until):
     return [facts.Hold(key(), name, T + since, True), facts.Hold(key(), name, T + until, False)]
 
 
-def both_ways(source, **names):
-    selection, window = Selection([source], **names), Window.ending(time.time(), 7 * DAY, 3 * HOUR, HOUR)
+def both_ways(source, length=7 * DAY, span=6 * HOUR, **names):
+    selection, window = Selection([source], **names), Window.ending(time.time(), length, span, span)
     return percentiles.from_rollups(selection, window), percentiles.from_samples(selection, window)
 
 
 def assert_rollups_match_samples(source, **names):
-    rough, exact = both_ways(source, **names)
-    for found, wanted in zip(summaries(rough), summaries(exact), strict=True):
-        assert found.size == wanted.size
-        assert found == (pytest.approx(wanted, rel=0.02, abs=0.001) if wanted.size else wanted)
+    for length, span in ((DAY, HOUR), (7 * DAY, 6 * HOUR), (30 * DAY, DAY)):
+        rough, exact = both_ways(source, length, span, **names)
+        for found, wanted in zip(summaries(rough), summaries(exact), strict=True):
+            assert found.size == wanted.size
+            assert found == (pytest.approx(wanted, rel=0.02, abs=0.001) if wanted.size else wanted)
 
 
 def summaries(spread):

@@ -112,7 +112,7 @@ AXES_LOCKOUT_TEMPLATE = "access/locked.html"
 redis_url = environment.url("REDIS_URL", "redis", "rediss", "unix")
 REDIS_URL = environment.text("REDIS_URL") if redis_url else ""
 CHANNEL_LAYERS: dict[str, dict[str, Any]] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
-CELERY_BROKER_URL = "memory://"
+CELERY_BROKER_URL = "memory://localhost/"
 CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.1}
 if REDIS_URL:
     CHANNEL_LAYERS["default"] = {

@@ -147,7 +147,7 @@ def port(case: Case) -> Words:
     holders = case.holders(Bar.PORT)
     by = f", held by {listed([job for job, _ in holders.most_common()])}" if holders else ", reserved by the node"
     wanted = listed(case.at(Bar.PORT), joint="or")
-    summary = f"Static {wanted} is taken on every node that matches ({case.names}){by}."
+    summary = f"Its static port is taken: {wanted} is in use on every node that matches ({case.names}){by}."
     return Reason.PORT, Verdict.NEEDS_ACTION, summary, "Use a dynamic port, move the holder, or add a node."
 
 

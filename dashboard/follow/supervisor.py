@@ -24,7 +24,7 @@ Running = dict[tuple[object, ...], asyncio.Task[None]]
 
 
 async def supervise(from_environment: set[str]) -> None:
-    name, read_at = uuid.uuid4().hex, time.monotonic()
+    name, read_at = f"{os.getpid()}-{uuid.uuid4().hex}", time.monotonic()
     running: Running = {}
     try:
         with live.bell("sources") as bell:

@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 
 import click
 
-SERVER = ("up", "web", "follow", "worker", "beat", "migrate", "token", "import", "sweep")
+SERVER = ("up", "web", "follow", "worker", "beat", "migrate", "token", "import", "sweep", "backup", "restore")
 CLIENTS = ("why", "run", "inject", "agent")
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import click
@@ -188,3 +189,28 @@ def sweep(dry_run: bool) -> None:
         click.echo(f"{verb} {name}: {count:,}")
     if not deleted:
         click.echo("Nothing is past its retention.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Copy the SQLite database to a new file, also while whywait runs."""
+    prepare()
+    from dashboard.site.backups import back_up
+
+    try:
+        back_up(file)
+    except OSError as error:
+        raise click.ClickException(f"{file}: {error.strerror}.") from None
+    click.echo(f"Wrote {file}. Keep the secret key too: stored credentials cannot be read without it.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def restore(file: Path) -> None:
+    """Load a backup into an empty database, SQLite or PostgreSQL."""
+    prepare(migrate=True)
+    from dashboard.site import backups
+
+    backups.restore(file)
+    click.echo(f"Restored {file}.")

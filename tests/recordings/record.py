@@ -126,6 +126,23 @@ def stopped_while_waiting(nomad):
     return [wait("grown", "too_large", 5)], [node(running=2)]
 
 
+@scenario("")
+def churn(nomad):
+    """Everything in it ends, so the import benchmark can repeat it for ever."""
+    nomad.run(job("churn-build", task(script="sleep 1", memory=600), ParameterizedJob={"Payload": "optional"}))
+    for _ in range(8):
+        nomad.put("job/churn-build/dispatch", {})
+    nomad.run(job("churn-shards", task(script="sleep 1", memory=300), count=12))
+    nomad.run(job("churn-doomed", task(script="sleep 1; exit 3")))
+    run(nomad, job("churn-web", type="service", count=3, group={"Update": {"MinHealthyTime": 10**9}}), 3)
+    eventually(lambda: nomad.get("deployments")[0]["Status"] == "successful", 200)
+    nomad.stop("churn-web")
+    eventually(lambda: all(row["Status"] == "dead" for row in nomad.get("jobs") if not row["ParameterizedJob"]), 200)
+    eventually(lambda: all(row["ClientStatus"] in ("complete", "failed") for row in nomad.get("allocations")))
+    nomad.stop("churn-build", purge="true")
+    return [], [node()], {"job": "churn-doomed", "exit_code": 3}
+
+
 def record(name):
     play, clients = SCENARIOS[name]
     chunks = []
@@ -138,7 +155,7 @@ def record(name):
 
         try:
             threading.Thread(target=listen, daemon=True).start()
-            waits, nodes = play(nomad)
+            waits, nodes, *failures = play(nomad)
             time.sleep(4)
             routes = ("jobs", "allocations", "evaluations", "nodes", "deployments")
             lists = {route: nomad.get(route, namespace="*", resources="true") for route in routes}
@@ -151,7 +168,11 @@ def record(name):
     (folder / "snapshot.json.gz").write_bytes(
         gzip.compress(json.dumps(lists).replace(scratch, "/lab").encode(), mtime=0)
     )
-    expected = {"waits": waits, "nodes": {f"client-{n}": counts for n, counts in enumerate(nodes, 1)}, "failures": []}
+    expected = {
+        "waits": waits,
+        "nodes": {f"client-{n}": counts for n, counts in enumerate(nodes, 1)},
+        "failures": failures,
+    }
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -227,7 +227,7 @@ class Picture:
             self.out.append(
                 facts.Allocation(
                     *(work, allocation.ID, allocation.NodeID, max(time, placed_at), placed_at, waiting),
-                    *(placed.wanted_at, started_at, ended_at, outcome, allocation.Name, placed.claim),
+                    *(placed.wanted_at, started_at, ended_at, outcome, allocation.ID[:8], placed.claim),
                 )
             )
         if ended_at is not None:

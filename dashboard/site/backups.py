@@ -1,0 +1,64 @@
+"""Backs up a SQLite database while it is in use, and loads such a file into either kind of database."""
+
+import sqlite3
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import click
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.core.management.color import no_style
+from django.db import connection, connections, transaction
+from django.db.migrations.recorder import MigrationRecorder
+
+from dashboard.ledger import bulk
+from dashboard.ledger.models import Source
+
+BACKUP = "backup"
+
+
+def back_up(path: Path) -> None:
+    if connection.vendor != "sqlite":
+        raise click.ClickException("The database is PostgreSQL: back it up with pg_dump.")
+    path.touch(0o600, exist_ok=False)
+    with connection.cursor() as cursor:
+        cursor.execute("VACUUM INTO %s", [str(path)])
+
+
+def restore(path: Path) -> None:
+    if Source.objects.exists() or User.objects.exists():
+        raise click.ClickException("The database already has sources or people. Restore into an empty one.")
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as saved:
+        try:
+            applied = set(saved.execute("SELECT app, name FROM django_migrations"))
+        except sqlite3.Error:
+            raise click.ClickException(f"{path} is not a backup of whywait.") from None
+        known = set(MigrationRecorder(connection).applied_migrations())
+        if applied - known:
+            raise click.ClickException(f"{path} was made by a newer whywait.")
+        if connection.vendor == "sqlite":
+            saved.backup(connection.connection)  # The next command brings an older one up to date.
+            return
+    if applied != known:
+        raise click.ClickException(f"{path} was made by an older whywait. Restore it to SQLite and back that up first.")
+    copy_tables(path)
+
+
+@transaction.atomic
+def copy_tables(path: Path) -> None:
+    sqlite = {"ENGINE": "django.db.backends.sqlite3", "NAME": path, "OPTIONS": {}}
+    connections.settings[BACKUP] = connections.settings["default"] | sqlite
+    models = apps.get_models(include_auto_created=True)
+    # Migrating has made rows of its own, such as permissions, whose ids may differ from the backup's.
+    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), [model._meta.db_table for model in models]))
+    for model in models:
+        fields = model._meta.concrete_fields
+        names, marks = ", ".join(f'"{field.column}"' for field in fields), ", ".join(["%s"] * len(fields))
+        rows = model._base_manager.using(BACKUP).values_list(*(field.attname for field in fields)).iterator()
+        while batch := list(islice(rows, 2000)):
+            prepared = [[f.get_db_prep_save(v, connection) for f, v in zip(fields, row, strict=True)] for row in batch]
+            bulk.execute(f"INSERT INTO {model._meta.db_table} ({names}) VALUES ({marks})", prepared)
+    with connection.cursor() as cursor:
+        for statement in connection.ops.sequence_reset_sql(no_style(), models):
+            cursor.execute(statement)

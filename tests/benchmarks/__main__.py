@@ -1,0 +1,12 @@
+"""`make bench` runs them all, each in a process of its own. `make bench ARGS="pages gate"` runs some."""
+
+import subprocess
+import sys
+
+NAMES = ["importing", "following", "pages", "viewers", "gate", "delays", "pushed", "failures", "alerts", "boost"]
+
+failed = False
+for name in sys.argv[1:] or NAMES:
+    print(f"\n== {name}", flush=True)
+    failed |= subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"]).returncode != 0
+sys.exit(failed)

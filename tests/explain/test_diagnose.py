@@ -1,0 +1,68 @@
+import pytest
+
+from dashboard.explain import versions
+from dashboard.explain.diagnose import diagnose
+from dashboard.explain.fit import Machine, Tenant
+from dashboard.facts import Claim, Need, Node, Room, Rule, Shape, WorkKey
+
+
+def machine(name, *claims, state="ready", memory=1000, **shape):
+    made = Machine(Node(name, name, 0, "default", state, Shape(room=Room(memory=memory), **shape)))
+    for number, claim in enumerate(claims):
+        made.house(str(number), Tenant(WorkKey("default", "tenant", "g"), claim))
+    return made
+
+
+def words(need, *machines):
+    return diagnose(need, machines, 0).diagnosis.explanation
+
+
+def test_a_large_node_that_is_down_is_the_reason_rather_than_the_small_one():
+    found = words(Need(room=Room(memory=1500)), machine("small"), machine("big", state="down", memory=2000))
+    assert (found.reason, found.summary) == (
+        "nodes_unavailable",
+        "Every node that could hold it is unavailable: big is down.",
+    )
+
+
+def test_every_node_is_accounted_for():
+    full = machine("full", Claim(Room(memory=900)))
+    found = words(Need(room=Room(memory=500)), full, machine("off", state="ineligible"), machine("tiny", memory=10))
+    assert [item.text for item in found.evidence] == [
+        "Too full for 500 MB of memory: 1 node (full).",
+        "Left out as ineligible: 1 node (off).",
+        "Too small for 500 MB of memory: 1 node (tiny).",
+    ]
+
+
+def test_rules_that_no_single_node_meets_together_are_not_blamed_one_by_one():
+    need = Need(rules=(Rule("${meta.a}", "=", "1"), Rule("${meta.b}", "=", "1")))
+    found = words(need, machine("x", attributes={"meta.a": "1"}), machine("y", attributes={"meta.b": "1"}))
+    assert "none has all of" in found.summary
+    assert "Did you mean" not in found.summary
+
+
+@pytest.mark.parametrize(("count", "taken", "reason"), [(1, 1, "scheduler"), (2, 1, "capacity"), (3, 0, "too_large")])
+def test_devices_are_counted(count, taken, reason):
+    node = machine("gpu", Claim(devices=(("nvidia/gpu/A100", taken),)), devices={"nvidia/gpu/A100": 2})
+    for name in ("gpu", "nvidia/gpu", "nvidia/gpu/A100"):
+        assert words(Need(devices=((name, count),)), node).reason == reason
+    assert words(Need(devices=(("nvidia/gpu/A10", 1),)), node).reason == "constraint"
+
+
+def test_an_unhealthy_driver_gives_its_own_words():
+    found = words(Need(drivers=("docker",)), machine("n", drivers={"docker": "unhealthy (no socket)"}))
+    assert (found.reason, "no socket" in found.summary) == ("driver", True)
+
+
+def test_a_pattern_that_would_make_a_backtracking_engine_hang_is_just_unmet():
+    need = Need(rules=(Rule("${meta.a}", "regexp", "^(a+)+$"),))
+    assert words(need, machine("n", attributes={"meta.a": "a" * 200 + "!"})).reason == "constraint"
+
+
+@pytest.mark.parametrize(
+    ("version", "constraint", "loose", "strict"),
+    [("1.10.0", ">= 1.9", True, True), ("1.3.0-beta1", ">= 0.6.1", False, True), ("1.2.9", "~> 1.2.3", True, False)],
+)
+def test_version_and_semver_differ_as_in_nomad(version, constraint, loose, strict):
+    assert [versions.satisfies(version, constraint, semver=flag) for flag in (False, True)] == [loose, strict]

@@ -1,0 +1,50 @@
+import socket
+from contextlib import ExitStack
+
+import psutil
+from websockets.sync.client import connect
+
+from tests.support.events import lines, waiting
+
+STUCK = 40
+UPDATES = 50
+
+
+def open_socket(product, **options):
+    headers = {"Cookie": f"whywait_session={product.cookie}"}
+    url = f"ws://127.0.0.1:{product.port}/ws/"
+    viewer = connect(url, origin=product.url, additional_headers=headers, max_size=None, ping_interval=None, **options)
+    viewer.send("/")
+    return viewer
+
+
+def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(product):
+    client = product.client(product.token("ingest", source="ci"))
+    server = psutil.Process(product.start().pid)
+    # Escaped, these make each update about 300 KB.
+    client.post(
+        "events/", content=lines(*(waiting(1, str(n), detail="<>" * 450) for n in range(49)))
+    ).raise_for_status()
+
+    def updates(viewer, numbers):
+        for number in numbers:
+            client.post(
+                "events/", content=lines(waiting(number / 1000, "probe", detail=f"news-{number}."))
+            ).raise_for_status()
+            while f"news-{number}." not in (page := viewer.recv(60)):
+                pass
+        return len(page)
+
+    with ExitStack() as stack:
+        reader = stack.enter_context(open_socket(product))
+        size = updates(reader, range(5))
+        before = server.memory_info().rss
+        for _ in range(STUCK):
+            plug = stack.enter_context(socket.socket())
+            plug.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            plug.connect(("127.0.0.1", product.port))
+            open_socket(product, sock=plug, max_queue=1)
+            stack.callback(plug.shutdown, socket.SHUT_RDWR)
+        updates(reader, range(5, 5 + UPDATES))
+        assert size > 100_000
+        assert server.memory_info().rss - before < STUCK * size * UPDATES / 8

@@ -1,0 +1,133 @@
+"""The stream's traps and the picture's timing, from recorded bytes."""
+
+import json
+
+import pytest
+
+from dashboard import facts
+from dashboard.follow.importing import import_stream
+from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.picture import Picture
+from dashboard.sources.nomad.replay import Replay
+from dashboard.sources.scrub import scrubbed
+from tests.support.following import add_source, following, rows, state_of
+from tests.support.programs import eventually
+from tests.support.recordings import Recorded, stream_of
+
+
+def played(lines):
+    picture, stated = Picture(whole=True), []
+    for line in lines:
+        picture.apply(wire.parse_line(line)[0])
+        stated += picture.settle()
+    return picture, stated
+
+
+def later(picture, seconds):
+    picture.now += seconds
+    return picture.settle()
+
+
+def waits_of(picture, job):
+    return [wait for group in picture.jobs["default", job].groups.values() for wait in group.stated]
+
+
+def last_event(name, topic):
+    return [e for line in stream_of(name) for e in json.loads(line).get("Events", ()) if e["Topic"] == topic][-1]
+
+
+def test_malformed_events_are_counted_and_a_cut_line_is_dropped(transactional_db, api):
+    good = last_event("no_nodes", "Node") | {"Index": 900, "Type": "NodeDrain"}
+    good["Payload"]["Node"] |= {"SchedulingEligibility": "ineligible", "ModifyIndex": 900}
+    bad = {"Topic": "Allocation", "Index": 900, "Payload": {"Allocation": {"ID": 7}}}
+    line = json.dumps({"Index": 900, "Events": [bad, good]}).encode() + b"\n"
+    with Recorded("no_nodes") as nomad:
+        add_source("nomad", nomad.url)
+        with following():
+            eventually(lambda: state_of(api, "nomad")["state"] == "live")
+            nomad.send(b"not json\n" + line[:100])
+            nomad.send(line[100:])
+            eventually(lambda: rows(api, "nodes", state="ineligible"))
+            eventually(lambda: state_of(api, "nomad")["detail"] == "2 malformed events skipped.")
+            nomad.send(line[:-200])
+            nomad.cut()
+            eventually(lambda: nomad.requests.count("event/stream") == 2 and not rows(api, "nodes", state="ineligible"))
+            eventually(lambda: state_of(api, "nomad")["state"] == "live")
+
+
+def test_a_failure_that_only_the_buffer_remembers_is_kept(transactional_db, api):
+    with Recorded("gc_failed", buffer=stream_of("gc_failed")) as nomad:
+        add_source("nomad", nomad.url)
+        with following():
+            eventually(lambda: sorted(failure["exit_code"] for failure in rows(api, "failures")) == [9, 42, 42])
+            assert [node["running"] for node in rows(api, "nodes")] == [1]
+
+
+def test_an_ordinary_run_shows_no_passing_reason_and_leaves_nothing_in_memory():
+    picture, stated = played(stream_of("churn"))
+    reasons = {wait.explanation.reason for fact in stated if isinstance(fact, facts.Queue) for wait in fact.waits}
+    assert reasons <= {"capacity", "scheduler"}
+    later(picture, 3600)
+    assert [picture.jobs, picture.placed, picture.predecessors, picture.cluster.cases, picture.alarms] == [{}] * 5
+
+
+def test_the_oldest_copies_are_taken_to_be_placed_first():
+    _, stated = played(stream_of("memory_exhausted"))
+    placed = {fact.key: fact for fact in stated if isinstance(fact, facts.Allocation)}.values()
+    assert len({fact.wanted_at for fact in placed}) == 1
+    assert max(fact.placed_at - fact.wanted_at for fact in placed) > 1
+
+
+def test_a_pending_evaluation_is_news_only_after_a_moment():
+    picture, _ = played(stream_of("broker_paused"))
+    assert waits_of(picture, "new") == []
+    later(picture, 3)
+    assert [(wait.explanation.reason, wait.count) for wait in waits_of(picture, "new")] == [("scheduler", 3)]
+
+
+def test_the_scheduler_is_blamed_only_when_freed_room_stays_unused():
+    picture, _ = played(stream_of("reblocked"))
+    for key in list(picture.placed):
+        picture.drop_allocation(key)
+    for seconds, reason in ((2, "capacity"), (2, "capacity"), (4, "scheduler")):
+        later(picture, seconds)
+        assert [wait.explanation.reason for wait in waits_of(picture, "big")] == [reason]
+
+
+def test_an_allocation_that_is_placed_and_then_silent_is_no_longer_said_to_clear():
+    lines = stream_of("template_blocked")
+    picture, _ = played(lines[: next(n for n, line in enumerate(lines) if b'"Topic":"Allocation"' in line) + 1])
+    changed = [fact.waiting for fact in later(picture, 301) if isinstance(fact, facts.Allocation)]
+    assert [(words.reason, words.verdict) for words in changed] == [("starting", "unknown")] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"QuotaLimitReached": "team-a"}, "quota"),
+        ({"TriggeredBy": "max-plan-attempts", "FailedTGAllocs": None}, "scheduler"),
+    ],
+)
+def test_causes_that_a_lab_cannot_produce_are_read_from_the_blocked_evaluation(change, reason):
+    lines = [json.loads(line) for line in stream_of("memory_exhausted")]
+    for event in (event for line in lines for event in line.get("Events", ())):
+        if event["Payload"].get("Evaluation", {}).get("Status") == "blocked":
+            event["Payload"]["Evaluation"] |= change
+    picture, _ = played(json.dumps(line).encode() for line in lines)
+    assert [(wait.explanation.reason, wait.count) for wait in waits_of(picture, "crunch")] == [(reason, 4)]
+
+
+def test_a_capture_without_the_nodes_repeats_nomad_rather_than_guess(api):
+    import_stream(
+        "late", "nomad", Replay(), [line for line in stream_of("missing_driver") if b'"Topic":"Node"' not in line]
+    )
+    [wait] = rows(api, "waits", open="true")
+    assert (wait["reason"], "Nomad reported" in wait["summary"]) == ("driver", True)
+
+
+@pytest.mark.parametrize(
+    "url", ["https://me:SECRET@host/a", "git::ssh://git@host/r?sshkey=SECRET&x=1", "bucket.example.com/a?SECRET"]
+)
+def test_credentials_and_queries_are_stripped(url):
+    assert "SECRET" not in scrubbed(f'failed to download "{url}": why? 404')
+    assert scrubbed(f'failed to download "{url}": why? 404').endswith('": why? 404')

@@ -9,6 +9,7 @@ from dashboard.access.models import Token
 from dashboard.ledger.models import Source
 from tests.support.browser import chromium
 from tests.support.nomad import Lab
+from tests.support.people import client_of
 from tests.support.product import Product
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -46,12 +47,6 @@ def operator(db, django_user_model):
 @pytest.fixture
 def viewer(db, django_user_model):
     return client_of(django_user_model.objects.create_user("viewer"))
-
-
-def client_of(user):
-    client = Client()
-    client.force_login(user, "django.contrib.auth.backends.ModelBackend")
-    return client
 
 
 @pytest.fixture

@@ -128,9 +128,8 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
     )
     where = f" on {wait['node']}" if wait["node"] else ""
     title = click.style(printable(f"{wait['job']} {wait['name']}"), bold=True)
-    yield title + printable(
-        f" ({wait['source']}, {wait['namespace']}): {counted(wait['count'], 'copy', 'copies')}{where}, waiting for {age}"
-    )
+    copies = counted(wait["count"], "copy", "copies")
+    yield title + printable(f" ({wait['source']}, {wait['namespace']}): {copies}{where}, waiting for {age}")
     yield f"  {click.style(f'[{verdict}]', fg=colour)} {printable(wait['summary'])}"
     details = [wait["advice"]]
     details += [f"{node['name']}: {' '.join(node['obstacles']) or 'Fits.'}" for node in wait["nodes"][:MOST_NODES]]

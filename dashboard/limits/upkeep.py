@@ -52,9 +52,9 @@ def follow_allocations(turn: Turn, allocations: list[Allocation]) -> None:
 def follow_works(turn: Turn, ended: list[Work]) -> None:
     for works in batches(ended):
         for ticket in tickets().filter(work__in=works, stage__in=OPEN):
-            # What runs on a node holds its slot until that ends too.
-            runs_on = ticket.placed and ticket.stage != Stage.WAITING and turn.source.traits.places_before_gate
-            if ticket.work.ended_at != ticket.earlier_end and not runs_on:
+            # What is on a node keeps its place or its slot until that ends too.
+            on_a_node = ticket.placed and turn.source.traits.places_before_gate
+            if ticket.work.ended_at != ticket.earlier_end and not on_a_node:
                 turn.close(ticket, Ending.ENDED)
     turn.flush()
 

@@ -206,6 +206,14 @@ def test_the_end_of_an_earlier_run_frees_nothing(gate, source):
     assert [gate.stage(name) for name in "ab"] == ["starting", "waiting"]
 
 
+def test_the_end_of_a_work_frees_only_what_is_not_on_a_node(gate, source):
+    gate.limit(max=2)
+    ingest(source.pk, [allocation(name, 0) for name in "acd"])
+    [gate.ask(name, "n1") for name in "abcd"]
+    ingest(source.pk, [facts.Work(key(), time.time(), ended=True)])
+    assert [gate.stage(name) for name in "abcd"] == ["starting", "closed", "starting", "waiting"]
+
+
 def test_a_dispatcher_is_given_the_least_busy_ready_node(gate, source):
     nodes = [node("n1", pool="p"), node("n2", pool="p"), node("n3", pool="p", state="draining"), node("n4", pool="q")]
     ingest(source.pk, [*nodes, allocation("ungated", 0, None, started=0)])

@@ -151,8 +151,8 @@ class Migration(migrations.Migration):
             options={
                 "indexes": [
                     models.Index(fields=["source", "stage", "id"], name="ticket_line"),
-                    models.Index(fields=["source", "stage", "pool", "node"], name="ticket_pool"),
-                    models.Index(fields=["node", "stage"], name="ticket_node"),
+                    models.Index(fields=["source", "stage", "pool", "node", "placed"], name="ticket_pool"),
+                    models.Index(fields=["node", "stage", "source"], name="ticket_node"),
                     models.Index(fields=["work", "stage"], name="ticket_work"),
                     models.Index(fields=["allocation"], name="ticket_allocation"),
                     models.Index(fields=["ending", "closed_at"], name="ticket_ending"),

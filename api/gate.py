@@ -30,8 +30,8 @@ LONGEST_WAIT = 3600
 
 class Name(serializers.CharField):
     def __init__(self, *, optional: bool = False, **options: Any) -> None:
-        may_be_empty = {"required": False, "allow_null": True, "allow_blank": True} if optional else {}
-        super().__init__(max_length=LONGEST_NAME, trim_whitespace=False, **may_be_empty | options)
+        options |= {"required": not optional, "allow_null": optional, "allow_blank": optional}
+        super().__init__(max_length=LONGEST_NAME, trim_whitespace=False, **options)
 
 
 class Seconds(serializers.FloatField):

@@ -54,10 +54,12 @@ class Board:
         if not scopes:
             return
         self.counted |= scopes
-        grants = Ticket.objects.filter(within(scopes), source=self.source, stage__in=GRANTED)
-        for node, pool, stage, placed, count in grants.values_list("node", "pool", "stage", "placed").annotate(
-            Count("id")
-        ):
+        grants = Ticket.objects.filter(within(scopes), stage__in=GRANTED)
+        # A node implies its source, and naming that too would make SQLite read all the source's grants.
+        if any(scope.per != Per.NODE for scope in scopes):
+            grants = grants.filter(source=self.source)
+        sums = grants.values_list("node", "pool", "stage", "placed").annotate(Count("id"))
+        for node, pool, stage, placed, count in sums:
             self.add(scopes, node, pool, stage, placed, count)
 
     def add(self, scopes: set[Scope], node: int | None, pool: str, stage: str, placed: bool, count: int) -> None:

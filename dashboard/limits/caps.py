@@ -45,7 +45,7 @@ class Cap(NamedTuple):
 def applying(source: Source, limits: Iterable[Limit], node: Node | None, pool: str) -> list[Cap]:
     """Every cap on work that is bound for this node and pool, given the source's limits."""
     caps = [
-        Cap(limit.kind, limit.max, limit.mode, Scope.of(limit.per, node and node.pk, pool), limit)
+        Cap(limit.kind, limit.max, limit.mode, Scope.of(limit.per, node.pk if node else None, pool), limit)
         for limit in limits
         if limit.covers(node, pool)
     ]

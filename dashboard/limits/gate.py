@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from django.db.models import Q
-
 from dashboard import facts, live
 from dashboard.facts import GONE, READY, WorkKey
 from dashboard.ledger import sources, writer
@@ -105,10 +103,11 @@ def node_for(turn: Turn, ask: Ask, allocation: Allocation | None) -> Node | None
         return allocation.node
     if not ask.node:
         return None
-    nodes = Node.objects.filter(Q(source=turn.source, name=ask.node) | Q(source=turn.source, key=ask.node))
-    if not (found := list(nodes.all())):
+    nodes = Node.objects.filter(source=turn.source)
+    found = nodes.filter(name=ask.node) or nodes.filter(key=ask.node)
+    if not found:
         introduce(turn, ask, ask.node)
-        found = list(nodes)
+        return nodes.get(key=ask.node)
     # A machine that was set up again leaves an old node of the same name behind.
     return max(found, key=lambda node: (node.state == READY, node.state != GONE, node.pk))
 

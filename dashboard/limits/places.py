@@ -55,8 +55,8 @@ def places_of(source: Source, waiters: Sequence[Ticket]) -> dict[int, Place]:
 def lines_of(source: Source, scopes: set[Scope], last: int) -> dict[Scope, list[int]]:
     waiting = Ticket.objects.filter(within(scopes), source=source, stage=Stage.WAITING, pk__lte=last)
     lanes: dict[tuple[int | None, str], list[int]] = defaultdict(list)
-    for pk, node, pool in waiting.values_list("id", "node", "pool"):
-        lanes[node, pool].append(pk)
+    for pk, bound_for, pool in waiting.values_list("id", "node", "pool"):
+        lanes[bound_for, pool].append(pk)
     lines: dict[Scope, list[int]] = defaultdict(list)
     for (node, pool), ids in lanes.items():
         for scope in scopes.intersection(Scope.of(per, node, pool) for per in Per):

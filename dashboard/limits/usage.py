@@ -13,7 +13,7 @@ from dashboard.limits.models import DAY, GRANTED, OPEN, Kind, Limit, Mode, Per, 
 
 BUSIEST = 6
 SAMPLE = 200
-SEEN = {Kind.STARTING.value: F("starting"), Kind.ACTIVE.value: F("starting") + F("held") + F("running")}
+SEEN: dict[str, Any] = {Kind.STARTING.value: F("starting"), Kind.ACTIVE.value: F("starting") + F("held") + F("running")}
 
 
 class Gauge(NamedTuple):

@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 from http.client import HTTPConnection, HTTPResponse
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -51,7 +52,7 @@ def measure(product, waiters):
     http = HTTPConnection("127.0.0.1", product.port)
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
     plain, handover = [], []
-    for holder, follower in zip(order[:ROUNDS], order[1:], strict=False):
+    for holder, follower in pairwise(order[: ROUNDS + 1]):
         began = perf_counter()
         http.request("GET", "/api/v1/sources/", headers=headers)
         reply = http.getresponse()

@@ -40,13 +40,13 @@ class Wire(Struct, gc=False):
     node: str | None = None
     pool: str | None = None
     state: str | None = None
-    max_starting: int | UnsetType | None = UNSET
-    max_active: int | UnsetType | None = UNSET
+    max_starting: int | float | UnsetType | None = UNSET
+    max_active: int | float | UnsetType | None = UNSET
     reason: str | None = None
     detail: str | None = None
-    count: int | None = None
+    count: int | float | None = None
     outcome: str | None = None
-    exit_code: int | None = None
+    exit_code: int | float | None = None
     message: str | None = None
     log: str | None = None
 
@@ -69,21 +69,22 @@ def add(push: Push, sent: Wire, now: float) -> None:
         common = work, time, name("allocation", sent.allocation), name("node", sent.node)
         if kind == "allocation.ended":
             outcome = Outcome(choice("outcome", sent.outcome, OUTCOMES))
-            if sent.exit_code is not None:
-                number("exit_code", sent.exit_code, -(2**31), LARGEST_EXIT_CODE)
+            code = None if sent.exit_code is None else number("exit_code", sent.exit_code, -(2**31), LARGEST_EXIT_CODE)
             message, log = text("message", sent.message, LONGEST_TEXT), log_name(push, sent.log or "", outcome)
-            push.works.append(Ended(*common, outcome, sent.exit_code, message, log))
+            push.works.append(Ended(*common, outcome, code, message, log))
         else:
             push.works.append(Placed(*common) if kind == "allocation.placed" else Started(*common))
 
 
 def seen(sent: Wire, time: float) -> Seen:
-    for field, cap in ("max_starting", sent.max_starting), ("max_active", sent.max_active):
-        if isinstance(cap, int):
-            number(field, cap, 0, LARGEST_COUNT)
+    caps = cap("max_starting", sent.max_starting), cap("max_active", sent.max_active)
     pool = UNSET if sent.pool is None else text("pool", sent.pool, LONGEST_NAME)
     state = choice("state", sent.state, STATES) if sent.state else UNSET
-    return Seen(name("node", sent.node), time, pool, state, sent.max_starting, sent.max_active)
+    return Seen(name("node", sent.node), time, pool, state, *caps)
+
+
+def cap(field: str, value: float | UnsetType | None) -> int | UnsetType | None:
+    return value if value is UNSET or value is None else number(field, value, 0, LARGEST_COUNT)
 
 
 def log_name(push: Push, log: str, outcome: Outcome) -> str:
@@ -141,10 +142,10 @@ def choice(field: str, value: str | None, choices: Collection[str]) -> str:
     return word
 
 
-def number(field: str, value: int, least: int, most: int) -> int:
-    if not least <= value <= most:
-        raise BadField(field, f"it must be from {least:,} to {most:,}")
-    return value
+def number(field: str, value: float, least: int, most: int) -> int:
+    if not least <= value <= most or value % 1:
+        raise BadField(field, f"it must be a whole number from {least:,} to {most:,}")
+    return int(value)
 
 
 def quoted(value: str) -> str:

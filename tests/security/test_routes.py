@@ -16,29 +16,11 @@ EVERYBODY = {"anonymous", *PEOPLE, *TOKENS}
 OPERATOR = {"operator"}
 READ, ADMIN, GATE = {*PEOPLE, "read", "admin"}, {"operator", "admin"}, {"operator", "admin", "gate"}
 
-PAGES = [
-    "/",
-    "/work/ID/",
-    "/nodes/",
-    "/nodes/ID/",
-    "/nodes/ID/starts/",
-    "/failures/",
-    "/failures/ID/",
-    "/delays/",
-    "/limits/",
-    "/alerts/",
-]
-BUTTONS = [
-    "/failures/ID/pin/",
-    "/failures/ID/unpin/",
-    "/failures/ID/delete-logs/",
-    "/limits/tickets/ID/free/",
-    "/limits/tickets/ID/let-through/",
-    "/alerts/ID/silence/",
-    "/alerts/silences/ID/end/",
-    "/demo/add/",
-    "/demo/remove/",
-]
+PAGES = ["/", "/work/ID/", "/nodes/", "/nodes/ID/", "/nodes/ID/starts/", "/failures/", "/failures/ID/"]
+PAGES += ["/delays/", "/limits/", "/alerts/"]
+BUTTONS = [f"/failures/ID/{verb}/" for verb in ("pin", "unpin", "delete-logs")]
+BUTTONS += [f"/limits/tickets/ID/{verb}/" for verb in ("free", "let-through")]
+BUTTONS += ["/alerts/ID/silence/", "/alerts/silences/ID/end/", "/demo/add/", "/demo/remove/"]
 LISTS = ["sources", "waits", "nodes", "work", "allocations", "failures", "alerts"]
 SETTINGS = ["retention", "limits", "alert-rules", "silences"]
 CLASSIFIED = {

@@ -53,7 +53,7 @@ def diagnose(steps: Sequence[Step], wants: Sequence[Want], fleet: Fleet) -> tupl
 
 def titles(steps: Sequence[Step]) -> str:
     counts = Counter(step.title if step.waiting_part == step.id else f"the image of {step.title}" for step in steps)
-    return listed([title if count == 1 else f"{title} ({count:,} times)" for title, count in sorted(counts.items())])
+    return listed([title if count == 1 else f"{count:,} copies of {title}" for title, count in sorted(counts.items())])
 
 
 def outlook(want: Want, match: Match, fleet: Fleet) -> tuple[Verdict, str]:

@@ -76,7 +76,7 @@ class Teller:
             advice = "Bring the worker back, or abort the build and remove the worker with fly prune-worker."
             waiting = usual(Reason.NODE_UNREACHABLE, f"{title} is on {placed.worker}, which {trouble}", advice)
         elif placed.ended_at is None and placed.started_at is None:
-            waiting = usual(Reason.STARTING, f"{title} {placed.doing}, on {placed.worker}")
+            waiting = usual(Reason.STARTING, f"on {placed.worker}, {title} {placed.doing}")
         return facts.Allocation(
             self.work,
             placed.key,

@@ -31,7 +31,7 @@ LONGEST_WAIT = 3600
 class Name(serializers.CharField):
     def __init__(self, *, optional: bool = False, **options: Any) -> None:
         options |= {"required": not optional, "allow_null": optional, "allow_blank": optional}
-        super().__init__(max_length=LONGEST_NAME, trim_whitespace=False, **options)
+        super().__init__(max_length=LONGEST_NAME, **options)
 
 
 class Seconds(serializers.FloatField):

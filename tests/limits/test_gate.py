@@ -62,6 +62,11 @@ def test_a_limit_may_name_a_pool_or_a_node(gate, source):
     assert [gate.ask(*pair) for pair in asked] == ["n1", 1, "n3", 1, "n4", "n4"]
 
 
+def test_names_lose_their_padding_as_they_do_in_events(gate):
+    gate.limit(max=1, node=" n1 ")
+    assert [gate.ask("a\r\n", "n1\n"), gate.ask(" a", "n1"), gate.ask(7, "n1 "), gate.ask("7")] == ["n1", "n1", 1, 1]
+
+
 def test_a_watched_limit_holds_nothing(gate):
     gate.limit(max=1, mode="watch")
     assert [gate.ask(name, "n1") for name in "ab"] == ["n1", "n1"]

@@ -70,6 +70,9 @@ class Batch:
         self.timelines = self.load_works({fact.work: 0.0 for fact in stated} | {f.work: f.time for f in flat})
         self.by_id = {timeline.work.pk: timeline for timeline in self.timelines.values()}
         self.by_key: dict[str, Allocation] = {}
+        # Rows that a history no longer has, deleted together when the batch is saved.
+        self.untold: list[Allocation] = []
+        self.undone: list[Wait] = []
         self.retold = [self.timelines[fact.work].work.pk for fact in stated if isinstance(fact, facts.History)]
         keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
         self.load_rows(keys)
@@ -204,7 +207,7 @@ class Batch:
         waits, allocations, holds = self.past[0][pk], self.past[1][pk], self.past[2][pk]
         timeline.forget(waits)
         told = {fact.key for fact in history.facts if isinstance(fact, facts.Allocation)}
-        self.allocations.drop([row for row in allocations if row.key not in told])
+        self.untold += [row for row in allocations if row.key not in told]
         for row in allocations:
             row.reason, row.held, row.wanted_at, row.started_at, row.ended_at = "", 0, None, None, None
         switches = [(hold.since, True, hold) for hold in holds]
@@ -217,9 +220,12 @@ class Batch:
                     self.switch_hold(timeline, hold, time, holding=holding)
             if fact:
                 self.apply(fact)
-        self.waits.drop([wait for unused in timeline.spare.values() for wait in unused])
+        self.undone += [wait for unused in timeline.spare.values() for wait in unused]
+        timeline.spare = {}
 
     def save(self) -> tuple[list[Work], list[Allocation]]:
+        self.allocations.drop(self.untold)
+        self.waits.drop(self.undone)
         for key, before in self.times_before.items():
             if TIMES(self.by_key[key]) != before:
                 self.by_key[key].sampled = False

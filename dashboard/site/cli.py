@@ -1,5 +1,6 @@
 """The `whywait` command. A subcommand is imported when it is used, so the clients start without Django."""
 
+import gc
 from pkgutil import resolve_name
 
 import click
@@ -13,6 +14,8 @@ class Commands(click.Group):
         return [*SERVER, *CLIENTS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # At Python's default, a fifth of start-up and of an import goes on looking for cycles among live objects.
+        gc.set_threshold(50_000, 5, 10)
         command: click.Command | None = None
         if cmd_name in SERVER:
             command = resolve_name(f"dashboard.site.commands:{'import_' if cmd_name == 'import' else cmd_name}")

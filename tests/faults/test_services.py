@@ -74,7 +74,7 @@ def test_while_postgresql_restarts_requests_get_503_and_nothing_is_lost(fleet, p
 
 @contextmanager
 def small_disk(folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     mount = ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder]
     if os.geteuid() != 0 or subprocess.run(mount).returncode:
         missing("Mounting a small disk needs root. Run the tests as root.")

@@ -113,7 +113,7 @@ def test_the_wheel_works_outside_the_checkout(product, tmp_path):
         wheel.extractall(tmp_path / "installed")
     assert "whywait = dashboard.site.cli:main" in next(tmp_path.glob("installed/*/entry_points.txt")).read_text()
     product.env["PYTHONPATH"] = str(tmp_path / "installed")
-    product.env["PYTHONSAFEPATH"] = "1"
+    product.env |= {"PYTHONSAFEPATH": "1", "DATABASE_URL": "", "WHYWAIT_DATA_DIR": str(tmp_path / "new")}
     assets = product.python("from django.conf import settings; print(settings.ASSETS)")
     assert assets == os.path.realpath(tmp_path / "installed/dashboard")
     product.start()

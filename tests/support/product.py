@@ -1,11 +1,15 @@
 """The product as a user runs it: real processes on a database of their own."""
 
+import atexit
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -17,24 +21,43 @@ COMMAND = [sys.executable, "-m", "dashboard.site"]
 PASSWORD = "a long test password"
 
 
+@cache
+def migrated():
+    """A database to copy, because migrating takes seconds: its name on PostgreSQL, its bytes on SQLite."""
+    with tempfile.TemporaryDirectory() as scratch:
+        first = Product(Path(scratch), fresh=True)
+        atexit.register(first.close)
+        if first.postgres:
+            first.run("migrate")
+            return first.database
+        first.run("backup", Path(scratch, "copy"))
+        return Path(scratch, "copy").read_bytes()
+
+
 class Product:
-    def __init__(self, folder, postgres=None):
+    def __init__(self, folder, postgres=None, fresh=False):
         """`postgres` is a server's URL. By default it is TEST_DATABASE_URL and, without that, SQLite is used."""
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = folder / "whywait.log"
         self.processes = []
-        self.postgres = postgres or os.environ.get("TEST_DATABASE_URL")
+        self.postgres = postgres or os.environ.get("TEST_DATABASE_URL") or None
         self.env = os.environ | {"WHYWAIT_DATA_DIR": str(folder / "data"), "PYTHONPATH": str(ROOT), "DATABASE_URL": ""}
         self.env |= {"WHYWAIT_URL": self.url, "DJANGO_SETTINGS_MODULE": "dashboard.site.settings"}
-        self.env.pop("DJANGO_ALLOW_ASYNC_UNSAFE", None)
+        for name in ("DJANGO_ALLOW_ASYNC_UNSAFE", "PYTHONDONTWRITEBYTECODE"):
+            self.env.pop(name, None)
         self._api = self._cookie = None
         if self.postgres:
             self.database = f"product_{uuid.uuid4().hex}"
-            self.sql(f"CREATE DATABASE {self.database}")
+            template = "template0" if fresh or postgres else migrated()
+            self.sql(f"CREATE DATABASE {self.database} TEMPLATE {template}")
             self.env["DATABASE_URL"] = urlsplit(self.postgres)._replace(path=f"/{self.database}").geturl()
-            self.run("migrate")
+            if postgres:
+                self.run("migrate")
+        elif not fresh:
+            (folder / "data").mkdir()
+            (folder / "data/whywait.sqlite3").write_bytes(migrated())
 
     def sql(self, statement):
         with psycopg.connect(self.postgres, autocommit=True) as connection:

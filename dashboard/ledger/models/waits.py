@@ -69,10 +69,12 @@ class Wait(models.Model):
 
     class Meta:
         indexes = [
+            models.Index(fields=["source", "id"], name="wait_newest"),
             models.Index(fields=["work", "ended_at"], name="wait_work"),
             models.Index(fields=["source", "ended_at"], name="wait_ended"),
             models.Index(fields=["id"], name="wait_open", condition=OPEN),
             models.Index(fields=["rank", "waiting_since", "id"], name="wait_urgent", condition=OPEN),
+            models.Index(fields=["source", "rank", "waiting_since", "id"], name="wait_urgent_of", condition=OPEN),
             models.Index(fields=["reason", "rank", "waiting_since"], name="wait_reason", condition=OPEN),
             models.Index(fields=["source", "reason", "rank", "waiting_since"], name="wait_oldest", condition=OPEN),
             models.Index(fields=["source"], name="wait_unsampled", condition=Q(sampled=False)),

@@ -32,6 +32,7 @@ class Work(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "digest"], name="work_key")]
         indexes = [
+            models.Index(fields=["source", "id"], name="work_newest"),
             models.Index(fields=["job"], name="work_job"),
             models.Index(fields=["source", "seen_at"], name="work_seen"),
             models.Index(fields=["parent"], name="work_parent", condition=Q(parent__gt="")),
@@ -89,6 +90,7 @@ class Allocation(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="allocation_key")]
         indexes = [
+            models.Index(fields=["source", "id"], name="allocation_newest"),
             models.Index(fields=["work", "phase"], name="allocation_work"),
             models.Index(fields=["node", "placed_at"], name="allocation_node"),
             models.Index(fields=["node"], name="allocation_open", condition=Q(ended_at=None)),

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models import Q, QuerySet
 
 from dashboard.alerts import crowding
 from dashboard.alerts.models import Details, Example, Kind
-from dashboard.alerts.scope import EXAMPLES, LONGEST_TEXT, Finding, Scope, matching, of_waits
+from dashboard.alerts.scope import EXAMPLES, LONGEST_TEXT, Finding, Scope, Size, matching, of_waits, size_of
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
 from dashboard.ledger import reading
@@ -38,11 +38,11 @@ def first_since(waits: QuerySet[Wait]) -> float | None:
 
 def describe_age(scope: Scope, old: QuerySet[Wait], reason: Reason) -> Details:
     first = list(old.order_by("rank", "waiting_since")[:EXAMPLES])
-    sums = old.aggregate(waits=Count("*"), copies=Sum("count", default=0))
-    who = str(first[0].work) if first and sums["waits"] == 1 else counted(sums["copies"], "copy", "copies")
+    size = size_of(old)
+    who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
     title = f"{USUAL[reason].label}: {who} waiting more than {duration(scope.rule.threshold)}"
     age = scope.now - min((wait.waiting_since for wait in first), default=scope.now)
-    return of_waits(title, round(age, 1), sums["waits"], first)
+    return of_waits(title, round(age, 1), size.waits, first)
 
 
 def queue_depth(scope: Scope) -> Iterator[Finding]:
@@ -50,15 +50,15 @@ def queue_depth(scope: Scope) -> Iterator[Finding]:
     rule = scope.rule
     reasons = {tally.reason for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING}
     tallies = [tally for tally in scope.tallies if tally.reason in reasons]
-    size = sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies)
+    size = Size(sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies))
     queue = scope.waits().filter(reason__in=reasons)
-    if size[1] > rule.threshold and rule.terms.keys() & {"namespace", "job", "node"}:
+    if size.copies > rule.threshold and rule.terms.keys() & {"namespace", "job", "node"}:
         size = size_of(queue)
-    if size[1] <= rule.threshold:
+    if size.copies <= rule.threshold:
         return
     loud = scope.loud(queue)
     loud_size = size_of(loud) if scope.silences() else size
-    silenced = loud_size[1] <= rule.threshold
+    silenced = loud_size.copies <= rule.threshold
     shown, (waits, copies) = (queue, size) if silenced else (loud, loud_size)
 
     def describe() -> Details:
@@ -70,11 +70,6 @@ def queue_depth(scope: Scope) -> Iterator[Finding]:
         return of_waits(title, copies, waits, first)
 
     yield Finding("", scope.now, silenced, describe)
-
-
-def size_of(waits: QuerySet[Wait]) -> tuple[int, int]:
-    sums = waits.aggregate(waits=Count("*"), copies=Sum("count", default=0))
-    return sums["waits"], sums["copies"]
 
 
 def failures(scope: Scope) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from django.db.models import F, Min, Q, QuerySet, Sum
 
 from dashboard.alerts.models import Details, Kind
-from dashboard.alerts.scope import EXAMPLES, Finding, Scope, examples_of, of_waits
+from dashboard.alerts.scope import EXAMPLES, Finding, Scope, examples_of, of_waits, size_of
 from dashboard.facts import Reason
 from dashboard.ledger.models import Node, Wait
 from dashboard.limits import models as limits
@@ -35,6 +35,7 @@ class Crowd(NamedTuple):
     pool: str = ""
     node_id: int | None = None
     node: str = ""
+    most: int = 0  # How many copies would be no cause for an alert.
 
     @property
     def labels(self) -> dict[str, str]:
@@ -42,7 +43,8 @@ class Crowd(NamedTuple):
 
 
 def node_starting(scope: Scope) -> Iterator[Finding]:
-    crowds = {crowd.key: crowd for crowd in [*over_threshold(scope), *over_watch_limits(scope)]}
+    lowest_last = sorted([*over_threshold(scope), *over_watch_limits(scope)], key=lambda crowd: -crowd.most)
+    crowds = {crowd.key: crowd for crowd in lowest_last}
     return findings(scope, sorted(crowds.values(), key=lambda crowd: -crowd.value))
 
 
@@ -54,7 +56,7 @@ def over_threshold(scope: Scope) -> Iterator[Crowd]:
     sums = scope.waits().filter(reason=Reason.STARTING, node__in=busy).values_list("node", "node__name", "node__pool")
     for pk, name, pool, count in sums.annotate(copies=Sum("count")).filter(copies__gt=most):
         title = f"{count:,} starting on node {name}, more than {most:,}"
-        yield Crowd(f"starting/node/{pk}", title, count, scope.now, Reason.STARTING.value, pool, pk, name)
+        yield Crowd(f"starting/node/{pk}", title, count, scope.now, Reason.STARTING.value, pool, pk, name, most)
 
 
 def over_watch_limits(scope: Scope) -> Iterator[Crowd]:
@@ -62,7 +64,7 @@ def over_watch_limits(scope: Scope) -> Iterator[Crowd]:
     rule = scope.rule
     if rule.terms.keys() - {"pool", "node"}:
         return
-    watched = list(limits.Limit.objects.filter(source=scope.source, mode=limits.Mode.WATCH).order_by("-max"))
+    watched = list(limits.Limit.objects.filter(source=scope.source, mode=limits.Mode.WATCH))
     nodes = Node.objects.filter(located(rule.pool, rule.node), source=scope.source)
     yield from nodes_over(scope, nodes, [limit for limit in watched if limit.per == limits.Per.NODE])
     for limit in watched:
@@ -78,7 +80,7 @@ def over_watch_limits(scope: Scope) -> Iterator[Crowd]:
                 where = f"pool {pool}" if pool else scope.source.name
                 title = f"{count:,} {limit.kind} in {where}, over the limit of {limit}"
                 key = f"{limit.kind}/{limit.per}/{pool[:LONGEST_KEY]}"
-                yield Crowd(key, title, count, scope.now, reason_of(limit.kind), pool)
+                yield Crowd(key, title, count, scope.now, reason_of(limit.kind), pool, most=limit.max)
 
 
 def nodes_over(scope: Scope, nodes: QuerySet[Node], watched: list[limits.Limit]) -> Iterator[Crowd]:
@@ -89,11 +91,10 @@ def nodes_over(scope: Scope, nodes: QuerySet[Node], watched: list[limits.Limit])
         return
     loaded = nodes.alias(**{f"load_{kind}": load for kind, load in LOAD.items()}).defer("shape_json", "notes_json")
     for node in loaded.filter(reduce(or_, over)):
-        # The lowest of a kind comes last, and so is the one that is named.
-        for cap in sorted(applying(scope.source, watched, node, node.pool), key=lambda cap: -cap.max):
+        for cap in applying(scope.source, watched, node, node.pool):
             if cap.mode == limits.Mode.WATCH and (count := getattr(node, cap.kind)) > cap.max:
                 key, title = f"{cap.kind}/node/{node.pk}", f"{count:,} {cap.kind} on node {node.name}, over {cap}"
-                yield Crowd(key, title, count, scope.now, reason_of(cap.kind), node.pool, node.pk, node.name)
+                yield Crowd(key, title, count, scope.now, reason_of(cap.kind), node.pool, node.pk, node.name, cap.max)
 
 
 def located(pool: str, node: str) -> Q:
@@ -124,7 +125,7 @@ def findings(scope: Scope, crowds: list[Crowd], must_last: float = 0) -> Iterato
         waits = waits_of(scope, crowd)
         loud = scope.loud(waits, **crowd.labels)
         some_silenced = bool(crowd.reason and scope.silences(**crowd.labels))
-        silenced = scope.covered(**crowd.labels) or (some_silenced and not loud.exists())
+        silenced = scope.covered(**crowd.labels) or (some_silenced and size_of(loud).copies <= crowd.most)
         describe = partial(describe_one, scope, crowd, waits if silenced else loud)
         yield Finding(crowd.key, crowd.since, silenced, describe, crowd.labels, must_last)
     # With no alert of its own, a node has no record of how long it has been so, beyond its present waits.

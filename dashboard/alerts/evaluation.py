@@ -92,11 +92,11 @@ def advance(scope: Scope, alert: Alert, finding: Finding, webhooks: list[Webhook
 
 
 def is_owed(scope: Scope, alert: Alert, webhook: Webhook) -> bool:
-    """Reminders do not pile up behind a message that has not got through."""
+    """An alert that comes out of silence is news again. Reminders do not pile up behind an undelivered message."""
     told_at, every = alert.told.get(str(webhook.pk)), scope.rule.repeat_every
     if told_at is None:
         return True
-    due = every is not None and scope.now >= told_at + every
+    due = alert.silenced or (every is not None and scope.now >= told_at + every)
     return due and not outbox.pending().filter(alert=alert, webhook=webhook).exists()
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Count, Model, Q, QuerySet, Sum
 
 from dashboard.alerts.models import Details, Example, Rule, Silence
 from dashboard.alerts.models.rules import TERMS_OF
@@ -29,6 +29,15 @@ class Finding:
     describe: Callable[[], Details]  # May count a long queue, so it is called only when the words are needed.
     labels: Mapping[str, str] = field(default_factory=dict)
     must_last: float = 0  # Seconds from the earliest `since` that was seen without a break.
+
+
+class Size(NamedTuple):
+    waits: int
+    copies: int
+
+
+def size_of(waits: QuerySet[Wait]) -> Size:
+    return Size(**waits.aggregate(waits=Count("*"), copies=Sum("count", default=0)))
 
 
 def matching(model: type[Model], terms: Mapping[str, str]) -> Q:

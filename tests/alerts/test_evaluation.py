@@ -188,6 +188,36 @@ def test_silencing_one_job_does_not_hide_another(source, hook, kind):
     assert [[example["job"] for example in data["examples"]] for data in sent()] == [["build"]]
 
 
+@pytest.mark.parametrize("kind", ["wait_age", "queue_depth"])
+def test_silencing_a_job_that_has_fired_does_not_hide_the_next(source, hook, kind):
+    rule(kind, 1, hook)
+    ingest(source.pk, [queue(0, 5, work=key("noisy"))])
+    evaluate()
+    Delivery.objects.update(state="delivered")
+    silence(job="noisy")
+    evaluate()
+    ingest(source.pk, [queue(1, 2)])
+    evaluate()
+    Delivery.objects.update(state="delivered")
+    evaluate(100)
+    news = [(data["examples"][0]["job"], data["repeat"]) for data in sent()]
+    assert news == [("noisy", False), ("build", True)]
+
+
+@pytest.mark.parametrize(("threshold", "watched"), [(2, None), (50, 2), (2, 4)])
+def test_a_node_is_silenced_while_the_rest_would_not_crowd_it(source, hook, threshold, watched):
+    rule("node_starting", threshold, hook)
+    if watched:
+        Limit.objects.create(source=source, kind="starting", per="node", max=watched, mode="watch")
+    silence(job="noisy")
+    ingest(source.pk, [*(allocation(f"noisy-{i}", 0, work=key("noisy"), node="n1") for i in range(5)), *starting(2)])
+    evaluate()
+    assert (states(), Alert.objects.get().silenced) == ([], True)
+    ingest(source.pk, starting(3))
+    evaluate()
+    assert states() == ["firing"]
+
+
 def test_an_alert_is_sent_when_its_silence_expires_and_never_if_it_ends_first(source, hook):
     rule("wait_age", 1, hook)
     silence(source=source)

@@ -14,8 +14,9 @@ from api.filters import BySource, Flag, Id
 from api.paging import LARGEST_ID
 from api.webhooks import Authored, Deliveries, Webhooks
 from dashboard.alerts.models import Alert, Example, Kind, Rule, Silence, Webhook
-from dashboard.alerts.models.rules import TERMS
+from dashboard.alerts.models.rules import LONGEST_SILENCE, TERMS
 from dashboard.ledger.models import Source
+from dashboard.wording import listed
 
 ID = serializers.IntegerField(min_value=1, max_value=LARGEST_ID)
 
@@ -65,7 +66,11 @@ class SilenceSerializer(FiltersSerializer):
     rule = serializers.PrimaryKeyRelatedField(queryset=Rule.objects.all(), pk_field=ID, required=False, allow_null=True)
     expires_at = serializers.DateTimeField(required=False)
     duration = serializers.IntegerField(
-        min_value=1, max_value=10**9, required=False, write_only=True, help_text="Seconds from now, for `expires_at`."
+        min_value=1,
+        max_value=LONGEST_SILENCE,
+        required=False,
+        write_only=True,
+        help_text="Seconds from now, for `expires_at`.",
     )
     active = serializers.BooleanField(read_only=True)
 
@@ -74,6 +79,10 @@ class SilenceSerializer(FiltersSerializer):
         fields = ["id", "rule", "source", *TERMS, "comment", "expires_at", "duration", "active", "changed_by"]
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # A misspelt filter, if ignored, would silence everything.
+        if unknown := self.initial_data.keys() - self.fields.keys():
+            complaint = f"A silence has no such field. Its filters are {listed(('rule', 'source', *TERMS), 8)}."
+            raise serializers.ValidationError(dict.fromkeys(sorted(unknown), complaint))
         given = attrs.keys() & {"expires_at", "duration"}
         if len(given) > 1 or not (given or self.instance):
             raise serializers.ValidationError({"expires_at": "Give either expires_at or duration."})

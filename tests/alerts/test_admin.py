@@ -50,7 +50,7 @@ def test_rules_and_silences_are_made_in_the_admin(operator, hook):
     assert "More than 3 failures in 1 min" in operator.post(f"{ADMIN}/rule/add/", form, follow=True).text
     assert Rule.objects.get().webhooks.get() == hook
     assert operator.get(f"{ADMIN}/silence/add/").status_code == 200
-    operator.post(f"{ADMIN}/silence/add/", {"expires_at_0": "2200-01-01", "expires_at_1": "00:00"}, follow=True)
+    operator.post(f"{ADMIN}/silence/add/", {"expires_at_0": "2100-01-01", "expires_at_1": "00:00"}, follow=True)
     assert str(Silence.objects.get()) == "Every alert"
 
 

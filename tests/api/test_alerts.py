@@ -52,12 +52,18 @@ def test_a_rule_is_made_changed_and_deleted(api, source):
         ("alert-rules/", "job", "\0"),
         ("alert-rules/", "repeat_every", 0),
         *(("silences/", "expires_at", value) for value in ("2001-01-01T00:00:00Z", "9999-12-31T23:59:59-23:00", "x")),
+        ("silences/", "expires_at", "9999-12-31T23:59:59.999999Z"),
         ("silences/", "duration", 10**18),
     ],
 )
 def test_a_bad_value_is_refused_by_name(api, route, field, value):
-    response = call(api.post, route, RULE | {field: value})
+    response = call(api.post, route, (RULE if route == "alert-rules/" else {}) | {field: value})
     assert (response.status_code, list(response.json())) == (400, [field])
+
+
+def test_a_misspelt_filter_does_not_silence_everything(api):
+    assert "no such field" in call(api.post, "silences/", {"jobs": "a", "duration": 600}).json()["jobs"][0]
+    assert rows(api, "silences/") == []
 
 
 def test_a_silence_needs_an_end_and_can_be_ended_early(api):

@@ -13,6 +13,7 @@ from dashboard.ledger.models import Source
 from dashboard.wording import counted, duration, listed
 
 LARGEST = MaxValueValidator(10**9)
+LONGEST_SILENCE = 36525 * 86400
 TERMS = ("namespace", "job", "pool", "node", "reason", "verdict")
 
 
@@ -137,6 +138,8 @@ class Silence(Filters):
             self.check_terms(self.rule.kind)
         if self.pk is None and self.expires_at and not self.active:
             raise ValidationError({"expires_at": "This is in the past."})
+        if self.expires_at and (self.expires_at - timezone.now()).total_seconds() > LONGEST_SILENCE:
+            raise ValidationError({"expires_at": "A silence lasts at most 100 years."})
 
     @property
     def active(self) -> bool:

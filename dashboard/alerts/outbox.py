@@ -104,7 +104,7 @@ def record(delivery: Delivery, answer: Answer) -> None:
     now, attempts = time.time(), delivery.attempts + 1
     if answer.accepted:
         state = Delivery.State.DELIVERED
-    elif answer.status == GONE or now >= delivery.give_up_at:
+    elif now >= delivery.give_up_at:
         state = Delivery.State.FAILED
     else:
         state = Delivery.State.PENDING

@@ -128,14 +128,16 @@ def test_a_410_turns_the_webhook_off_until_an_operator_turns_it_on(fire, receive
     receiver.behaviours["/"] = answer(410)
     [hook] = fire("/")
     resolve(source)
-    assert carry().state == "failed"
+    assert (carry().status, carry().next_attempt_at) == (410, None)
     hook.refresh_from_db()
     assert (hook.enabled, bool(hook.gone_at), len(receiver.heard)) == (False, True, 1)
     receiver.behaviours.clear()
     hook.enabled = True
     hook.save()
+    Delivery.objects.update(due_at=0)
     carry()
-    assert (hook.gone_at, receiver.heard[1].json["type"]) == (None, "alert.resolved")
+    assert hook.gone_at is None
+    assert [message.json["type"] for message in receiver.heard[1:]] == ["alert.firing", "alert.resolved"]
 
 
 def test_redirects_and_proxies_are_not_used(fire, receiver, monkeypatch):

@@ -65,7 +65,10 @@ def changes_in(scope: Scope, known: dict[str, Alert]) -> Iterator[Change]:
         yield from (Change(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
         return
     found = {f"{rule.kind}/{finding.key}": finding for finding in CONDITIONS[rule.kind](scope)} if watched else {}
-    yield from (Change(end(alert, scope.now)) for key, alert in known.items() if key not in found)
+    for key, alert in known.items():
+        if key not in found:
+            checked = watched and alert.kind == rule.kind
+            yield Change(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
     webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
     for key, finding in found.items():
         alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=finding.since, seen_at=scope.now)

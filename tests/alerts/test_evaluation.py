@@ -260,6 +260,17 @@ def test_an_alert_whose_rule_or_source_goes_resolves_and_says_so(source, hook, r
     assert [data["resolution"] for data in sent()] == [None, resolution]
 
 
+@pytest.mark.parametrize("field", ["kind", "source"])
+def test_a_rule_that_now_looks_elsewhere_does_not_say_that_the_trouble_cleared(source, hook, field):
+    made = rule("wait_age", 1, hook)
+    ingest(source.pk, [queue(0)])
+    evaluate()
+    setattr(made, field, "failures" if field == "kind" else Source.objects.create(name="other", kind="pushed"))
+    made.save()
+    evaluate()
+    assert [data["resolution"] for data in sent()] == [None, "rule_removed"]
+
+
 def test_a_worker_that_was_overtaken_writes_nothing(source, hook, monkeypatch):
     def overtaken(scope):
         found = list(conditions.wait_age(scope))

@@ -48,7 +48,7 @@ class Resolution(StrEnum):
 
 ENDINGS = {
     Resolution.CLEARED: "Cleared after {}.",
-    Resolution.RULE_REMOVED: "Its rule was turned off or deleted after {}. It may not have cleared.",
+    Resolution.RULE_REMOVED: "Its rule was changed, turned off or deleted after {}. It may not have cleared.",
     Resolution.SOURCE_REMOVED: "Its source was removed after {}. It may not have cleared.",
 }
 

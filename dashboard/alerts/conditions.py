@@ -94,7 +94,7 @@ def describe_failures(scope: Scope, recent: QuerySet[Failure]) -> Details:
             row.job,
             row.name,
             row.node or None,
-            clipped(row.cause, LONGEST_TEXT),
+            clipped(row.cause.rstrip(".") + ".", LONGEST_TEXT),
             advice,
             row.failed_at,
             row.get_absolute_url(),

@@ -41,7 +41,7 @@ def starting(count, node="n1", **more):
 
 
 def failure(name, ago, job="build"):
-    return facts.Failure(key(job), name, time.time() - ago, "Exited with code 2.")
+    return facts.Failure(key(job), name, time.time() - ago, "Exited with code 2")
 
 
 def test_an_alert_fires_once_after_its_hold_and_resolves_once(source, hook, settings):

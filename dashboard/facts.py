@@ -131,6 +131,7 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     # Set when the scheduler refused every matching node by a limit that it does not disclose: what to say of them.
     refusal: str = ""
     inferred: bool = False  # The rules are a best guess.
+    replaces: str = ""  # The key of an allocation that stops to make way for it, and so is not in its way.
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):

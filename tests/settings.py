@@ -22,3 +22,4 @@ from dashboard.site.settings import DATABASES  # noqa: E402
 # On SQLite a file, so that threads contend for it as they really do.
 DATABASES["default"]["TEST"] = {"NAME": f"test_{os.getpid()}" if os.environ["DATABASE_URL"] else f"{scratch}/test.db"}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+WHITENOISE_AUTOREFRESH = True  # Otherwise each test client scans all static files.

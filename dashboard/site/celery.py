@@ -1,5 +1,6 @@
 """Celery, with the schedule that the apps' `tasks.SCHEDULE` state: each task and the seconds between its runs."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -8,14 +9,27 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from celery import Celery, beat
+from celery import Celery, Task, beat
 from django.apps import apps
+from django.db import InterfaceError, OperationalError
 
+log = logging.getLogger(__name__)
 THREADS = 8
 SCHEDULER = "celery.beat:Scheduler"  # Keeps no file: every task finds its work in the database.
 
+
+class Patient(Task):  # type: ignore[type-arg]
+    """A task that finds the database away leaves its work to the next run."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__call__(*args, **kwargs)
+        except (OperationalError, InterfaceError) as error:
+            log.warning("%s: the database failed: %s", self.name, error)
+
+
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")
-app = Celery("whywait")
+app = Celery("whywait", task_cls=Patient)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
 app.conf.beat_schedule = {

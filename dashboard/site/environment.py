@@ -92,6 +92,8 @@ def database(folder: Path) -> dict[str, Any]:
         if parsed["ENGINE"].endswith(".sqlite3") and parsed["NAME"] != ":memory:":
             return parsed | {"OPTIONS": SQLITE_OPTIONS}
         if parsed["ENGINE"].endswith(".postgresql") and parsed["NAME"]:
-            options = {"connect_timeout": 5, "pool": {"min_size": 1, "max_size": 16, "timeout": 5}}
+            # The pool's pauses between attempts double until `reconnect_timeout`, so a long one would delay recovery.
+            pool = {"min_size": 1, "max_size": 16, "timeout": 5, "reconnect_timeout": 4}
+            options = {"connect_timeout": 5, "pool": pool}
             return parsed | {"OPTIONS": options | parsed.get("OPTIONS", {})}
     raise ImproperlyConfigured("DATABASE_URL must look like postgres://USER:PASSWORD@HOST/NAME or sqlite:////PATH.")

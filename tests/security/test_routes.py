@@ -26,10 +26,13 @@ SETTINGS = ["retention", "limits", "alert-rules", "silences"]
 CLASSIFIED = {
     **{("GET", path): PEOPLE for path in [*PAGES, "/password/"]},
     **{("POST", path): OPERATOR for path in BUTTONS},
-    **{("GET", path): EVERYBODY for path in ("/login/", "/setup/ID/", "/delays/plotly.js")},
+    **{
+        ("GET", path): EVERYBODY
+        for path in ("/login/", "/setup/ID/", "/delays/plotly.js", "/api/schema/", "/api/docs/")
+    },
     **{("POST", path): EVERYBODY for path in ("/login/", "/logout/", "/setup/ID/")},
     ("POST", "/password/"): PEOPLE,
-    **{("GET", path): READ for path in ("/metrics", "/api/schema/", "/api/docs/")},
+    ("GET", "/metrics"): READ,
     **{("GET", f"/api/v1/{name}/"): READ for name in ("delays", "demand", "boosts", "gate/tickets")},
     **{
         ("GET", f"/api/v1/{name}/{one}"): READ
@@ -77,7 +80,15 @@ def callers(source, client_with):
     Source.objects.create(name="999", kind="nomad", address="http://127.0.0.1:1")
     people = {"viewer": User.objects.create_user("viewer"), "operator": User.objects.create_superuser("operator")}
     tokens = {scope: client_with(scope, source=source if scope == "ingest" else None) for scope in TOKENS}
-    return lambda: {"anonymous": Client(), **tokens, **{name: client_of(user) for name, user in people.items()}}
+    clients = {"anonymous": Client(), **tokens}
+
+    def signed_in():
+        for name, user in people.items():
+            if name not in clients or not clients[name].cookies["whywait_session"].value:
+                clients[name] = client_of(user)
+        return clients
+
+    return signed_in
 
 
 @pytest.mark.parametrize("public", [False, True])

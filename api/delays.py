@@ -74,7 +74,7 @@ class Delays(APIView):
         asked = dict(query.validated_data)
         since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
         sources = sources_for(request, asked.pop("source", ""))
-        found = percentiles.by_phase(Selection(sources, **asked).samples(since, until))
+        found = percentiles.by_phase(Selection(sources, **asked), since, until)
         stale = ", ".join(source.name for source in sources if source.stale)
         return Response(DelaysSerializer(found).data, headers={"Whywait-Stale-Sources": stale} if stale else None)
 

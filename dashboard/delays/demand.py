@@ -7,7 +7,7 @@ from itertools import starmap
 from math import ceil
 from typing import NamedTuple
 
-from django.db.models import Max
+from django.db.models import F, Max
 
 from dashboard.explain.fit import copies_held
 from dashboard.facts import Need, Reason, Room
@@ -47,10 +47,14 @@ def queued(source: Source) -> Iterator[Part]:
 
 def newest_nodes(source: Source, pools: Collection[str]) -> dict[str, Node]:
     """What a new node of each pool would be like. One that has gone will do, so an emptied pool is sized too."""
-    described = Node.objects.filter(source=source).exclude(stated_at=None)
-    ids = (described if "" in pools else described.filter(pool__in=pools)).values("pool").annotate(last=Max("id"))
-    nodes = list(Node.objects.filter(pk__in=ids.values("last")).order_by("id"))
-    return {node.pool: node for node in nodes} | ({"": nodes[-1]} if nodes else {})
+    # Only a described node has a pool, so the index on pools is enough to find these.
+    ids = Node.objects.filter(source=source, pool__in=set(pools) - {""}).values("pool").annotate(last=Max("id"))
+    nodes = {node.pool: node for node in Node.objects.filter(pk__in=ids.values("last"))}
+    # The sum keeps SQLite reading back from the last id, rather than sorting the source's nodes.
+    described = Node.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(stated_at=None)
+    if "" in pools and (newest := described.order_by("-id").first()):
+        nodes[""] = newest
+    return nodes
 
 
 def size_for(part: Part, node: Node | None, slots: Slots) -> int | None:

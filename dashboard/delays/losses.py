@@ -19,6 +19,21 @@ NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
 Names = tuple[str, str, str, str]  # pool, reason, namespace, job
 
 
+def hashed(value: object) -> int:
+    return int.from_bytes(blake2b(msgspec.json.encode(value), digest_size=4).digest())
+
+
+def digests_of(job: str) -> tuple[int, int]:
+    """The first and last that its rows can have."""
+    first = (hashed(job) - 2**31) << 32
+    return first, first + 2**32 - 1
+
+
+def digest_of(names: Names) -> int:
+    """It stands for names too long for an index. One job's lie together, so the same index finds a job."""
+    return digests_of(names[-1])[0] + hashed(names)
+
+
 def loss_of(wait: Wait) -> Loss:
     now = time.time()  # A scheduler's clock may be ahead.
     return Loss(
@@ -76,7 +91,7 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
                     rows[span, start] = change + sign * step, moment + sign * step * (when - start)
     values, fallen = [], []
     for (by_job, names), rows in changes.items():
-        digest = int.from_bytes(blake2b(msgspec.json.encode(names), digest_size=8).digest(), signed=True)
+        digest = digest_of(names)
         values += [(source.pk, by_job, *period, digest, *names, *sums) for period, sums in rows.items() if any(sums)]
         fallen += [digest] if rows[PRESENT, LAST][0] < 0 else []
     columns = bulk.columns_of(Depth)

@@ -25,6 +25,7 @@ class Sample(models.Model):
     starting = models.FloatField()
     total = models.FloatField()
     crowd = models.IntegerField(default=0)  # How many were starting on its node halfway through, itself included.
+    block = models.BigIntegerField()  # The number of the `Block` that has a copy of it.
 
     class Meta:
         indexes = [
@@ -36,6 +37,22 @@ class Sample(models.Model):
 
     def __str__(self) -> str:
         return f"{self.total} s"
+
+
+class Block(models.Model):
+    """Some of the samples of the day from `start`."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    start = models.BigIntegerField()
+    number = models.BigIntegerField()
+    pool = models.TextField(blank=True)
+    records = models.BinaryField()  # See `blocks.RECORD`.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "start", "number", "pool"], name="block_key")]
+
+    def __str__(self) -> str:
+        return f"block {self.number} from {self.start}"
 
 
 class Rollup(models.Model):
@@ -88,7 +105,7 @@ class Depth(models.Model):
     by_job = models.BooleanField()  # Otherwise it sums all jobs, and names none.
     span = models.IntegerField()
     start = models.BigIntegerField()
-    digest = models.BigIntegerField()  # Of the four names, which may be too long for an index.
+    digest = models.BigIntegerField()  # Of the four names: see `losses.digest_of`.
     pool = models.TextField(blank=True)
     reason = models.CharField(max_length=32)
     namespace = models.TextField(blank=True)
@@ -103,6 +120,21 @@ class Depth(models.Model):
 
     def __str__(self) -> str:
         return f"{self.change:+} {self.reason}"
+
+
+class Ranking(models.Model):
+    """The jobs that lost the most time in the `length` seconds before it was made."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    length = models.IntegerField()
+    made_at = models.FloatField()
+    jobs = models.JSONField()  # [[namespace, job], copy-seconds]
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "length"], name="ranking_key")]
+
+    def __str__(self) -> str:
+        return f"jobs over {self.length} s"
 
 
 class DelayTotal(models.Model):

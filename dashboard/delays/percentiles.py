@@ -4,6 +4,7 @@ NumPy is large, so this module is imported only when somebody asks for a figure.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ import numpy as np
 from django.db.models import QuerySet
 from numpy.typing import NDArray
 
-from dashboard.delays import rollups
-from dashboard.delays.models import PHASES, Rollup, Sample
+from dashboard.delays.models import DAY, PHASES, Block, Rollup, Sample
 from dashboard.delays.rollups import BUCKETS, CROWDS, SERIES
-from dashboard.delays.selection import Selection, Window
+from dashboard.delays.samples import horizon
+from dashboard.delays.selection import Selection, Window, beginning
 
 PERCENTS = (50, 95, 99, 100)
 CELL = np.dtype([("cell", "<u2"), ("count", "<u4"), ("milliseconds", "<i8")])
+RECORD = np.dtype([(name, "<f8") for name in ("started_at", *PHASES)])
 Array = NDArray[Any]
 
 
@@ -59,15 +61,27 @@ def columns(samples: QuerySet[Sample], *names: str) -> Array:
     return np.fromiter(samples.values_list(*names).iterator(10_000), [(name, "f8") for name in names])
 
 
-def by_phase(samples: QuerySet[Sample]) -> dict[str, Summary]:
-    table = columns(samples, *PHASES)
-    return {phase: of_values(table[phase]) for phase in PHASES}
+def by_phase(selection: Selection, since: float | None = None, until: float | None = None) -> dict[str, Summary]:
+    """Of those that started from `since` and before `until`."""
+    if selection.names_work or selection.node:
+        table = columns(selection.samples(since, until), *PHASES)
+        return {phase: of_values(table[phase]) for phase in PHASES}
+    parts = list(from_blocks(selection, since, until))
+    return {phase: of_values(np.concatenate([[], *(part[phase] for part in parts)])) for phase in PHASES}
+
+
+def from_blocks(selection: Selection, since: float | None, until: float | None) -> Iterator[Array]:
+    for source in selection.sources:
+        first, last = max(beginning(source, since, until), horizon(source)), np.inf if until is None else until
+        rows = Block.objects.filter(selection.in_pool, source=source, start__gte=first // DAY * DAY)
+        for packed in (rows if until is None else rows.filter(start__lte=until)).values_list("records", flat=True):
+            table = np.frombuffer(packed, RECORD)
+            within = (table["started_at"] >= first) & (table["started_at"] < last)
+            yield table if within.all() else table.compress(within)
 
 
 def spread(selection: Selection, window: Window) -> Spread:
-    if window.span in rollups.SPANS and not selection.names_work:
-        return from_rollups(selection, window)
-    return from_samples(selection, window)
+    return (from_samples if selection.names_work else from_rollups)(selection, window)
 
 
 def from_samples(selection: Selection, window: Window) -> Spread:

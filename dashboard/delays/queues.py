@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from django.db.models import Case, F, FloatField, QuerySet, Sum, When
 
-from dashboard.delays.losses import LAST, PRESENT
-from dashboard.delays.models import Depth
+from dashboard.delays.losses import LAST, PRESENT, digests_of
+from dashboard.delays.models import Depth, Ranking
 from dashboard.delays.selection import Selection, Window
 from dashboard.ledger.models import Source
 
 NOISE = 0.001  # Copy-seconds that are left over when floats cancel.
+MOST_ROWS = 8
+JOB = ("namespace", "job")
+Lost = list[tuple[tuple[str, ...], float]]
 
 
 class Queues(NamedTuple):
@@ -18,6 +21,7 @@ class Queues(NamedTuple):
     reasons: list[tuple[str, float]]  # These three are copy-seconds, the most first.
     pools: list[tuple[str, float]]
     jobs: list[tuple[tuple[str, str, str], float]]  # By source, namespace and job.
+    ranked_at: float | None  # When the jobs were ranked, unless it was just now.
 
 
 def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> QuerySet[Depth]:
@@ -25,6 +29,9 @@ def rows_of(source: Source, selection: Selection, window: Window, *, by_job: boo
     names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
     # A bare boolean would end SQLite's use of the index there.
     rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
+    if selection.job:
+        starts = [*range(window.start, int(window.end) + 2 * window.span, window.span), LAST]
+        return rows.filter(start__in=starts, digest__range=digests_of(selection.job), **names)
     return rows.filter(start__gte=window.start, **names)
 
 
@@ -52,9 +59,7 @@ def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, 
     return depth
 
 
-def lost_by(
-    names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int
-) -> list[tuple[tuple[str, ...], float]]:
+def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int) -> Lost:
     """As if what waits now had waited throughout, less the time before each change."""
     rows = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
     lost = Case(
@@ -66,10 +71,18 @@ def lost_by(
     return [(row[:-1], row[-1]) for row in sums[:most] if row[-1] > NOISE]
 
 
-def queues(selection: Selection, window: Window, most: int) -> Queues:
+def lost_by_job(source: Source, selection: Selection, window: Window) -> tuple[Lost, float | None]:
+    """A stored ranking is of all the source's work, up to its own present."""
+    suits = not (selection.pool or selection.names_work) and source.frozen_at in (None, window.end)
+    if suits and (ranking := Ranking.objects.filter(source=source, length=window.length).first()):
+        return ranking.jobs, ranking.made_at
+    return lost_by(JOB, source, selection, window, MOST_ROWS), None
+
+
+def queues(selection: Selection, window: Window) -> Queues:
     seconds: dict[str, list[float]] = {}
     pools: defaultdict[str, float] = defaultdict(float)
-    jobs = {}
+    jobs, ranked = {}, []
     for source in selection.sources:
         if source.now <= window.start:
             continue
@@ -77,7 +90,9 @@ def queues(selection: Selection, window: Window, most: int) -> Queues:
             seconds[reason] = [sum(pair) for pair in zip(steps, seconds.get(reason, [0] * len(steps)), strict=True)]
         for (pool,), lost in lost_by(("pool",), source, selection, window, 1000):
             pools[pool] += lost
-        for (namespace, job), lost in lost_by(("namespace", "job"), source, selection, window, most):
+        worst, ranked_at = lost_by_job(source, selection, window)
+        ranked += [ranked_at] if ranked_at else []
+        for (namespace, job), lost in worst:
             jobs[source.name, namespace, job] = lost
     reasons = Counter({reason: sum(steps) for reason, steps in seconds.items() if any(steps)}).most_common()
     lengths = [min(max(window.end - start, NOISE), window.step) for start in window.starts]
@@ -87,6 +102,7 @@ def queues(selection: Selection, window: Window, most: int) -> Queues:
             for reason, _ in reasons
         },
         list(reasons),
-        list(Counter(pools).most_common(most)),
-        list(Counter(jobs).most_common(most)),
+        list(Counter(pools).most_common(MOST_ROWS)),
+        list(Counter(jobs).most_common(MOST_ROWS)),
+        min(ranked, default=None),
     )

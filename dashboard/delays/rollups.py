@@ -1,4 +1,4 @@
-"""Histograms of samples, which serve long charts at a cost that does not grow with the number of samples.
+"""Histograms of samples, which serve charts at a cost that does not grow with the number of samples.
 
 Each bucket is 2% wider than the one before and keeps a count and a sum. Both are whole numbers, so a sample that
 changes can be taken out again exactly.
@@ -9,11 +9,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from math import log
 
-from dashboard.delays.models import DAY, HOUR, KEPT_FOR, PHASES, Rollup, Sample
+from dashboard.delays.models import HOUR, KEPT_FOR, MINUTE, PHASES, Rollup, Sample
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
 
-SPANS = (HOUR, 6 * HOUR, DAY)
 GROWTH = 1.02
 BUCKETS = 1300  # From a millisecond to over four years.
 CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
@@ -36,11 +35,14 @@ def add(cells: Cells, cell: int, count: int, milliseconds: int) -> None:
 class Changes:
     """Samples that come and go, gathered so that each roll-up is written once."""
 
-    def __init__(self) -> None:
-        self.hours: defaultdict[tuple[int, str], Cells] = defaultdict(dict)
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.oldest = {span: source.now - seconds for span, seconds in KEPT_FOR.items()}
+        self.periods: defaultdict[Key, Cells] = defaultdict(dict)  # At the finest span that is kept.
 
     def count(self, sample: Sample, sign: int) -> None:
-        cells = self.hours[int(sample.started_at // HOUR * HOUR), sample.pool]
+        span = MINUTE if sample.started_at >= self.oldest[MINUTE] else HOUR
+        cells = self.periods[span, int(sample.started_at // span * span), sample.pool]
         values = [(series, getattr(sample, phase)) for series, phase in enumerate(PHASES)]
         values.append((len(PHASES) + bisect_left(CROWDS, sample.crowd), sample.starting))
         for series, seconds in values:
@@ -48,16 +50,19 @@ class Changes:
                 milliseconds = round(seconds * 1000)
                 add(cells, series * BUCKETS + bucket_of(milliseconds), sign, sign * milliseconds)
 
-    def save(self, source: Source) -> None:
+    def save(self) -> None:
+        source = self.source
         changed: defaultdict[Key, Cells] = defaultdict(dict)
-        for (hour, pool), cells in self.hours.items():
-            spans = [span for span in SPANS if hour >= source.now - KEPT_FOR[span]]
-            for cell, step in cells.items():
-                for span in spans if any(step) else ():
-                    add(changed[span, hour // span * span, pool], cell, *step)
+        for (finest, start, pool), cells in self.periods.items():
+            spans = [span for span, oldest in self.oldest.items() if span >= finest and start >= oldest]
+            steps = [(cell, *step) for cell, step in cells.items() if any(step)]
+            for span in spans if steps else ():
+                sums = changed[span, start // span * span, pool]
+                for step in steps:
+                    add(sums, *step)
         stored = Rollup.objects.filter(
             source=source,
-            span__in=SPANS,
+            span__in=KEPT_FOR,
             start__in={start for _, start, _ in changed},
             pool__in={pool for *_, pool in changed},
         )

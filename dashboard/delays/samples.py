@@ -1,6 +1,6 @@
 """Keeps one sample for each allocation that has run, and the roll-ups in step with the samples."""
 
-from dashboard.delays import crowds, phases, rollups, totals
+from dashboard.delays import blocks, crowds, phases, rollups, totals
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
 from dashboard.ledger import bulk, sampling
 from dashboard.ledger.models import Allocation, Source
@@ -23,6 +23,7 @@ def measure(source: Source, allocations: list[Allocation]) -> list[Sample]:
             node_id=row.node_id,
             pool=row.node.pool,
             started_at=row.started_at,
+            block=row.pk // blocks.SIZE,
             **phases.split(row, holds[row.key], row.started_at)._asdict(),
         )
         for row in allocations
@@ -47,8 +48,9 @@ def catch_up(source: Source) -> None:
     moved = [(sample, crowd) for sample, crowd in zip(neighbours, before, strict=True) if sample.crowd != crowd]
     bulk.update(Sample, ["crowd"], [(sample.crowd, sample.pk) for sample, _ in moved])
     bulk.insert(Sample, new)
+    blocks.save(source, withdrawn, new)
 
-    changes = rollups.Changes()
+    changes = rollups.Changes(source)
     for sample in withdrawn:
         changes.count(sample, -1)
     for sample in new:
@@ -57,7 +59,7 @@ def catch_up(source: Source) -> None:
         changes.count(sample, 1)
         sample.crowd = crowd
         changes.count(sample, -1)
-    changes.save(source)
+    changes.save()
 
     seen = {(sample.allocation_id, phase) for sample in old for phase in PHASES if getattr(sample, phase) is not None}
     unseen = [(sample, phase) for sample in new for phase in PHASES if (sample.allocation_id, phase) not in seen]

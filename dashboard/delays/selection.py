@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import F, Q, QuerySet
 
-from dashboard.delays.models import DAY, Sample
+from dashboard.delays.models import DAY, HOUR, MINUTE, Sample
 from dashboard.ledger.models import Node, Source, Wait, Work
 from dashboard.ledger.reading import of_job
 
@@ -43,12 +43,15 @@ class Selection(NamedTuple):
         return rows.filter(test)
 
     def samples(self, since: float | None = None, until: float | None = None) -> QuerySet[Sample]:
-        """Those that started from `since` and before `until`. By default, in the last day of each source's clock."""
         test = Q(pk__in=[])
         for source in self.sources:
-            start = since if since is not None else (source.now if until is None else until) - DAY
-            test |= Q(origin=source.pk, started_at__gte=start)
+            test |= Q(origin=source.pk, started_at__gte=beginning(source, since, until))
         return self.among(Sample.objects.all()).filter(test, Q() if until is None else Q(started_at__lt=until))
+
+
+def beginning(source: Source, since: float | None, until: float | None) -> float:
+    """Without `since`, a day before `until` or the source's present."""
+    return since if since is not None else (source.now if until is None else until) - DAY
 
 
 class Window(NamedTuple):
@@ -58,11 +61,33 @@ class Window(NamedTuple):
     end: float
     step: int
     span: int  # Of the roll-ups that serve it. It divides the step.
+    length: int = 0  # As it was asked for, before rounding back to a whole step.
 
     @classmethod
     def ending(cls, end: float, length: int, step: int, span: int) -> "Window":
-        return cls(int((end - length) // step * step), end, step, span)
+        return cls(int((end - length) // step * step), end, step, span, length)
 
     @property
     def starts(self) -> range:
         return range(self.start, int(self.end) + 1, self.step)
+
+
+class Range(NamedTuple):
+    label: str
+    length: int
+    step: int
+    span: int
+
+    def ending(self, end: float) -> Window:
+        return Window.ending(end, self.length, self.step, self.span)
+
+
+RANGES = {
+    "1h": Range("1 hour", HOUR, 2 * MINUTE, MINUTE),
+    "6h": Range("6 hours", 6 * HOUR, 10 * MINUTE, MINUTE),
+    "24h": Range("24 hours", DAY, HOUR, HOUR),
+    "7d": Range("7 days", 7 * DAY, 6 * HOUR, 6 * HOUR),
+    "30d": Range("30 days", 30 * DAY, DAY, DAY),
+    "90d": Range("90 days", 90 * DAY, DAY, DAY),
+    "1y": Range("1 year", 365 * DAY, 5 * DAY, DAY),
+}

@@ -6,7 +6,7 @@ from celery import shared_task
 from django.db.models import Exists, OuterRef, QuerySet
 
 from dashboard import live
-from dashboard.delays import losses, samples
+from dashboard.delays import losses, rankings, samples
 from dashboard.delays.models import Loss, Sample
 from dashboard.ledger.models import Allocation, Source, Wait
 from dashboard.ledger.sources import locked
@@ -51,4 +51,12 @@ def measure_delays() -> None:
         running.release()
 
 
-SCHEDULE = {measure_delays: 1}
+@shared_task
+def rank_jobs() -> None:
+    for source in Source.objects.all():
+        with suppress(Source.DoesNotExist):
+            if rankings.refresh(source):
+                live.wake("delays")
+
+
+SCHEDULE = {measure_delays: 1, rank_jobs: 15}

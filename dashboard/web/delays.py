@@ -1,16 +1,16 @@
 """The Delays page. Its charts are drawn by `charts.js` from the data that is given here."""
 
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from django.db.models import Sum
 from django.urls import path
 
-from dashboard.delays.models import DAY, HOUR, MINUTE, PHASES, SAMPLE_DAYS
+from dashboard.delays.models import DAY, HOUR, PHASES, SAMPLE_DAYS
 from dashboard.delays.oldest import oldest_waits
-from dashboard.delays.queues import queues
+from dashboard.delays.queues import MOST_ROWS, queues
 from dashboard.delays.rollups import CROWDS
-from dashboard.delays.selection import Selection, Window
+from dashboard.delays.selection import RANGES, Selection
 from dashboard.ledger import reading
 from dashboard.ledger.bulk import encoded
 from dashboard.ledger.models import Allocation, Node, Tally, Wait
@@ -24,22 +24,6 @@ if TYPE_CHECKING:
     from dashboard.delays.percentiles import Summary
 
 
-class Range(NamedTuple):
-    label: str
-    length: int
-    step: int
-    span: int
-
-
-RANGES = {
-    "1h": Range("1 hour", HOUR, 2 * MINUTE, MINUTE),
-    "6h": Range("6 hours", 6 * HOUR, 10 * MINUTE, MINUTE),
-    "24h": Range("24 hours", DAY, HOUR, HOUR),
-    "7d": Range("7 days", 7 * DAY, 6 * HOUR, 6 * HOUR),
-    "30d": Range("30 days", 30 * DAY, DAY, DAY),
-    "90d": Range("90 days", 90 * DAY, DAY, DAY),
-    "1y": Range("1 year", 365 * DAY, 5 * DAY, DAY),
-}
 MEANINGS = {
     "queued": "wanted, not yet placed",
     "held": "at the gate, or stuck on a node",
@@ -53,7 +37,6 @@ CROWD_LABELS = [
     ),
     f"{CROWDS[-1] + 1}+",
 ]
-MOST_ROWS = 8
 OVERDUE = 30  # Seconds after which a start without a sample is worth a word.
 
 
@@ -89,8 +72,8 @@ def delays(visit: Visit) -> Context:
     phase = visit.text("phase") if visit.text("phase") in PHASES else "total"
     chosen = RANGES[range_name]
     end = max((source.now for source in selection.sources), default=time.time())
-    window = Window.ending(end, chosen.length, chosen.step, chosen.span)
-    spread, waited = percentiles.spread(selection, window), queues(selection, window, MOST_ROWS)
+    window = chosen.ending(end)
+    spread, waited = percentiles.spread(selection, window), queues(selection, window)
     clock = {"times": list(window.starts), "step": window.step}
     crowds = [(label, summary) for label, summary in zip(CROWD_LABELS, spread.crowds, strict=True) if summary.size]
     depth = [
@@ -114,7 +97,7 @@ def delays(visit: Visit) -> Context:
         "lost": hours(sum(seconds for _, seconds in waited.reasons)),
         "rankings": [
             ranking("reason", [(reason_label(r), lost) for r, lost in reasons], reasons=[r for r, _ in reasons]),
-            ranking("job", jobs),
+            ranking("job", jobs) | {"made_at": waited.ranked_at},
             ranking("pool", [(pool or "no pool", lost) for pool, lost in waited.pools]),
         ],
         "crowds": [{"label": label, **figures(summary)} for label, summary in crowds],
@@ -132,8 +115,8 @@ def delays(visit: Visit) -> Context:
 def default_range(selection: Selection) -> str:
     """An import is usually minutes long, and a new source minutes old."""
     end = max((source.now for source in selection.sources), default=0)
-    earlier = Selection(selection.sources).samples(end - DAY, end - HOUR)
-    return "24h" if earlier.exists() else "1h"
+    earlier = (Selection([source]).samples(end - DAY, end - HOUR) for source in selection.sources)
+    return "24h" if any(samples.exists() for samples in earlier) else "1h"
 
 
 def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str], float]]) -> str:

@@ -20,7 +20,7 @@ def frozen(at, name="ci"):
 
 def read(*sources, since=0, step=MINUTE, span=MINUTE, **names):
     window = Window(int(T + ZERO + since), max(source.now for source in sources), step, span)
-    return queues(Selection(sources, **names), window, 8)
+    return queues(Selection(sources, **names), window)
 
 
 def test_depth_and_time_lost_count_ended_and_open_waits(db):

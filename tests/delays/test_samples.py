@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dashboard import facts
 from dashboard.delays import expiry, percentiles, rollups
-from dashboard.delays.models import DAY, HOUR, PHASES, Depth, Loss, Rollup, Sample
+from dashboard.delays.models import DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
@@ -33,7 +33,12 @@ def both_ways(source, length=7 * DAY, span=6 * HOUR, **names):
 
 
 def assert_rollups_match_samples(source, **names):
-    for length, span in ((DAY, HOUR), (7 * DAY, 6 * HOUR), (30 * DAY, DAY)):
+    for pool in {"", *Sample.objects.values_list("pool", flat=True)}:
+        selection = Selection([source], pool)
+        for since, until in ((None, None), (0, None), (T - 3 * DAY, T + 15)):
+            table = percentiles.columns(selection.samples(since, until), *PHASES)
+            assert percentiles.by_phase(selection, since, until) == {p: percentiles.of_values(table[p]) for p in PHASES}
+    for length, span in ((2 * HOUR, MINUTE), (DAY, HOUR), (7 * DAY, 6 * HOUR), (30 * DAY, DAY)):
         rough, exact = both_ways(source, length, span, **names)
         for found, wanted in zip(summaries(rough), summaries(exact), strict=True):
             assert found.size == wanted.size
@@ -128,7 +133,7 @@ def test_percentiles_are_nearest_rank(source):
     for size in (1, 2, 20, 100, 101):
         measured(source, *(ran(f"a{n}", 0, n + 1) for n in range(size)))
         expected = (size, *(math.ceil(percent * size / 100) for percent in (50, 95, 99, 100)))
-        assert percentiles.by_phase(Sample.objects.all())["total"] == expected
+        assert percentiles.by_phase(Selection([source]))["total"] == expected
 
 
 def sweep(now):
@@ -145,6 +150,7 @@ def test_rollups_outlive_samples_and_a_swept_sample_is_not_counted_again(source,
     monkeypatch.setattr(time, "time", lambda: later)
     assert sweep(later)["delay samples"] == 1
     measured(source, node(pool="moved"))
+    assert not Block.objects.exists()
     assert not Sample.objects.exists()
     Work.objects.all().delete()
     measure()

@@ -14,7 +14,9 @@ from django.urls import reverse
 from playwright.sync_api import expect
 
 from dashboard import facts
-from dashboard.delays.models import DAY
+from dashboard.delays import rankings
+from dashboard.delays.models import DAY, Ranking
+from dashboard.delays.tasks import rank_jobs
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Node, Source
 from dashboard.web import plotly_script
@@ -64,17 +66,41 @@ def test_an_import_is_shown_by_its_own_clock(viewer, source):
     assert 7 in chart(viewer.get("/delays/?source=old"), "percentiles")["p50"]
 
 
-def test_a_long_chart_reads_no_samples_and_its_queries_do_not_grow(viewer, source):
+@pytest.mark.parametrize("name", ["1h", "30d"])
+def test_a_chart_reads_no_samples_and_its_queries_do_not_grow(viewer, source, name):
     def queries_after(numbers):
-        measured(source, *(ran(f"a{n}", -n * 5000, 5 - n * 5000) for n in numbers))
+        measured(source, *(ran(f"a{n}", 900 - n * 5000, 905 - n * 5000) for n in numbers))
         measured(source, *(queue(-n, work=key(f"job-{n}")) for n in numbers))
         with CaptureQueriesContext(connection) as queries:
-            viewer.get("/delays/?range=30d")
+            viewer.get("/delays/", {"range": name})
         return [query["sql"] for query in queries]
 
     few, many = queries_after(range(2)), queries_after(range(2, 300))
     assert len(few) == len(many)
     assert not any("delays_sample" in query for query in many)
+
+
+def test_a_crowded_sources_jobs_are_ranked_ahead_of_time(viewer, source, monkeypatch):
+    def by_job(**filters):
+        text = viewer.get("/delays/", {"range": "24h", **filters}).text.partition('id="lost-by-job"')[2]
+        return "as of" in text, json.loads(unescape(re.search('data-values="(.*?)"', text)[1]))["labels"][0]
+
+    measured(source, *(queue(n, work=key(f"job-{n}"), pool=f"p{n % 2}") for n in range(20)))
+    rank_jobs()
+    assert by_job() == (False, "job-0")
+    monkeypatch.setattr(rankings, "CROWDED", 10)
+    rank_jobs()
+    measured(source, queue(0, 50, work=key("flood")))
+    rank_jobs()
+    assert by_job() == (True, "job-0")
+    assert (by_job(pool="p1"), by_job(job="job-7")) == ((False, "job-1"), (False, "job-7"))
+    Ranking.objects.update(made_at=T)
+    rank_jobs()
+    assert by_job() == (True, "flood")
+    monkeypatch.setattr(rankings, "CROWDED", 1000)
+    Ranking.objects.update(made_at=T)
+    rank_jobs()
+    assert by_job() == (False, "flood")
 
 
 def test_the_node_chart_counts_all_that_were_starting_and_marks_changes(viewer, source):

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from hashlib import blake2b
+from typing import Any
 
 import msgspec
 
@@ -16,6 +17,7 @@ PRESENT = 0  # The span of the rows that have the present number.
 LAST = 2**62  # Their start: after any window's, so that one range of the index finds them with the changes.
 SHORTEST = 0.001  # Seconds. Dividing by less would magnify the rounding of Unix times.
 NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
+OF_WORK = ("work__namespace", "work__job", "work__parent")
 Names = tuple[str, str, str, str]  # pool, reason, namespace, job
 
 
@@ -34,15 +36,15 @@ def digest_of(names: Names) -> int:
     return digests_of(names[-1])[0] + hashed(names)
 
 
-def loss_of(wait: Wait) -> Loss:
+def loss_of(source: Source, wait: Any) -> Loss:
     now = time.time()  # A scheduler's clock may be ahead.
     return Loss(
-        source_id=wait.source_id,
-        wait_id=wait.pk,
+        source_id=source.pk,
+        wait_id=wait.id,
         pool=wait.pool,
         reason=wait.reason,
-        namespace=wait.work.namespace,
-        job=wait.work.family,
+        namespace=wait.work__namespace,
+        job=wait.work__parent or wait.work__job,
         since=min(wait.since, now),
         until=min(wait.counted_at, now),
         lost=wait.lost,
@@ -61,10 +63,9 @@ def steps(loss: Loss) -> Iterator[tuple[float, float]]:
 
 def catch_up(source: Source) -> None:
     """Does one batch. The caller holds the source's lock."""
-    rows = Wait.objects.select_related("work").only("source", "work__namespace", "work__job", "work__parent", *NEEDED)
-    waits = sampling.take(source, rows)
-    new = [loss_of(wait) for wait in waits]
-    old = list(Loss.objects.filter(wait__in=waits))
+    waits = sampling.take(source, Wait, *NEEDED, *OF_WORK)
+    new = [loss_of(source, wait) for wait in waits]
+    old = list(Loss.objects.filter(wait__in=[wait.id for wait in waits]))
     old += Loss.objects.filter(source=source, wait=None)[: bulk.BATCH]
     Loss.objects.filter(pk__in=[loss.pk for loss in old]).delete()
     bulk.insert(Loss, new)
@@ -76,19 +77,20 @@ def catch_up(source: Source) -> None:
 
 def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
     changes: defaultdict[tuple[bool, Names], dict[tuple[int, int], tuple[float, float]]] = defaultdict(dict)
-    now = source.now
+    oldest = [(span, source.now - seconds) for span, seconds in KEPT_FOR.items()]
     for loss, sign in signed:
-        for key in (
-            (False, (loss.pool, loss.reason, "", "")),
-            (True, (loss.pool, loss.reason, loss.namespace, loss.job)),
-        ):
-            rows = changes[key]
-            rows[PRESENT, LAST] = rows.get((PRESENT, LAST), (0, 0))[0] + sign * loss.copies, 0
-            for when, step in steps(loss):
-                for span in (span for span, seconds in KEPT_FOR.items() if when >= now - seconds):
-                    start = int(when // span * span)
-                    change, moment = rows.get((span, start), (0, 0))
-                    rows[span, start] = change + sign * step, moment + sign * step * (when - start)
+        moves: list[tuple[tuple[int, int], float, float]] = [((PRESENT, LAST), sign * loss.copies, 0)]
+        moves += [
+            ((span, int(when // span * span)), sign * step, sign * step * (when % span))
+            for when, step in steps(loss)
+            for span, first in oldest
+            if when >= first
+        ]
+        of_all, of_job = (loss.pool, loss.reason, "", ""), (loss.pool, loss.reason, loss.namespace, loss.job)
+        for rows in (changes[False, of_all], changes[True, of_job]):
+            for period, change, moment in moves:
+                before = rows.get(period, (0, 0))
+                rows[period] = before[0] + change, before[1] + moment
     values, fallen = [], []
     for (by_job, names), rows in changes.items():
         digest = digest_of(names)

@@ -40,6 +40,8 @@ def split(allocation: Allocation, holds: Sequence[Span], until: float) -> Phases
 def holds_of(source: Source, allocations: Sequence[Allocation]) -> defaultdict[str, list[Span]]:
     """The spans at the gate that belong to each allocation, by its key."""
     spans: defaultdict[str, list[Span]] = defaultdict(list)
+    if not Hold.objects.filter(source=source).exists():
+        return spans
     for some in batches(allocations):
         holds = Hold.objects.filter(work__in={allocation.work_id for allocation in some})
         keys = {allocation.key for allocation in some}

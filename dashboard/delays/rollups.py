@@ -18,6 +18,7 @@ BUCKETS = 1300  # From a millisecond to over four years.
 CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
 SERIES = len(PHASES) + len(CROWDS) + 1  # Each phase, and then `starting` for each class of crowd.
 CELL = struct.Struct("<HIq")  # series * BUCKETS + bucket, count, milliseconds
+PLACE = struct.Struct("<H12x")  # A cell's first field alone.
 
 Cells = dict[int, tuple[int, int]]
 Key = tuple[int, int, str]  # span, start, pool
@@ -30,6 +31,23 @@ def bucket_of(milliseconds: int) -> int:
 def add(cells: Cells, cell: int, count: int, milliseconds: int) -> None:
     before = cells.get(cell, (0, 0))
     cells[cell] = before[0] + count, before[1] + milliseconds
+
+
+def merged(packed: bytes, changes: Cells) -> bytes:
+    """Unpacks only the cells that change, which are few among a day's."""
+    result = bytearray(packed)
+    offsets = dict(zip(PLACE.iter_unpack(packed), range(0, len(packed), CELL.size), strict=True))
+    emptied = []
+    for cell, (count, milliseconds) in changes.items():
+        if (at := offsets.get((cell,))) is None:
+            result += CELL.pack(cell, count, milliseconds) if count > 0 else b""
+        elif (before := CELL.unpack_from(packed, at))[1] + count > 0:
+            CELL.pack_into(result, at, cell, before[1] + count, before[2] + milliseconds)
+        else:
+            emptied.append(at)
+    for at in sorted(emptied, reverse=True):
+        del result[at : at + CELL.size]
+    return bytes(result)
 
 
 class Changes:
@@ -60,25 +78,15 @@ class Changes:
                 sums = changed[span, start // span * span, pool]
                 for step in steps:
                     add(sums, *step)
-        stored = Rollup.objects.filter(
+        rows = Rollup.objects.filter(
             source=source,
             span__in=KEPT_FOR,
             start__in={start for _, start, _ in changed},
             pool__in={pool for *_, pool in changed},
         )
-        for span, start, pool, packed in stored.values_list("span", "start", "pool", "cells"):
-            if (span, start, pool) in changed:
-                for cell, count, milliseconds in CELL.iter_unpack(packed):
-                    add(changed[span, start, pool], cell, count, milliseconds)
+        stored = {row[:3]: row[3] for row in rows.values_list("span", "start", "pool", "cells")}
         bulk.execute(
             f"INSERT INTO {Rollup._meta.db_table} (source_id, span, start, pool, cells) VALUES (%s, %s, %s, %s, %s) "
             "ON CONFLICT (source_id, span, start, pool) DO UPDATE SET cells = excluded.cells",
-            [
-                (
-                    source.pk,
-                    *key,
-                    b"".join(CELL.pack(cell, *sums) for cell, sums in sorted(cells.items()) if sums[0] > 0),
-                )
-                for key, cells in changed.items()
-            ],
+            [(source.pk, *key, merged(stored.get(key, b""), cells)) for key, cells in changed.items()],
         )

@@ -1,11 +1,13 @@
 """Keeps one sample for each allocation that has run, and the roll-ups in step with the samples."""
 
+from typing import Any
+
 from dashboard.delays import blocks, crowds, phases, rollups, totals
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
 from dashboard.ledger import bulk, sampling
 from dashboard.ledger.models import Allocation, Source
 
-NEEDED = ("work_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
+NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
 
 
 def horizon(source: Source) -> float:
@@ -13,30 +15,33 @@ def horizon(source: Source) -> float:
     return source.now - SAMPLE_DAYS * DAY
 
 
-def measure(source: Source, allocations: list[Allocation]) -> list[Sample]:
-    holds, oldest = phases.holds_of(source, allocations), horizon(source)
+def measure(source: Source, allocations: list[Any]) -> list[Sample]:
+    oldest = horizon(source)
+    ran = [row for row in allocations if row.started_at is not None and row.started_at >= oldest]
+    holds = phases.holds_of(source, ran)
     return [
         Sample(
             source_id=source.pk,
-            allocation_id=row.pk,
+            allocation_id=row.id,
             work_id=row.work_id,
             node_id=row.node_id,
-            pool=row.node.pool,
+            pool=row.node__pool,
             started_at=row.started_at,
-            block=row.pk // blocks.SIZE,
+            block=row.id // blocks.SIZE,
             **phases.split(row, holds[row.key], row.started_at)._asdict(),
         )
-        for row in allocations
-        if row.started_at is not None and row.started_at >= oldest
+        for row in ran
     ]
 
 
 def catch_up(source: Source) -> None:
     """Does one batch. The caller holds the source's lock."""
-    allocations = sampling.take(source, Allocation.objects.select_related("node").only(*NEEDED))
+    allocations = sampling.take(source, Allocation, *NEEDED)
     new = measure(source, allocations)
-    old = list(Sample.objects.filter(allocation__in=allocations))
+    old = list(Sample.objects.filter(allocation__in=[row.id for row in allocations]))
     old += Sample.objects.filter(source=source, allocation=None)[: bulk.BATCH]
+    if not allocations and not old:
+        return
     Sample.objects.filter(pk__in=[sample.pk for sample in old]).delete()
     oldest = horizon(source)
     withdrawn = [sample for sample in old if sample.started_at >= oldest]

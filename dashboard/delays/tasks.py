@@ -3,6 +3,7 @@ import time
 from contextlib import suppress
 
 from celery import shared_task
+from django.db import connection
 from django.db.models import Exists, OuterRef, QuerySet
 
 from dashboard import live
@@ -45,8 +46,8 @@ def measure_delays() -> None:
         deadline = time.monotonic() + TURN
         while (began := time.monotonic()) < deadline and measure_batch():
             live.wake("delays")
-            # SQLite's waiting writers poll, so without a gap the gate might never get its turn.
-            time.sleep((time.monotonic() - began) / 2)
+            if connection.vendor == "sqlite":  # Its waiting writers poll: without a gap the gate might never get in.
+                time.sleep((time.monotonic() - began) / 2)
     finally:
         running.release()
 

@@ -1,17 +1,17 @@
 """Hands out the rows that changed since they were last measured."""
 
-from typing import TypeVar
+from typing import Any
 
-from django.db.models import QuerySet
-
-from dashboard.ledger.bulk import BATCH
+from dashboard.ledger import bulk
 from dashboard.ledger.models import Allocation, Source, Wait
 
-Row = TypeVar("Row", Allocation, Wait)
 
+def take(source: Source, model: type[Allocation | Wait], *fields: str) -> list[Any]:
+    """Marks a batch as sampled. The caller holds the source's lock, so no change falls between reading and marking.
 
-def take(source: Source, rows: QuerySet[Row]) -> list[Row]:
-    """Marks a batch as sampled. The caller holds the source's lock, so no change falls between reading and marking."""
-    taken = list(rows.filter(source=source, sampled=False)[:BATCH])
-    rows.model.objects.filter(pk__in=[row.pk for row in taken]).update(sampled=True)
+    The rows are named tuples of `id` and these fields, since making models would cost more than measuring them.
+    """
+    rows = model.objects.filter(source=source, sampled=False)
+    taken = list(rows.values_list("id", *fields, named=True)[: bulk.BATCH])
+    bulk.update(model, ["sampled"], [(True, row.id) for row in taken])
     return taken

@@ -15,7 +15,7 @@ POOLS, NODES, JOBS, DAYS = 4, 40, 200, 30
 
 
 def fill(name, size):
-    from dashboard.delays.tasks import measure_batch
+    from dashboard.delays.tasks import measure_batch, rank_jobs
     from dashboard.ingest import ingest
     from dashboard.ledger import bulk
     from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
@@ -46,6 +46,7 @@ def fill(name, size):
     while measure_batch():
         pass
     print(f"{size:>9,} samples: measured at {size / (time.perf_counter() - began):,.0f} a second, with as many waits")
+    rank_jobs()
 
 
 def main():

@@ -18,6 +18,8 @@ class AnyName(serializers.CharField):
         super().__init__(max_length=LONGEST_NAME, required=False, allow_null=True, allow_blank=True, **options)
 
     def run_validation(self, data: Any = serializers.empty) -> Any:
+        if isinstance(data, str) and data.isspace():  # Trimmed to nothing, it would widen the rule.
+            raise serializers.ValidationError("Give a name, or null for any.")
         return super().run_validation(data) or ""
 
     def get_attribute(self, instance: Any) -> Any:
@@ -32,6 +34,7 @@ class RetentionRuleSerializer(serializers.ModelSerializer[Rule]):
     class Meta:
         model = Rule
         fields = ["id", "source", "namespace", "job", "keep_failed_for", "changed_by", "changed_at"]
+        extra_kwargs = {"keep_failed_for": {"error_messages": {"invalid": "Give a whole number of seconds."}}}
 
     def validate_source(self, name: str) -> Source | None:
         bound = rights_of(self.context["request"]).source_id

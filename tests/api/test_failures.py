@@ -152,3 +152,9 @@ def test_a_pushed_failure_reads_the_same_in_any_order_of_arrival(client_with, ap
     assert seen == [seen[0]] * 8
     assert (seen[0]["pool"], seen[0]["others_starting"], seen[0]["logs"][0]["text"]) == ("big", 1, "boom")
     assert [wait["reason"] for wait in seen[0]["waits"]] == ["capacity", "starting"]
+
+
+def test_a_name_of_spaces_does_not_become_a_rule_for_everything(api):
+    reply = api.post("/api/v1/retention/", {"job": " ", "keep_failed_for": "1 day"}, content_type="application/json")
+    expected = {"job": ["Give a name, or null for any."], "keep_failed_for": ["Give a whole number of seconds."]}
+    assert (reply.status_code, reply.json()) == (400, expected)

@@ -34,7 +34,7 @@ class DelaysQuery(serializers.Serializer[None]):
     source = name("A source's name.")  # type: ignore[assignment]
     namespace = name("A namespace or team.")
     job = name("A job, with those dispatched or launched from it.")
-    pool = name("The pool of the node that it ran on.")
+    pool = name("The pool of the node that it ran on or, without one, that it waited for.")
     node = name("A node's name.")
     since = Moment(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
     until = Moment(required=False, help_text="Started before this.")

@@ -12,8 +12,8 @@ import numpy as np
 from django.db.models import QuerySet
 from numpy.typing import NDArray
 
-from dashboard.delays.models import DAY, PHASES, Block, Rollup, Sample
-from dashboard.delays.rollups import BUCKETS, CROWDS, SERIES
+from dashboard.delays.models import CROWDS, DAY, PHASES, Block, Rollup, Sample
+from dashboard.delays.rollups import BUCKETS, SERIES
 from dashboard.delays.samples import horizon
 from dashboard.delays.selection import Selection, Window, beginning
 
@@ -34,7 +34,7 @@ class Summary(NamedTuple):
 class Spread(NamedTuple):
     phases: dict[str, Summary]
     steps: dict[str, list[Summary]]
-    crowds: list[Summary]  # Of `starting`, for each class of `rollups.CROWDS`.
+    crowds: list[Summary]  # Of `starting`, for each class of `CROWDS`.
     exact: bool
 
 

@@ -9,13 +9,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from math import log
 
-from dashboard.delays.models import HOUR, KEPT_FOR, MINUTE, PHASES, Rollup, Sample
+from dashboard.delays.models import CROWDS, HOUR, KEPT_FOR, MINUTE, PHASES, Rollup, Sample
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
 
 GROWTH = 1.02
 BUCKETS = 1300  # From a millisecond to over four years.
-CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
 SERIES = len(PHASES) + len(CROWDS) + 1  # Each phase, and then `starting` for each class of crowd.
 CELL = struct.Struct("<HIq")  # series * BUCKETS + bucket, count, milliseconds
 PLACE = struct.Struct("<H12x")  # A cell's first field alone.

@@ -1,11 +1,17 @@
 """Keeps one sample for each allocation that has run, and the roll-ups in step with the samples."""
 
+from bisect import bisect_right
+from collections import defaultdict
+from math import inf
+from operator import itemgetter
 from typing import Any
+
+from django.db.models import Q
 
 from dashboard.delays import blocks, crowds, phases, rollups, totals
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
 from dashboard.ledger import bulk, sampling
-from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.models import Allocation, Source, Wait
 
 NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
 
@@ -15,17 +21,36 @@ def horizon(source: Source) -> float:
     return source.now - SAMPLE_DAYS * DAY
 
 
+def pools_wanted(allocations: list[Any]) -> dict[int, str]:
+    """For those on a node without a pool, the one that their work was waiting for when they were placed."""
+    asking = [row for row in allocations if not row.node__pool and row.wanted_at is not None]
+    if not asking:
+        return {}
+    times = [row.placed_at for row in asking]
+    waits = Wait.objects.filter(work__in={row.work_id for row in asking}, derived=False, since__lte=max(times))
+    waits = waits.filter(Q(ended_at=None) | Q(ended_at__gte=min(times))).exclude(pool="").order_by("since", "id")
+    stated = defaultdict(list)
+    for work, since, until, pool in waits.values_list("work", "since", "ended_at", "pool"):
+        stated[work].append((since, inf if until is None else until, pool))
+    pools = {}
+    for row in asking:
+        begun = bisect_right(stated[row.work_id], row.placed_at, key=itemgetter(0))
+        if begun and row.placed_at <= (wait := stated[row.work_id][begun - 1])[1]:
+            pools[row.id] = wait[2]
+    return pools
+
+
 def measure(source: Source, allocations: list[Any]) -> list[Sample]:
     oldest = horizon(source)
     ran = [row for row in allocations if row.started_at is not None and row.started_at >= oldest]
-    holds = phases.holds_of(source, ran)
+    holds, pools = phases.holds_of(source, ran), pools_wanted(ran)
     return [
         Sample(
             source_id=source.pk,
             allocation_id=row.id,
             work_id=row.work_id,
             node_id=row.node_id,
-            pool=row.node__pool,
+            pool=pools.get(row.id, row.node__pool),
             started_at=row.started_at,
             block=row.id // blocks.SIZE,
             **phases.split(row, holds[row.key], row.started_at)._asdict(),
@@ -46,12 +71,9 @@ def catch_up(source: Source) -> None:
     oldest = horizon(source)
     withdrawn = [sample for sample in old if sample.started_at >= oldest]
 
-    reach = crowds.reach_of([*withdrawn, *new])
-    neighbours = list(crowds.overlapping(reach))
-    before = [sample.crowd for sample in neighbours]
-    crowds.recount([*neighbours, *new], reach)
-    moved = [(sample, crowd) for sample, crowd in zip(neighbours, before, strict=True) if sample.crowd != crowd]
-    bulk.update(Sample, ["crowd"], [(sample.crowd, sample.pk) for sample, _ in moved])
+    crowd_of = crowds.recount(withdrawn, new)
+    moved = Sample.objects.in_bulk(crowd_of).values()
+    bulk.update(Sample, ["crowd"], [(crowd, pk) for pk, crowd in crowd_of.items()])
     bulk.insert(Sample, new)
     blocks.save(source, withdrawn, new)
 
@@ -60,10 +82,10 @@ def catch_up(source: Source) -> None:
         changes.count(sample, -1)
     for sample in new:
         changes.count(sample, 1)
-    for sample, crowd in moved:
-        changes.count(sample, 1)
-        sample.crowd = crowd
+    for sample in moved:
         changes.count(sample, -1)
+        sample.crowd = crowd_of[sample.pk]
+        changes.count(sample, 1)
     changes.save()
 
     seen = {(sample.allocation_id, phase) for sample in old for phase in PHASES if getattr(sample, phase) is not None}

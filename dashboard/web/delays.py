@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 from django.db.models import Sum
 from django.urls import path
 
-from dashboard.delays.models import DAY, HOUR, PHASES, SAMPLE_DAYS
+from dashboard.delays.models import CROWDS, DAY, HOUR, PHASES, SAMPLE_DAYS
 from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queues import MOST_ROWS, queues
-from dashboard.delays.rollups import CROWDS
 from dashboard.delays.selection import RANGES, Selection
 from dashboard.ledger import reading
 from dashboard.ledger.bulk import encoded

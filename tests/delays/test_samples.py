@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dashboard import facts
-from dashboard.delays import expiry, percentiles, rollups
-from dashboard.delays.models import DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
+from dashboard.delays import crowds, expiry, percentiles, rollups
+from dashboard.delays.models import CROWDS, DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
@@ -110,10 +110,11 @@ def test_a_backlog_of_many_batches_is_caught_up_with_few_queries(source, django_
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 12), st.sampled_from("xy")), max_size=10), st.integers())
-def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, starts, seed):
+@pytest.mark.parametrize("unit", [1, 200], ids=["quick starts", "slow starts"])
+def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, seed):
     dice = random.Random(seed)
     source = Source.objects.create(name="crowded", kind="pushed")
-    arrivals = [ran(str(n), at, at + took, node=where) for n, (at, took, where) in enumerate(starts)]
+    arrivals = [ran(str(n), at * unit, (at + took) * unit, node=where) for n, (at, took, where) in enumerate(starts)]
     dice.shuffle(arrivals)
     for fact in arrivals:
         ingest(source.pk, [fact])
@@ -124,9 +125,25 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, starts, seed):
         str(n): 1 + sum(m != n and w == where and a <= at + took / 2 < a + t for m, (a, t, w) in enumerate(starts))
         for n, (at, took, where) in enumerate(starts)
     }
+    expected = {name: min(most for most in CROWDS if most >= crowd) for name, crowd in expected.items()}
     assert dict(Sample.objects.filter(source=source).values_list("allocation__key", "crowd")) == expected
     assert_rollups_match_samples(source)
     remove(source.pk)
+
+
+def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):
+    measured(source, ran("slow", -50 * HOUR, 0), *(ran(f"a{n}", -n * HOUR, 9 - n * HOUR) for n in range(100)))
+    late = [Sample(node_id=Sample.objects.first().node_id, started_at=T - n * HOUR + 5, starting=1) for n in (2, 98)]
+    assert sorted(row[3] for row in crowds.overlapping(crowds.reach_of(late))) == [9, 9, 50 * HOUR]
+
+
+def test_on_a_node_without_a_pool_a_sample_has_the_one_that_it_waited_for(source):
+    first = queue(0, 2, pool="gpu"), ran("a", 5, 6, wanted=0), ran("b", 10, 11, wanted=0), queue(10, 0)
+    measured(source, *first, ran("unasked", 20, 21), queue(30, pool="arm"), ran("c", 35, 36, wanted=30))
+    pools = Sample.objects.order_by("started_at").values_list("pool", flat=True)
+    assert list(pools) == ["gpu", "gpu", "", "arm"]
+    measured(source, node(pool="told"))
+    assert set(pools.all()) == {"told"}
 
 
 def test_percentiles_are_nearest_rank(source):

@@ -70,10 +70,9 @@ def present(source: Source) -> Iterator[Reading]:
             yield "demand_nodes", (pool,), row.nodes_wanted
     for pool, reason, copies in tallies:
         yield "waiting_copies", (label(pool), reason), copies
-    now = source.now
-    oldest = {old.reason: old.since for old in sorted(oldest_waits(Selection([source]), 1), reverse=True)}
-    for reason, since in ({Reason.CAPACITY.value: now} | oldest).items():
-        yield "oldest_wait_seconds", (reason,), max(now - since, 0)
+    oldest = {old.reason: old.age for old in sorted(oldest_waits(Selection([source]), 1))}
+    for reason, age in ({Reason.CAPACITY.value: 0.0} | oldest).items():
+        yield "oldest_wait_seconds", (reason,), age
     # The sum keeps SQLite on the index that is already in this order.
     nodes_now = Node.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(state=GONE)
     busiest = nodes_now.order_by("-starting", "-held", "name", "id")[:MOST_NODES]

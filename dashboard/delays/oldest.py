@@ -10,7 +10,7 @@ from dashboard.ledger.timeline import RANKS
 
 
 class Old(NamedTuple):
-    since: float
+    age: float  # By its source's clock.
     id: int
     reason: str
 
@@ -19,6 +19,8 @@ def oldest_waits(selection: Selection, most: int) -> Iterator[Old]:
     """That many of each source, reason and verdict in use, since the index is in order of age only within those."""
     tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
     waits = Wait.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
+    clocks = {source.pk: source.now for source in selection.sources}
     for source, reason, verdict in tallies.values_list("source", "reason", "verdict").distinct():
         group = waits.filter(source=source, reason=reason, rank=RANKS[Verdict(verdict)])
-        yield from map(Old._make, group.values_list("waiting_since", "id", "reason")[:most])
+        for since, pk in group.values_list("waiting_since", "id")[:most]:
+            yield Old(max(clocks[source] - since, 0), pk, reason)

@@ -83,7 +83,7 @@ class Changes:
             start__in={start for _, start, _ in changed},
             pool__in={pool for *_, pool in changed},
         )
-        stored = {row[:3]: row[3] for row in rows.values_list("span", "start", "pool", "cells")}
+        stored = {row[:3]: bytes(row[3]) for row in rows.values_list("span", "start", "pool", "cells")}
         bulk.execute(
             f"INSERT INTO {Rollup._meta.db_table} (source_id, span, start, pool, cells) VALUES (%s, %s, %s, %s, %s) "
             "ON CONFLICT (source_id, span, start, pool) DO UPDATE SET cells = excluded.cells",

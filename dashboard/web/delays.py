@@ -134,9 +134,10 @@ def still_waiting(selection: Selection) -> Context:
     else:
         tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
         copies = tallies.aggregate(copies=Sum("copies"))["copies"]
-        oldest = [old.id for old in sorted(oldest_waits(selection, 5))[:5]]
+        oldest = [old.id for old in sorted(oldest_waits(selection, 5), key=lambda old: (-old.age, old.id))[:5]]
     rows = explained(reading.waits().filter(pk__in=oldest).order_by("waiting_since", "id"))
-    return {"copies": copies or 0, "oldest": rows}
+    clocks = {source.pk: source.now for source in selection.sources}
+    return {"copies": copies or 0, "oldest": sorted(rows, key=lambda wait: wait.waiting_since - clocks[wait.source_id])}
 
 
 urlpatterns = [

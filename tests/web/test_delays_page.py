@@ -57,6 +57,10 @@ def test_open_waits_are_shown_beside_the_percentiles(viewer, source):
     assert "7 copies" in text
     assert text.index("oldest") < text.index("newer")
     assert "4 copies" in viewer.get("/delays/?job=newer").text
+    old = Source.objects.create(name="old", kind="nomad", frozen_at=T - DAY + 1)
+    measured(old, *(queue(-DAY, work=key(f"brief-{n}")) for n in range(5)))
+    text = viewer.get("/delays/").text.partition('id="still-waiting"')[2]
+    assert text.index("newer") < text.index("brief-0")
 
 
 def test_an_import_is_shown_by_its_own_clock(viewer, source):

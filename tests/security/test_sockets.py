@@ -53,6 +53,6 @@ def test_one_setting_opens_the_pages_but_not_the_logs_or_the_api(product):
     product.start(role="web", WHYWAIT_PUBLIC="true")
     page = failure_page(product)
     for shown in (first_update(product, page), httpx.get(product.url + page).text):
-        assert "build" in shown
+        assert "no cause was reported" in shown
         assert "the secret log" not in shown
     assert httpx.get(f"{product.url}/api/v1/waits/").status_code == 401

@@ -12,8 +12,6 @@ from django.shortcuts import render
 from dashboard.access import rights
 from dashboard.access.models import Scope, Token
 
-admin.site.site_header = admin.site.site_title = "whywait admin"
-admin.site.index_title = "Settings"
 admin.site.unregister([Group, User])
 
 VIEWER, LOG_READER, OPERATOR = "Viewer", "Viewer with logs", "Operator"

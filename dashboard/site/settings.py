@@ -44,7 +44,7 @@ INSTALLED_APPS = [
     "dashboard.boosts",
     "dashboard.alerts",
     "dashboard.web",
-    "django.contrib.admin",
+    "dashboard.site.apps.Admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.humanize",

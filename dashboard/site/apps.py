@@ -1,0 +1,5 @@
+from django.contrib.admin import apps
+
+
+class Admin(apps.AdminConfig):
+    default_site = "dashboard.site.admin.Site"

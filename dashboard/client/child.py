@@ -11,6 +11,7 @@ import time
 import tty
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 
 TAIL_BYTES = 64 * 1024
@@ -74,6 +75,13 @@ class Child:
         self.exited_at = time.monotonic()
         return status
 
+    def share_interrupt(self) -> None:
+        """A shell stops its script after Ctrl-C only if what it waited for died of the signal."""
+        died_of_it = self.process is None or self.process.returncode == -signal.SIGINT
+        if self.stopped_by == signal.SIGINT and died_of_it and in_foreground():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
     def drain(self) -> None:
         for pump in self.pumps:
             pump.join()
@@ -129,7 +137,7 @@ def is_open(fd: int) -> bool:
 
 
 def in_foreground() -> bool:
-    for fd in (0, 1, 2):
-        with suppress(OSError):
-            return os.tcgetpgrp(fd) == os.getpgrp()
+    """The keyboard's signals come even when all three standard streams are redirected."""
+    with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

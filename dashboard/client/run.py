@@ -88,6 +88,7 @@ def run(
     else:
         status = this.execute(command, keep_tail=not no_log, renew_every=ttl / 3)
     this.finish()
+    this.child.share_interrupt()
     sys.exit(status)
 
 

@@ -1,10 +1,12 @@
 """`whywait run` as a real process, against a real server."""
 
+import fcntl
 import os
 import pty
 import signal
 import subprocess
 import sys
+import termios
 import time
 from contextlib import suppress
 from itertools import count
@@ -26,6 +28,11 @@ def server(tmp_path_factory):
     product.close()
 
 
+def take_terminal(fd):
+    fcntl.ioctl(fd, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The tests may have been started in the background.
+
+
 class Machine:
     """A node of its own, on which a job of the same name runs."""
 
@@ -43,6 +50,14 @@ class Machine:
         process = self.start(*flags, "--", "sh", "-c", script, **options)
         out, err = process.communicate(input, timeout=100)
         return process.returncode, out, err
+
+    def press_ctrl_c(self, *command):
+        """Runs it in the foreground of a terminal, with its streams redirected, and waits for a first line."""
+        ours, theirs = pty.openpty()
+        process = self.start("--", *command, preexec_fn=lambda: take_terminal(theirs))
+        process.stdout.readline()
+        os.write(ours, b"\x03")
+        return process.wait(60), process.stdout.read()
 
     def occupy(self, *flags):
         """Takes the only slot, until its standard input is closed."""
@@ -115,6 +130,19 @@ def test_a_signal_reaches_the_command_and_cancels_the_run(machine, number):
     process.send_signal(number)
 
     assert (process.wait(60), process.stdout.read()) == (7, b"caught\n")
+    assert (machine.outcomes(), machine.rows("failures")) == (["cancelled"], [])
+
+
+def test_ctrl_c_reaches_the_command_once(machine):
+    script = (
+        "import os, signal, time; signal.signal(signal.SIGINT, lambda *_: os.write(1, b'caught'));"
+        "os.write(1, b'up\\n'); time.sleep(2); exit(7)"
+    )
+    assert machine.press_ctrl_c(sys.executable, "-c", script) == (7, b"caught")
+
+
+def test_ctrl_c_that_kills_the_command_is_reported_and_then_kills_the_run(machine):
+    assert machine.press_ctrl_c("sh", "-c", "echo up; exec cat") == (-signal.SIGINT, b"")
     assert (machine.outcomes(), machine.rows("failures")) == (["cancelled"], [])
 
 

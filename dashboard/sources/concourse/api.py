@@ -22,6 +22,7 @@ T = TypeVar("T")
 FLY = ("fly", "Zmx5")  # The OAuth client that is built into every copy of fly.
 SCOPE = "openid profile email federated:id groups"
 SLOW_DOWN = (429, 501, 503)
+BUSY = (429, 500, 502, 503, 504)
 AT_ONCE = 4  # A web node's whole API shares 10 database connections.
 LONGEST_BACK_OFF = 30
 LONGEST_RETRY_AFTER = 300
@@ -112,9 +113,13 @@ class Api:
         return await self.get_once(path, shape, query)
 
     async def find(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None) -> T | None:
-        """For what may be forbidden, deleted or turned off."""
-        with suppress(Answered):
-            return await self.get_once(path, shape, query)
+        """For what may be forbidden, deleted or turned off. A server that is only busy is asked once more."""
+        for _ in range(2):
+            try:
+                return await self.get_once(path, shape, query)
+            except Answered as answer:
+                if answer.status not in BUSY:
+                    break
         return None
 
     async def get_once(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None) -> T:

@@ -67,7 +67,7 @@ def outlook(want: Want, match: Match, fleet: Fleet) -> tuple[Verdict, str]:
             "team's. If it lasts, have an admin look for a leaked slot."
         )
     if want.is_task:
-        return Verdict.CLEARS, "Clears when a step ends on a matching worker. To wait less, add a worker like them."
+        return Verdict.CLEARS, "Clears when a step ends on a matching worker. To wait less, add such a worker."
     return Verdict.CLEARS, "Clears when a matching worker frees containers or volumes. To wait less, add a worker."
 
 

@@ -20,6 +20,7 @@ POLL = 2.0
 # How often each thing is done, in polls.
 PREPARATIONS, ACCESS, CONFIGS, CENSUS = 2, 3, 15, 60
 PREPARATIONS_A_POLL = 100
+MISSES = 2  # Failed readings through which a pending build keeps its reason.
 STAYS = 3  # Polls for which `active_tasks` must be too high. For a moment it is ahead of the events.
 HISTORY = 100  # Finished builds read at the start, and as many failed ones from before those.
 MOST_STREAMS, HISTORY_STREAMS = 2000, 4
@@ -265,9 +266,10 @@ class Connector:
         try:
             preparation = await self.api.get_once(f"builds/{build.id}/preparation", wire.Preparation)
         except Answered as answer:
-            watch.forbidden, preparation = answer.status in (403, 404), None
+            watch.forbidden, state.misses = answer.status in (403, 404), state.misses + 1
+            preparation = state.preparation if state.misses <= MISSES and not watch.forbidden else None
         else:
-            watch.forbidden = False
+            watch.forbidden, state.misses = False, 0
         now = time.monotonic()
         if preparation != state.preparation:
             state.preparation, state.changed_at = preparation, now
@@ -278,8 +280,8 @@ class Connector:
         job = digest.jobs.get(build.job_name)
         if job is None or job.inputs:
             await self.pipelines.read_resources(build)
-        for name in pending.input_errors(build, preparation) if self.keep_logs else ():
-            await self.pipelines.read_failed_check(
+        for name in pending.input_errors(build, preparation):
+            await self.pipelines.read_check_error(
                 build, job.inputs[name].resource if job and name in job.inputs else name
             )
 

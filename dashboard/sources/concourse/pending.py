@@ -98,8 +98,10 @@ class Pending:
         findings = [self.about_input(name, text) for name, text in errors.items()]
         evidence = [Evidence("scheduler", f"Input {name}: {clipped(text, 300)}.") for name, text in errors.items()]
         for resource in filter(None, map(self.resource_of, errors)):
-            if resource.build and (words := self.pipeline.last_words.get(resource.build.id)):
-                evidence.append(Evidence("scheduler", f"The check of {resource.name} ended with: {words}"))
+            if (check := resource.build) and check.status in ("failed", "errored"):
+                error = self.pipeline.check_errors.get(check.id, "").rstrip(".")
+                ending = f"{check.status}: {error}" if error else check.status
+                evidence.append(Evidence("scheduler", f"The latest check of {resource.name} {ending}."))
         return inputs_wait(findings, evidence)
 
     def about_input(self, name: str, text: str) -> Finding:

@@ -20,7 +20,6 @@ NESTED = ("plan", "do", "in_parallel", "steps", "try", "on_success", "on_failure
 SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 DEFAULT_CHECK_EVERY = 60
 RESOURCES_LAST = 6
-COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class StepConfig(NamedTuple):
@@ -128,7 +127,7 @@ class Known:
     digest_at: float = float("-inf")
     resources: dict[str, wire.Resource] = field(default_factory=dict)
     resources_at: float = float("-inf")
-    last_words: dict[int, str] = field(default_factory=dict)  # Of failed checks, by their build id.
+    check_errors: dict[int, str] = field(default_factory=dict)  # By the check's build id.
 
 
 class Pipelines:
@@ -157,29 +156,29 @@ class Pipelines:
         async with known.lock:
             if time.monotonic() >= known.resources_at + RESOURCES_LAST:
                 query = instance(build.pipeline_instance_vars)
-                rows = await self.api.find(route(build, "resources"), list[wire.Resource], query) or ()
-                known.resources, known.resources_at = {row.name: row for row in rows}, time.monotonic()
-                latest = {row.build.id for row in rows if row.build}
-                known.last_words = {pk: words for pk, words in known.last_words.items() if pk in latest}
+                rows = await self.api.find(route(build, "resources"), list[wire.Resource], query)
+                known.resources = known.resources if rows is None else {row.name: row for row in rows}
+                known.resources_at = time.monotonic()
+                latest = {row.build.id for row in known.resources.values() if row.build}
+                known.check_errors = {pk: words for pk, words in known.check_errors.items() if pk in latest}
 
-    async def read_failed_check(self, build: wire.Build, resource: str) -> None:
+    async def read_check_error(self, build: wire.Build, resource: str) -> None:
         known = self.of(build)
         async with known.lock:
             check = known.resources[resource].build if resource in known.resources else None
-            if check and check.status in ("failed", "errored") and check.id not in known.last_words:
-                known.last_words[check.id] = await self.last_line(check.id)
+            if check and check.status == "errored" and check.id not in known.check_errors:
+                known.check_errors[check.id] = await self.error_of(check.id)
 
-    async def last_line(self, check: int) -> str:
-        text = ""
+    async def error_of(self, check: int) -> str:
+        """Concourse's own message. What the check printed is a log, which not every reader of waits may see."""
         with suppress(TimeoutError, Unreachable):  # The next check deletes it.
             async with self.api.slots, asyncio.timeout(3), aclosing(self.api.events(check)) as batches:
                 async for events in batches:
-                    for data in (event.data for event in events):
-                        text = (text + data.payload + (f"\n{data.message}" if data.message else ""))[-4000:]
-                    if events[-1] is END:
-                        break
-        lines = COLOURS.sub("", text).strip().splitlines()
-        return clipped(printable(scrubbed(lines[-1])), 300) if lines else ""
+                    for event in events:
+                        if event.event == "error" or event is END:
+                            # The output of a failed script can follow the first line.
+                            return clipped(printable(scrubbed(event.data.message.strip().partition("\n")[0])), 300)
+        return ""
 
 
 def route(build: wire.Build, leaf: str) -> str:

@@ -47,6 +47,7 @@ class Readiness:
 
     preparation: wire.Preparation | None = None
     read_at: float = float("-inf")
+    misses: int = 0  # Readings in a row that failed.
     changed_at: float = field(default_factory=time.monotonic)
 
 

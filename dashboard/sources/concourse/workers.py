@@ -93,7 +93,7 @@ class Fleet:
                 asked.append(Rule("${team}", "!=", "", meaning))
                 workers, shared = own, [worker for worker in workers if not worker.team]
             limits = "tasks, containers or volumes" if want.is_task else "containers or volumes"
-            need = Need(rules=tuple(asked), refusal=f"Concourse holds it at its limit of {limits}.", inferred=True)
+            need = Need(rules=tuple(asked), refusal=f"It is at Concourse's limit of {limits}.", inferred=True)
             pools = Counter(map(pool_of, workers)).most_common(1)
             self.matches[want] = Match(need, workers, shared, pools[0][0] if pools else "")
         return self.matches[want]

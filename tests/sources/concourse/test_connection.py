@@ -8,7 +8,7 @@ import pytest
 from dashboard import facts
 from dashboard.ledger.models import Work
 from dashboard.sources.base import Refused, Settings, SourceError, Unreachable
-from dashboard.sources.concourse import api, discovery, watch
+from dashboard.sources.concourse import api, connector, discovery, watch
 from dashboard.sources.concourse.kind import from_environment, probe
 from tests.sources.concourse.following import LOGIN, expected
 from tests.support.concourse import RECORDINGS, crowd
@@ -119,6 +119,26 @@ def test_streams_that_fail_are_owned_up_to(replay, follow):
     server.answer("/api/v1/builds/2/events", **recorded)
     following.shows(expected("team_workers")[0])
     eventually(lambda: "cannot be read" not in following.standing[1])
+
+
+def test_a_passing_error_changes_no_reason_and_a_lasting_one_makes_it_unknown(replay, follow, monkeypatch):
+    server = replay("inputs")
+    following = follow(server)
+    following.shows(expected("inputs")[0])
+    following.polls(2)
+    told = following.stated(facts.Queue)
+    [build] = [build["id"] for build in server.body("/api/v1/builds") if build.get("job_name") == "vendor"]
+    routes = f"/api/v1/builds/{build}/preparation", "/api/v1/teams/main/pipelines/shop/resources"
+    monkeypatch.setattr(connector, "MISSES", 10**6)
+    for route in routes:
+        server.answer(route, status=502)
+    server.requests.clear()
+    eventually(lambda: all(server.requests.count(route) > 2 for route in routes))
+    following.polls(2)
+    assert following.stated(facts.Queue) == told
+
+    monkeypatch.setattr(connector, "MISSES", 2)
+    assert "did not say why" in following.why("shop/vendor", reason="unknown")["summary"]
 
 
 def test_an_overloaded_server_is_left_alone_and_shown_as_stale(replay, follow, monkeypatch):

@@ -1,5 +1,7 @@
 """What a developer reads."""
 
+import json
+
 import pytest
 
 from dashboard.ledger.models import Allocation, Work
@@ -84,15 +86,27 @@ def test_inputs_tell_a_failing_check_from_a_running_and_an_empty_one(replay, fol
     following = follow(replay("inputs"))
     failing = following.why("shop/vendor")
     assert "deps (resource private-repo) has no version, and its check fails" in failing["summary"]
-    assert "permission denied (publickey)" in evidence(failing)
+    assert "The latest check of private-repo failed." in evidence(failing)
+    assert "permission denied" not in repr(following.sent)
     assert failing["verdict"] == "needs_action"
     assert failing["at_least"]
     assert "check has been running since" in following.why("shop/mirror")["summary"]
     assert "its check found none" in following.why("shop/report")["summary"]
 
 
-def test_a_checks_output_is_not_read_when_logs_are_off(replay, follow):
-    assert "permission denied" not in evidence(follow(replay("inputs"), keep_logs=False).why("shop/vendor"))
+def test_a_check_that_errored_gives_concourses_message_and_none_of_its_log(replay, follow):
+    server, route = replay("inputs"), "/api/v1/teams/main/pipelines/shop/resources"
+    resources = server.body(route)
+    [check] = [resource["build"] for resource in resources if resource["name"] == "private-repo"]
+    check["status"] = "errored"
+    server.answer(route, resources)
+    said = [("log", {"payload": "FAKE-log"}), ("error", {"message": "undefined vars: key\n\nstderr:\nFAKE-log"})]
+    events = [{"event": kind, "event_id": str(number), "data": data} for number, (kind, data) in enumerate(said)]
+    server.answer(f"/api/v1/builds/{check['id']}/events", "".join(f"data: {json.dumps(e)}\n\n" for e in events))
+
+    following = follow(server)
+    assert "The latest check of private-repo errored: undefined vars: key." in evidence(following.why("shop/vendor"))
+    assert "FAKE-" not in repr(following.sent)
 
 
 def test_a_serial_group_names_its_holder(replay, follow):

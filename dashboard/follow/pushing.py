@@ -12,7 +12,8 @@ from dashboard.sources.pushed.events import Push, WorkEvent
 from dashboard.transitions import nodes, works
 
 
-def take(source_id: int, push: Push) -> None:
+def take(source_id: int, push: Push, *, heard: bool = True) -> None:
+    """Events that whywait presumed were not `heard`, and do not keep the source live."""
     by_work: dict[WorkKey, list[WorkEvent]] = defaultdict(list)
     for event in push.works:
         by_work[event.work].append(event)
@@ -25,6 +26,7 @@ def take(source_id: int, push: Push) -> None:
         for some in batches([*by_work, *sorted(upset - by_work.keys())]):
             if stated := works.hear(source, {work: by_work[work] for work in some}, logs, upset):
                 ingest.store(source, stated)
-        if source.stale or source.last_heard_at is None:
-            live.wake("ledger")
-        Source.objects.filter(pk=source_id).update(last_heard_at=time.time())
+        if heard:
+            if source.stale or source.last_heard_at is None:
+                live.wake("ledger")
+            Source.objects.filter(pk=source_id).update(last_heard_at=time.time())

@@ -71,6 +71,22 @@ def test_zero_or_the_end_of_the_work_ends_the_wait_and_it_may_wait_again(tell):
     assert Work.objects.get().ended_at is None
 
 
+def test_the_end_of_the_work_ends_what_was_only_placed(tell):
+    tell(placed(0, "a"), placed(1, "b"), started(2, "b"), work_ended(4), work_ended(5), placed(6, "c"))
+
+    assert [wait[2:] for wait in waits()] == [(0, 4), (6, None)]
+    assert list(Allocation.objects.order_by("key").values_list("outcome", "phase")) == [
+        ("gone", "ended"),
+        ("", "running"),
+        ("", "starting"),
+    ]
+
+
+def test_a_start_after_the_end_of_the_work_shows_that_it_was_not_abandoned(tell):
+    tell(placed(0), work_ended(4), started(6))
+    assert (waits(), allocations("started_at", "ended_at")) == ([("starting", 1, 0, 6)], [(6, None)])
+
+
 def test_the_oldest_copies_are_placed_first(tell):
     tell(waiting(0, count=2), waiting(3, count=3), *(placed(4 + n, key) for n, key in enumerate("abcd")))
     assert allocations("wanted_at") == [(0,), (0,), (3,), (None,)]

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from dashboard import facts
 from dashboard.explain.reasons import usual
-from dashboard.facts import Outcome, Reason, TaskEvent
+from dashboard.facts import Outcome, Reason, TaskEvent, WorkKey
 from dashboard.sources.pushed.events import AllocationEvent, Ended, Placed, Started
 from dashboard.sources.pushed.nodes import Outage
 from dashboard.wording import clipped
 
 E = TypeVar("E", Placed, Started)
 SINCE, UNTIL = attrgetter("since"), attrgetter("until")
-ENDINGS = (Outcome.FAILED, Outcome.CANCELLED, Outcome.SUCCEEDED)
+ENDINGS = (Outcome.FAILED, Outcome.CANCELLED, Outcome.SUCCEEDED, Outcome.GONE)
 
 
 def earliest(events: Iterable[AllocationEvent], kind: type[E]) -> E | None:
@@ -23,9 +23,16 @@ def earliest(events: Iterable[AllocationEvent], kind: type[E]) -> E | None:
 
 
 def precedence(end: Ended) -> tuple[object, ...]:
-    """A failure beats any other end, since a kept one is never taken back. Then the earliest and the fullest."""
+    """A failure beats any other end, since a kept one is never taken back. Then the earliest and the fullest.
+
+    An end that whywait only presumed yields to any that was sent.
+    """
     said = not end.message, end.message, end.exit_code is None, end.exit_code or 0, end.node, end.log
-    return end.outcome != Outcome.FAILED, end.time, ENDINGS.index(end.outcome), said
+    return end.outcome != Outcome.FAILED, end.outcome == Outcome.GONE, end.time, ENDINGS.index(end.outcome), said
+
+
+def presumed_end(work: WorkKey, time: float, allocation: str, node: str) -> Ended:
+    return Ended(work, time, allocation, node, Outcome.GONE, None, "", "")
 
 
 class Life:
@@ -36,6 +43,12 @@ class Life:
         self.ended = self.ends[0] if self.ends else None
         self.known = [event for event in (self.placed, self.started, self.ended) if event]
         self.node = (self.started or self.known[0]).node
+        self.only_placed = not (self.started or self.ended)
+
+    def abandon(self, work_ends: Sequence[float]) -> None:
+        """One that is only placed will never start once its work has ended. The times are in order."""
+        if self.only_placed and (index := bisect_left(work_ends, self.known[0].time)) < len(work_ends):
+            self.ended = presumed_end(self.work, work_ends[index], self.key, self.node)
 
     def steps(self, outages: Mapping[str, Sequence[Outage]]) -> list[facts.Allocation]:
         """One fact for each instant at which it changed, the first at its placement. None knows of a later one."""

@@ -28,6 +28,8 @@ class Queue(Struct, omit_defaults=True):
     wanted: list[tuple[float, int]] = []  # When copies became wanted, and how many of those are left. Oldest first.
     stated: Waiting | None = None
     ended_at: float | None = None
+    last_end: float = 0  # The latest `work.ended`, even if the work has gone on since.
+    only_placed: int = 0  # Allocations with neither a start nor an end.
 
     def advance(self, work: WorkKey, events: Iterable[QueueEvent], steps: Iterable[facts.Allocation]) -> list[Step]:
         instants: dict[float, tuple[list[QueueEvent], list[facts.Allocation]]] = defaultdict(lambda: ([], []))
@@ -48,7 +50,7 @@ class Queue(Struct, omit_defaults=True):
             self.ended_at = None
         told: list[Step] = [replace(step, wanted_at=self.take()) if step.placed_at == time else step for step in steps]
         if any(isinstance(event, WorkEnded) for event in events):
-            self.count, self.wanted, self.ended_at = 0, [], self.ended_at or time
+            self.count, self.wanted, self.ended_at, self.last_end = 0, [], self.ended_at or time, time
         if not self.count:
             self.stated = None
         if (self.count, self.stated) != before:

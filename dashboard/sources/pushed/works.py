@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dashboard import facts
 from dashboard.facts import Fact, WorkKey
 from dashboard.sources.pushed.allocations import Life
-from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkEvent
+from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkEnded, WorkEvent
 from dashboard.sources.pushed.nodes import Outage
 from dashboard.sources.pushed.queue import Queue, moves_waits
 
@@ -21,13 +21,20 @@ def lives_of(events: Sequence[WorkEvent]) -> dict[str, Life]:
     return {key: Life(group) for key, group in groups.items()}
 
 
+def only_placed(lives: Mapping[str, Life]) -> int:
+    return sum(life.only_placed for life in lives.values())
+
+
 def retell(
     work: WorkKey, events: Sequence[WorkEvent], outages: Outages, told_end: float | None
 ) -> tuple[Queue, list[Fact]]:
     """`told_end` is when the ledger now believes that the work ended."""
-    queue = Queue()
-    steps, times = changes({}, lives_of(events), outages)
-    of_queue = [event for event in events if isinstance(event, QueueEvent)]
+    lives, of_queue = lives_of(events), [event for event in events if isinstance(event, QueueEvent)]
+    queue = Queue(only_placed=only_placed(lives))
+    work_ends = sorted(event.time for event in of_queue if isinstance(event, WorkEnded))
+    for life in lives.values():
+        life.abandon(work_ends)
+    steps, times = changes({}, lives, outages)
     history = facts.History(work, tuple(queue.advance(work, of_queue, steps)))
     queue.until = max([*times, *(event.time for event in of_queue)])
     return queue, [history, *ending(work, queue, told_end)]
@@ -40,10 +47,16 @@ def go_on(
 
     `past` holds the earlier events of the allocations that the fresh ones name.
     """
-    steps, times = changes(lives_of(past), lives_of([*past, *fresh]), outages)
+    before, lives = lives_of(past), lives_of([*past, *fresh])
+    steps, times = changes(before, lives, outages)
     of_queue = [event for event in fresh if isinstance(event, QueueEvent)]
     times += [event.time for event in of_queue]
     if any(time <= after for time in times):
+        return None
+    queue.only_placed += only_placed(lives) - only_placed(before)
+    # Only the whole history shows which allocations the end of a work has abandoned.
+    abandons = queue.only_placed and any(isinstance(event, WorkEnded) for event in of_queue)
+    if abandons or any(life.only_placed and life.known[0].time <= queue.last_end for life in before.values()):
         return None
     told_end = queue.ended_at
     told: list[Fact] = [*queue.advance(work, of_queue, steps)]

@@ -1,0 +1,50 @@
+"""Ends pushed allocations whose client has died. The end is only presumed: one that is sent later replaces it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+from django.db.models import Exists, OuterRef
+
+from dashboard.follow import pushing
+from dashboard.ledger.bulk import batches
+from dashboard.ledger.models import Allocation, Source
+from dashboard.limits.models import DAY, Ending, Ticket
+from dashboard.sources.pushed.allocations import presumed_end
+from dashboard.sources.pushed.events import Push, WorkEvent
+
+GRACE = 60  # On top of a second `ttl`, in which a client that only lost touch asks again.
+AFTER_WORK = 600  # A client may still be cleaning up when its server calls the work ended.
+
+
+def end_orphans(now: float) -> None:
+    ends: dict[int, list[WorkEvent]] = defaultdict(list)
+    for row, time in orphans(now):
+        name = row.key.removesuffix(f"~{row.work.digest:x}")  # As it was sent.
+        ends[row.source_id].append(presumed_end(row.work.key, time, name, row.node.key))
+    for source_id, events in ends.items():
+        for some in batches(events):
+            with suppress(Source.DoesNotExist):
+                pushing.take(source_id, Push(works=list(some)), heard=False)
+
+
+def orphans(now: float) -> Iterator[tuple[Allocation, float]]:
+    """Each with the time at which it is taken to have ended."""
+    pushed = [source.pk for source in Source.objects.all() if source.traits.takes_events]
+    if not pushed:
+        return
+    at_gate = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("key"), closed_at=None)
+    unattended = Allocation.objects.filter(~Exists(at_gate), source__in=pushed, ended_at=None)
+    unattended = unattended.select_related("work", "node")
+    for row in unattended.filter(work__ended_at__lt=now - AFTER_WORK):
+        yield row, row.work.ended_at or now
+
+    # A client that gave no `ttl` never promised to renew.
+    lapsed = Ticket.objects.filter(ending=Ending.LAPSED, closed_at__gt=now - 2 * DAY, ttl__isnull=False, placed=True)
+    later = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("allocation"), pk__gt=OuterRef("pk"))
+    last = lapsed.filter(~Exists(later)).values_list("source", "allocation", "closed_at", "ttl")
+    silent = {(source, key): at for source, key, at, ttl in last if at and ttl and at + ttl + GRACE < now}
+    for keys in batches([key for _, key in silent]):
+        for row in unattended.filter(key__in=keys):
+            if time := silent.get((row.source_id, row.key)):
+                yield row, time

@@ -1,0 +1,62 @@
+"""Allocations whose client has died."""
+
+import time
+
+import pytest
+
+from dashboard.facts import WorkKey
+from dashboard.follow.tasks import end_orphans
+from dashboard.ledger.models import Allocation, Node, Source
+from dashboard.limits import gate, upkeep
+from dashboard.retention.models import Failure
+from tests.support.events import START, ended, push, started, work_ended
+
+
+@pytest.fixture
+def pusher(client_with, source):
+    return client_with("ingest", source=source)
+
+
+@pytest.fixture
+def after(monkeypatch):
+    def after(seconds):
+        later = time.time() + seconds
+        monkeypatch.setattr(time, "time", lambda: later)
+        upkeep.lapse_overdue()
+        end_orphans()
+        return dict(Allocation.objects.values_list("key", "outcome"))
+
+    return after
+
+
+def ask(source, allocation, ttl):
+    gate.acquire(source.pk, gate.Ask(WorkKey("default", "build", "1"), allocation, "n1", ttl=ttl))
+
+
+def test_one_that_stops_renewing_is_gone_until_its_own_end_comes(pusher, source, after):
+    push(pusher, *(started(0, key) for key in ("killed", "back", "no promise")))
+    for key, ttl in (("killed", 100), ("back", 100), ("no promise", None)):
+        ask(source, key, ttl)
+    heard_at = Source.objects.get().last_heard_at
+
+    assert set(after(400).values()) == set(after(90).values()) == {""}
+    ask(source, "back", 100)
+    assert after(90) == {"killed": "gone", "back": "", "no promise": ""}
+    assert (Node.objects.get().running, Source.objects.get().last_heard_at) == (2, heard_at)
+    assert not Failure.objects.exists()
+
+    push(pusher, ended(time.time() - START, "killed"))
+    assert after(0)["killed"] == "succeeded"
+
+
+def test_one_that_outlasts_its_work_is_gone_unless_it_holds_a_slot(pusher, source, after):
+    now = time.time() - START
+    push(pusher, started(0, name="other"), started(0), started(0, "holder"), work_ended(now))
+    ask(source, "holder", 3600)
+
+    assert set(after(500).values()) == {""}
+    after(200)
+    assert list(Allocation.objects.filter(outcome="gone").values_list("work__name", "ended_at")) == [
+        ("1", pytest.approx(START + now, abs=0.01))
+    ]
+    assert Allocation.objects.count() == 3

@@ -263,6 +263,7 @@ class Connector:
 
     async def read_preparation(self, watch: Watch) -> None:
         build, state = watch.build, watch.readiness
+        preparation: wire.Preparation | None
         try:
             preparation = await self.api.get_once(f"builds/{build.id}/preparation", wire.Preparation)
         except Answered as answer:

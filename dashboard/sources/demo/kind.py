@@ -7,7 +7,7 @@ from dashboard.sources.base import Feed, Kind, Settings
 from dashboard.sources.demo import scenery
 from dashboard.sources.demo.simulation import Simulation
 
-HISTORY = 6 * 3600
+HISTORY = 3 * 3600
 SERVICES_WITHIN = 2 * 3600
 RUSH = 14
 
@@ -31,4 +31,5 @@ async def follow(settings: Settings, feed: Feed) -> None:
         await feed.send(simulation.run_until(time.time()))
 
 
-DEMO = Kind("demo", "Simulated cluster", follow=follow, simulated=True)
+# Its work never asks the gate, so its nodes' caps are only watched.
+DEMO = Kind("demo", "Simulated cluster", follow=follow, places_before_gate=False, simulated=True)

@@ -29,6 +29,7 @@ BUILDS = (
     Build("browser-tests", 3000, 6144, 260, 0.04, "opening 12 browsers\nKilled\n"),
     Build("lint", 1000, 1024, 40, 0.0, ""),
 )
+CAPPED = {"whywait.max_starting": "2"}
 CRASH = Build(
     "payments-sync", 200, 256, 25, 1.0, "connecting to ledger-db:5432\n\x1b[31mfatal\x1b[0m: connection refused\n"
 )
@@ -56,7 +57,7 @@ def node(name: str, pool: str, cpu: int, memory: int, **meta: str) -> wire.Node:
 
 def nodes() -> list[wire.Node]:
     return [
-        *(node(f"build-{number}", "builds", 12_000, 16_384) for number in range(1, 5)),
+        *(node(f"build-{number}", "builds", 12_000, 16_384, **CAPPED) for number in range(1, 5)),
         node("app-1", "default", 8000, 16_384, region="eu-west"),
         node("app-2", "default", 8000, 8192, region="eu-west"),
     ]

@@ -4,7 +4,8 @@ import heapq
 import math
 import random
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count
@@ -12,7 +13,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from dashboard.explain import fit
-from dashboard.facts import Fact, LogTail
+from dashboard.facts import Fact, LogTail, Need
 from dashboard.sources.demo import scenery
 from dashboard.sources.demo.scenery import Build
 from dashboard.sources.nomad import wire
@@ -24,6 +25,15 @@ DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
 
 
+@dataclass
+class Unplaced:
+    spec: wire.Job
+    need: Need
+    evaluation: wire.Evaluation
+    left: int
+    build: Build | None
+
+
 class Simulation:
     def __init__(self, now: float) -> None:
         self.picture = Picture(whole=True)
@@ -31,7 +41,7 @@ class Simulation:
         self.serial = count(1)
         self.agenda: list[tuple[float, int, Callable[[], None]]] = []
         self.now = self.picture.now = now
-        self.unplaced: dict[str, tuple[wire.Job, wire.Evaluation, int, Build | None]] = {}
+        self.unplaced: dict[str, Unplaced] = {}
         self.starting: dict[str, int] = {}
         self.tails: list[Fact] = []
         self.nodes = scenery.nodes()
@@ -80,38 +90,49 @@ class Simulation:
         )
 
     def submit(self, spec: wire.Job, build: Build | None) -> None:
-        self.picture.job(spec.Namespace, spec.ID).set_spec(spec)
-        evaluation = wire.Evaluation(self.new_id(), spec.ID, Status="blocked", CreateTime=self.nanos)
-        self.unplaced[spec.ID] = spec, evaluation, (spec.TaskGroups or [])[0].Count, build
-        self.schedule()
+        job = self.picture.job(spec.Namespace, spec.ID)
+        job.set_spec(spec)
+        job.set_evaluation(
+            evaluation := wire.Evaluation(self.new_id(), spec.ID, Status="blocked", CreateTime=self.nanos)
+        )
+        group = (spec.TaskGroups or [])[0]
+        self.unplaced[spec.ID] = waiting = Unplaced(spec, need_of(spec, group), evaluation, group.Count, build)
+        self.attempt(waiting, self.picture.cluster.machines.values())
+        self.report(waiting)
 
-    def schedule(self) -> None:
-        for name, (spec, evaluation, left, build) in list(self.unplaced.items()):
-            job = self.picture.jobs.get((spec.Namespace, name))
-            known = job and evaluation.ID in job.evaluations
-            need, before = need_of(spec, (spec.TaskGroups or [])[0]), left
-            machines = self.picture.cluster.machines.values()
-            while left and (fitting := [machine for machine in machines if not fit.obstacles(need, machine, {})]):
-                self.picture.job(spec.Namespace, name).set_evaluation(evaluation)
-                self.place(spec, evaluation, self.random.choice(fitting).node.key, build, left - 1)
-                left -= 1
-            if left != before or not known:
-                job = self.picture.job(spec.Namespace, name)
-                job.set_evaluation(evaluation if left else replace(evaluation, Status="complete"))
-                job.set_queued("main", left, next(self.serial))
-            self.unplaced[name] = spec, evaluation, left, build
-            if not left:
-                del self.unplaced[name]
+    def schedule(self, node: str) -> None:
+        """Offers a node's room to those that wait, the oldest first."""
+        machines, refused = [self.picture.cluster.machines[node]], set()
+        for waiting in list(self.unplaced.values()):
+            if waiting.need not in refused and self.attempt(waiting, machines):
+                self.report(waiting)
+            if waiting.left:
+                refused.add(waiting.need)
 
-    def place(self, spec: wire.Job, evaluation: wire.Evaluation, node: str, build: Build | None, number: int) -> None:
-        need, index = need_of(spec, (spec.TaskGroups or [])[0]), next(self.serial)
+    def attempt(self, waiting: Unplaced, machines: Collection[fit.Machine]) -> bool:
+        """Returns whether any copy was placed."""
+        before = waiting.left
+        while waiting.left and (fitting := [m for m in machines if not fit.obstacles(waiting.need, m, {})]):
+            waiting.left -= 1
+            self.place(waiting, self.random.choice(fitting).node.key)
+        return waiting.left < before
+
+    def report(self, waiting: Unplaced) -> None:
+        job = self.picture.job(waiting.spec.Namespace, waiting.spec.ID)
+        job.set_queued("main", waiting.left, next(self.serial))
+        if not waiting.left:
+            job.set_evaluation(replace(waiting.evaluation, Status="complete"))
+            del self.unplaced[waiting.spec.ID]
+
+    def place(self, waiting: Unplaced, node: str) -> None:
+        spec, need, index = waiting.spec, waiting.need, next(self.serial)
         given = wire.Given(wire.CpuPart(need.room.cpu), wire.MemoryPart(need.room.memory))
         ports = [wire.StaticPort(port.number, f"{node}.invalid") for port in need.ports]
         allocation = wire.Allocation(
             *(self.new_id(), spec.ID, "main", node),
-            Name=f"{spec.ID}.main[{number}]",
+            Name=f"{spec.ID}.main[{waiting.left}]",
             NodeName=node,
-            EvalID=evaluation.ID,
+            EvalID=waiting.evaluation.ID,
             AllocatedResources=wire.Allocated({"main": given}, None, wire.DiskPart(300, ports)),
             CreateTime=self.nanos,
             CreateIndex=index,
@@ -124,7 +145,8 @@ class Simulation:
         allocation = self.tell(allocation, "pending", "Driver", "Downloading image")
         self.starting[node] = self.starting.get(node, 0) + 1
         # Downloads on one node share its link.
-        self.after(self.random.uniform(5, 9) * self.starting[node] ** 1.2, partial(self.start, spec, allocation, build))
+        download = self.random.uniform(5, 9) * self.starting[node] ** 1.2
+        self.after(download, partial(self.start, spec, allocation, waiting.build))
 
     def tell_later(self, allocation: wire.Allocation, kind: str, message: str) -> None:
         self.tell(allocation, "pending", kind, message)
@@ -162,7 +184,7 @@ class Simulation:
         self.tell(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
         if code:
             self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
-        self.after(0.2, self.schedule)
+        self.after(0.2, partial(self.schedule, allocation.NodeID))
 
     def retry(self, spec: wire.Job, timer: wire.Evaluation, build: Build) -> None:
         job = self.picture.job(spec.Namespace, spec.ID)
@@ -173,4 +195,4 @@ class Simulation:
     def drain(self, on: bool) -> None:
         self.picture.set_node(replace(self.nodes[3], DrainStrategy=on))
         self.after(DRAIN_FOR if on else DRAIN_EVERY, partial(self.drain, not on))
-        self.schedule()
+        self.schedule(self.nodes[3].ID)

@@ -14,6 +14,7 @@ from dashboard.facts import Diagnosis, Evidence, Explanation, Need
 from dashboard.wording import counted, listed
 
 NEAREST = 50
+MAKES_WAY = Evidence("inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free.")
 
 
 class Finding(NamedTuple):
@@ -30,6 +31,8 @@ def diagnose(
 ) -> Finding:
     """`lasting` caches, by node key, what does not depend on tenants. Its owner drops a node that changes."""
     lasting = {} if lasting is None else lasting
+    if need.replaces:
+        machines = [machine.without(need.replaces) for machine in machines]
     spread = fit.spread_of(need, machines)
     found: dict[Machine, list[Obstacle]] = {}
     by_bar: dict[Bar, list[Machine]] = {}
@@ -46,11 +49,12 @@ def diagnose(
     reason, verdict, summary, advice = sentences.WRITERS[bar](case)
     relievable = is_relievable(need, bar)
     held = [fit.copies_held(need, machine.node.shape) for machine in closest[:NEAREST]]
+    evidence = account(by_bar, found) + ((MAKES_WAY,) if need.replaces else ())
     diagnosis = Diagnosis(
         key=key_of(need),
         time=time,
         need=need,
-        explanation=Explanation(reason, verdict, summary, advice, account(by_bar, found)),
+        explanation=Explanation(reason, verdict, summary, advice, evidence),
         nearest=nearest(by_bar, found),
         relievable=relievable,
         copies_per_node=max(filter(None, held), default=None) if relievable and bar > Bar.SIZE else None,

@@ -63,6 +63,13 @@ class Machine:
         self.tenants.pop(key, None)
         self._used = None
 
+    def without(self, key: str) -> "Machine":
+        if key not in self.tenants:
+            return self
+        rest = Machine(self.node)
+        rest.tenants = {other: tenant for other, tenant in self.tenants.items() if other != key}
+        return rest
+
     @property
     def used(self) -> dict[str, int]:
         if self._used is None:

@@ -147,7 +147,8 @@ def port(case: Case) -> Words:
     holders = case.holders(Bar.PORT)
     by = f", held by {listed([job for job, _ in holders.most_common()])}" if holders else ", reserved by the node"
     wanted = listed(case.at(Bar.PORT), joint="or")
-    summary = f"Its static port is taken: {wanted} is in use on every node that matches ({case.names}){by}."
+    where = case.names if case.need.node else f"every node that matches ({case.names})"
+    summary = f"Its static port is taken: {wanted} is in use on {where}{by}."
     return Reason.PORT, Verdict.NEEDS_ACTION, summary, "Use a dynamic port, move the holder, or add a node."
 
 

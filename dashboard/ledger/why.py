@@ -42,7 +42,8 @@ def why(wait: Wait, offset: int, limit: int) -> Why:
     shown = nodes[:limit]
     machines = {node.pk: machine_of(node) for node in shown}
     works: dict[facts.WorkKey, Work] = {}
-    for row in Allocation.objects.filter(node__in=machines, ended_at=None).select_related("work"):
+    unfinished = Allocation.objects.filter(node__in=machines, ended_at=None).exclude(key=need.replaces)
+    for row in unfinished.select_related("work"):
         machines[row.node_id].house(row.key, Tenant(row.work.key, row.claim))
         works[row.work.key] = row.work
     spread = spread_of(wait.source_id, need)
@@ -80,7 +81,7 @@ def spread_of(source_id: int, need: facts.Need) -> fit.Spread:
         copies = Allocation.objects.filter(
             source=source_id, ended_at=None, work__namespace=distinct.namespace, work__job=distinct.job
         )
-        for row in copies.select_related("work", "node"):
+        for row in copies.exclude(key=need.replaces).select_related("work", "node"):
             machine = machines.get(row.node_id) or machines.setdefault(row.node_id, machine_of(row.node))
             machine.house(row.key, Tenant(row.work.key, facts.Claim()))
     return fit.spread_of(need, machines.values())

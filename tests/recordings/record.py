@@ -126,6 +126,82 @@ def stopped_while_waiting(nomad):
     return [wait("grown", "too_large", 5)], [node(running=2)]
 
 
+def service(name, *tasks, count=1, update=None, **group):
+    update = {"MaxParallel": 1, "MinHealthyTime": 10**8, "HealthCheck": "task_states"} | (update or {})
+    return job(name, *tasks, count=count, type="service", group={"Update": update} | group)
+
+
+def deployed(nomad, name, status="successful"):
+    eventually(lambda: (nomad.get(f"job/{name}/deployment") or {}).get("Status") == status)
+
+
+def again_after(seconds):
+    return {"Attempts": 0, "Unlimited": True, "Delay": seconds * 10**9, "DelayFunction": "constant"}
+
+
+@scenario("")
+def blocked_updates(nomad):
+    alone = rule("", "distinct_hosts", "true")
+    nomad.run(service("alone", task(memory=100), Constraints=alone))
+    nomad.run(service("grown", task(memory=500), count=3))
+    nomad.run(service("tried", task(memory=50), count=2))
+    for name in ("alone", "grown", "tried"):
+        deployed(nomad, name)
+    nomad.run(service("alone", task(memory=1000), Constraints=alone))
+    nomad.run(service("grown", task(memory=1000), count=3))
+    nomad.run(service("tried", task(memory=1000), count=2, update={"Canary": 1}))
+    # 348 MB are free, and an update also has the room of the copy that it replaces. A canary replaces none.
+    waits = [wait("alone", "capacity", 1, "448 MB free"), wait("grown", "capacity", 1, "848 MB free")]
+    waits += [wait("grown", "rollout", 2, "cannot be placed"), wait("tried", "capacity", 1, "348 MB free")]
+    return [*waits, wait("tried", "rollout", 1, "canary cannot be placed")], [node(running=6)]
+
+
+@scenario("")
+def purged_while_running(nomad):
+    run(nomad, job("hog", task(memory=1500)), 1)
+    steps = [task(name, Lifecycle={"Hook": "prestart", "Sidecar": name == "proxy"}) for name in ("migrate", "proxy")]
+    for name in ("gone", "stays"):
+        run(nomad, job(name, *steps, task()), 1)
+    for name in ("hog", "gone"):
+        nomad.stop(name, purge="true")
+    run(nomad, job("next", task(memory=1000), count=2), 1)
+    waits = [wait("next", "capacity", 1, "984 MB free"), wait("stays", "starting", 1, "prestart task migrate.")]
+    return waits, [node(starting=1, running=1)]
+
+
+@scenario("")
+def failing_copies(nomad):
+    crash, wary = task(script="exit 1"), {"MinHealthyTime": 30 * 10**9}
+    nomad.run(service("rolling", count=3, ReschedulePolicy=again_after(600)))
+    nomad.run(service("doomed", crash, update=wary))
+    for name in ("scaled", "mended"):
+        nomad.run(job(name, crash, count=2, group={"ReschedulePolicy": again_after(600)}))
+        eventually(lambda name=name: sum(bool(row["FollowupEvalID"]) for row in nomad.allocations(name)) == 2)
+    deployed(nomad, "rolling")
+    deployed(nomad, "doomed", "failed")
+    nomad.run(job("scaled", crash, group={"ReschedulePolicy": again_after(600)}))
+    nomad.run(job("mended", count=2, group={"ReschedulePolicy": again_after(600)}))
+    nomad.run(service("rolling", crash, count=3, update=wary, ReschedulePolicy=again_after(600)))
+    eventually(lambda: nomad.allocations("rolling", "failed"))
+    time.sleep(3)
+    waits = [wait("rolling", "retry_delay", 1), wait("rolling", "rollout", 2), wait("scaled", "retry_delay", 1)]
+    failures = [
+        {"job": row["JobID"], "exit_code": 1} for row in nomad.get("allocations") if row["ClientStatus"] == "failed"
+    ]
+    return [*waits, wait("doomed", "rollout_failed", 1, "0 of 1")], [node(running=4)], *failures
+
+
+@scenario("", "")
+def lost_and_delayed(nomad):
+    here = rule("${node.unique.name}", "=", "client-2")
+    fenced = {"StopOnClientAfter": 600 * 10**9}
+    nomad.run(service("fenced", Constraints=here, Disconnect=fenced, ReschedulePolicy=again_after(5)))
+    deployed(nomad, "fenced")
+    nomad.kill("client-2")
+    eventually(lambda: nomad.allocations("fenced", "lost"), 90)
+    return [wait("fenced", "retry_delay", 1, "lost")], [node(), node()], {"job": "fenced", "exit_code": None}
+
+
 @scenario("")
 def churn(nomad):
     """Everything in it ends, so the import benchmark can repeat it for ever."""

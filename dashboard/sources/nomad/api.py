@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 import msgspec
@@ -96,7 +97,9 @@ class Api:
             )
             index = int(reply.headers.get("X-Nomad-Index", 0))
         except (*wire.MALFORMED, ValueError):
-            raise Unreachable(f"{self.settings.address} does not answer /v1/{path} as Nomad does.") from None
+            address = self.settings.address
+            hint = " Leave /ui and what follows out of the address." if "/ui/" in f"{urlsplit(address).path}/" else ""
+            raise Unreachable(f"{address} does not answer /v1/{path} as Nomad does.{hint}") from None
         self.skipped += skipped
         return rows, index, reply.headers.get("X-Nomad-NextToken", "")
 

@@ -31,9 +31,9 @@ class Group:
         self.work = work
         self.spec: wire.Group | None = None
         self.need: facts.Need | None = None
-        self.wanted: dict[str, str] = {}  # Unfinished allocations that are meant to run, and their nodes.
+        self.wanted: dict[str, wire.Allocation] = {}  # Unfinished allocations that are meant to run.
         self.settled: dict[str, str] = {}  # Names of copies that ended by themselves, and how.
-        self.retries: dict[str, str] = {}  # Failed allocations not yet replaced, and the evaluations that will do it.
+        self.retries: dict[str, wire.Allocation] = {}  # Failed or lost ones that an evaluation is to replace.
         # Nomad's count of unplaced copies: set by an evaluation, and one less for each later placement.
         self.queued = 0
         self.queued_index = self.placed_index = 0
@@ -71,7 +71,7 @@ class Job:
         self.evaluations: dict[str, wire.Evaluation] = {}  # The open ones.
         self.origins: dict[str, float] = {}  # For a blocked evaluation, when the first in its succession was made.
         self.deployment: wire.Deployment | None = None
-        self.unfinished = 0
+        self.unfinished: dict[str, None] = {}  # Its allocations, in order of placing.
         self.asked_at = 0.0  # When the latest finished evaluation was made.
         self.needs: set[facts.Need] = set()
 
@@ -84,6 +84,43 @@ class Job:
         if group.need is None and self.spec and group.spec:
             group.need = need_of(self.spec, group.spec)
         return group.need
+
+    def rollout(self, group: Group) -> wire.GroupRollout | None:
+        """The group's part in the deployment of the job as it now is."""
+        deployment, spec = self.deployment, self.spec
+        if (
+            deployment
+            and spec
+            and (deployment.JobVersion, deployment.JobCreateIndex) == (spec.Version, spec.CreateIndex)
+        ):
+            return (deployment.TaskGroups or {}).get(group.work.name)
+        return None
+
+    def canaries(self, group: Group) -> int:
+        """Until they are promoted, they run beside the old copies."""
+        rollout = self.rollout(group)
+        return rollout.DesiredCanaries if rollout and not rollout.Promoted else 0
+
+    def outdated(self, group: Group) -> list[wire.Allocation]:
+        """The copies of earlier versions."""
+        assert self.spec
+        spec, deployment = self.spec, self.deployment if self.rollout(group) else None
+
+        def is_outdated(allocation: wire.Allocation) -> bool:
+            if allocation.JobVersion is not None:
+                return allocation.JobVersion != spec.Version
+            if deployment:
+                return allocation.DeploymentID != deployment.ID
+            return allocation.CreateIndex < spec.JobModifyIndex
+
+        return list(filter(is_outdated, group.wanted.values()))
+
+    def making_way(self, group: Group) -> str:
+        """An update tries the lowest-numbered old copy first, and stops it only if the new one then fits."""
+        if not group.spec or len(group.wanted) + group.queued <= group.spec.Count or self.canaries(group):
+            return ""
+        first = min(self.outdated(group), key=lambda allocation: (len(allocation.Name), allocation.Name), default=None)
+        return first.ID if first else ""
 
     @property
     def per_node(self) -> bool:
@@ -150,7 +187,8 @@ class Job:
     def forgettable(self) -> bool:
         if self.unfinished or any(group.stated for group in self.groups.values()):
             return False
-        return not self.evaluations and (self.spec is None or self.dead or self.stopped)
+        deploying = self.deployment is not None and self.deployment.Status == "running"
+        return not self.evaluations and (self.spec is None or self.stopped or (self.dead and not deploying))
 
 
 def launches_others(spec: wire.Job) -> bool:

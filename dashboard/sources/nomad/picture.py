@@ -42,6 +42,7 @@ class Picture:
 
     def apply(self, events: Iterable[wire.Event]) -> None:
         """`Type` names the write, not the object, so the payload decides."""
+        purged = []
         for event in events:
             payload = event.Payload
             if payload.allocation:
@@ -54,7 +55,10 @@ class Picture:
                 self.see(spec.SubmitTime)
                 # Before 1.11.3 a purged job has no flag, and its Stop may be false.
                 removed = payload.deleted or event.Type in ("JobDeregistered", "JobBatchDeregistered")
-                self.job(spec.Namespace, spec.ID).set_spec(spec, removed=removed)
+                job = self.job(spec.Namespace, spec.ID)
+                job.set_spec(spec, removed=removed)
+                if payload.deleted or (removed and not spec.Stop):
+                    purged += job.unfinished
             elif payload.deployment:
                 self.set_deployment(payload.deployment)
             elif payload.node:
@@ -62,6 +66,14 @@ class Picture:
                     self.apply_node(event)
             elif event.Topic in ("Allocation", "Evaluation", "Job", "Deployment", "Node"):
                 self.skipped += 1
+        for key in purged:
+            self.cancel(self.placed[key].latest)
+
+    def cancel(self, allocation: wire.Allocation) -> None:
+        """A purge deletes the job's allocations, even running ones, and no event says so."""
+        if allocation.ClientStatus not in OUTCOMES:
+            now = int(self.now / NANO)
+            self.set_allocation(replace(allocation, ClientStatus="complete", DesiredStatus="stop", ModifyTime=now))
 
     def apply_node(self, event: wire.Event) -> None:
         try:
@@ -118,11 +130,11 @@ class Picture:
         self.changed_jobs[placed.job] = self.changed_allocations[key] = None
         group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
         if wanted and status in ("pending", "running"):
-            group.wanted[key] = allocation.NodeID
+            group.wanted[key] = allocation
         else:
             group.wanted.pop(key, None)
-        if status == "failed" and allocation.FollowupEvalID and not allocation.NextAllocation:
-            group.retries[key] = allocation.FollowupEvalID
+        if status in ("failed", "lost") and allocation.FollowupEvalID and not allocation.NextAllocation:
+            group.retries[key] = allocation
         elif group.retries:
             group.retries.pop(key, None)
         if wanted and status in ("complete", "failed") and not allocation.NextAllocation:
@@ -145,13 +157,13 @@ class Picture:
                 wanted_at = group.take_oldest() or (job.origin(evaluation) if evaluation else wanted_at)
             if allocation.PreviousAllocation in self.placed:
                 self.predecessors.setdefault(allocation.ID, set()).add(allocation.PreviousAllocation)
-        job.unfinished += 1
+        job.unfinished[allocation.ID] = None
         self.placed[allocation.ID] = placed = Placed(job, group, allocation, wanted_at)
         return placed
 
     def drop_allocation(self, key: str) -> None:
         placed = self.placed.pop(key)
-        placed.job.unfinished -= 1
+        del placed.job.unfinished[key]
         placed.group.wanted.pop(key, None)
         self.cluster.vacate(placed.latest.NodeID, key)
         self.predecessors.pop(key, None)

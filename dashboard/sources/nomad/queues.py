@@ -39,7 +39,7 @@ class Inquiry:
         if job.stopped or (job.spec and group.spec is None):
             return ()
         waits = list(self.on_each_node(group) if job.per_node else self.unplaced(group))
-        waits += self.delayed(group)
+        waits += self.delayed(group, sum(wait.count for wait in waits))
         if group.spec and job.spec:
             told = sum(wait.count for wait in waits)
             missing = self.missing(group, group.spec) - told
@@ -48,7 +48,7 @@ class Inquiry:
                 waits = [wait for wait in waits if wait not in same]
                 waits.append(replace(unprocessed, count=unprocessed.count + sum(wait.count for wait in same)))
             elif job.deployment:
-                waits += rollouts.held(job.spec, job.deployment, group, told, self.pool)
+                waits += tuple(rollouts.held(job, job.deployment, group, waits, self.pool))
         return tuple(waits)
 
     def unplaced(self, group: Group) -> Iterator[Wait]:
@@ -61,11 +61,14 @@ class Inquiry:
             words = usual(Reason.SCHEDULER, "its plans were rejected too many times", advice)
             yield Wait(words, group.queued, self.pool, since=since, last_attempt_at=newest.CreateTime * NANO)
         else:
-            yield self.diagnosed(self.job.need(group), group.refusal, group.queued, since)
+            need = self.job.need(group)
+            if need and (old := self.job.making_way(group)):
+                need = replace(need, replaces=old)
+            yield self.diagnosed(need, group.refusal, group.queued, since)
 
     def on_each_node(self, group: Group) -> Iterator[Wait]:
         """A system job is blocked on only the first of its full nodes, and not at all if no node matches."""
-        need, taken = self.job.need(group), set(group.wanted.values())
+        need, taken = self.job.need(group), {allocation.NodeID for allocation in group.wanted.values()}
         if need is None:
             return
         blocked = {e.NodeID: e for e in self.blocked if group.work.name in (e.FailedTGAllocs or ())}
@@ -125,24 +128,32 @@ class Inquiry:
             refusal is not None and refusal.nodes_seen > sum(not any(fit.misplaced(need, n)) for n in nodes)
         )
 
-    def delayed(self, group: Group) -> Iterator[Wait]:
-        timers = [self.job.evaluations[key] for key in group.retries.values() if key in self.job.evaluations]
-        times = [time for timer in timers if timer.Status == "pending" and (time := wire.seconds(timer.WaitUntil))]
-        if not times:
+    def delayed(self, group: Group, told: int) -> Iterator[Wait]:
+        timers = [
+            (due, timer.CreateTime * NANO, allocation.ClientStatus)
+            for allocation in group.retries.values()
+            if (timer := self.job.evaluations.get(allocation.FollowupEvalID))
+            and timer.TriggeredBy != "max-disconnect-timeout"
+            and (due := wire.seconds(timer.WaitUntil))
+        ]
+        # A timer runs on when its copy is scaled away, or is replaced by a new version.
+        count = len(timers)
+        if group.spec:
+            count = min(count, group.spec.Count + self.job.canaries(group) - len(group.wanted) - told)
+        if count <= 0:
             return
-        due = min(times)
+        due, _, status = min(timers)
         if self.now < due + OVERDUE:
             self.look_again = min(due + OVERDUE, self.look_again or due + OVERDUE)
-            verdict, summary = (
-                Verdict.CLEARS,
-                f"Waiting to be rescheduled: it failed, and the next try is at {clock_time(due)}.",
-            )
+            fate = "was lost with its node" if status == "lost" else "failed"
+            verdict = Verdict.CLEARS
+            summary = f"Waiting to be rescheduled: it {fate}, and the next try is at {clock_time(due)}."
             advice = "Clears at that time. The failure says what went wrong."
         else:
             verdict, summary = Verdict.UNKNOWN, f"Waiting to be rescheduled: the next try was due at {clock_time(due)}."
             advice = "Nomad has not made it. Check that the evaluation broker is not paused."
-        since = min(timer.CreateTime for timer in timers) * NANO
-        yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), len(times), self.pool, since=since)
+        since = min(made_at for _, made_at, _ in timers)
+        yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), count, self.pool, since=since)
 
     def missing(self, group: Group, spec: wire.Group) -> int:
         if not self.pending:

@@ -1,26 +1,24 @@
 """Copies that a deployment holds back. Nomad counts none of them as queued."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import wire
-from dashboard.sources.nomad.jobs import PER_NODE, Group
+from dashboard.sources.nomad.jobs import Group, Job
 from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import counted
 
 ENDED = ("successful", "cancelled", "failed")
 
 
-def held(job: wire.Job, deployment: wire.Deployment, group: Group, told: int, pool: str) -> Iterator[Wait]:
-    """`told` copies of the group already wait for other reasons."""
-    state = (deployment.TaskGroups or {}).get(group.work.name)
-    if not (state and group.spec) or (deployment.JobVersion, deployment.JobCreateIndex) != (
-        job.Version,
-        job.CreateIndex,
-    ):
+def held(job: Job, deployment: wire.Deployment, group: Group, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
+    """`others` are the group's waits for other reasons."""
+    state = job.rollout(group)
+    if not (state and group.spec):
         return
+    told = sum(wait.count for wait in others)
     said = f"Deployment {deployment.ID[:8]}: {deployment.StatusDescription}."
-    if deployment.Status == "failed" and job.Type not in PER_NODE:
+    if deployment.Status == "failed" and not job.per_node:
         count = group.spec.Count - len(group.wanted) - told
         if count > 0:
             failed_at = deployment.ModifyTime * NANO or None
@@ -33,20 +31,31 @@ def held(job: wire.Job, deployment: wire.Deployment, group: Group, told: int, po
             words = Explanation(Reason.ROLLOUT_FAILED, Verdict.NEEDS_ACTION, summary, advice, evidence)
             yield Wait(words, count, pool, since=failed_at)
     elif deployment.Status not in ENDED:
-        count = state.DesiredTotal - state.PlacedAllocs - told
-        if state.DesiredCanaries and not state.Promoted and not told:
-            count = max(count, 1)
+        unplaced = [wait for wait in others if wait.explanation.reason is not Reason.RETRY_DELAY]
+        count = state.DesiredTotal - state.PlacedAllocs - sum(wait.count for wait in unplaced)
+        if state.DesiredCanaries and not state.Promoted:
+            count = count if unplaced else max(count, 1)
+        elif state.UnhealthyAllocs and not job.per_node:
+            # Each reschedule of a new copy counts as one more placed.
+            count = len(job.outdated(group)) - sum(wait.count for wait in unplaced)
         if count > 0:
-            verdict, summary, advice = progress(deployment, state, group.spec)
+            verdict, summary, advice = progress(deployment, state, group.spec, unplaced)
             words = Explanation(Reason.ROLLOUT, verdict, summary, advice, (Evidence("scheduler", said),))
             yield Wait(words, count, pool, since=deployment.CreateTime * NANO or None)
 
 
-def progress(deployment: wire.Deployment, state: wire.GroupRollout, group: wire.Group) -> tuple[Verdict, str, str]:
+def progress(
+    deployment: wire.Deployment, state: wire.GroupRollout, group: wire.Group, unplaced: Sequence[Wait]
+) -> tuple[Verdict, str, str]:
     short = deployment.ID[:8]
     if deployment.Status == "paused":
         return Verdict.NEEDS_ACTION, "Held by its rollout: it is paused.", f"Run: nomad deployment resume {short}"
-    if state.DesiredCanaries and not state.Promoted:
+    awaits_canaries = state.DesiredCanaries and not state.Promoted
+    if unplaced and state.HealthyAllocs >= state.PlacedAllocs:
+        first = "its canary" if awaits_canaries else "the new copy ahead of it"
+        summary = f"Held by its rollout: {first} cannot be placed."
+        return unplaced[0].explanation.verdict, summary, "See the other wait of this group, which says why."
+    if awaits_canaries:
         canaries = counted(state.DesiredCanaries, "canary", "canaries")
         healthy = f"{min(state.HealthyAllocs, state.DesiredCanaries)} of {canaries} healthy"
         if state.AutoPromote:
@@ -55,8 +64,14 @@ def progress(deployment: wire.Deployment, state: wire.GroupRollout, group: wire.
                 f"Held by its rollout: {healthy}.",
                 "Clears when all are healthy: it promotes itself.",
             )
+        if state.HealthyAllocs < state.DesiredCanaries:
+            summary = f"Held by its rollout: {healthy}, and promotion comes after that."
+            return Verdict.NEEDS_ACTION, summary, f"When all are healthy, run: nomad deployment promote {short}"
         summary = f"Held by its rollout: awaiting promotion, with {healthy}."
         return Verdict.NEEDS_ACTION, summary, f"When you are content with it, run: nomad deployment promote {short}"
     pace = f"max_parallel is {group.Update.MaxParallel}, and " if group.Update else ""
     summary = f"Held by its rollout: {pace}{state.HealthyAllocs} of the {state.PlacedAllocs} placed so far are healthy."
+    if state.UnhealthyAllocs:
+        advice = f"{counted(state.UnhealthyAllocs, 'new copy', 'new copies')} proved unhealthy, so it may fail instead."
+        return Verdict.UNKNOWN, summary, advice
     return Verdict.CLEARS, summary, "Clears as the new copies become healthy."

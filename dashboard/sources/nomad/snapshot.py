@@ -64,16 +64,18 @@ async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.
             specs[job.Namespace, job.ID] = spec
 
     refused = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
+    abandoned = {(d.Namespace, d.JobID) for d in deployments if d.Status == "failed"}
     await each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
-    await each((job for job in jobs if may_wait(job, refused)), fetch_job)
+    await each((job for job in jobs if may_wait(job, refused, abandoned)), fetch_job)
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
     return Snapshot(indexes, {stub.ID for stub in stubs}, nodes, jobs, specs, allocations, evaluations, deployments)
 
 
-def may_wait(job: wire.Job, refused: Container[JobKey]) -> bool:
-    """A sysbatch job that no node matches is dead at once."""
-    return not job.Stop and (job.Status != "dead" or (job.Type == "sysbatch" and (job.Namespace, job.ID) in refused))
+def may_wait(job: wire.Job, refused: Container[JobKey], abandoned: Container[JobKey]) -> bool:
+    """Dead, too, are a sysbatch job that no node matches and a service whose failed deployment left nothing running."""
+    key = job.Namespace, job.ID
+    return not job.Stop and (job.Status != "dead" or key in abandoned or (job.Type == "sysbatch" and key in refused))
 
 
 def subject_of(event: wire.Event) -> str | JobKey:

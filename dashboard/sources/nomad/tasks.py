@@ -13,16 +13,18 @@ SILENCE = 300  # Seconds without a task event after which an allocation that is 
 SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
 STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
 NO_EVENT = wire.TaskEvent()
+MAIN = wire.Lifecycle()
 
 
-def hook_of(allocation: wire.Allocation, task: str) -> str:
+def lifecycle_of(allocation: wire.Allocation, task: str) -> wire.Lifecycle:
     resources = allocation.AllocatedResources
-    lifecycle = resources.TaskLifecycles.get(task) if resources and resources.TaskLifecycles else None
-    return lifecycle.Hook if lifecycle else ""
+    return (resources.TaskLifecycles.get(task) if resources and resources.TaskLifecycles else None) or MAIN
 
 
 def main_tasks(allocation: wire.Allocation) -> dict[str, wire.TaskState]:
-    return {name: state for name, state in (allocation.TaskStates or {}).items() if not hook_of(allocation, name)}
+    return {
+        name: state for name, state in (allocation.TaskStates or {}).items() if not lifecycle_of(allocation, name).Hook
+    }
 
 
 def last_event(state: wire.TaskState) -> wire.TaskEvent:
@@ -44,6 +46,14 @@ def untouched(allocation: wire.Allocation) -> bool:
     return all(last_event(state).Type in ("", "Received") for state in (allocation.TaskStates or {}).values())
 
 
+def holds_up(allocation: wire.Allocation, task: str, state: wire.TaskState) -> bool:
+    """Main tasks wait for a prestart task to end, but for a sidecar only to start."""
+    lifecycle = lifecycle_of(allocation, task)
+    return (
+        lifecycle.Hook == "prestart" and state.State != "dead" and not (lifecycle.Sidecar and state.State == "running")
+    )
+
+
 def why_not_running(
     allocation: wire.Allocation, mains: dict[str, wire.TaskState], now: float
 ) -> tuple[Explanation | None, float, float | None]:
@@ -54,9 +64,7 @@ def why_not_running(
         return None, max(last_event(state).Time for state in mains.values()) * NANO, None
     first_start = not any(state.StartedAt for state in pending.values()) or started_at(pending) is None
     states = allocation.TaskStates or {}
-    before = {
-        n: s for n, s in states.items() if first_start and hook_of(allocation, n) == "prestart" and s.State != "dead"
-    }
+    before = {name: state for name, state in states.items() if first_start and holds_up(allocation, name, state)}
     latest, task = NO_EVENT, ""
     for name, state in (before | pending).items():
         event = last_event(state)

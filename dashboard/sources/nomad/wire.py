@@ -234,6 +234,8 @@ class Allocation(Part):
     Name: Label = ""
     NodeName: Label = ""
     EvalID: str = ""
+    DeploymentID: str = ""  # Only in the stream.
+    JobVersion: int | None = None  # Only in the list.
     ClientStatus: str = "pending"
     DesiredStatus: str = "run"
     PreviousAllocation: str = ""
@@ -253,6 +255,7 @@ class GroupRollout(Part):
     DesiredCanaries: Amount = 0
     PlacedAllocs: Amount = 0
     HealthyAllocs: Amount = 0
+    UnhealthyAllocs: Amount = 0
     Promoted: bool = False
     AutoPromote: bool = False
 

@@ -34,3 +34,16 @@ def test_connecting_afterwards_gives_the_same(transactional_db, api, name):
         with following():
             eventually(lambda: state_of(api, "nomad")["state"] == "live")
             eventually(lambda: assert_as_expected(api, name) is None, 10)
+
+
+def test_the_copy_that_an_update_replaces_is_not_in_its_way(api):
+    import_stream("saved", "nomad", Replay(), stream_of("blocked_updates"))
+    [wait] = rows(api, "waits", open="true", job="alone")
+    detail = api.get(f"/api/v1/waits/{wait['id']}/").json()
+    assert detail["nodes"][0]["obstacles"] == ["Needs 1,000 MB of memory; it has 448 MB free of 2,048, 552 MB short."]
+    assert sorted(holder["job"] for holder in detail["holders"]) == ["grown", "tried"]
+
+
+def test_a_purge_cancels_the_allocations_that_it_deletes(api):
+    import_stream("saved", "nomad", Replay(), stream_of("purged_while_running"))
+    assert [row["outcome"] for job in ("hog", "gone") for row in rows(api, "allocations", job=job)] == ["cancelled"] * 2

@@ -66,7 +66,8 @@ def nodes() -> list[wire.Node]:
 def job(name: str, cpu: int, memory: int, count: int = 1, group: Any = None, **more: Any) -> wire.Job:
     task = wire.Task("main", "docker", Resources=wire.Asked(CPU=cpu, MemoryMB=memory))
     groups = [wire.Group("main", count, [task], EphemeralDisk=wire.GroupDisk(300), **(group or {}))]
-    return wire.Job(name, TaskGroups=groups, **({"Type": "service", "Status": "running"} | more))
+    more.setdefault("Type", "service")
+    return wire.Job(name, Status="running", TaskGroups=groups, **more)
 
 
 def services() -> list[wire.Job]:

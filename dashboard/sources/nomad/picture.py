@@ -42,7 +42,7 @@ class Picture:
 
     def apply(self, events: Iterable[wire.Event]) -> None:
         """`Type` names the write, not the object, so the payload decides."""
-        purged = []
+        purged: list[str] = []
         for event in events:
             payload = event.Payload
             if payload.allocation:

@@ -90,7 +90,7 @@ class Inquiry:
 
     def diagnosed(self, need: facts.Need | None, refusal: Refusal | None, count: int, since: float) -> Wait:
         diagnosis = self.own_diagnosis(need, refusal)
-        evidence = (refusal.evidence,) if refusal else ()
+        evidence: tuple[Evidence, ...] = (refusal.evidence,) if refusal else ()
         if diagnosis:
             words = diagnosis.explanation
         else:

@@ -106,6 +106,10 @@ def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], 
         stated = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
         if allocation.ID in newer or (stated and allocation.ID not in picture.placed):
             continue
+        # The stream tells of a purge only by its job.
+        unheard_of = allocation.ClientStatus not in OUTCOMES and allocation.ID not in picture.placed
+        if unheard_of and (allocation.Namespace, allocation.JobID) in newer:
+            continue
         job = picture.job(allocation.Namespace, allocation.JobID)
         job.parent = job.parent or parents.get(job.key, "")
         # An update in place gives an allocation a later evaluation, which says nothing of when it was wanted.

@@ -101,7 +101,7 @@ def silent(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
 
 
 def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
-    *earlier, restart = state.Events or ()
+    *earlier, restart = state.Events or [NO_EVENT]
     next_try = clock_time((restart.Time + restart.StartDelay) * NANO)
     evidence = tuple(
         Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in earlier[-1:]

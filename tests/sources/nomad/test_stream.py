@@ -6,7 +6,7 @@ import pytest
 
 from dashboard import facts
 from dashboard.follow.importing import import_stream
-from dashboard.sources.nomad import wire
+from dashboard.sources.nomad import snapshot, wire
 from dashboard.sources.nomad.picture import Picture
 from dashboard.sources.nomad.replay import Replay
 from dashboard.sources.scrub import scrubbed
@@ -69,6 +69,17 @@ def test_an_ordinary_run_shows_no_passing_reason_and_leaves_nothing_in_memory():
     assert reasons <= {"capacity", "scheduler"}
     later(picture, 3600)
     assert [picture.jobs, picture.placed, picture.predecessors, picture.cluster.cases, picture.alarms] == [{}] * 5
+
+
+def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
+    lines = stream_of("purged_while_running")
+    purge = next(n for n, line in enumerate(lines) if b"JobDeregistered" in line)
+    before, _ = played(lines[:purge])
+    rows = [placed.latest for placed in before.placed.values()]
+    picture, _ = played(lines[: purge + 1])
+    newer = set(map(snapshot.subject_of, wire.parse_line(lines[purge])[0]))
+    snapshot.merge(picture, snapshot.Snapshot({}, set(picture.node_indexes), [], [], {}, rows, [], []), newer, 0)
+    assert sorted(placed.latest.JobID for placed in picture.placed.values()) == ["gone", "stays"]
 
 
 def test_the_oldest_copies_are_taken_to_be_placed_first():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dashboard import facts, live
 from dashboard.facts import GONE, READY, WorkKey
 from dashboard.ledger import sources, writer
-from dashboard.ledger.models import Allocation, Node, Work
+from dashboard.ledger.models import Allocation, Node, Source, Work
 from dashboard.ledger.models.work import digest_of
 from dashboard.limits.board import Board
 from dashboard.limits.models import Ending, Kind, Stage, Ticket
@@ -26,6 +26,9 @@ def acquire(source_id: int, ask: Ask) -> Ticket:
     """Takes a place or a grant, or keeps the one it has. A closed ticket has nothing to wait for and holds nothing."""
     with sources.locked(source_id) as source, turn_at(source) as turn:
         ticket = turn.open_tickets().filter(allocation=ask.allocation).first()
+        if ticket is None and (key := key_if_reused(source, ask)):
+            ask = ask._replace(allocation=key)
+            ticket = turn.open_tickets().filter(allocation=key).first()
         if ticket is None:
             turn.advance()
             return arrive(turn, ask)
@@ -41,6 +44,19 @@ def acquire(source_id: int, ask: Ask) -> Ticket:
             turn.advance()
             ticket.refresh_from_db()
         return ticket
+
+
+def second_key(name: str, work_digest: int) -> str:
+    return f"{name}~{work_digest:x}"
+
+
+def key_if_reused(source: Source, ask: Ask) -> str | None:
+    """The key that pushed events give to its allocation, if another work's allocation had that name and has ended."""
+    if not source.traits.takes_events:
+        return None
+    digest = digest_of(ask.work)
+    ended = Allocation.objects.filter(source=source, key=ask.allocation, ended_at__isnull=False)
+    return second_key(ask.allocation, digest) if ended.exclude(work__digest=digest).exists() else None
 
 
 def arrive(turn: Turn, ask: Ask) -> Ticket:
@@ -115,10 +131,16 @@ def node_for(turn: Turn, ask: Ask, allocation: Allocation | None) -> Node | None
 def release(source_id: int, allocation: str) -> bool:
     """Frees its slots or its place, and says whether it had any."""
     with sources.locked(source_id) as source, turn_at(source) as turn:
-        found = Ticket.objects.filter(source=source, allocation=allocation, closed_at=None)
-        for ticket in found:
+        ticket = Ticket.objects.filter(source=source, allocation=allocation, closed_at=None).first()
+        if ticket := ticket or reuser_of(turn, allocation):
             turn.close(ticket, Ending.RELEASED)
-        return bool(found)
+        return ticket is not None
+
+
+def reuser_of(turn: Turn, name: str) -> Ticket | None:
+    """The oldest ticket that was asked for under this name and given another key."""
+    alike = turn.open_tickets().filter(allocation__startswith=f"{name}~").order_by("id")
+    return next((ticket for ticket in alike if ticket.allocation == second_key(name, ticket.work.digest)), None)
 
 
 def collect(ticket: Ticket) -> None:

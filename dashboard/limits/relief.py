@@ -2,14 +2,17 @@
 
 from collections import Counter
 
-from django.db.models import Count
+from django.db.models import Count, QuerySet
 
-from dashboard.ledger.models import Source
+from dashboard.facts import Reason
+from dashboard.ledger.models import Source, Wait
 from dashboard.limits.models import GRANTED, Kind, Limit, Mode, Per, Stage, Ticket
+
+ASKS_FOR_NODES = (Reason.CAPACITY, Reason.NO_NODES, Reason.NODES_UNAVAILABLE)
 
 
 def waiting_for_a_node(source: Source) -> dict[str, int]:
-    """For each pool, how many in line new nodes would let through.
+    """For each pool, how many in line new nodes would let through, beyond those that its queue already asks nodes for.
 
     Work that already has its node stays there, and no node lifts a limit on a whole pool or source.
     """
@@ -32,7 +35,18 @@ def waiting_for_a_node(source: Source) -> dict[str, int]:
                 share = pool if limit.per == Per.POOL else ""
                 wanted[pool] = min(wanted[pool], max(limit.max - taken[share], 0))
                 taken[share] += wanted[pool]
-    return wanted
+    queued = also_queued(line)
+    return {pool: max(copies - queued[pool], 0) for pool, copies in wanted.items()}
+
+
+def also_queued(line: QuerySet[Ticket]) -> Counter[str]:
+    """A dispatcher may report a copy as waiting and ask the gate for it too. That is one copy."""
+    queues = Wait.objects.filter(work__in=line.values("work"), ended_at=None, derived=False, reason__in=ASKS_FOR_NODES)
+    stated = {(work, pool): copies for work, pool, copies in queues.values_list("work", "pool", "count")}
+    queued: Counter[str] = Counter()
+    for work, pool, copies in line.values_list("work", "pool").annotate(Count("id")):
+        queued[pool] += min(copies, stated.get((work, pool), 0))
+    return queued
 
 
 def slots_per_node(source: Source) -> list[tuple[str, int]]:

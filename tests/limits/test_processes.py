@@ -1,16 +1,17 @@
 """The gate in real server processes."""
 
-import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
 from tests.limits.support import open_request
+from tests.support.postgres import Postgres
 from tests.support.product import Product
-from tests.support.programs import eventually, free_port, missing
+from tests.support.programs import eventually, free_port
 
 
 def acquire(client, allocation, wait=0, **more):
@@ -76,9 +77,8 @@ def test_a_request_stays_open_and_the_line_outlives_a_kill(product):
 
 @pytest.fixture
 def on_postgres(tmp_path):
-    product = Product(tmp_path, os.environ.get("TEST_DATABASE_URL") or missing("TEST_DATABASE_URL is not set."))
-    yield product
-    product.close()
+    with Postgres() as server, closing(Product(tmp_path, server.url)) as product:
+        yield product
 
 
 def test_several_processes_on_postgresql_agree(on_postgres):

@@ -10,7 +10,7 @@ from api.base import PerSource
 from api.filters import BySource
 from api.gate import Name, source_for
 from dashboard.limits import controls
-from dashboard.limits.models import Limit
+from dashboard.limits.models import AT_LEAST_ONE, Limit
 
 
 class LimitSerializer(serializers.ModelSerializer[Limit]):
@@ -19,7 +19,11 @@ class LimitSerializer(serializers.ModelSerializer[Limit]):
     class Meta:
         model = Limit
         fields = ["id", "source", "kind", "per", "pool", "node", "max", "mode", "start_timeout"]
-        extra_kwargs = {"pool": {"allow_null": True}, "node": {"allow_null": True}}
+        extra_kwargs = {
+            "pool": {"allow_null": True},
+            "node": {"allow_null": True},
+            "max": {"error_messages": {"min_value": AT_LEAST_ONE}},
+        }
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs |= {name: "" for name in ("pool", "node") if name in attrs and attrs[name] is None}

@@ -10,6 +10,8 @@ from dashboard.ledger.models import Node, Source, Work
 START_TIMEOUT = 600
 DAY = 86400
 LONGEST_NAME = 500
+# To Nomad and Concourse a 0 means no limit, and to a reader it may mean no work.
+AT_LEAST_ONE = "Give at least 1. To have no limit, delete it. To keep work off a node, drain it in its scheduler."
 
 
 class Kind(models.TextChoices):
@@ -39,10 +41,7 @@ class Limit(models.Model):
         max_length=LONGEST_NAME, blank=True, help_text="Only the node of this name. Leave empty for every node."
     )
     max = models.IntegerField(
-        validators=[
-            MinValueValidator(1, "Give at least 1. To have no limit, delete it."),
-            MaxValueValidator(1_000_000),
-        ],
+        validators=[MinValueValidator(1, AT_LEAST_ONE), MaxValueValidator(1_000_000)],
         help_text="How many at once. Where limits overlap, or a node advertises its own, the lowest wins. "
         "Lowering it stops nothing that runs.",
     )

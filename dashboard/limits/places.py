@@ -80,7 +80,9 @@ def behind(cap: Cap, ticket: Ticket, board: Board, position: int) -> Place:
         advice = f"{counted(used, 'slot is', 'slots are')} taken. The line moves when fewer than {cap.max:,} are."
     if cap.max == 0:
         advice = "The node takes no work until it advertises a higher cap."
-    return Place(max(position, 1), cap, f"{where} is at {cap}", advice)
+    names_the_place = cap.limit and (cap.limit.node or (cap.limit.pool and cap.scope.per == Per.POOL))
+    reached = f"its limit of {cap.max:,} {cap.kind}" if names_the_place else cap
+    return Place(max(position, 1), cap, f"{where} is at {reached}", advice)
 
 
 def for_a_node(ticket: Ticket, board: Board, position: int) -> Place:

@@ -12,6 +12,7 @@ from dashboard.limits import upkeep
 from dashboard.limits.caps import caps_of
 from dashboard.limits.models import Ticket
 from tests.limits.support import Caller
+from tests.support import events
 from tests.support.facts import allocation, key, node
 
 
@@ -117,6 +118,25 @@ def test_an_acquire_after_the_events_holds_only_what_is_still_true(gate, source)
     gate.limit(kind="starting", max=1)
     ingest(source.pk, [allocation("ended", 1, None, ended=1, outcome="failed"), allocation("runs", 1, None, started=1)])
     assert [gate.ask(name, "n1") for name in ("ended", "runs", "a", "ended", "runs", "b")] == ["n1"] * 5 + [1]
+
+
+def test_a_name_that_another_work_has_finished_with_is_held_like_any_other(gate, client_with, source):
+    farm = client_with("ingest", source=source)
+    gate.limit(kind="starting", max=1)
+    events.push(farm, events.ended(0, "a", name="1"))
+    assert [gate.ask("first", "n1"), gate.ask("a", "n1", name="1"), gate.ask("a", "n1", name="2")] == ["n1", "n1", 1]
+    events.push(farm, events.placed(1, "a", name="2"))
+    assert (Node.objects.get().held, gate.ask("b", "n1"), gate.ask("a", "n1", name="2")) == (1, 2, 1)
+    gate.release("first")
+    assert [gate.ask("a", "n1", name="2"), gate.ask("b", "n1")] == ["n1", 1]
+    events.push(farm, events.started(2, "a", name="2"))
+    assert gate.ask("b", "n1") == "n1"
+    assert [gate.release("a"), gate.release("a")] == [True, False]
+
+
+def test_a_release_leaves_alone_a_name_that_only_begins_alike(gate):
+    gate.ask("a~1", "n1")
+    assert gate.release("a") is False
 
 
 def test_starting_while_in_line_is_a_bypass_counted_once(gate, source):
@@ -240,6 +260,34 @@ def test_a_pool_with_no_nodes_is_a_name_to_count_under_unless_nodes_are_limited(
     assert "pool r has no ready node" in gate.last["summary"]
     ingest(source.pk, [node("n1", pool="r")])
     assert gate.ask("d", pool="r") == "n1"
+
+
+@pytest.mark.parametrize("reason", ["capacity", "no_nodes", "nodes_unavailable", "constraint", "limit"])
+@pytest.mark.parametrize("reported", [1, 2])
+def test_a_copy_that_is_reported_waiting_and_is_in_line_is_demand_once(gate, client_with, source, reason, reported):
+    waiting = events.waiting(0, "g", pool="p", reason=reason, count=reported)
+    events.push(client_with("ingest", source=source), events.seen(0, pool="p", max_active=1), waiting)
+    assert [gate.ask("first", pool="p", job="other"), gate.ask("a", pool="p"), gate.ask("b", pool="p")] == ["n1", 1, 2]
+    (demand,) = gate.client.get("/api/v1/demand/").json()["results"]
+    assert (demand["waiting"], demand["nodes_wanted"]) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        ({"node": "n1"}, "node n1 is at its limit of 1 active."),
+        ({"pool": "p"}, "node n1 is at the limit of 1 active per node in pool p."),
+        ({"per": "pool", "pool": "p"}, "pool p is at its limit of 1 active."),
+    ],
+)
+def test_a_place_names_its_limit_without_repeating_itself(gate, limit, words):
+    gate.limit(max=1, **limit)
+    [gate.ask(name, "n1", pool="p") for name in "ab"]
+    assert gate.last["summary"] == f"Waiting for worker capacity: number 1 in line; {words}"
+
+
+def test_a_max_of_0_is_refused_with_what_to_do_instead(gate):
+    assert "To have no limit, delete it" in gate.post("limits/", kind="active", per="node", max=0).json()["max"][0]
 
 
 def test_held_work_is_a_wait_with_its_place_and_holders(gate, api, source):

@@ -73,7 +73,8 @@ class Migration(migrations.Migration):
                         help_text="How many at once. Where limits overlap, or a node advertises its own, the lowest wins. Lowering it stops nothing that runs.",
                         validators=[
                             django.core.validators.MinValueValidator(
-                                1, "Give at least 1. To have no limit, delete it."
+                                1,
+                                "Give at least 1. To have no limit, delete it. To keep work off a node, drain it in its scheduler.",
                             ),
                             django.core.validators.MaxValueValidator(1000000),
                         ],

@@ -43,6 +43,7 @@ INSTALLED_APPS = [
     "dashboard.steering",
     "dashboard.boosts",
     "dashboard.alerts",
+    "dashboard.follow",
     "dashboard.web",
     "dashboard.site.apps.Admin",
     "django.contrib.auth",

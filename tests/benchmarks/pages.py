@@ -42,7 +42,7 @@ ROUNDS = 7
 
 def fill(scale):
     from dashboard import facts
-    from dashboard.delays.tasks import measure_batch
+    from dashboard.delays.tasks import measure_batch, rank_jobs
     from dashboard.explain.diagnose import diagnose
     from dashboard.explain.fit import Machine, Tenant
     from dashboard.ingest import ingest
@@ -85,6 +85,7 @@ def fill(scale):
     )
     while measure_batch():
         pass
+    rank_jobs()
 
 
 def answer():

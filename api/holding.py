@@ -145,6 +145,8 @@ class Door:
         gone = asyncio.ensure_future(receive())
         try:
             response = await self.respond(scope, bytes(body), gone)
+        except asyncio.CancelledError:  # The server is stopping, and would answer 500.
+            response = JsonResponse({"detail": "whywait is stopping. Try again shortly."}, status=503)
         finally:
             gone.cancel()
         if isinstance(response, HttpResponse):
@@ -165,9 +167,12 @@ class Door:
                     return JsonResponse({"detail": "The URL is not UTF-8."}, status=400)
                 response = await live.in_thread(django().get_response, request)
             if isinstance(response, InLine):
-                ticket, deadline = response.ticket, began + response.wait
+                ticket, place, deadline = response.ticket, response.data, began + response.wait
                 del request, response  # Together they weigh several times what a waiter needs.
-                return await self.hold(ticket, deadline, gone)
+                try:
+                    return await self.hold(ticket, deadline, gone)
+                except asyncio.CancelledError:  # The server is stopping. The place is kept, and any other can serve it.
+                    return JsonResponse(place, status=202)
             if not isinstance(response, Early) or time.monotonic() > began + response.wait:
                 return response
             await asyncio.sleep(LOOK_EVERY / 2)

@@ -47,14 +47,13 @@ def test_a_request_stays_open_and_the_line_outlives_a_kill(product):
     product.start()
     assert [acquire(client, name).json().get("position") for name in "cba"] == [2, 1, None]
 
+    def waiting(name, **more):
+        before = in_line(product).get(name)
+        reply = pool.submit(acquire, client, name, 50, **more)
+        eventually(lambda: in_line(product).get(name) != before)
+        return reply
+
     with ThreadPoolExecutor() as pool:
-
-        def waiting(name, **more):
-            before = in_line(product).get(name)
-            reply = pool.submit(acquire, client, name, 50, **more)
-            eventually(lambda: in_line(product).get(name) != before)
-            return reply
-
         b, c, d, e = waiting("b"), waiting("c"), waiting("d", ttl=0.5), waiting("e")
         release(client, "a")
         assert b.result().json() == {"node": "n1"}
@@ -72,6 +71,11 @@ def test_a_request_stays_open_and_the_line_outlives_a_kill(product):
     for caller in crowd:
         caller.close()
     eventually(lambda: all(row["expires_at"] < before[name]["expires_at"] for name, row in in_line(product).items()))
+
+    with ThreadPoolExecutor() as pool:
+        last = waiting("last")
+        product.stop()
+        assert (last.result().status_code, last.result().json()["position"]) == (202, 61)
     assert "Traceback" not in product.log.read_text()
 
 

@@ -14,13 +14,13 @@ from dashboard.ledger.bulk import batches
 Reach = dict[int, list[tuple[float, float]]]  # For each node, the separate spans within which its starts have changed.
 Start = tuple[float, float]  # started_at, starting
 ROUNDED = (*CROWDS, CROWDS[-1] + 1)
-# CROSS JOIN keeps SQLite to this order. The second half reads the index that has only slow starts.
+# CROSS JOIN keeps SQLite to this order. The second half is worded so that only the index of slow starts suits it.
 OVERLAPPING = f"""
     SELECT id, node_id, started_at, starting, crowd FROM reach CROSS JOIN {Sample._meta.db_table}
     WHERE node_id = node AND started_at >= since AND started_at <= until + {SLOW} AND started_at - starting <= until
     UNION
     SELECT id, node_id, started_at, starting, crowd FROM reach CROSS JOIN {Sample._meta.db_table}
-    WHERE node_id = node AND started_at > until + {SLOW} AND starting > {SLOW} AND started_at - starting <= until
+    WHERE node_id = node AND starting > {SLOW} AND started_at - until > 0 AND started_at - starting <= until
 """
 
 

@@ -6,7 +6,7 @@ from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
 MINUTE, HOUR, DAY = 60, 3600, 86400
 PHASES = ("queued", "held", "starting", "total")
 SAMPLE_DAYS = 30
-SLOW = 600  # Seconds. Few starts take longer.
+SLOW = 600.0  # Seconds. Few starts take longer. A float, since SQLite matches a query to an index by its spelling.
 CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
 # For the roll-ups of each span. The finer ones are kept a little longer than any chart reads them.
 KEPT_FOR = {MINUTE: 8 * HOUR, HOUR: 2 * DAY, 6 * HOUR: 8 * DAY, DAY: 400 * DAY}
@@ -35,7 +35,7 @@ class Sample(models.Model):
             models.Index(fields=["source", "started_at"], name="sample_time"),
             models.Index(fields=["work", "started_at"], name="sample_work"),
             models.Index(fields=["node", "started_at"], name="sample_node"),
-            models.Index(fields=["node", "started_at"], name="sample_slow", condition=Q(starting__gt=SLOW)),
+            models.Index(fields=["node", "starting"], name="sample_slow", condition=Q(starting__gt=SLOW)),
             models.Index(fields=["source"], name="sample_orphan", condition=Q(allocation=None)),
         ]
 

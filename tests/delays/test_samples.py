@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 import pytest
+from django.db import connection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -135,6 +136,13 @@ def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):
     measured(source, ran("slow", -50 * HOUR, 0), *(ran(f"a{n}", -n * HOUR, 9 - n * HOUR) for n in range(100)))
     late = [Sample(node_id=Sample.objects.first().node_id, started_at=T - n * HOUR + 5, starting=1) for n in (2, 98)]
     assert sorted(row[3] for row in crowds.overlapping(crowds.reach_of(late))) == [9, 9, 50 * HOUR]
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="PostgreSQL plans by statistics")
+def test_slow_neighbours_are_found_by_their_own_index(db):
+    with connection.cursor() as cursor:
+        cursor.execute(f"EXPLAIN QUERY PLAN WITH reach (node, since, until) AS (VALUES (1, 2, 3)) {crowds.OVERLAPPING}")
+        assert "sample_slow" in str(cursor.fetchall())
 
 
 def test_on_a_node_without_a_pool_a_sample_has_the_one_that_it_waited_for(source):

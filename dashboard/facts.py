@@ -34,6 +34,10 @@ class Reason(StrEnum):
     UNKNOWN = "unknown"
 
 
+# For a wait with no diagnosis, the reasons that more nodes would relieve.
+RELIEVABLE = (Reason.CAPACITY, Reason.NO_NODES, Reason.NODES_UNAVAILABLE)
+
+
 class Verdict(StrEnum):
     NEEDS_ACTION = "needs_action"
     UNKNOWN = "unknown"

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from django.db.models import F, Max
 
 from dashboard.explain.fit import copies_held
-from dashboard.facts import Need, Reason, Room
+from dashboard.facts import RELIEVABLE, Need, Room
 from dashboard.ledger.models import Diagnosis, Node, Source, Tally
 
-RELIEVABLE = (Reason.CAPACITY, Reason.NO_NODES, Reason.NODES_UNAVAILABLE)  # For waits without a diagnosis.
 Slots = Sequence[tuple[str, int]]
 
 

@@ -24,6 +24,7 @@ class Timeline:
         self.pools = pools
         self.open: dict[Slot, Wait] = {}
         self.members: dict[Slot, dict[str, Allocation | Hold]] = {}
+        self.unloaded: dict[Slot, int] = {}  # Members that the batch does not touch, and so has not read.
         self.holds: dict[str, Hold] = {}
         self.spare: dict[tuple[Slot, float], list[Wait]] = {}
 
@@ -31,7 +32,7 @@ class Timeline:
         """Starts again from nothing. A wait that comes out the same as before keeps its id."""
         for wait in waits:
             self.spare.setdefault((slot_of(wait), wait.since), []).append(wait)
-        self.open, self.members, self.holds = {}, {}, {}
+        self.open, self.members, self.unloaded, self.holds = {}, {}, {}, {}
         self.work.waiting_since = self.work.waited_until = None
 
     def set_queue(self, waits: dict[Slot, facts.Wait], time: float) -> None:
@@ -64,6 +65,12 @@ class Timeline:
         if slot:
             self.members.setdefault(slot, {})[key] = member
 
+    def count_unloaded(self) -> None:
+        self.unloaded = {slot: w.count - len(self.members.get(slot, ())) for slot, w in self.open.items() if w.derived}
+
+    def size(self, slot: Slot) -> int:
+        return len(self.members[slot]) + self.unloaded.get(slot, 0)
+
     def move(
         self,
         key: str,
@@ -77,28 +84,27 @@ class Timeline:
         if old and old != new:
             first = next(iter(self.members[old]))
             del self.members[old][key]
-            if not self.members[old]:
+            if not self.size(old):
                 self.end(old, time)
-            elif first == key:
+            elif first == key and self.members[old]:
                 self.restate(old, time, None)
             else:
-                self.recount(self.open[old], len(self.members[old]), time)
+                self.recount(self.open[old], self.size(old), time)
         if new:
             self.enrol(new, key, member)
             if next(iter(self.members[new])) == key:
                 self.restate(new, time, words)
             else:
-                self.recount(self.open[new], len(self.members[new]), time)
+                self.recount(self.open[new], self.size(new), time)
 
     def restate(self, slot: Slot, time: float, words: Explanation | None) -> None:
-        members = self.members[slot]
-        first = next(iter(members.values()))
+        first = next(iter(self.members[slot].values()))
         wait = self.open.get(slot) or self.begin(slot, time)
         if isinstance(first, Hold):
-            wait.pool = self.pools.get(slot[1] or 0) or first.pool
+            wait.pool = self.pools.get(slot[1] or 0) or (wait.pool if wait.count else first.pool)
         else:
             wait.pool, words = self.pools.get(slot[1] or 0, ""), words or first.waiting
-        self.describe(wait, words or AT_THE_GATE, len(members), time)
+        self.describe(wait, words or AT_THE_GATE, self.size(slot), time)
 
     def begin(self, slot: Slot, time: float, since: float | None = None, at_least: bool = False) -> Wait:
         work, until = self.work, self.work.waited_until

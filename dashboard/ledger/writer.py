@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from django.db.models import F, QuerySet
+
 from dashboard import facts, live
 from dashboard.facts import Fact, Outcome, Reason, WorkKey
 from dashboard.ledger import bulk, tallies
@@ -54,6 +56,13 @@ def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
     return groups
 
 
+def neighbours(works: Collection[int], nodes: Collection[int]) -> QuerySet[Allocation]:
+    """Those that share a wait, and may have to speak for it. The gate's waits always say the same."""
+    waiting = Allocation.objects.filter(work__in=works, phase__in=[Phase.STARTING, Phase.HELD])
+    # Adding zero keeps the planner off the index by node, which holds each node's whole history.
+    return waiting.alias(on=F("node_id") + 0).filter(on__in=nodes).exclude(phase=Phase.HELD, reason=Reason.STARTING)
+
+
 class Batch:
     """Loads all that some facts touch, applies them in memory, and saves the difference."""
 
@@ -75,7 +84,7 @@ class Batch:
         self.undone: list[Wait] = []
         self.retold = [self.timelines[fact.work].work.pk for fact in stated if isinstance(fact, facts.History)]
         keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
-        self.load_rows(keys)
+        self.load_rows(keys | {fact.allocation for fact in flat if isinstance(fact, facts.Hold)})
         self.waits_before = tallies.of_waits(self.waits.rows())
         self.phases_before = tallies.of_allocations(self.allocations.rows())
         self.times_before = {key: TIMES(allocation) for key, allocation in self.by_key.items()}
@@ -106,17 +115,23 @@ class Batch:
         return {keys[work.digest]: Timeline(work, self.waits, self.pools) for work in found}
 
     def load_rows(self, keys: Collection[str]) -> None:
-        """The open rows of each work, the allocations named, and every row of a work whose history is told again."""
+        """The named allocations with their holds and neighbours, each work's open waits, and all of a retold work."""
         waits = self.waits.track(Wait.objects.filter(work__in=self.old_works, ended_at=None))
-        holds = self.holds.track(Hold.objects.filter(work__in=self.old_works, ended_at=None).order_by("id"))
-        stored = Allocation.objects.all()
-        found = self.allocations.track(stored.filter(work__in=self.old_works, phase__in=[Phase.STARTING, Phase.HELD]))
+        found: list[Allocation] = []
+        holds: list[Hold] = []
+        for some in bulk.batches(list(keys), 5000):
+            found += self.allocations.track(Allocation.objects.filter(source=self.source, key__in=some))
+            if any(wait.reason == LIMIT for wait in waits):
+                named = Hold.objects.filter(source=self.source, allocation__in=some, ended_at=None)
+                holds += self.holds.track(hold for hold in named if hold.work_id in self.by_id)
+        nodes = {*self.pools, *(allocation.node_id for allocation in found)}
+        sharing = {wait.work_id for wait in waits if wait.derived and wait.reason != LIMIT and wait.node_id in nodes}
+        if sharing:
+            found += self.allocations.track(neighbours(sharing, nodes))
         if self.retold:
             waits += self.waits.track(Wait.objects.filter(work__in=self.retold))
             holds += self.holds.track(Hold.objects.filter(work__in=self.retold).order_by("id"))
-            found += self.allocations.track(stored.filter(work__in=self.retold))
-        for some in bulk.batches(list(keys), 5000):
-            found += self.allocations.track(stored.filter(source=self.source, key__in=some))
+            found += self.allocations.track(Allocation.objects.filter(work__in=self.retold))
         for wait in waits:
             if wait.ended_at is None:
                 self.by_id[wait.work_id].open[slot_of(wait)] = wait
@@ -130,6 +145,8 @@ class Batch:
             self.by_key[allocation.key] = allocation
             if timeline := self.by_id.get(allocation.work_id):
                 timeline.enrol(timeline.slot_for(allocation), allocation.key, allocation)
+        for timeline in self.by_id.values():
+            timeline.count_unloaded()
         self.past = by_work(waits, self.retold), by_work(found, self.retold), by_work(holds, self.retold)
 
     def apply(self, fact: WorkFact) -> None:

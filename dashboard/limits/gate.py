@@ -7,7 +7,7 @@ from dashboard import facts, live
 from dashboard.facts import GONE, READY, WorkKey
 from dashboard.ledger import sources, writer
 from dashboard.ledger.models import Allocation, Node, Source, Work
-from dashboard.ledger.models.work import digest_of
+from dashboard.ledger.models.work import digest_of, second_key
 from dashboard.limits.board import Board
 from dashboard.limits.models import Ending, Kind, Stage, Ticket
 from dashboard.limits.turn import PLACE_KEPT, Turn, turn_at
@@ -44,10 +44,6 @@ def acquire(source_id: int, ask: Ask) -> Ticket:
             turn.advance()
             ticket.refresh_from_db()
         return ticket
-
-
-def second_key(name: str, work_digest: int) -> str:
-    return f"{name}~{work_digest:x}"
 
 
 def key_if_reused(source: Source, ask: Ask) -> str | None:

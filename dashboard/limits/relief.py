@@ -4,11 +4,9 @@ from collections import Counter
 
 from django.db.models import Count, QuerySet
 
-from dashboard.facts import Reason
+from dashboard.facts import RELIEVABLE
 from dashboard.ledger.models import Source, Wait
 from dashboard.limits.models import GRANTED, Kind, Limit, Mode, Per, Stage, Ticket
-
-ASKS_FOR_NODES = (Reason.CAPACITY, Reason.NO_NODES, Reason.NODES_UNAVAILABLE)
 
 
 def waiting_for_a_node(source: Source) -> dict[str, int]:
@@ -41,7 +39,7 @@ def waiting_for_a_node(source: Source) -> dict[str, int]:
 
 def also_queued(line: QuerySet[Ticket]) -> Counter[str]:
     """A dispatcher may report a copy as waiting and ask the gate for it too. That is one copy."""
-    queues = Wait.objects.filter(work__in=line.values("work"), ended_at=None, derived=False, reason__in=ASKS_FOR_NODES)
+    queues = Wait.objects.filter(work__in=line.values("work"), ended_at=None, derived=False, reason__in=RELIEVABLE)
     stated = {(work, pool): copies for work, pool, copies in queues.values_list("work", "pool", "count")}
     queued: Counter[str] = Counter()
     for work, pool, copies in line.values_list("work", "pool").annotate(Count("id")):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 from celery import Celery, Task, beat
 from django.apps import apps
@@ -46,7 +46,7 @@ def embedded() -> Iterator[None]:
     worker: Any = app.WorkController(
         pool_cls="threads", concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
     )
-    clock: Any = beat.EmbeddedService(app, thread=True, max_interval=1, scheduler_cls=SCHEDULER)
+    clock: Any = beat.EmbeddedService(cast(Celery, app), thread=True, max_interval=1, scheduler_cls=SCHEDULER)
     threading.Thread(target=worker.start, name="worker", daemon=True).start()
     clock.start()
     try:

@@ -22,7 +22,6 @@ from tests.support.product import Product
 from tests.support.programs import eventually
 
 ROUNDS = 100
-COPIES = 25  # Of each work.
 
 
 def database_connections(product):
@@ -44,7 +43,7 @@ def measure(product, waiters):
     product.start()
     product.api.post("limits/", json={"source": "ci", "kind": "active", "per": "node", "max": 1}).raise_for_status()
     print(f"Nobody waiting: {footprint(product)}")
-    callers = {f"a{n}": open_request(product, token, f"a{n}", f"g{n // COPIES}") for n in range(waiters + ROUNDS + 1)}
+    callers = {f"a{n}": open_request(product, token, f"a{n}", "g") for n in range(waiters + ROUNDS + 1)}
     eventually(lambda: len(product.rows("gate/tickets")) == len(callers), 600, every=2)
     print(f"{len(callers) - 1:,} waiting: {footprint(product)}")
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from dashboard import facts
 from dashboard.ingest import ingest
+from dashboard.ledger.bulk import Table
 from dashboard.ledger.models import Allocation, Node, Source, Tally, Wait
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -124,3 +125,14 @@ def test_batching_changes_nothing_and_the_sums_stay_true(db, told):
     for wait in Wait.objects.filter(ended_at=None):
         copies[wait.source_id, wait.reason] += wait.count
     assert {(tally.source_id, tally.reason): tally.copies for tally in Tally.objects.all()} == copies
+
+
+def test_a_change_reads_only_its_own_rows_however_many_copies_wait(source, monkeypatch):
+    copies = [allocation(f"a{n}", 0, node=f"n{n % 50}") for n in range(200)]
+    ingest(source.pk, [*copies, *(facts.Hold(key(), f"held-{n}", T, True, "n1") for n in range(200))])
+    read, track = [], Table.track
+    monkeypatch.setattr(Table, "track", lambda table, rows: read.extend(fresh := track(table, rows)) or fresh)
+    ingest(source.pk, [facts.Hold(key(), "held-0", T + 1, False), allocation("a1", 1, None, placed=0, started=1)])
+    assert sum(not isinstance(row, Wait) for row in read) < 10
+    waits = Wait.objects.filter(node__name="n1", ended_at=None)
+    assert dict(waits.values_list("reason", "count")) == {"limit": 199, "starting": 3}

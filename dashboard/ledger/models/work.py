@@ -14,6 +14,11 @@ def digest_of(key: facts.WorkKey) -> int:
     return int.from_bytes(blake2b(msgspec.json.encode(key), digest_size=8).digest(), signed=True)
 
 
+def second_key(name: str, work_digest: int) -> str:
+    """The key of a pushed allocation whose name another work has used."""
+    return f"{name}~{work_digest:x}"
+
+
 class Work(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     digest = models.BigIntegerField()  # Of the three names, so that a batch is found with one short index.
@@ -122,7 +127,10 @@ class Hold(models.Model):
     ended_at = models.FloatField(null=True)
 
     class Meta:
-        indexes = [models.Index(fields=["source", "ended_at"], name="hold_ended")]
+        indexes = [
+            models.Index(fields=["source", "ended_at"], name="hold_ended"),
+            models.Index(fields=["source", "allocation", "ended_at"], name="hold_allocation"),
+        ]
 
     def __str__(self) -> str:
         return self.allocation

@@ -63,6 +63,7 @@ class HolderSerializer(serializers.Serializer[Any]):
     name = text("work.name")
     node = serializers.CharField()
     count = serializers.IntegerField(source="copies")
+    labels = serializers.ListField(child=serializers.CharField(), help_text="Up to 10 of its steps or copies there.")
 
 
 class WhySerializer(serializers.Serializer[Any]):

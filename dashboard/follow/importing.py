@@ -1,15 +1,39 @@
 """Loads a saved stream as a frozen source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from dashboard import live
-from dashboard.facts import Fact
+from dashboard.facts import Allocation, Census, Fact, Node, Queue
 from dashboard.ingest import ingest
 from dashboard.ledger.bulk import BATCH
 from dashboard.ledger.models import Source
 from dashboard.ledger.sources import NameTaken
 from dashboard.sources.base import Import, SourceError
 from dashboard.wording import counted
+
+
+def unrepeated(reader: Import, lines: Iterable[bytes], told_until: float) -> Iterator[list[Fact]]:
+    """Of the time that an earlier import covers, gives only how things stood at its end, so no wait is stored twice."""
+    standing: dict[object, Fact] = {}
+    for facts in reader.read(lines):
+        if reader.now > told_until:
+            yield [*standing.values(), *facts]
+            standing.clear()
+            continue
+        passed = []
+        for fact in facts:
+            if isinstance(fact, Census):
+                passed += standing.values()
+            if isinstance(fact, Queue):
+                standing[fact.work] = fact
+                if not fact.waits:
+                    del standing[fact.work]
+            elif isinstance(fact, Node) or (isinstance(fact, Allocation) and fact.ended_at is None):
+                standing[fact.key] = fact
+            else:
+                standing.pop(fact.key if isinstance(fact, Allocation) else None, None)
+                passed.append(fact)
+        yield passed
 
 
 def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes]) -> Source:
@@ -28,7 +52,7 @@ def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes]) 
         return source
 
     try:
-        for facts in reader.read(lines):
+        for facts in unrepeated(reader, lines, existing.now) if existing else reader.read(lines):
             pending += facts
             if len(pending) >= BATCH * 4:
                 flush("The import has not finished.")

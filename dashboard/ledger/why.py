@@ -1,6 +1,6 @@
 """Works out, on reading, how each node stands to a wait and who is in its way."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,10 +42,12 @@ def why(wait: Wait, offset: int, limit: int) -> Why:
     shown = nodes[:limit]
     machines = {node.pk: machine_of(node) for node in shown}
     works: dict[facts.WorkKey, Work] = {}
+    labels: dict[tuple[int, facts.WorkKey], set[str]] = defaultdict(set)
     unfinished = Allocation.objects.filter(node__in=machines, ended_at=None).exclude(key=need.replaces)
     for row in unfinished.select_related("work"):
         machines[row.node_id].house(row.key, Tenant(row.work.key, row.claim))
         works[row.work.key] = row.work
+        labels[row.node_id, row.work.key].add(row.label)
     spread = spread_of(wait.source_id, need)
     fits = []
     for node in shown:
@@ -54,7 +56,8 @@ def why(wait: Wait, offset: int, limit: int) -> Why:
         fits.append(NodeFit(node, not found, bar > Bar.STATE, [str(obstacle) for obstacle in found]))
         tenants = machines[node.pk].tenants.values()
         blocking = Counter(tenant.work for tenant in tenants if fit.in_the_way(need, tenant, bar))
-        holders += [Holder(works[key], node.name, count) for key, count in blocking.most_common()]
+        for key, count in blocking.most_common():
+            holders.append(Holder(works[key], node.name, count, sorted(labels[node.pk, key] - {""})[:10]))
         evidence += node.notes if bar > Bar.STATE else []
     return Why(evidence, fits, len(nodes) > limit, holders[:MOST_HOLDERS], need.inferred)
 

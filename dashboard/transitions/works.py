@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dashboard.facts import Fact, WorkKey
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Hold, Source
-from dashboard.ledger.models.work import digest_of
+from dashboard.ledger.models.work import digest_of, second_key
 from dashboard.ledger.nodes import ensure_nodes
 from dashboard.sources.pushed import works
 from dashboard.sources.pushed.events import AllocationEvent, WorkEvent
@@ -88,7 +88,9 @@ def keep(source: Source, sent: Mapping[int, Sequence[WorkEvent]]) -> tuple[ByWor
         if isinstance(event, AllocationEvent):
             allocation = event.allocation
             # The ledger's keys are unique in a source, but two works may each have sent an allocation "1".
-            key = keys.setdefault((work, allocation), f"{allocation}~{work:x}" if allocation in taken else allocation)
+            key = keys.setdefault(
+                (work, allocation), second_key(allocation, work) if allocation in taken else allocation
+            )
             taken.add(key)
             event = replace(event, allocation=key)
         fresh[work].append(event)

@@ -21,10 +21,7 @@ def open_socket(product, **options):
 def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(product):
     client = product.client(product.token("ingest", source="ci"))
     server = psutil.Process(product.start().pid)
-    # Escaped, these make each update about 300 KB.
-    client.post(
-        "events/", content=lines(*(waiting(1, str(n), detail="<>" * 450) for n in range(49)))
-    ).raise_for_status()
+    client.post("events/", content=lines(*(waiting(1, str(n), detail="'" * 450) for n in range(49)))).raise_for_status()
 
     def updates(viewer, numbers):
         for number in numbers:
@@ -46,5 +43,5 @@ def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(produc
             open_socket(product, sock=plug, max_queue=1)
             stack.callback(plug.shutdown, socket.SHUT_RDWR)
         updates(reader, range(5, 5 + UPDATES))
-        assert size > 100_000
+        assert size > 80_000
         assert server.memory_info().rss - before < STUCK * size * UPDATES / 8

@@ -19,6 +19,7 @@ class Holder(NamedTuple):
     work: Work
     node: str
     copies: int
+    labels: Sequence[str] = ()  # Its allocations there, as the scheduler calls them.
 
 
 class Diagnosis(models.Model):

@@ -2,21 +2,20 @@
 
 import asyncio
 import json
-import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import httpx
 import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
 from dashboard.sources.concourse import wire
-from dashboard.sources.nomad.http import LOOPBACK, tls_context
+from dashboard.sources.connecting import transport_options
 
 T = TypeVar("T")
 FLY = ("fly", "Zmx5")  # The OAuth client that is built into every copy of fly.
@@ -75,13 +74,11 @@ class Api:
             raise Refused("Give a user name and a password: without them Concourse shows an empty cluster.")
         self.session = session or session_of(settings.address, self.username, self.password)
         try:
-            parts = urlsplit(settings.address)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
             shared: dict[str, Any] = {
                 "base_url": httpx.URL(settings.address),
-                "verify": tls_context(settings) if parts.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                "trust_env": parts.hostname not in LOOPBACK,
+                **transport_options(settings),
             }
         except (ValueError, httpx.InvalidURL):
             raise Refused("The address is not an http:// or https:// URL.") from None

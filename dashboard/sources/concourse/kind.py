@@ -1,10 +1,11 @@
 from collections.abc import Mapping
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
-from dashboard.sources.base import Kind, Option, Settings, SourceError
+from dashboard.sources.base import Kind, Option, Settings
 from dashboard.sources.concourse import access, urls, wire
 from dashboard.sources.concourse.api import Api, Session
 from dashboard.sources.concourse.connector import follow
+from dashboard.sources.connecting import split_address
 from dashboard.wording import counted
 
 OPTIONS = (
@@ -29,18 +30,11 @@ async def probe(settings: Settings) -> str:
 def from_environment(environment: Mapping[str, str]) -> Settings | None:
     if not (address := environment.get("CONCOURSE_URL", "").strip()):
         return None
-    try:
-        parts = urlsplit(address)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError
-    except ValueError:
-        raise SourceError("CONCOURSE_URL must look like https://ci.example.com") from None
-    # The address is shown to people, so credentials are taken out of it.
+    address, parts = split_address(address, "CONCOURSE_URL must look like https://ci.example.com")
     options = {
         "username": environment.get("CONCOURSE_USERNAME", "").strip() or unquote(parts.username or ""),
         "password": environment.get("CONCOURSE_PASSWORD", "").strip("\r\n") or unquote(parts.password or ""),
     }
-    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
     return Settings(address, {name: value for name, value in options.items() if value})
 
 

@@ -5,6 +5,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
+from dashboard.sources.connecting import split_address
 from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
 from dashboard.sources.nomad.probe import probe
@@ -32,20 +33,14 @@ JOB_TABS = {"allocations", "clients", "definition", "deployments", "dispatch", "
 def from_environment(environment: Mapping[str, str]) -> Settings | None:
     if not (address := environment.get("NOMAD_ADDR", "").strip()):
         return None
-    try:
-        parts = urlsplit(address)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError
-    except ValueError:
-        raise SourceError("NOMAD_ADDR must look like http://127.0.0.1:4646") from None
+    address, parts = split_address(address, "NOMAD_ADDR must look like http://127.0.0.1:4646")
     options = {name: environment.get(f"NOMAD_{name.upper()}", "").strip() for name in VALUES}
     options |= {name: read(environment, variable) for name, variable in FILES.items()}
     options["ca_cert"] = options["ca_cert"] or read(environment, "NOMAD_CAPATH")
     if environment.get("NOMAD_SKIP_VERIFY", "").strip().lower() in ("1", "t", "true"):
         options["skip_verify"] = "true"
-    user, _, host = parts.netloc.rpartition("@")
-    options["http_auth"] = options["http_auth"] or unquote(user)
-    return Settings(f"{parts.scheme}://{host}{parts.path.rstrip('/')}", {k: v for k, v in options.items() if v})
+    options["http_auth"] = options["http_auth"] or unquote(parts.netloc.rpartition("@")[0])
+    return Settings(address, {k: v for k, v in options.items() if v})
 
 
 def read(environment: Mapping[str, str], variable: str) -> str:

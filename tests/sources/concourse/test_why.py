@@ -29,6 +29,7 @@ def test_a_waiting_step_shows_each_worker_and_what_fills_it(replay, follow):
     assert "tagged worker never takes" in obstacles(why)["gpu-1"]
     assert "limit of tasks" in obstacles(why)["worker-1"]
     assert sorted(holder["node"] for holder in why["holders"]) == ["worker-1", "worker-2"]
+    assert [holder["labels"] for holder in why["holders"] if holder["job"] == "shop/unit"] == [["run-unit"]]
     assert {node["pool"] for node in following.rows("nodes")} == {"linux", "linux+gpu"}
     following.polls(5)
     assert "active_tasks" not in evidence(following.why("shop/docs"))

@@ -47,3 +47,17 @@ def test_the_copy_that_an_update_replaces_is_not_in_its_way(api):
 def test_a_purge_cancels_the_allocations_that_it_deletes(api):
     import_stream("saved", "nomad", Replay(), stream_of("purged_while_running"))
     assert [row["outcome"] for job in ("hog", "gone") for row in rows(api, "allocations", job=job)] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize("name", ["memory_exhausted", "restart_reschedule", "undrain_storm"])
+def test_importing_again_adds_only_what_is_new(api, name):
+    lines = stream_of(name)
+    import_stream("once", "nomad", Replay(), lines)
+    for capture in (lines[: len(lines) // 2], lines, lines):
+        import_stream("again", "nomad", Replay(), capture)
+    assert_shows(expected_of(name), rows(api, "waits", open="true", source="again"), rows(api, "nodes", source="again"))
+    for route in ("allocations", "failures"):
+        assert len(rows(api, route, source="again")) == len(rows(api, route, source="once"))
+    before = rows(api, "waits", source="once")
+    import_stream("once", "nomad", Replay(), lines)
+    assert [wait["id"] for wait in rows(api, "waits", source="once")] == [wait["id"] for wait in before]

@@ -1,0 +1,45 @@
+"""What the connectors share in reaching a scheduler."""
+
+import ssl
+import tempfile
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from dashboard.sources.base import Refused, Settings, SourceError
+
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+def split_address(text: str, complaint: str) -> tuple[str, SplitResult]:
+    """The address without its credentials, since it is shown to people, and all its parts."""
+    try:
+        parts = urlsplit(text)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise SourceError(complaint) from None
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}", parts
+
+
+def transport_options(settings: Settings) -> dict[str, Any]:
+    """TLS and proxy settings for either of httpx's clients. As in Go, loopback is never sent through a proxy."""
+    parts = urlsplit(settings.address)
+    context = tls_context(settings) if parts.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return {"verify": context, "trust_env": parts.hostname not in LOOPBACK}
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext:
+    options = settings.options
+    try:
+        context = ssl.create_default_context(cadata=options.get("ca_cert") or None)
+        # Python 3.13 turns this on, and it rejects some certificates that Go accepts.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if options.get("client_cert") or options.get("client_key"):
+            with tempfile.NamedTemporaryFile("w") as pair:
+                print(options.get("client_cert", ""), options.get("client_key", ""), sep="\n", file=pair, flush=True)
+                context.load_cert_chain(pair.name, password="")
+    except (ssl.SSLError, ValueError, TypeError):
+        raise Refused("A certificate or key cannot be read: give each as PEM, the key unencrypted.") from None
+    if options.get("skip_verify"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

@@ -20,7 +20,7 @@ def unrepeated(reader: Import, lines: Iterable[bytes], told_until: float) -> Ite
             yield [*standing.values(), *facts]
             standing.clear()
             continue
-        passed = []
+        passed: list[Fact] = []
         for fact in facts:
             if isinstance(fact, Census):
                 passed += standing.values()

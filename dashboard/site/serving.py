@@ -89,6 +89,6 @@ def web_server() -> Server:
         backlog=2048,
         timeout_graceful_shutdown=2,
         ws_max_size=16 * 1024,
-        ws_per_message_deflate=False,  # It would compress each update once for every viewer.
+        ws_per_message_deflate=False,  # Updates are compressed once, for all their viewers.
     )
     return Server(config)

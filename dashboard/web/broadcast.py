@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -29,7 +30,7 @@ class Broadcast:
         self.page = match.func
         self.arguments = QueryDict(parts.query), viewer, match.kwargs
         self.url = url
-        self.latest = ""
+        self.latest = b""
         self.watchers: set[asyncio.Event] = set()
         self.task = asyncio.create_task(self.run())
 
@@ -45,13 +46,14 @@ class Broadcast:
                 await asyncio.sleep(max(SHORTEST_GAP - spent, spent))
                 await live.rung(bell, LONGEST_GAP)
 
-    def render(self) -> str:
+    def render(self) -> bytes:
+        """JSON, compressed here once rather than by each socket."""
         try:
             fragments = self.page.fragments(*self.arguments)
         except Exception as error:
             log.warning("A page could not be updated: %r", error, exc_info=not isinstance(error, DatabaseError))
             fragments = None
-        return json.dumps({"url": self.url, "now": time.time(), "fragments": fragments})
+        return zlib.compress(json.dumps({"url": self.url, "now": time.time(), "fragments": fragments}).encode(), 3)
 
 
 broadcasts: dict[tuple[str, Viewer], Broadcast] = {}

@@ -65,7 +65,7 @@ class PageSocket(AsyncWebsocketConsumer):
             with watching(url, viewer) as (broadcast, news):
                 while await news.wait() and await self.still_allowed():
                     news.clear()
-                    await self.send(broadcast.latest)
+                    await self.send(bytes_data=broadcast.latest)
             await self.close(RIGHTS_CHANGED)
         except (Http404, SuspiciousOperation, ValueError):
             await self.close(NO_SUCH_PAGE)

@@ -5,7 +5,7 @@ const SILENCE = 15000;
 const RIGHTS_CHANGED = 4403;
 const link = document.getElementById("link");
 const offline = document.getElementById("offline");
-let socket, watchdog, pause = 250;
+let socket, watchdog, pause = 250, updating = Promise.resolve();
 
 const here = () => location.pathname + location.search;
 htmx.config.morphIgnore.push("open");
@@ -32,6 +32,8 @@ async function update({ url, now, fragments }) {
   document.dispatchEvent(new Event("whywait:updated"));
 }
 
+const unpack = (blob) => new Response(blob.stream().pipeThrough(new DecompressionStream("deflate"))).json();
+
 function connect() {
   socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}/ws/`);
   socket.onopen = () => socket.send(here());
@@ -39,7 +41,8 @@ function connect() {
   socket.onmessage = ({ data }) => {
     pause = 250;
     expectNews();
-    update(JSON.parse(data));
+    // One after another, so that an older update cannot finish last.
+    updating = updating.then(() => unpack(data)).then(update).catch(reportError);
   };
   expectNews();
 }

@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import time
+import zlib
 
 import httpx
 import uvloop
@@ -24,7 +25,7 @@ async def watch(product, arrivals, ready):
         await socket.recv()
         ready.release()
         while True:
-            if found := NEWS.search(await socket.recv(decode=False)):
+            if found := NEWS.search(zlib.decompress(await socket.recv())):
                 arrivals.append((int(found[1]), time.perf_counter()))
 
 

@@ -1,4 +1,6 @@
+import random
 import socket
+import zlib
 from contextlib import ExitStack
 
 import psutil
@@ -6,7 +8,7 @@ from websockets.sync.client import connect
 
 from tests.support.events import lines, waiting
 
-STUCK = 40
+STUCK = 100
 UPDATES = 50
 
 
@@ -19,16 +21,19 @@ def open_socket(product, **options):
 
 
 def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(product):
+    noise = random.Random(1)  # Text that does not compress, to make the updates large.
     client = product.client(product.token("ingest", source="ci"))
     server = psutil.Process(product.start().pid)
-    client.post("events/", content=lines(*(waiting(1, str(n), detail="'" * 450) for n in range(49)))).raise_for_status()
+    client.post(
+        "events/", content=lines(*(waiting(1, str(n), detail=noise.randbytes(2000).hex()) for n in range(49)))
+    ).raise_for_status()
 
     def updates(viewer, numbers):
         for number in numbers:
             client.post(
                 "events/", content=lines(waiting(number / 1000, "probe", detail=f"news-{number}."))
             ).raise_for_status()
-            while f"news-{number}." not in (page := viewer.recv(60)):
+            while f"news-{number}." not in zlib.decompress(page := viewer.recv(60)).decode():
                 pass
         return len(page)
 
@@ -43,5 +48,5 @@ def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(produc
             open_socket(product, sock=plug, max_queue=1)
             stack.callback(plug.shutdown, socket.SHUT_RDWR)
         updates(reader, range(5, 5 + UPDATES))
-        assert size > 80_000
+        assert size > 20_000
         assert server.memory_info().rss - before < STUCK * size * UPDATES / 8

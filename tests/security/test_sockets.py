@@ -1,3 +1,5 @@
+import zlib
+
 import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -16,7 +18,7 @@ def first_update(product, page="/", path="/ws/", origin=..., **headers):
     origin = product.url if origin is ... else origin
     with connect(f"ws://127.0.0.1:{product.port}{path}", origin=origin, additional_headers=headers) as socket:
         socket.send(page)
-        return socket.recv(60)
+        return zlib.decompress(socket.recv(60)).decode()
 
 
 def failure_page(product):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import httpx
 import msgspec
@@ -74,6 +74,7 @@ class Api:
             raise Refused("Give a user name and a password: without them Concourse shows an empty cluster.")
         self.session = session or session_of(settings.address, self.username, self.password)
         try:
+            parts = urlsplit(settings.address)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
             shared: dict[str, Any] = {

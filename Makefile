@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: run test test-postgres lint bench
@@ -7,10 +8,10 @@ run: .venv/run-installed
 	@exec $(BIN)/whywait up $(ARGS)
 
 test: .venv/dev-installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 test-postgres: .venv/dev-installed
-	$(BIN)/python -m tests.support.postgres $(BIN)/pytest $(ARGS)
+	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

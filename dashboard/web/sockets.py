@@ -1,6 +1,7 @@
 """The one WebSocket. A page sends its own URL, and gets its live parts whenever they change."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 from typing import Any
@@ -20,7 +21,7 @@ from dashboard.web.broadcast import watching
 from dashboard.web.pages import Viewer, viewer_of
 
 PATH = "/ws/"
-RECHECK_EVERY = 20
+RECHECK_AFTER = (15, 60)  # Seconds, at random, so that viewers who came together are not checked together.
 RIGHTS_CHANGED, NO_SUCH_PAGE = 4403, 4404
 
 
@@ -48,7 +49,7 @@ class PageSocket(AsyncWebsocketConsumer):
         self.viewer = None
         with suppress(DatabaseError):
             self.viewer = await self.find_viewer() if allowed else None
-        self.checked_at = time.monotonic()
+        self.put_off_check()
         await (self.accept() if self.viewer else self.close())
 
     async def find_viewer(self) -> Viewer | None:
@@ -72,9 +73,12 @@ class PageSocket(AsyncWebsocketConsumer):
         except OSError:
             pass  # The viewer has gone.
 
+    def put_off_check(self) -> None:
+        self.check_at = time.monotonic() + random.uniform(*RECHECK_AFTER)
+
     async def still_allowed(self) -> bool:
-        if time.monotonic() > self.checked_at + RECHECK_EVERY:
-            self.checked_at = time.monotonic()
+        if time.monotonic() > self.check_at:
+            self.put_off_check()
             with suppress(DatabaseError):
                 return await self.find_viewer() == self.viewer
         return True

@@ -35,15 +35,16 @@ class Broadcast:
         self.task = asyncio.create_task(self.run())
 
     async def run(self) -> None:
+        spent = 0.0
         with live.bell("sources", *self.page.topics) as bell:
             while True:
                 began = time.monotonic()
                 self.latest = await live.in_thread(self.render)
                 for watcher in self.watchers:
                     watcher.set()
-                # A slow page gets at most half the time.
-                spent = time.monotonic() - began
-                await asyncio.sleep(max(SHORTEST_GAP - spent, spent))
+                # A page that is slow again and again gets at most half the time. One stall costs nothing more.
+                before, spent = spent, time.monotonic() - began
+                await asyncio.sleep(max(SHORTEST_GAP - spent, min(before, spent)))
                 await live.rung(bell, LONGEST_GAP)
 
     def render(self) -> bytes:

@@ -9,7 +9,7 @@ import click
 from django.apps import apps
 from django.contrib.auth.models import User
 from django.core.management.color import no_style
-from django.db import connection, connections, transaction
+from django.db import DatabaseError, connection, connections, transaction
 from django.db.migrations.recorder import MigrationRecorder
 
 from dashboard.ledger import bulk
@@ -22,8 +22,12 @@ def back_up(path: Path) -> None:
     if connection.vendor != "sqlite":
         raise click.ClickException("The database is PostgreSQL: back it up with pg_dump.")
     path.touch(0o600, exist_ok=False)
-    with connection.cursor() as cursor:
-        cursor.execute("VACUUM INTO %s", [str(path)])
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("VACUUM INTO %s", [str(path.absolute())])
+    except DatabaseError as error:
+        path.unlink(missing_ok=True)  # Half a file would pass for a backup.
+        raise click.ClickException(f"{path} could not be written: {error}.") from None
 
 
 def restore(path: Path) -> None:
@@ -32,8 +36,12 @@ def restore(path: Path) -> None:
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as saved:
         try:
             applied = set(saved.execute("SELECT app, name FROM django_migrations"))
+            saved.execute(f"SELECT 1 FROM {Source._meta.db_table} LIMIT 0")
+            whole = saved.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
         except sqlite3.Error:
-            raise click.ClickException(f"{path} is not a backup of whywait.") from None
+            whole = False
+        if not whole:
+            raise click.ClickException(f"{path} is not a backup of whywait, or is damaged.")
         known = set(MigrationRecorder(connection).applied_migrations())
         if applied - known:
             raise click.ClickException(f"{path} was made by a newer whywait.")

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import click
 import django
@@ -32,6 +34,10 @@ def update_schema(may_migrate: bool) -> None:
         # The pool would retry, and hide the cause behind its own timeout.
         with connection.wrap_database_errors:
             connection.Database.connect(**connection.get_connection_params()).close()  # type: ignore[attr-defined]
+    else:
+        # It holds sessions and logs, and SQLite would let everybody read it. Connecting reports any other trouble.
+        with suppress(OSError):
+            Path(connection.settings_dict["NAME"]).touch(0o600, exist_ok=False)
     executor = MigrationExecutor(connection)
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         if not may_migrate:

@@ -62,6 +62,10 @@ class PersonAdmin(auth_admin.UserAdmin[User]):
     def role(self, user: User) -> str:
         return role_of(user)
 
+    def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
+        # So an operator always remains, and the link that made the first one stays shut.
+        return obj != request.user and super().has_delete_permission(request, obj)
+
     def save_model(self, request: HttpRequest, obj: User, form: forms.Form, change: bool) -> None:
         role = form.cleaned_data["role"]
         obj.is_staff = obj.is_superuser = role == OPERATOR

@@ -47,7 +47,6 @@ class Build(Struct, frozen=True, gc=False):
     pipeline_instance_vars: dict[str, Any] | None = None
     start_time: Time = 0
     end_time: Time = 0
-    reap_time: Time = 0
     rerun_of: Reference | None = None
     created_by: str | None = None
 

@@ -47,7 +47,6 @@ class StaticPort(Part):
 class Network(Part):
     Mode: str = ""
     IP: str = ""
-    MBits: int = 0
     ReservedPorts: list[StaticPort] | None = None
     DynamicPorts: list[StaticPort] | None = None
 
@@ -140,7 +139,6 @@ class Metric(Part):
     ConstraintFiltered: dict[str, int] | None = None
     DimensionExhausted: dict[str, int] | None = None
     QuotaExhausted: list[str] | None = None
-    CoalescedFailures: Amount = 0
 
 
 class Evaluation(Part):

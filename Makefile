@@ -1,5 +1,5 @@
 PYTHON ?= python3
-JOBS ?= 3
+JOBS ?= 2
 BIN := .venv/bin
 
 .PHONY: run test test-postgres lint bench

@@ -8,7 +8,7 @@ import logging
 import threading
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
@@ -59,11 +59,12 @@ class Relay:
 
     async def listen(self) -> None:
         layer = get_channel_layer()
-        channel = ""
         while layer:
+            channel = ""
             try:
                 async with asyncio.timeout(REJOIN_EVERY):
-                    channel = channel or await layer.new_channel()
+                    # A new one each time: the pub/sub layer forgets a channel whose `receive` was cancelled.
+                    channel = await layer.new_channel()
                     await layer.group_add(GROUP, channel)
                     while True:
                         message = await layer.receive(channel)
@@ -71,8 +72,8 @@ class Relay:
                             self.ring(message["topics"])
             except Exception as error:
                 log.debug("Joining the channel layer again after %r", error)
-                # The pub/sub layer forgets a channel whose `receive` was cancelled.
-                channel = ""
+                with suppress(Exception):
+                    await asyncio.wait_for(layer.group_discard(GROUP, channel), PATIENCE)
                 await asyncio.sleep(0 if isinstance(error, TimeoutError) else 1)
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from django.test import Client
@@ -14,6 +15,8 @@ from tests.support.product import Product
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+# Started in the background, the tests would ignore Ctrl-C, and so would every process that they start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Playwright's synchronous API leaves an event loop running on the test's thread.
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 from django.contrib.auth.models import AnonymousUser, User
+from django.db import OperationalError
 from django.utils import timezone
 
 from dashboard.access.models import Scope, Token
@@ -38,7 +40,8 @@ def of_token(secret: str) -> Rights | None:
     if token is None or (token.expires_at and token.expires_at <= now):
         return None
     if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY:
-        Token.objects.filter(pk=token.pk).update(last_used_at=now)
+        with suppress(OperationalError):  # A full disk need not stop anybody reading.
+            Token.objects.filter(pk=token.pk).update(last_used_at=now)
     scopes = frozenset(token.scopes) | (ADMIN_SCOPES if Scope.ADMIN in token.scopes else frozenset())
     return Rights(f"token {token.name}", scopes, token.source_id)
 

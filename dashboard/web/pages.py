@@ -16,6 +16,8 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed, QueryDict
 from django.shortcuts import redirect, render
 from django.template.loader import render_to_string
+from django.urls import register_converter
+from django.urls.converters import IntConverter
 
 from dashboard.access import rights
 from dashboard.access.models import Scope
@@ -24,6 +26,14 @@ from dashboard.ledger.models import Source
 T = TypeVar("T")
 Context = dict[str, Any]
 ROWS = 50
+
+
+class Id(IntConverter):
+    regex = "[0-9]{1,18}"
+
+
+# Here, because template tags import modules that have routes, possibly before `urls` is loaded.
+register_converter(Id, "id")
 
 
 class Viewer(NamedTuple):

@@ -1,15 +1,8 @@
 from django.contrib.auth.views import LogoutView, PasswordChangeView
-from django.urls import include, path, register_converter
-from django.urls.converters import IntConverter
+from django.urls import include, path
 
 from dashboard.web import accounts, nodes, waiting, why
 
-
-class Id(IntConverter):
-    regex = "[0-9]{1,18}"
-
-
-register_converter(Id, "id")
 FEATURES = ("failures", "delays", "limits", "alerts")
 
 urlpatterns = [

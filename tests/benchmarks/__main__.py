@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ["importing", "following", "pages", "viewers", "gate", "delays", "pushed", "failures", "alerts", "boost"]
+NAMES = [
+    "importing",
+    "following",
+    "pages",
+    "viewers",
+    "gate",
+    "delays",
+    "concourse",
+    "pushed",
+    "failures",
+    "alerts",
+    "boost",
+]
 
 failed = False
 for name in sys.argv[1:] or NAMES:

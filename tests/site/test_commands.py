@@ -125,3 +125,8 @@ def test_the_wheel_works_outside_the_checkout(product, tmp_path):
 def test_the_client_commands_start_without_django():
     code = "import sys; from dashboard.site import cli; [cli.main.get_command(None, name) for name in cli.CLIENTS]"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'django' not in sys.modules"], cwd=ROOT, check=True)
+
+
+def test_templates_load_before_the_routes_do(product):
+    """Django runs its checks in any order."""
+    assert product.python("from django.template import engines; print(len(engines.all()))") == "1"

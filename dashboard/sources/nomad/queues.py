@@ -143,14 +143,15 @@ class Inquiry:
         if count <= 0:
             return
         due, _, status = min(timers)
+        fate = "was lost with its node" if status == "lost" else "failed"
         if self.now < due + OVERDUE:
             self.look_again = min(due + OVERDUE, self.look_again or due + OVERDUE)
-            fate = "was lost with its node" if status == "lost" else "failed"
             verdict = Verdict.CLEARS
             summary = f"Waiting to be rescheduled: it {fate}, and the next try is at {clock_time(due)}."
             advice = "Clears at that time. The failure says what went wrong."
         else:
-            verdict, summary = Verdict.UNKNOWN, f"Waiting to be rescheduled: the next try was due at {clock_time(due)}."
+            verdict = Verdict.UNKNOWN
+            summary = f"Waiting to be rescheduled: it {fate}, and the next try was due at {clock_time(due)}."
             advice = "Nomad has not made it. Check that the evaluation broker is not paused."
         since = min(made_at for _, made_at, _ in timers)
         yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), count, self.pool, since=since)

@@ -162,7 +162,8 @@ def test_no_request_is_made_during_a_back_off(status, replay):
 
     async def ask():
         async with api.Api(Settings(server.url, LOGIN)) as client:
-            assert await client.find("jobs", list) is None
+            with pytest.raises(api.Answered):
+                await client.get_once("jobs", list)
             await asyncio.wait_for(client.get("workers", list), 0.3)
 
     with pytest.raises(TimeoutError):

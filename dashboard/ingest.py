@@ -1,6 +1,7 @@
 """The whole write path."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from dashboard.facts import Census, Fact
 from dashboard.ledger import census, sources, writer
@@ -16,14 +17,20 @@ class LeaseLost(Exception):
 
 def ingest(source_id: int, facts: Sequence[Fact], follower: str | None = None) -> None:
     """Stores facts in order, a batch to a transaction, so that other writers never queue for long."""
-    for batch in batches(facts):
+    for batch in up_to_each_census(facts):
         with sources.locked(source_id) as source:
             if follower is not None and source.follower != follower:
                 raise LeaseLost
             store(source, batch)
-        for fact in batch:
-            if isinstance(fact, Census):
-                ingest(source_id, list(census.absences(source_id, fact)), follower)
+        if isinstance(batch[-1], Census):
+            ingest(source_id, list(census.absences(source_id, batch[-1])), follower)
+
+
+def up_to_each_census(facts: Sequence[Fact]) -> Iterator[Sequence[Fact]]:
+    """A census ends its batch, or it would close what the facts after it have opened."""
+    ends = [place for place, fact in enumerate(facts, 1) if isinstance(fact, Census)]
+    for start, end in pairwise([0, *ends, len(facts)]):
+        yield from batches(facts[start:end])
 
 
 def store(source: Source, facts: Sequence[Fact]) -> None:

@@ -5,13 +5,15 @@ import os
 import resource
 import signal
 import socket
+import sqlite3
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import click
 import uvicorn
 from django.conf import settings
+from django.db import connection
 
 from dashboard import live
 from dashboard.access import setup
@@ -53,13 +55,23 @@ def sources_from_environment() -> set[str]:
         raise click.ClickException(str(error)) from None
 
 
+@contextmanager
+def anchor() -> Iterator[None]:
+    """Keeps SQLite open. Closing the last connection deletes the write-ahead log, which each request would remake."""
+    with ExitStack() as stack:
+        if connection.vendor == "sqlite":
+            kept = stack.enter_context(closing(sqlite3.connect(connection.settings_dict["NAME"])))
+            kept.execute("SELECT count(*) FROM django_migrations").fetchall()
+        yield
+
+
 def serve(listener: socket.socket | None, from_environment: set[str] | None) -> None:
     """Serves if given a listener. Follows if given the names of the sources that the environment describes."""
     # Each viewer, waiter and running Concourse build is a socket.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
-    with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+    with anchor(), asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(run(listener, from_environment))
 
 

@@ -43,6 +43,5 @@ def update_schema(may_migrate: bool) -> None:
         if not may_migrate:
             raise click.ClickException("The database is not up to date. Run: whywait migrate")
         call_command("migrate", verbosity=0, interactive=False)
-    # SQLite's stays open: closing the last connection would fold in the write-ahead log after every request.
     if connection.vendor == "postgresql":
         connection.close()

@@ -136,3 +136,8 @@ def test_a_change_reads_only_its_own_rows_however_many_copies_wait(source, monke
     assert sum(not isinstance(row, Wait) for row in read) < 10
     waits = Wait.objects.filter(node__name="n1", ended_at=None)
     assert dict(waits.values_list("reason", "count")) == {"limit": 199, "starting": 3}
+
+
+def test_a_census_says_nothing_of_what_comes_after_it(source):
+    ingest(source.pk, [facts.Census(T, frozenset(), frozenset(), frozenset()), queue(1), allocation("a", 1)])
+    assert (counts(), Wait.objects.filter(ended_at=None).count()) == ((1, 0, 0), 2)

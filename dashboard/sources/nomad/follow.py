@@ -149,8 +149,9 @@ class Connection:
     async def relist(self) -> None:
         while True:
             await asyncio.sleep(SNAPSHOT_EVERY)
-            self.newer = set()
-            await self.inbox.put(await snapshot.take(self.api, self.picture.node_indexes, self.specs()))
+            if self.newer is None:  # Otherwise the last lists still wait in the inbox.
+                self.newer = set()
+                await self.inbox.put(await snapshot.take(self.api, self.picture.node_indexes, self.specs()))
 
     async def watch(self, namespaces: set[str]) -> None:
         """The stream never says that it has lost its token, its place in the buffer, or a new namespace."""

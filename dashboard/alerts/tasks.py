@@ -26,4 +26,4 @@ def check_alerts() -> None:
         courier.wake()
 
 
-SCHEDULE = {check_alerts: 2}
+SCHEDULE = {check_alerts: 3}

@@ -60,4 +60,4 @@ def rank_jobs() -> None:
                 live.wake("delays")
 
 
-SCHEDULE = {measure_delays: 1, rank_jobs: 15}
+SCHEDULE = {measure_delays: 3, rank_jobs: 15}

@@ -114,7 +114,7 @@ redis_url = environment.url("REDIS_URL", "redis", "rediss", "unix")
 REDIS_URL = environment.text("REDIS_URL") if redis_url else ""
 CHANNEL_LAYERS: dict[str, dict[str, Any]] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 CELERY_BROKER_URL = "memory://localhost/"
-CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.1}
+CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.3}
 if REDIS_URL:
     CHANNEL_LAYERS["default"] = {
         "BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer",
@@ -122,6 +122,8 @@ if REDIS_URL:
     }
     CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://")
     CELERY_BROKER_TRANSPORT_OPTIONS = {}
+if DATABASES["default"]["ENGINE"].endswith(".sqlite3"):
+    CELERY_DB_REUSE_MAX = 1000  # Reading the schema anew would cost an idle task more than its queries do.
 CELERY_TASK_DEFAULT_QUEUE = "whywait"
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0

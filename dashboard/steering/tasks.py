@@ -10,4 +10,4 @@ def steer() -> None:
     steer_all(time.time())
 
 
-SCHEDULE = {steer: 3}
+SCHEDULE = {steer: 5}

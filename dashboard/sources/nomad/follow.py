@@ -14,9 +14,9 @@ from dashboard.sources.nomad.picture import OUTCOMES, Picture
 from dashboard.sources.nomad.snapshot import JobKey, Snapshot
 from dashboard.wording import counted
 
-WATCH_EVERY = 4.0
+WATCH_EVERY = 5.0
 SNAPSHOT_EVERY = 180.0
-TICK = 0.5
+TICK = 1.0
 GATHER_FOR = 0.15  # After a write, so that a burst costs a few transactions a second.
 BACKLOG = 20_000
 REMEMBERED_FETCHES = 10_000

@@ -10,7 +10,7 @@ from dashboard.ledger.bulk import storable
 from dashboard.ledger.models import Source, State
 
 LEASE = 15
-RENEW_AFTER = 3
+RENEW_AFTER = 4
 
 
 def renew(follower: str, from_environment: Collection[str]) -> list[Source]:

@@ -17,7 +17,7 @@ from dashboard.ledger.sources import NameTaken, adopt_environment
 from dashboard.sources.base import SourceError
 
 log = logging.getLogger(__name__)
-LOOK_EVERY = 2
+LOOK_EVERY = 3
 REREAD_ENVIRONMENT_EVERY = 60  # The certificate files that it names get replaced.
 
 Running = dict[tuple[object, ...], asyncio.Task[None]]

@@ -114,7 +114,7 @@ redis_url = environment.url("REDIS_URL", "redis", "rediss", "unix")
 REDIS_URL = environment.text("REDIS_URL") if redis_url else ""
 CHANNEL_LAYERS: dict[str, dict[str, Any]] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 CELERY_BROKER_URL = "memory://localhost/"
-CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.3}
+CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.5}
 if REDIS_URL:
     CHANNEL_LAYERS["default"] = {
         "BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer",

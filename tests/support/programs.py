@@ -1,15 +1,19 @@
 """Finding the real programs, and waiting for them."""
 
+import fcntl
 import os
 import random
 import shutil
 import socket
+import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+PORTS = range(10_000, 20_000)  # Below those that Nomad gives to tasks, and the system to outgoing connections.
 HOW_TO_GET = {
     "nomad": "micromamba create -p .tools/nomad -c conda-forge nomad",
     "chromium": "apt-get install chromium",
@@ -32,16 +36,31 @@ def program(name):
     return found or missing(f"{name} is not installed. Get it with: {HOW_TO_GET.get(name, f'apt-get install {name}')}")
 
 
+@cache
+def reservations():
+    """A file in which a lock on byte N reserves port N against other processes, and the ports that this one has."""
+    return os.open(Path(tempfile.gettempdir(), f"whywait-test-ports-{os.getuid()}"), os.O_CREAT | os.O_WRONLY), set()
+
+
 def free_port(span=1):
-    """The first of `span` free ports, below the range that the system gives to outgoing connections."""
-    while True:
-        first = random.SystemRandom().randrange(10_000, 19_900)
+    """The first of `span` free ports, which no other caller gets while this process lives.
+
+    Being unbound is not enough: a server may bind seconds later, be stopped for a while, or be meant to be absent.
+    """
+    file, mine = reservations()
+    for first in random.SystemRandom().sample(PORTS[: len(PORTS) - span + 1], len(PORTS) - span + 1):
+        ports = range(first, first + span)
+        if not mine.isdisjoint(ports):
+            continue
         try:
-            for port in range(first, first + span):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, span, first)
+            mine.update(ports)
+            for port in ports:
                 socket.create_server(("127.0.0.1", port)).close()
         except OSError:
             continue
         return first
+    raise RuntimeError("No port is free.")
 
 
 def eventually(check, seconds=45, every=0.1):

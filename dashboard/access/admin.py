@@ -11,6 +11,7 @@ from django.shortcuts import render
 
 from dashboard.access import rights
 from dashboard.access.models import Scope, Token
+from dashboard.read_only import ReadOnlyAdmin
 
 admin.site.unregister([Group, User])
 
@@ -104,7 +105,7 @@ class TokenAdmin(admin.ModelAdmin[Token]):
 
 
 @admin.register(LogEntry)
-class ChangeAdmin(admin.ModelAdmin[LogEntry]):
+class ChangeAdmin(ReadOnlyAdmin[LogEntry]):
     """Who changed what."""
 
     list_display = ["action_time", "user", "content_type", "object_repr", "change"]
@@ -113,12 +114,3 @@ class ChangeAdmin(admin.ModelAdmin[LogEntry]):
 
     def change(self, entry: LogEntry) -> str:
         return entry.get_change_message() or entry.get_action_flag_display()
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: LogEntry | None = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: LogEntry | None = None) -> bool:
-        return False

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import Model, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path, reverse
@@ -16,6 +16,7 @@ from dashboard import live
 from dashboard.alerts import addresses, outbox
 from dashboard.alerts.models import Delivery, Rule, Silence, Webhook
 from dashboard.alerts.models.rules import TERMS
+from dashboard.read_only import ReadOnlyAdmin
 from dashboard.wording import clipped, clock_time, counted
 
 M = TypeVar("M", Rule, Silence, Webhook)
@@ -160,7 +161,7 @@ class SilenceAdmin(Authored[Silence]):
 
 
 @admin.register(Delivery)
-class DeliveryAdmin(admin.ModelAdmin[Delivery]):
+class DeliveryAdmin(ReadOnlyAdmin[Delivery]):
     list_display = ["message", "webhook", "state", "answer"]
     list_filter = ["state", "webhook"]
     list_select_related = ["webhook"]
@@ -203,12 +204,3 @@ class DeliveryAdmin(admin.ModelAdmin[Delivery]):
         messages.success(request, f"{counted(len(chosen), 'message')} will be sent again.")
         for webhook in {delivery.webhook for delivery in chosen if not delivery.webhook.enabled}:
             messages.warning(request, f"{webhook} is turned off, so its messages wait until it is turned on.")
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
-        return False

@@ -5,6 +5,7 @@ from django.http import HttpRequest
 
 from dashboard.limits import controls
 from dashboard.limits.models import Change, Limit
+from dashboard.read_only import ReadOnlyAdmin
 from dashboard.wording import clock_time
 
 
@@ -37,7 +38,7 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
 
 
 @admin.register(Change)
-class ChangeAdmin(admin.ModelAdmin[Change]):
+class ChangeAdmin(ReadOnlyAdmin[Change]):
     list_display = ["when", "source", "author", "text"]
     list_display_links = None
     list_filter = ["source"]
@@ -46,12 +47,3 @@ class ChangeAdmin(admin.ModelAdmin[Change]):
     @admin.display(ordering="time")
     def when(self, change: Change) -> str:
         return clock_time(change.time)
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Change | None = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Change | None = None) -> bool:
-        return False

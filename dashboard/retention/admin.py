@@ -7,6 +7,7 @@ from django.shortcuts import redirect, render
 from django.template.defaultfilters import filesizeformat
 
 from dashboard import live
+from dashboard.read_only import ReadOnlyAdmin
 from dashboard.retention import preview, tails
 from dashboard.retention.forms import RuleForm
 from dashboard.retention.models import LogAllowance, Rule, Sweep, Tail
@@ -86,7 +87,7 @@ class LogAllowanceAdmin(admin.ModelAdmin[LogAllowance]):
 
 
 @admin.register(Sweep)
-class SweepAdmin(admin.ModelAdmin[Sweep]):
+class SweepAdmin(ReadOnlyAdmin[Sweep]):
     """The last sweep, and the latest that deleted anything."""
 
     list_display = ["finished", "took", "summary", "trouble"]
@@ -95,12 +96,3 @@ class SweepAdmin(admin.ModelAdmin[Sweep]):
 
     def took(self, sweep: Sweep) -> str:
         return f"{sweep.finished_at - sweep.started_at:,.2f} s"
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Sweep | None = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Sweep | None = None) -> bool:
-        return False

@@ -6,6 +6,7 @@ import django_filters
 from django import forms
 from django.db.models import QuerySet
 
+from api.paging import LARGEST_ID
 from dashboard.ledger.models import Source
 
 
@@ -19,6 +20,9 @@ class Flag(django_filters.TypedChoiceFilter):  # type: ignore[misc]
 
 class Id(django_filters.Filter):  # type: ignore[misc]
     field_class = forms.IntegerField
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, min_value=0, max_value=LARGEST_ID, **kwargs)
 
 
 class BySource(django_filters.FilterSet):  # type: ignore[misc]

@@ -1,8 +1,12 @@
+import re
+from contextlib import suppress
+from functools import wraps
 from typing import Any
 
 from django.contrib import admin
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBadRequest
 
+ID = re.compile("[0-9]{1,18}")
 SECTIONS = {
     "Sources": ["ledger"],
     "Limits": ["limits", "steering", "boosts"],
@@ -15,6 +19,18 @@ SECTIONS = {
 class Site(admin.AdminSite):
     site_header = site_title = "whywait admin"
     index_title = "Settings"
+
+    def admin_view(self, view: Any, cacheable: bool = False) -> Any:
+        """Django hands the ids of chosen rows to the database unchecked, and SQLite cannot take a large one."""
+
+        @wraps(view)
+        def checked(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+            if all(map(ID.fullmatch, request.POST.getlist(admin.helpers.ACTION_CHECKBOX_NAME))):
+                with suppress(OverflowError):
+                    return view(request, *args, **kwargs)
+            return HttpResponseBadRequest("An id in the request is not a number, or is too large.")
+
+        return super().admin_view(checked, cacheable)
 
     def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
         """Grouped by what an operator comes for, rather than by app."""

@@ -65,8 +65,8 @@ def test_schemathesis_finds_no_server_error(product, tmp_path):
     (tmp_path / "schema.yaml").write_bytes(product.api.get(f"{product.url}/api/schema/").content)
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
     command = [Path(sys.executable).with_name("schemathesis"), "run", "schema.yaml", f"--url={product.url}", "--seed=1"]
-    command += ["--checks=not_a_server_error", "--phases=coverage,fuzzing", "--max-examples=10", "--workers=2"]
-    command += ["--generation-database=none", "--suppress-health-check=all", "--request-timeout=60"]
+    command += ["--checks=not_a_server_error", "--phases=coverage,fuzzing", "--max-examples=10"]
+    command += ["--generation-deterministic", "--suppress-health-check=all", "--request-timeout=60"]
     pushing = "^/api/v1/(events|gate|boosts)/"
     for token, paths in (
         (product.token("admin"), f"--exclude-path-regex={pushing}"),

@@ -1,0 +1,162 @@
+"""Each parameter and field of the API, the pages and the admin, at the edges of numbers, times and text.
+
+A fuzzer meets these by luck. Here every one is tried, and what a write accepts is then read and acted on.
+"""
+
+import json
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+from django.contrib import admin
+from django.db import transaction
+from django.urls import reverse
+from drf_spectacular.generators import SchemaGenerator
+
+from dashboard.alerts.models import Delivery
+from dashboard.boosts.models import Maximum
+from dashboard.ledger.models import Node, Source, Wait, Work
+from dashboard.retention import sweeping
+from dashboard.retention.models import Failure
+from dashboard.steering.models import Steering
+from tests.support.alerts import evaluate, rule, webhook
+from tests.support.events import ended, placed, push, seen, waiting
+
+NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, -(10**40), 1e308]
+WORDS = ["nan", "²", "9" * 5000, "0001-01-01T00:00:00+14:00", "9999-12-31T23:59:59-14:00", "http://[", '%\\"* #']
+TEXTS = [*map(str, NUMBERS), *WORDS]
+VALUES = [*NUMBERS, *WORDS, "", "\0", None, True, {}, [2**63]]
+PAGES = {
+    "/": "q source pool reason verdict namespace job page",
+    "/work/{work}/": "page",
+    "/nodes/": "q source pool page",
+    "/nodes/{node}/": "page",
+    "/nodes/{node}/starts/": "range",
+    "/limits/": "q source page",
+    "/failures/": "q source namespace job node like pinned from page",
+    "/delays/": "source pool namespace job range phase",
+    "/alerts/": "source firing silenced",
+}
+BODIES = {
+    "limits/": {"source": "ci", "kind": "starting", "per": "node", "max": 1},
+    "retention/": {"keep_failed_for": 86400},
+    "alert-rules/": {"name": "r", "kind": "failures", "threshold": 0},
+    "silences/": {"duration": 60},
+    "webhooks/": {"name": "w", "url": "https://hooks.example/"},
+    "gate/acquire/": {"source": "ci", "job": "build", "name": "1", "allocation": "new", "node": "n1"},
+    "gate/release/": {"source": "ci", "allocation": "b"},
+}
+
+
+@cache
+def schema():
+    return SchemaGenerator().get_schema(public=True)
+
+
+@pytest.fixture
+def ids(source, api, client_with):
+    """Makes one of everything."""
+    events = seen(0), waiting(0, count=3), placed(1), ended(2, outcome="failed"), placed(3, "b")
+    push(client_with("ingest", source=source), *events)
+    for route, body in BODIES.items():
+        api.post(f"/api/v1/{route}", body, "application/json")
+    api.delete(f"/api/v1/silences/{api.get('/api/v1/silences/').json()['results'][0]['id']}/")
+    rule("wait_age", 1, webhook())
+    evaluate()
+    api.post("/api/v1/silences/", BODIES["silences/"], "application/json")
+    nomad = Source.objects.create(name="nomad", kind="nomad", address="http://127.0.0.1:1")
+    Maximum.objects.create(source=nomad)
+    Steering.objects.create(source=nomad)
+    assert Delivery.objects.exists()
+    return {model.__name__.lower(): model.objects.earliest("pk").pk for model in (Work, Node, Wait, Failure)}
+
+
+@pytest.fixture
+def attempt():
+    """Undoes what is done inside, and at the end of the test reports every error that was raised."""
+    errors = []
+
+    @contextmanager
+    def attempt(*what):
+        try:
+            with transaction.atomic():
+                yield
+                transaction.set_rollback(True)
+        except Exception as error:
+            errors.append(f"{' '.join(str(part)[:50] for part in what)}: {error!r:.150}")
+
+    yield attempt
+    assert not errors, "\n".join(errors)
+
+
+def answered(reply):
+    assert reply.status_code < 500 or "Demand is not known" in reply.text
+    return reply
+
+
+def act_on_settings(operator):
+    evaluate()
+    sweeping.sweep()
+    for path in ("/alerts/", "/limits/", "/failures/", "/api/v1/failures/"):
+        assert operator.get(path).status_code == 200
+
+
+def test_query_parameters_of_the_api(ids, api, attempt):
+    for path, operations in schema()["paths"].items():
+        for parameter in operations.get("get", {}).get("parameters", ()):
+            name = parameter["name"]
+            for text in TEXTS:
+                with attempt(path, name, text):
+                    if parameter["in"] == "path":
+                        answered(api.get(path.replace(f"{{{name}}}", text)))
+                    else:
+                        answered(api.get(path.format(id=ids["wait"]), {name: text}))
+
+
+def test_query_parameters_of_the_pages(ids, operator, attempt):
+    for path, names in PAGES.items():
+        for name in names.split():
+            for text in TEXTS:
+                with attempt(path, name, text):
+                    answered(operator.get(path.format(**ids), {name: text}))
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_fields_of_the_api(ids, api, operator, attempt, route):
+    reference = schema()["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    for name in schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]:
+        for value in VALUES:
+            with attempt(route, name, value):
+                body = (BODIES[route] if name != "expires_at" else {}) | {name: value}
+                if (
+                    answered(api.post(f"/api/v1/{route}?wait=0", json.dumps(body), "application/json")).status_code
+                    < 300
+                ):
+                    assert api.get(f"/api/v1/{route}").status_code in (200, 405)
+                    if not isinstance(value, str):
+                        act_on_settings(operator)
+
+
+@pytest.mark.parametrize("model", admin.site._registry, ids=lambda model: model._meta.label)
+def test_lists_and_forms_of_the_admin(ids, operator, attempt, model):
+    listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
+    relations = [f"{field.name}__id__exact" for field in model._meta.fields if field.is_relation]
+    for text in TEXTS:
+        for name in ("p", "o", "q", "id__in", *relations):
+            with attempt(listing, name, text):
+                answered(operator.get(listing, {name: text}))
+        with attempt(listing, "id", text):
+            answered(operator.get(f"{listing}{text}/change/"))
+        with attempt(listing, "delete", text):
+            answered(operator.post(listing, {"action": "delete_selected", "_selected_action": text}))
+    if row := model.objects.order_by("pk").last():
+        path = f"{listing}{row.pk}/change/"
+        form = operator.get(path).context["adminform"].form
+        typed = {field.html_name: field.value() for field in form if field.value() not in (None, False)}
+        for name in form.fields:
+            for text in TEXTS:
+                with attempt(path, name, text):
+                    if answered(operator.post(path, typed | {name: text, "_confirmed": "1"})).status_code == 302:
+                        answered(operator.get(listing))
+                        if text not in WORDS:
+                            act_on_settings(operator)

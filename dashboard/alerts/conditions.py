@@ -29,7 +29,9 @@ def wait_age(scope: Scope) -> Iterator[Finding]:
             loud = scope.loud(old, reason=reason)
             silenced = bool(scope.silences(reason=reason)) and not loud.exists()
             describe = partial(describe_age, scope, old if silenced else loud, Reason(reason))
-            yield Finding(reason, since, silenced, describe, {"reason": reason})
+            yield Finding(
+                reason, since, silenced, describe, {"reason": reason}, moved_since=since + scope.rule.threshold
+            )
 
 
 def first_since(waits: QuerySet[Wait]) -> float | None:

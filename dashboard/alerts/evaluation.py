@@ -65,13 +65,16 @@ def changes_in(scope: Scope, known: dict[str, Alert]) -> Iterator[Change]:
         yield from (Change(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
         return
     found = {f"{rule.kind}/{finding.key}": finding for finding in CONDITIONS[rule.kind](scope)} if watched else {}
-    for key, alert in known.items():
-        if key not in found:
-            checked = watched and alert.kind == rule.kind
-            yield Change(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
+    gone = [alert for key, alert in known.items() if key not in found]
+    for alert in gone:
+        checked = watched and alert.kind == rule.kind
+        yield Change(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
+    # Work takes its hold along to its new group. Otherwise one whose reason keeps changing would never fire.
+    held_since = min((a.seen_at for a in gone if a.fired_at is None and a.kind == rule.kind), default=scope.now)
     webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
     for key, finding in found.items():
-        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=finding.since, seen_at=scope.now)
+        seen_at = scope.now if finding.moved_since is None else max(held_since, finding.moved_since)
+        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=finding.since, seen_at=seen_at)
         if change := advance(scope, alert, finding, webhooks):
             yield change
 

@@ -29,6 +29,7 @@ class Finding:
     describe: Callable[[], Details]  # May count a long queue, so it is called only when the words are needed.
     labels: Mapping[str, str] = field(default_factory=dict)
     must_last: float = 0  # Seconds from the earliest `since` that was seen without a break.
+    moved_since: float | None = None  # From this time on, its work may have been in another group of the rule.
 
 
 class Size(NamedTuple):

@@ -17,7 +17,10 @@ from dashboard.limits.models import Limit
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.facts import T, allocation, key, node, queue
 
-NOW = 3600  # In the helpers' seconds, or a little before.
+
+def now():
+    """In the helpers' seconds."""
+    return time.time() - T
 
 
 def sent(**filters):
@@ -75,16 +78,36 @@ def test_a_break_starts_the_hold_again(source, hook):
 
 def test_young_work_and_work_that_has_just_been_placed_raise_nothing(source, hook):
     rule("wait_age", 1800, hook)
-    placed = [queue(0), allocation("a", NOW), queue(NOW, count=0)]
-    ingest(source.pk, [*placed, queue(NOW, work=key("young"))])
+    placed = [queue(0), allocation("a", now()), queue(now(), count=0)]
+    ingest(source.pk, [*placed, queue(now(), work=key("young"))])
     evaluate()
     assert states() == []
 
 
 def test_a_change_of_reason_does_not_reset_the_age(source, hook):
     rule("wait_age", 1800, hook)
-    ingest(source.pk, [queue(0), queue(NOW, reason="port")])
+    ingest(source.pk, [queue(0), queue(now(), reason="port")])
     evaluate()
+    assert [data["reason"] for data in sent()] == ["port"]
+
+
+def test_work_whose_reason_changes_faster_than_the_hold_still_fires(source, hook):
+    rule("wait_age", 60, hook, hold_for=50)
+    for turn, reason in enumerate(["capacity", "port", "capacity", "driver"]):
+        assert sent() == []
+        ingest(source.pk, [queue(turn, reason=reason)])
+        evaluate(20 * turn)
+    assert [(data["reason"], data["state"]) for data in sent()] == [("driver", "firing")]
+
+
+def test_work_that_has_only_just_waited_too_long_takes_over_no_hold(source, hook):
+    rule("wait_age", 60, hook, hold_for=50)
+    ingest(source.pk, [queue(0), queue(now() - 20, reason="port", work=key("young"))])
+    evaluate()
+    ingest(source.pk, [queue(now(), 0)])
+    evaluate(60)
+    assert sent() == []
+    evaluate(120)
     assert [data["reason"] for data in sent()] == ["port"]
 
 
@@ -124,7 +147,7 @@ def test_filters_leave_other_work_out(source, hook, kind, filters):
 
 
 def test_another_source_and_an_imported_one_raise_nothing(source, hook):
-    imported = Source.objects.create(name="saved", kind="nomad", frozen_at=T + NOW)
+    imported = Source.objects.create(name="saved", kind="nomad", frozen_at=time.time())
     rule("wait_age", 1, hook, source=Source.objects.create(name="other", kind="pushed"))
     rule("wait_age", 1, hook, source=imported)
     rule("source_stale", 0, hook)

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from dashboard import live
 from dashboard.ledger import vault
 from dashboard.ledger.models import Source
 from dashboard.sources.base import Refused
 from dashboard.sources.kinds import KINDS
+
+LONGEST_SILENCE = 25
 
 
 class NameTaken(Exception):
@@ -20,6 +22,10 @@ class NameTaken(Exception):
 def locked(source_id: int) -> Iterator[Source]:
     """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
     with transaction.atomic():
+        if connection.vendor == "postgresql":
+            # A machine that freezes or vanishes would otherwise keep the lock until TCP notices, which takes hours.
+            with connection.cursor() as cursor:
+                cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_SILENCE}s'")
         yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
 
 

@@ -26,6 +26,17 @@ async def main():
 
 asyncio.run(main())
 """
+FROZEN = """
+import time
+from dashboard.site.startup import prepare
+prepare()
+from dashboard.ledger import sources
+
+sources.LONGEST_SILENCE = 3
+with sources.locked(sources.Source.objects.get(name="ci").pk):
+    print("locked", flush=True)
+    time.sleep(600)
+"""
 
 
 def test_two_of_each_role_share_the_work_and_a_follower_takes_over(fleet, lab, browser):
@@ -66,6 +77,18 @@ def test_a_write_wakes_another_process_also_after_redis_was_away(fleet, redis):
         finally:
             listener.kill()
     assert listener.returncode == 0
+
+
+def test_a_process_that_freezes_in_mid_write_loses_its_lock(fleet):
+    fleet.start(role="web")
+    client = fleet.client(fleet.token("ingest", source="ci"))
+    with subprocess.Popen([sys.executable, "-c", FROZEN], env=fleet.env, stdout=subprocess.PIPE) as frozen:
+        try:
+            assert frozen.stdout.readline() == b"locked\n"
+            push(client, 0).raise_for_status()
+        finally:
+            frozen.kill()
+    assert assert_whole(fleet, [0]) == 20
 
 
 def test_killing_web_worker_and_beat_in_mid_write_loses_nothing(fleet):

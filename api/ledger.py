@@ -7,8 +7,8 @@ from rest_framework import mixins, serializers
 from api.base import PerSource, Time, absolute, text
 from api.filters import BySource, ByWork
 from dashboard.facts import GONE
-from dashboard.ledger import reading
 from dashboard.ledger.models import Allocation, Node, Phase, Source, State, Work
+from dashboard.ledger.search import find_work
 
 
 class SourceSerializer(serializers.ModelSerializer[Source]):
@@ -81,7 +81,7 @@ class WorkFilter(BySource):
     q = django_filters.CharFilter(method="search", max_length=2000, help_text="A job's name, or a scheduler's URL.")
 
     def search(self, rows: QuerySet[Work], _: str, words: str) -> QuerySet[Work]:
-        return rows & reading.find_work(words)
+        return rows & find_work(words)
 
 
 class Works(mixins.ListModelMixin, mixins.RetrieveModelMixin, PerSource[Work]):

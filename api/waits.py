@@ -14,6 +14,7 @@ from api.filters import ByWork
 from dashboard.facts import Reason, Verdict
 from dashboard.ledger import reading
 from dashboard.ledger.models import Source, Wait
+from dashboard.ledger.search import find_work
 from dashboard.ledger.why import why
 from dashboard.limits.places import explained
 
@@ -91,7 +92,7 @@ class WaitFilter(ByWork):
     q = django_filters.CharFilter(method="search", max_length=2000, help_text="A job's name, or a scheduler's URL.")
 
     def search(self, rows: QuerySet[Wait], _: str, words: str) -> QuerySet[Wait]:
-        return rows.filter(work__in=reading.find_work(words))
+        return rows.filter(work__in=find_work(words))
 
 
 class Waits(mixins.ListModelMixin, PerSource[Wait]):

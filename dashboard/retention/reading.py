@@ -6,13 +6,12 @@ from typing import Any
 
 from django.db.models import BigIntegerField, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet
 
-from dashboard.ledger import reading
+from dashboard.ledger.search import MOST_WORDS, find_work, is_url
 from dashboard.retention.models import Failure, Tail
 
 NEWEST_FIRST = ("-failed_at", "-id")
 SEARCHED = ("job", "name", "namespace", "node", "task", "cause", "allocation")
 LOGS_SEARCHED = 1000  # Of the latest failures that the other filters leave.
-MOST_WORDS = 8
 
 
 def unindexed(key: str) -> ExpressionWrapper[Any]:
@@ -26,8 +25,8 @@ def failures() -> QuerySet[Failure]:
 
 def search(rows: QuerySet[Failure], text: str, *, logs: bool) -> QuerySet[Failure]:
     """Those of the work that a scheduler's URL means, or those in which every word occurs."""
-    if reading.is_url(text):
-        works = reading.find_work(text)
+    if is_url(text):
+        works = find_work(text)
         return rows.filter(source__in=works.values("source"), work_digest__in=works.values("digest"))
     latest = rows.order_by(*NEWEST_FIRST).values("pk")[:LOGS_SEARCHED]
     for word in text.split()[:MOST_WORDS]:

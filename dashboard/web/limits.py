@@ -11,7 +11,7 @@ from django.urls import path
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from dashboard.ledger.models import Source
-from dashboard.ledger.reading import matching
+from dashboard.ledger.search import MOST_WORDS, containing
 from dashboard.limits import controls, usage
 from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Ending, Limit, Stage, Ticket
 from dashboard.limits.places import Place, places_of
@@ -27,8 +27,8 @@ LATEST = 10
 def limits(visit: Visit) -> Context:
     sources = visit.chosen_sources
     everyone = tickets().select_related("source").filter(source__in=sources)
-    for word in visit.text("q").split()[:8]:
-        everyone = everyone.filter(matching(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
+    for word in visit.text("q").split()[:MOST_WORDS]:
+        everyone = everyone.filter(containing(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
     line = paged(everyone.filter(stage=Stage.WAITING).order_by("id"), visit)
     stages = Ticket.objects.filter(source__in=sources, stage__in=OPEN).values_list("stage").annotate(Count("id"))
     seen = {source.pk: usage.sightings(source) for source in sources}

@@ -7,6 +7,7 @@ from django.db.models import QuerySet, Sum
 from dashboard.facts import Verdict
 from dashboard.ledger import reading
 from dashboard.ledger.models import Tally, Wait
+from dashboard.ledger.search import find_work, is_url, matching
 from dashboard.ledger.timeline import RANKS
 from dashboard.limits.places import explained
 from dashboard.web.pages import Context, Visit, live_page, paged
@@ -24,9 +25,9 @@ def waiting(visit: Visit) -> Context:
         "unsure": [source for source in visit.chosen_sources if source.stale],
         **totals(visit),
     }
-    if search and (reading.is_url(search) or not waits.rows):
-        context["works"] = works = list(reading.find_work(search)[:20])
-        if reading.is_url(search) and len(works) == 1:
+    if search and (is_url(search) or not waits.rows):
+        context["works"] = works = list(find_work(search)[:20])
+        if is_url(search) and len(works) == 1:
             context["redirect"] = works[0].get_absolute_url()
     return context
 
@@ -37,9 +38,9 @@ def chosen_waits(visit: Visit) -> QuerySet[Wait]:
         waits = waits.filter(source__in=visit.chosen_sources)
     if visit.text("verdict") in RANKS:
         waits = waits.filter(rank=RANKS[Verdict(visit.text("verdict"))])
-    if reading.is_url(search := visit.text("q")):
-        return waits.filter(work__in=reading.find_work(search))
-    return waits.filter(reading.matching(search, "work__"))
+    if is_url(search := visit.text("q")):
+        return waits.filter(work__in=find_work(search))
+    return waits.filter(matching(search, "work__"))
 
 
 def totals(visit: Visit) -> Context:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dashboard.ledger.models import Allocation, Work
-from dashboard.ledger.reading import find_work
+from dashboard.ledger.search import find_work
 from tests.sources.concourse.following import expected
 from tests.support.programs import eventually
 

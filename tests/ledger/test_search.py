@@ -1,0 +1,47 @@
+import pytest
+from django.db import connection
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dashboard.ingest import ingest
+from dashboard.ledger import search, sources
+from dashboard.ledger.models import Source, Work
+from tests.support.facts import key, queue
+
+NAMES = st.text('abB-_%"*\\é漢😀', min_size=1, max_size=6)
+
+
+def found(text):
+    return {work.key for work in Work.objects.filter(search.matching(text))}
+
+
+@pytest.mark.parametrize("common", [1, search.COMMON])
+@settings(max_examples=40)
+@given(works=st.sets(st.builds(key, NAMES, NAMES, NAMES), min_size=2, max_size=6), data=st.data())
+def test_a_search_finds_exactly_the_work_that_contains_every_word(db, common, works, data):
+    part = st.builds(lambda name, start: name[start:] or name, st.sampled_from(min(works)), st.integers(0, 2))
+    words = data.draw(st.lists(part | NAMES, min_size=1, max_size=2))
+    source = Source.objects.create(name="searched", kind="pushed")
+    ingest(source.pk, [queue(0, work=work) for work in works])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "COMMON", common)
+        result = found(" ".join(words).replace("a", "A"))
+    sources.remove(source.pk)
+    assert result == {work for work in works if all(word.lower() in " ".join(work).lower() for word in words)}
+
+
+def test_part_of_a_name_is_found_by_the_index(source):
+    ingest(source.pk, [queue(0, work=key("unit-tests")), queue(0, work=key("compile"))])
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("SET LOCAL enable_seqscan = off; SET LOCAL enable_indexscan = off")
+    plan = Work.objects.filter(search.matching("test")).explain()
+    assert "work_trigrams" in plan
+    assert found("test") == {key("unit-tests")}
+
+
+def test_deleted_work_leaves_the_index(source):
+    ingest(source.pk, [queue(0, work=key("unit-tests"))])
+    sources.remove(source.pk)
+    assert found("test") == set()
+    if connection.vendor == "sqlite":
+        assert connection.cursor().execute(search.CANDIDATES, ["tes"]).fetchall() == []

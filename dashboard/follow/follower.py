@@ -12,6 +12,8 @@ from dashboard.facts import Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import LeaseLost, ingest
 from dashboard.ledger.models import Source, State
+from dashboard.limits import gate
+from dashboard.limits.models import Stage
 from dashboard.live import in_thread
 from dashboard.retention import keeper
 from dashboard.retention.models import Failure
@@ -78,6 +80,10 @@ class Follower:
     async def has_failure(self, work: WorkKey, since: float) -> bool:
         kept = Failure.objects.filter(source=self.source, failed_at__gte=since, **work._asdict())
         return await in_thread(kept.exists)
+
+    async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
+        ticket = await in_thread(gate.acquire, self.source.pk, gate.Ask(work, allocation))
+        return ticket.stage != Stage.WAITING
 
     async def report(self, state: State, detail: str) -> None:
         changed = (state, detail) != self.reported

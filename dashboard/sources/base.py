@@ -51,6 +51,9 @@ class Feed(Protocol):
     async def has_failure(self, work: WorkKey, since: float) -> bool:
         """Whether a failure of this work, at or after that time, is already kept."""
 
+    async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
+        """Whether it may start. Only the demo asks on its allocations' behalf: real ones ask for themselves."""
+
 
 class Locator(NamedTuple):
     """What a scheduler's URL points at. An empty part matches anything."""

@@ -9,8 +9,9 @@ def test_the_demo_has_something_for_every_page(transactional_db, api):
     with following():
         eventually(lambda: state_of(api, "demo")["state"] == "live", 120)
     reasons = {wait["reason"] for wait in rows(api, "waits", open="true")}
-    assert {"too_large", "constraint", "port", "template", "no_nodes", "rollout"} <= reasons
+    assert {"too_large", "constraint", "port", "template", "no_nodes", "rollout", "limit"} <= reasons
     assert not reasons & {"scheduler", "unknown"}
     assert rows(api, "failures")
-    [caps] = advertised_in(source)
-    assert (caps.mode, len(caps.gauges)) == ("watch", 4)
+    assert [caps.mode for caps in advertised_in(source)] == ["enforce", "enforce"]
+    line = rows(api, "gate/tickets", node="deploy-1")
+    assert [ticket["stage"] in ("starting", "active") for ticket in line].count(True) <= 1 < len(line)

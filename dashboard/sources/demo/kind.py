@@ -24,12 +24,15 @@ async def follow(settings: Settings, feed: Feed) -> None:
         simulation.after(max(history - 45, 0), simulation.submit_build)
     while simulation.now < time.time() - 1:
         await feed.send(await asyncio.to_thread(simulation.run_until, min(simulation.now + 1800, time.time())))
+    simulation.use_gate()
     await feed.send([*simulation.run_until(time.time()), simulation.picture.census()])
     while True:
+        for allocation, waiter in list(simulation.at_gate.items()):
+            if await feed.ask_gate(waiter.work, allocation):
+                simulation.admit(allocation)
         await feed.heard("A simulated cluster.")
         await asyncio.sleep(1)
         await feed.send(simulation.run_until(time.time()))
 
 
-# Its work never asks the gate, so its nodes' caps are only watched.
-DEMO = Kind("demo", "Simulated cluster", follow=follow, places_before_gate=False, simulated=True)
+DEMO = Kind("demo", "Simulated cluster", follow=follow, simulated=True)

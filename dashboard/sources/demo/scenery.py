@@ -29,6 +29,7 @@ BUILDS = (
     Build("browser-tests", 3000, 6144, 260, 0.04, "opening 12 browsers\nKilled\n"),
     Build("lint", 1000, 1024, 40, 0.0, ""),
 )
+RELEASE = Build("release", 500, 512, 70, 0.0, "")
 CAPPED = {"whywait.max_starting": "2"}
 CRASH = Build(
     "payments-sync", 200, 256, 25, 1.0, "connecting to ledger-db:5432\n\x1b[31mfatal\x1b[0m: connection refused\n"
@@ -58,6 +59,7 @@ def node(name: str, pool: str, cpu: int, memory: int, **meta: str) -> wire.Node:
 def nodes() -> list[wire.Node]:
     return [
         *(node(f"build-{number}", "builds", 12_000, 16_384, **CAPPED) for number in range(1, 5)),
+        node("deploy-1", "releases", 4000, 4096, **{"whywait.max_active": "1"}),
         node("app-1", "default", 8000, 16_384, region="eu-west"),
         node("app-2", "default", 8000, 8192, region="eu-west"),
     ]
@@ -68,6 +70,13 @@ def job(name: str, cpu: int, memory: int, count: int = 1, group: Any = None, **m
     groups = [wire.Group("main", count, [task], EphemeralDisk=wire.GroupDisk(300), **(group or {}))]
     more.setdefault("Type", "service")
     return wire.Job(name, Status="running", TaskGroups=groups, **more)
+
+
+def dispatched(build: Build, suffix: str) -> wire.Job:
+    pool = "releases" if build is RELEASE else "builds"
+    return job(
+        f"{build.job}/dispatch-{suffix}", build.cpu, build.memory, Type="batch", NodePool=pool, ParentID=build.job
+    )
 
 
 def services() -> list[wire.Job]:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from dashboard.explain import fit
-from dashboard.facts import Fact, LogTail, Need
+from dashboard.facts import Fact, LogTail, Need, WorkKey
 from dashboard.sources.demo import scenery
 from dashboard.sources.demo.scenery import Build
 from dashboard.sources.nomad import wire
@@ -23,6 +24,7 @@ from dashboard.sources.nomad.picture import Picture
 RUSH_EVERY = 900
 DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
+RELEASES = 4
 
 
 @dataclass
@@ -34,6 +36,11 @@ class Unplaced:
     build: Build | None
 
 
+class AtGate(NamedTuple):
+    work: WorkKey
+    go_on: Callable[[], None]
+
+
 class Simulation:
     def __init__(self, now: float) -> None:
         self.picture = Picture(whole=True)
@@ -43,6 +50,8 @@ class Simulation:
         self.now = self.picture.now = now
         self.unplaced: dict[str, Unplaced] = {}
         self.starting: dict[str, int] = {}
+        self.gated = False
+        self.at_gate: dict[str, AtGate] = {}
         self.tails: list[Fact] = []
         self.nodes = scenery.nodes()
         for node in self.nodes:
@@ -82,12 +91,18 @@ class Simulation:
         rush = math.sin(2 * math.pi * self.now / RUSH_EVERY)
         self.after(self.random.expovariate(1 / (11 - 6 * rush + len(self.unplaced) / 4)), self.dispatch)
 
-    def submit_build(self) -> None:
-        build = self.random.choice(scenery.BUILDS)
-        name = f"{build.job}/dispatch-{int(self.now)}-{self.new_id()[:8]}"
-        self.submit(
-            scenery.job(name, build.cpu, build.memory, Type="batch", NodePool="builds", ParentID=build.job), build
-        )
+    def submit_build(self, build: Build | None = None) -> None:
+        build = build or self.random.choice(scenery.BUILDS)
+        self.submit(scenery.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
+
+    def use_gate(self) -> None:
+        """From now on builds wait to be admitted. The gate knows only the present, so the past is played without it."""
+        self.gated = True
+        for _ in range(RELEASES):
+            self.submit_build(scenery.RELEASE)
+
+    def admit(self, allocation: str) -> None:
+        self.after(0, self.at_gate.pop(allocation).go_on)
 
     def submit(self, spec: wire.Job, build: Build | None) -> None:
         job = self.picture.job(spec.Namespace, spec.ID)
@@ -139,14 +154,21 @@ class Simulation:
             ModifyIndex=index,
         )
         self.picture.set_allocation(allocation)
+        download = partial(self.download, spec, allocation, waiting.build)
         if missing := scenery.BLOCKED_TEMPLATES.get(spec.ID):
             self.after(1, partial(self.tell_later, allocation, "Template", missing))
-            return
+        elif self.gated and spec.ParentID:
+            self.at_gate[allocation.ID] = AtGate(WorkKey(spec.Namespace, spec.ID, "main"), download)
+        else:
+            download()
+
+    def download(self, spec: wire.Job, allocation: wire.Allocation, build: Build | None) -> None:
+        node = allocation.NodeID
         allocation = self.tell(allocation, "pending", "Driver", "Downloading image")
         self.starting[node] = self.starting.get(node, 0) + 1
         # Downloads on one node share its link.
-        download = self.random.uniform(5, 9) * self.starting[node] ** 1.2
-        self.after(download, partial(self.start, spec, allocation, waiting.build))
+        seconds = self.random.uniform(5, 9) * self.starting[node] ** 1.2
+        self.after(seconds, partial(self.start, spec, allocation, build))
 
     def tell_later(self, allocation: wire.Allocation, kind: str, message: str) -> None:
         self.tell(allocation, "pending", kind, message)
@@ -184,6 +206,8 @@ class Simulation:
         self.tell(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
         if code:
             self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
+        if build is scenery.RELEASE:
+            self.after(5, partial(self.submit_build, build))
         self.after(0.2, partial(self.schedule, allocation.NodeID))
 
     def retry(self, spec: wire.Job, timer: wire.Evaluation, build: Build) -> None:

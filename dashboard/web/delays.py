@@ -114,8 +114,11 @@ def delays(visit: Visit) -> Context:
 def default_range(selection: Selection) -> str:
     """An import is usually minutes long, and a new source minutes old."""
     end = max((source.now for source in selection.sources), default=0)
-    earlier = (Selection([source]).samples(end - DAY, end - HOUR) for source in selection.sources)
-    return "24h" if any(samples.exists() for samples in earlier) else "1h"
+    for name, shorter in (("24h", "6h"), ("6h", "1h")):
+        span = end - RANGES[name].length, end - RANGES[shorter].length
+        if any(Selection([source]).samples(*span).exists() for source in selection.sources):
+            return name
+    return "1h"
 
 
 def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str], float]]) -> str:

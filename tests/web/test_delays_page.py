@@ -42,6 +42,13 @@ def test_every_range_shows_the_same_recent_start(viewer, source, name):
     assert "12.5 s" in reply.text
 
 
+@pytest.mark.parametrize(("hours_ago", "name"), [(0, "1h"), (3, "6h"), (12, "24h"), (30, "1h")])
+def test_it_opens_on_the_shortest_range_that_holds_the_last_day(viewer, source, hours_ago, name):
+    at = 3590 - hours_ago * 3600
+    measured(source, ran("a", at, at + 1))
+    assert viewer.get("/delays/").context["range"] == name
+
+
 def test_it_says_what_it_cannot_show(viewer, source):
     assert "No start is recorded" in viewer.get("/delays/").text
     assert "no source named typo" in viewer.get("/delays/?source=typo").text

@@ -15,8 +15,9 @@ from tests.support.product import Product
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-# Started in the background, the tests would ignore Ctrl-C, and so would every process that they start.
+# Started in the background or under nohup, the tests would ignore these, and so would every process that they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Playwright's synchronous API leaves an event loop running on the test's thread.
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
 

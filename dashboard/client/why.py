@@ -135,8 +135,15 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
     details += [f"{node['name']}: {' '.join(node['obstacles']) or 'Fits.'}" for node in wait["nodes"][:MOST_NODES]]
     if len(wait["nodes"]) > MOST_NODES:
         details.append("The page has the other nodes.")
-    if holders := list(dict.fromkeys(f"{holder['job']} {holder['name']}" for holder in wait["holders"])):
+    if wait["nodes"] and wait["nodes_inferred"]:
+        details.append("Which nodes match is inferred.")
+    if holders := list(dict.fromkeys(map(holder_words, wait["holders"]))):
         details.append(f"Held by {listed(holders, most=5)}.")
     details += [f"({item['basis']}) {item['text']}" for item in wait["evidence"]]
     yield from (f"  {printable(line)}" for line in [*details, wait["url"]])
     yield ""
+
+
+def holder_words(holder: Row) -> str:
+    place = f"{listed(holder['labels'])} on {holder['node']}" if holder["labels"] else holder["node"]
+    return f"{holder['job']} {holder['name']}" + (f" ({place})" if place else "")

@@ -16,10 +16,10 @@ from dashboard.wording import listed
 
 def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: Digest) -> Want:
     """`part` is what waits: the step itself, or one of its image steps."""
-    configs = pipeline.jobs.get(build.job_name, JobConfig()).steps
+    job = pipeline.jobs.get(build.job_name, JobConfig())
     kind, name, resource_type = step.leaf
     # The get that follows a put is not in the configuration, and has the put's tags.
-    config = configs.get((kind, name)) or (configs.get(("put", name)) if kind == "get" else None) or StepConfig()
+    config = job.step(kind, name) or (job.step("put", name) if kind == "get" else None) or StepConfig()
     # Without the configuration a custom type cannot be told from a base type.
     base_type = pipeline.base_type(part.type) if part and pipeline.jobs else ""
     if step.waiting_part != step.id:
@@ -38,6 +38,8 @@ def diagnose(steps: Sequence[Step], wants: Sequence[Want], fleet: Fleet) -> tupl
     names = [worker.name for worker in match.workers]
     if not names:
         where = "; whywait cannot tell which workers could take it"
+    elif not match.sure:
+        where = f", and all that match are full; whywait cannot tell which of {listed(names)} match"
     elif len(names) == 1:
         where = f", and {names[0]}, the only worker that matches, is full"
     else:
@@ -77,9 +79,8 @@ def evidence(want: Want, match: Match, fleet: Fleet) -> Iterator[Evidence]:
     asked += ["no tags"] if want.tags == () else [f"tag {tag}" for tag in want.tags or ()]
     if asked:
         yield Evidence("inferred", f"Going by its plan and present configuration, it asks for {listed(asked, 8)}.")
-    unknown = ["tags"] * (want.tags is None) + ["platform"] * (want.is_task and not want.platform)
-    if unknown:
-        yield Evidence("inferred", f"Concourse does not show its {listed(unknown)}, so fewer workers may match.")
+    if want.unknown:
+        yield Evidence("inferred", f"Concourse does not show its {listed(want.unknown)}, so fewer workers may match.")
     if match.passed_over:
         shared = listed([worker.name for worker in match.passed_over])
         yield Evidence("inferred", f"Team {want.team} has workers of its own, so Concourse does not use {shared}.")

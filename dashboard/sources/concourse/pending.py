@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
@@ -45,12 +46,16 @@ class Line:
     def __init__(self, builds: Iterable[tuple[wire.Build, Preparation]]) -> None:
         self.running: dict[str, list[wire.Build]] = {}
         self.first: dict[str, wire.Build] = {}  # The oldest pending build that is free to start.
-        self.granted: dict[str, wire.Build] = {}  # A pending build keeps its slot while its inputs are checked.
+        self.granted: dict[str, wire.Build] = {}  # A pending build keeps its slot while it waits for inputs.
+        self.stuck: set[int] = set()  # Those that lack the version of an input.
         for build, preparation in sorted(builds, key=lambda pair: pair[0].turn):
             if not build.pending:
                 self.running.setdefault(build.job_name, []).append(build)
-            elif preparation and not is_paused(preparation) and not input_errors(build, preparation):
-                self.first.setdefault(build.job_name, build)
+            elif preparation and not is_paused(preparation):
+                if input_errors(build, preparation):
+                    self.stuck.add(build.id)
+                else:
+                    self.first.setdefault(build.job_name, build)
                 if preparation.max_running_builds != BLOCKING and reasons_of(preparation):
                     self.granted.setdefault(build.job_name, build)
 
@@ -112,7 +117,8 @@ class Pending:
             upstream = f"job{'s' if len(wanted.passed) > 1 else ''} {listed(wanted.passed, 6)}"
             upstream = upstream if wanted.passed else "the jobs that it must pass"
             words = f"{subject} has no version that passed {upstream}"
-            if busy := [build.title for job in wanted.passed for build in self.line.running.get(job, ())]:
+            jobs = [job for job in self.line.running if any(fnmatchcase(job, glob) for glob in wanted.passed)]
+            if busy := [build.title for job in jobs for build in self.line.running[job]]:
                 return Finding(Verdict.CLEARS, words, f"Clears if {listed(busy, joint='or')}, now running, succeeds.")
             return Finding(act, words, f"Get a build of {upstream} to succeed with the same version.")
         pin = text.removesuffix(" not found") if text.startswith("pinned version") else ""
@@ -155,10 +161,11 @@ class Pending:
         else:
             return None
         shared = [g for g in job.serial_groups if any(g in self.groups_of(held) for held in holders)]
-        if groups:
-            rule = f"serial group {listed(shared or job.serial_groups)} runs one build at a time"
+        most = "one build" if job.limit == 1 else f"at most {job.limit:,} builds"
+        if len(rivals) > 1 or groups - {build.job_name}:
+            rule = f"serial group {listed(shared or job.serial_groups)} runs {most} at a time"
         elif job.limit:
-            rule = f"the job runs {'one build' if job.limit == 1 else f'at most {job.limit:,} builds'} at a time"
+            rule = f"the job runs {most} at a time"
         else:
             rule = "the job limits its builds in flight"
         evidence = [Evidence("scheduler", "The job's max_running_builds is blocking.")] if flagged else []
@@ -166,7 +173,8 @@ class Pending:
         if full and (ahead := self.ahead(rivals)):
             evidence.append(Evidence("inferred", f"{ahead.title} is pending too, and is first in line."))
         summary = f"Waiting for another build: {rule}, and {state}."
-        return wait(Reason.MAX_IN_FLIGHT, Verdict.CLEARS, summary, advice, evidence, holders)
+        verdict = Verdict.UNKNOWN if holders[0].id in line.stuck else Verdict.CLEARS
+        return wait(Reason.MAX_IN_FLIGHT, verdict, summary, advice, evidence, holders)
 
     def ahead(self, rivals: list[str]) -> wire.Build | None:
         granted = [self.line.granted[name] for name in rivals[1:] if name in self.line.granted]
@@ -205,7 +213,8 @@ class Pending:
             if wanted.trigger or not self.takes_latest(name) or not (resource := self.resource_of(name)):
                 continue
             every = self.pipeline.digest.check_every.get(resource.name, DEFAULT_CHECK_EVERY)
-            if (resource.build and resource.build.status == "started") or resource.last_checked + every < self.now:
+            # Only a check that was due before the build was created holds it.
+            if not resource.last_checked or resource.last_checked + every < self.now - self.age:
                 yield name
 
     def unexplained(self, preparation: wire.Preparation) -> Wait:
@@ -253,8 +262,9 @@ class Pending:
         return name if resource == name else f"{name} (resource {resource})"
 
     def takes_latest(self, name: str) -> bool:
+        """A `version` on the get does not spare the check: only a pin on the resource does."""
         wanted, resource = self.input_of(name), self.resource_of(name)
-        return not (wanted.passed or wanted.pinned or (resource and resource.pinned_version))
+        return not (wanted.passed or (resource and resource.pinned_version))
 
 
 def since(check: wire.Check) -> str:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from dashboard.sources.base import Unreachable
@@ -17,6 +18,7 @@ from dashboard.wording import clipped, printable
 
 Tags = tuple[str, ...] | None  # None when they cannot be known.
 NESTED = ("plan", "do", "in_parallel", "steps", "try", "on_success", "on_failure", "on_error", "on_abort", "ensure")
+ACROSS_VARIABLE = re.compile(r"\(\(\.:[^()]*\)\)")
 SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 DEFAULT_CHECK_EVERY = 60
 RESOURCES_LAST = 6
@@ -32,7 +34,6 @@ class Input(NamedTuple):
     resource: str
     passed: tuple[str, ...] = ()
     trigger: bool = False
-    pinned: bool = False
 
 
 @dataclass
@@ -41,6 +42,17 @@ class JobConfig:
     serial_groups: tuple[str, ...] = ()
     inputs: dict[str, Input] = field(default_factory=dict)
     steps: dict[tuple[str, str], StepConfig] = field(default_factory=dict)  # By kind and name.
+
+    def step(self, kind: str, name: str) -> StepConfig | None:
+        """`across` fills its variables into the names of its steps."""
+        if (kind, name) in self.steps:
+            return self.steps[kind, name]
+        fitting = {
+            config
+            for (its_kind, template), config in self.steps.items()
+            if its_kind == kind and fnmatchcase(name, ACROSS_VARIABLE.sub("*", template))
+        }
+        return fitting.pop() if len(fitting) == 1 else None
 
 
 @dataclass
@@ -67,7 +79,9 @@ def digest(config: dict[str, Any]) -> Digest:
     for job in mappings(config.get("jobs")):
         groups, most = strings(job.get("serial_groups")), job.get("max_in_flight")
         limit = 1 if groups or job.get("serial") else most if isinstance(most, int) else 0
-        found.jobs[str(job.get("name"))] = entry = JobConfig(limit, groups)
+        name = str(job.get("name"))
+        # Concourse limits a job that has no group by one of the job's name, which other jobs may join.
+        found.jobs[name] = entry = JobConfig(limit, groups or ((name,) if limit else ()))
         for step, tags in steps_of(job):
             add_step(entry, step, tags)
     return found
@@ -84,8 +98,8 @@ def add_step(job: JobConfig, step: dict[str, Any], tags: Tags) -> None:
         # Events give only the name, so nothing is known of namesakes that differ.
         job.steps[kind, name] = config if job.steps.get((kind, name), config) == config else StepConfig()
         if kind == "get":
-            resource, pinned = str(step.get("resource") or name), isinstance(step.get("version"), dict)
-            job.inputs[name] = Input(resource, strings(step.get("passed")), bool(step.get("trigger")), pinned)
+            resource = str(step.get("resource") or name)
+            job.inputs[name] = Input(resource, strings(step.get("passed")), bool(step.get("trigger")))
 
 
 def steps_of(job: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Tags]]:
@@ -157,6 +171,9 @@ class Pipelines:
             if time.monotonic() >= known.resources_at + RESOURCES_LAST:
                 query = instance(build.pipeline_instance_vars)
                 rows = await self.api.find(route(build, "resources"), list[wire.Resource], query)
+                for row in rows or ():
+                    if not row.last_checked and row.name in known.resources:  # It is left out while a check runs.
+                        row.last_checked = known.resources[row.name].last_checked
                 known.resources = known.resources if rows is None else {row.name: row for row in rows}
                 known.resources_at = time.monotonic()
                 latest = {row.build.id for row in known.resources.values() if row.build}

@@ -78,6 +78,7 @@ class Steps:
         self.build = build
         self.keep_logs = keep_logs
         self.leaves: dict[str, Leaf] = {}
+        self.owners: dict[str, str] = {}  # Of image steps. Under `across` their ids do not show whose they are.
         self.steps: dict[str, Step] = {}
         self.waiting: dict[str, Step] = {}  # The longest waiting first.
         self.locked: dict[str, Step] = {}
@@ -105,6 +106,12 @@ class Steps:
                     if isinstance(node.get("id"), str) and isinstance(leaf := node.get(kind), dict):
                         name = clipped(str(leaf.get("name") or leaf.get("message") or ""), 200)
                         self.leaves[node["id"]] = Leaf(kind, name, str(leaf.get("type") or ""))
+                        self.learn_images(node["id"], leaf)
+
+    def learn_images(self, owner: str, leaf: dict[str, Any]) -> None:
+        for image in leaf.get("image_check_plan"), leaf.get("image_get_plan"):
+            if isinstance(image, dict) and isinstance(image.get("id"), str):
+                self.owners[image["id"]] = self.owners.get(owner, owner)
 
     def key_of(self, step: Step) -> str:
         return f"{self.build}/{step.id}"
@@ -118,11 +125,11 @@ class Steps:
         elif not data.origin.id:
             self.error = scrubbed(data.message) if event.event == "error" else self.error
         elif not self.status:
-            owner = IMAGE.split(data.origin.id, 1)[0]
+            owner = IMAGE.split(self.owners.get(data.origin.id, data.origin.id), 1)[0]
             if owner not in self.steps:
                 self.steps[owner] = Step(owner, self.leaves.get(owner, Leaf("step", "")))
             if event.event == "log":
-                self.write(self.steps[owner], data.payload)
+                self.write(self.steps[owner], data.payload, own=owner == data.origin.id)
             else:
                 self.advance(self.steps[owner], event.event, data)
 
@@ -159,8 +166,10 @@ class Steps:
             name = step.leaf.name + ("" if data.origin.id == step.id else " (image)")
             step.events.append(TaskEvent(self.time, name, what, message))
 
-    def write(self, step: Step, text: str) -> None:
-        if LOCKED in text and not step.placement and step.leaf.kind == "get" and step.id not in self.locked:
+    def write(self, step: Step, text: str, *, own: bool) -> None:
+        placed = step.placement and step.placement.own
+        if LOCKED in text and own and not placed and step.leaf.kind == "get" and step.id not in self.locked:
+            self.vacate(step, Outcome.SUCCEEDED)  # Its image has been fetched.
             step.locked_since = self.queue_changed_at = self.time
             self.locked[step.id] = step
         if self.keep_logs and not step.finished:

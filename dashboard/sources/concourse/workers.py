@@ -26,12 +26,18 @@ class Want(NamedTuple):
     type: str = ""
     is_task: bool = False
 
+    @property
+    def unknown(self) -> list[str]:
+        """The attributes of a worker of which Concourse does not show what the step asks."""
+        return ["tags"] * (self.tags is None) + ["platform"] * (self.is_task and not self.platform)
+
 
 class Match(NamedTuple):
     need: Need
     workers: list[wire.Worker]
     passed_over: list[wire.Worker]  # Shared workers that match, but yield to the team's own.
     pool: str
+    sure: bool  # False when the workers differ in something that is unknown of the step.
 
 
 def pool_of(worker: wire.Worker) -> str:
@@ -85,18 +91,35 @@ class Fleet:
 
     def match(self, want: Want) -> Match:
         if want not in self.matches:
-            asked = list(self.rules_for(want))
-            workers = [worker for worker in self.meeting(asked) if worker.state == "running"]
-            own, shared = [worker for worker in workers if worker.team], []
-            if own:
-                meaning = f"It is shared, and team {want.team} uses only its own workers while one of them matches."
-                asked.append(Rule("${team}", "!=", "", meaning))
-                workers, shared = own, [worker for worker in workers if not worker.team]
-            limits = "tasks, containers or volumes" if want.is_task else "containers or volumes"
-            need = Need(rules=tuple(asked), refusal=f"It is at Concourse's limit of {limits}.", inferred=True)
-            pools = Counter(map(pool_of, workers)).most_common(1)
-            self.matches[want] = Match(need, workers, shared, pools[0][0] if pools else "")
+            self.matches[want] = self.find_match(want)
         return self.matches[want]
+
+    def find_match(self, want: Want) -> Match:
+        asked = list(self.rules_for(want))
+        for attribute in want.unknown if want.is_task else ():
+            asked += self.against_idle(attribute, self.running(asked))
+        workers, shared = self.running(asked), []
+        sure = all(len({self.attributes[w.name][attribute] for w in workers}) <= 1 for attribute in want.unknown)
+        if sure and (own := [worker for worker in workers if worker.team]):
+            meaning = f"It is shared, and team {want.team} uses only its own workers while one of them matches."
+            asked.append(Rule("${team}", "!=", "", meaning))
+            workers, shared = own, [worker for worker in workers if not worker.team]
+        limits = "tasks, containers or volumes" if want.is_task else "containers or volumes"
+        refusal = f"{'It' if sure else 'If it matches, it'} is at Concourse's limit of {limits}."
+        need = Need(rules=tuple(asked), refusal=refusal, inferred=True)
+        pools = Counter(map(pool_of, workers)).most_common(1)
+        return Match(need, workers, shared, pools[0][0] if pools else "", sure)
+
+    def against_idle(self, attribute: str, workers: Sequence[wire.Worker]) -> list[Rule]:
+        """Tasks are counted only under a limit of tasks, which a worker that has none cannot have reached."""
+        busy = {self.attributes[worker.name][attribute] for worker in workers if worker.active_tasks > 0}
+        idle = {self.attributes[worker.name][attribute] for worker in workers} - busy
+        other = "other tags" if attribute == "tags" else "another platform"
+        meaning = f"It has no task and yet is passed over, so the step probably asks for {other}."
+        return [Rule(f"${{{attribute}}}", "!=", value, meaning) for value in sorted(idle)] if busy else []
+
+    def running(self, asked: Sequence[Rule]) -> list[wire.Worker]:
+        return [worker for worker in self.meeting(asked) if worker.state == "running"]
 
     def meeting(self, asked: Sequence[Rule]) -> list[wire.Worker]:
         attributes = self.attributes

@@ -18,6 +18,7 @@ PLAN = [
     {"task": "varied", "tags": ["((zone))"]},
     {"task": "twice", "tags": ["a"]},
     {"task": "twice"},
+    {"task": "test-((.:python))", "tags": ["py"], "across": [{"var": "python", "values": ["3.12"]}]},
 ]
 TYPES = [{"name": "slack", "type": "git"}, {"name": "git", "type": "registry-image"}]
 PIPELINE = digest({"jobs": [{"name": "job", "plan": PLAN}], "resource_types": TYPES})
@@ -31,6 +32,8 @@ PIPELINE = digest({"jobs": [{"name": "job", "plan": PLAN}], "resource_types": TY
         (Leaf("get", "chat", "slack"), None, Want("main", ("out",), type="registry-image")),
         (Leaf("task", "inner"), None, Want("main", ("big",), is_task=True)),
         (Leaf("task", "varied"), None, Want("main", None, is_task=True)),
+        (Leaf("task", "test-3.12"), None, Want("main", ("py",), is_task=True)),
+        (Leaf("task", "renamed"), None, Want("main", None, is_task=True)),
         (Leaf("task", "twice"), None, Want("main", None, is_task=True)),
     ],
 )
@@ -56,6 +59,15 @@ def test_what_no_worker_has(asked, lack):
     ]
     fleet = Fleet(workers, {}, frozenset(), "2.5", admin=False)
     assert fleet.lack("main", f"no workers satisfying: {asked}, version: '2.5'") == lack
+
+
+def test_a_teams_tagged_worker_hides_no_shared_one_from_a_step_of_unknown_tags():
+    workers = [
+        wire.Worker("own", "running", "linux", "main", "2.5", ("gpu",)),
+        wire.Worker("shared", "running", "linux", "", "2.5"),
+    ]
+    match = Fleet(workers, {}, frozenset(), "2.5", admin=False).match(Want("main", None, "linux", is_task=True))
+    assert (match.workers, match.passed_over, match.sure) == (workers, [], False)
 
 
 @pytest.mark.parametrize(

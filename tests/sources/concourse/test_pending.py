@@ -6,13 +6,14 @@ from dashboard.sources.concourse.pipelines import Known, digest
 
 NOW = 1_800_000_000
 CLEAR, FULL = wire.Preparation(), wire.Preparation(max_running_builds="blocking")
-GETS = [{"get": "code", "trigger": True}, {"get": "built", "passed": ["unit"]}, {"get": "tools"}]
+GETS = [{"get": "code", "trigger": True}, {"get": "built", "passed": ["un*"]}, {"get": "tools", "version": {"a": "1"}}]
 CONFIG = {
     "resources": [{"name": "tools", "check_every": "1h30m"}],
     "jobs": [
         {"name": "deploy", "serial_groups": ["live"], "plan": [{"in_parallel": {"steps": GETS}}]},
         {"name": "migrate", "serial_groups": ["live"]},
         {"name": "unit"},
+        {"name": "live", "serial": True},
     ],
 }
 
@@ -53,6 +54,20 @@ def test_a_holder_is_named_before_the_flag_catches_up():
     assert "shop/migrate #1 is running" in words(build(2), CLEAR, (build(1, "migrate", "started"), None)).summary
 
 
+def test_a_serial_job_is_in_the_serial_group_of_its_own_name():
+    for job, holder in (("deploy", "live"), ("live", "deploy")):
+        summary = words(build(2, job), FULL, (build(1, holder, "started"), None)).summary
+        assert f"serial group live runs one build at a time, and shop/{holder} #1 is running" in summary
+
+
+def test_a_pending_build_keeps_the_slot_that_it_got_before_it_lost_an_input():
+    lost = lacking(code="latest version of resource not found")
+    found = words(build(2, "migrate"), FULL, (build(1), lost))
+    assert ("shop/deploy #1, also pending" in found.summary, found.verdict) == (True, "unknown")
+    lost.max_running_builds = "blocking"
+    assert words(build(2, "migrate"), FULL, (build(1), lost)).reason == "unknown"
+
+
 def test_a_missing_version_ranks_above_the_flag_that_it_sets():
     preparation = lacking(code="a new reason", tools="input is not included in resolved candidates")
     preparation.max_running_builds = "blocking"
@@ -77,8 +92,9 @@ def test_a_manual_build_does_not_wait_for_the_check_of_a_passed_input():
 
 
 def test_an_overdue_check_holds_only_automatic_builds_from_8_2():
-    overdue = NOW - 5401
+    overdue = NOW - 60 - 5401  # It must have been due before the build came.
     assert "tools is due" in words(build(1), CLEAR, checked=overdue).summary
+    assert "tools is due" in words(build(1), CLEAR, checked=0).summary
     assert words(build(1), CLEAR, checked=overdue + 2).reason == "unknown"
     assert words(build(1), CLEAR, checked=overdue, waits_for_checks=False).reason == "unknown"
     assert words(build(1, created_by="me"), CLEAR, checked=overdue).reason == "unknown"

@@ -57,6 +57,24 @@ def test_an_across_step_does_not_repeat_its_childs_failure():
     assert len(after(children, error("a", "bad template")).faults) == 1
 
 
+def test_under_across_a_custom_types_image_steps_belong_to_their_step():
+    check = {"id": "a/0/2", "check": {"name": "slack", "type": "registry-image"}}
+    get = {"id": "a/0/1", "get": {"name": "slack", "type": "registry-image"}}
+    put = {"id": "a/0/0", "put": {"name": "chat", "type": "slack", "image_get_plan": get, "image_check_plan": check}}
+    children = ("across-substeps", "a", {"substeps": [{"step": put}]})
+    [waiting] = after(children, ("waiting-for-worker", "a/0/2")).waiting.values()
+    assert (waiting.title, waiting.waiting_part) == ("put chat", "a/0/2")
+    failing = [on("a/0/1"), ("finish-get", "a/0/1", {"exit_status": 1}), error("a/0/0", "image fetching failed")]
+    assert [fault.step.title for fault in after(children, *failing).faults] == ["put chat"]
+
+
+def test_a_get_that_waits_for_a_lock_after_its_image_is_on_no_worker():
+    locked = ("log", "g", {"payload": "INFO: waiting to acquire resource lock"})
+    steps = after(on("g/image-get"), ("finish-get", "g/image-get"), locked)
+    assert (list(steps.locked), steps.placed) == (["g"], {})
+    assert not after(on("g/image-get"), ("log", "g/image-get", locked[2])).locked
+
+
 def test_a_step_that_errored_can_run_again_and_fails_once():
     steps = after(on("t"), error("t", "worker w1 disappeared"), on("t", "w2"), ("start-task", "t"))
     assert [placed.worker for placed in steps.placed.values()] == ["w2"]

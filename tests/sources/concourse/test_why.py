@@ -7,6 +7,7 @@ import pytest
 from dashboard.ledger.models import Allocation, Work
 from dashboard.ledger.search import find_work
 from tests.sources.concourse.following import expected
+from tests.support.concourse import route
 from tests.support.programs import eventually
 
 
@@ -61,6 +62,31 @@ def test_an_idle_worker_says_why_it_cannot(change, words, replay, follow):
     assert "idle" not in why["summary"]
 
 
+def with_task_files(server, active_tasks):
+    """On 8.x nothing shows the platform of a task whose configuration is in a file."""
+    path = "/api/v1/teams/main/pipelines/shop/config"
+    config = server.body(path)
+    for job in config["config"]["jobs"]:
+        job["plan"] = [{**step, "config": None, "file": "ci/task.yml"} for step in job["plan"]]
+    server.answer(path, config)
+    workers = server.body("/api/v1/workers")
+    windows = workers[0] | {"name": "win-1", "platform": "windows", "tags": None, "active_tasks": active_tasks}
+    server.answer("/api/v1/workers", [*workers, windows])
+    return server
+
+
+def test_an_idle_worker_is_not_called_full_when_the_platform_is_unknown(replay, follow):
+    why = follow(with_task_files(replay("capacity", 1), active_tasks=0)).why("shop/docs")
+    assert "the 2 workers that match (worker-1 and worker-2) are full" in why["summary"]
+    assert "probably asks for another platform" in obstacles(why)["win-1"]
+
+
+def test_busy_workers_of_several_platforms_only_may_match(replay, follow):
+    why = follow(with_task_files(replay("capacity", 1), active_tasks=1)).why("shop/docs")
+    assert "cannot tell which of win-1, worker-1 and worker-2 match" in why["summary"]
+    assert obstacles(why)["win-1"].startswith("If it matches")
+
+
 @pytest.mark.parametrize(
     ("name", "words", "verdict"),
     [("leaked_slot", "has leaked, or belongs", "needs_action"), ("other_teams", "only an admin can tell", "clears")],
@@ -96,11 +122,11 @@ def test_inputs_tell_a_failing_check_from_a_running_and_an_empty_one(replay, fol
 
 
 def test_a_check_that_errored_gives_concourses_message_and_none_of_its_log(replay, follow):
-    server, route = replay("inputs"), "/api/v1/teams/main/pipelines/shop/resources"
-    resources = server.body(route)
+    server, path = replay("inputs"), "/api/v1/teams/main/pipelines/shop/resources"
+    resources = server.body(path)
     [check] = [resource["build"] for resource in resources if resource["name"] == "private-repo"]
     check["status"] = "errored"
-    server.answer(route, resources)
+    server.answer(path, resources)
     said = [("log", {"payload": "FAKE-log"}), ("error", {"message": "undefined vars: key\n\nstderr:\nFAKE-log"})]
     events = [{"event": kind, "event_id": str(number), "data": data} for number, (kind, data) in enumerate(said)]
     server.answer(f"/api/v1/builds/{check['id']}/events", "".join(f"data: {json.dumps(e)}\n\n" for e in events))
@@ -149,6 +175,21 @@ def test_a_build_followed_from_its_start_has_its_timeline(replay, follow):
     assert step.placed_at > step.wanted_at
 
 
+def test_a_pipeline_that_is_made_again_uses_its_build_names_again(replay, follow):
+    server, moments = replay("capacity", 4), expected("capacity")
+    following = follow(server)
+    following.becomes("live")
+    builds = server.body("/api/v1/builds", 1)
+    for build in builds:
+        for leaf in ("plan", "events"):
+            reply = server.moments[1]["replies"][route(f"/api/v1/builds/{build['id']}/{leaf}")]
+            server.answer(f"/api/v1/builds/{build['id'] + 500}/{leaf}", **reply)
+    server.answer("/api/v1/builds", [build | {"id": build["id"] + 500, "pipeline_id": 9} for build in builds])
+    following.shows(moments[1])
+    work = Work.objects.get(job="shop/docs")
+    assert (work.ended_at, int(work.reference) > 500) == (None, True)
+
+
 def test_a_pasted_url_finds_its_build_which_links_back(replay, follow):
     server = replay("identity", 1)
     follow(server).becomes("live")
@@ -166,6 +207,9 @@ def test_the_product_follows_the_concourse_of_its_environment(replay, product):
     product.start(CONCOURSE_URL=server.url, CONCOURSE_USERNAME="whywait", CONCOURSE_PASSWORD="whywait")
     eventually(lambda: product.state("concourse") == "live")
     assert sorted(wait["job"] for wait in product.rows("waits", open="true")) == ["shop/docs", "shop/e2e"]
+    said = product.run("why", "shop/docs", WHYWAIT_TOKEN=product.token("read")).stdout
+    assert "shop/unit 1 (run-unit on worker-" in said
+    assert "Which nodes match is inferred." in said
     server.moment = 3
     eventually(lambda: not product.rows("waits", open="true"))
     assert product.stop() == 0

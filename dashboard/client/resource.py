@@ -49,6 +49,10 @@ class Put(Struct):
     params: Params
 
 
+class Keys(Struct):
+    source: dict[str, object]
+
+
 class Get(Struct):
     version: dict[str, str] | None = None
 
@@ -61,7 +65,7 @@ def resource() -> None:
 @resource.command()
 def check() -> None:
     """A slot has no versions, and must trigger nothing."""
-    read(Get)
+    read(sys.stdin.buffer.read(), Get)
     click.echo("[]")
 
 
@@ -69,13 +73,16 @@ def check() -> None:
 @click.argument("folder", required=False)
 def get(folder: str | None) -> None:
     """Fetches nothing. Concourse runs it after a `put` that lacks `no_get`."""
-    answer(read(Get).version or {}, {})
+    answer(read(sys.stdin.buffer.read(), Get).version or {}, {})
 
 
 @resource.command("out")
 @click.argument("folder", required=False)
 def put(folder: str | None) -> None:
-    request = read(Put)
+    sent = sys.stdin.buffer.read()
+    request = read(sent, Put)
+    for key in sorted(read(sent, Keys).source.keys() - set(Source.__struct_fields__)):
+        say(f"Warning: source.{printable(key)} is not a key of this resource, and is ignored.")
     source, params = request.source, request.params
     action = params.action.strip().lower()
     if action not in ("acquire", "release"):
@@ -144,10 +151,10 @@ def this_build() -> dict[str, object]:
     }
 
 
-def read(shape: type[T]) -> T:
+def read(sent: bytes, shape: type[T]) -> T:
     try:
         # Not strict, because a credential manager gives every value as a string.
-        return msgspec.json.decode(sys.stdin.buffer.read(), type=shape, strict=False)
+        return msgspec.json.decode(sent, type=shape, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         cause = printable(str(error)).replace("`$.", "`")
         raise click.ClickException(f"The whywait resource is not set up correctly: {cause}") from None

@@ -141,15 +141,16 @@ class Run:
         return status
 
     def keep_slot(self, every: float) -> None:
-        while not self.over.is_set():
+        # A whywait that has never answered is left alone at first, or a short command would wait for it again.
+        pause = 0 if self.report.begun else every
+        while not self.over.wait(pause):
             with suppress(Trouble):
                 self.report.send()
-            if self.over.wait(every):
-                return
             # One that ran without a slot takes a free one too, but only once the gate knows not to put it in line.
             if self.granted or not self.report.unsent:
                 with suppress(Trouble):
                     self.slot.renew()
+            pause = every
 
     def note_end(self, at: float, **fields: object) -> None:
         self.report.note("allocation.ended", at, **fields)

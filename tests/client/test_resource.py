@@ -72,7 +72,7 @@ def call(image):
 def put(call, server):
     def start(recorded, build, params=None, **source):
         request = recorded["stdin"]
-        request = {"source": request["source"] | server.source | source, "params": request["params"] | (params or {})}
+        request = {"source": server.source | source, "params": request["params"] | (params or {})}
         return call(recorded["script"], request, recorded["env"] | {"BUILD_ID": str(build), "BUILD_NAME": f"{build}.1"})
 
     yield start
@@ -154,6 +154,7 @@ def test_a_one_off_build_may_ask(call, put, server):
         ({"max_wait": "soon"}, {}, "params.max_wait"),
         ({}, {"url": "127.0.0.1"}, "source.url"),
         ({}, {"token": "wrong", "fail_closed": True}, "401"),
+        ({"action": "claim"}, {"fail_close": True}, "source.fail_close is not a key"),
     ],
 )
 def test_a_mistake_fails_the_step_and_is_named(put, server, params, source, named):

@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -220,6 +221,19 @@ def test_the_command_runs_whatever_is_wrong_with_whywait(machine, env, cause):
     assert (status, out) == (4, b"ran\n")
     assert cause in err
     assert err.count(b"\n") == 1
+
+
+def test_a_short_command_does_not_wait_again_for_a_whywait_that_never_answered(machine):
+    routes = []
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        env = {"WHYWAIT_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        process = machine.start("--ttl", "3600", "--", "echo", "ran", env=env)
+        deaf.settimeout(0.1)
+        while process.poll() is None:
+            with suppress(TimeoutError), deaf.accept()[0] as connection:
+                routes.append(connection.recv(200).split()[1].split(b"/")[3])
+
+    assert (process.stdout.read(), routes) == (b"ran\n", [b"events", b"gate", b"events"])
 
 
 def test_a_run_that_began_while_whywait_was_down_is_reported_when_it_is_back(machine):

@@ -28,8 +28,13 @@ def columns_of(model: type[Model], without: tuple[str, ...] = ()) -> list[str]:
 
 
 def execute(statement: str, rows: Sequence[Sequence[Any]]) -> None:
-    if rows:
-        with connection.cursor() as cursor:
+    if not rows:
+        return
+    with connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            # `executemany` opens a pipeline, during and after which PostgreSQL never times out a silent client.
+            cursor.execute(";".join(cursor.mogrify(statement, row) for row in rows))
+        else:
             cursor.executemany(statement, rows)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from django.db import connection, transaction
+from django.db import InternalError, OperationalError, connection, transaction
 
 from dashboard import live
 from dashboard.ledger import vault
@@ -12,6 +12,7 @@ from dashboard.sources.base import Refused
 from dashboard.sources.kinds import KINDS
 
 LONGEST_SILENCE = 25
+TOO_LONG_SILENT = "25P03"
 
 
 class NameTaken(Exception):
@@ -19,14 +20,19 @@ class NameTaken(Exception):
 
 
 @contextmanager
-def locked(source_id: int) -> Iterator[Source]:
+def locked(source_id: int, silence: int = LONGEST_SILENCE) -> Iterator[Source]:
     """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
-    with transaction.atomic():
-        if connection.vendor == "postgresql":
-            # A machine that freezes or vanishes would otherwise keep the lock until TCP notices, which takes hours.
-            with connection.cursor() as cursor:
-                cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_SILENCE}s'")
-        yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
+    try:
+        with transaction.atomic():
+            if connection.vendor == "postgresql":
+                # A machine that freezes or vanishes would otherwise keep the lock until TCP notices, which takes hours.
+                with connection.cursor() as cursor:
+                    cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{silence}s'")
+            yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
+    except InternalError as error:
+        if getattr(error.__cause__, "sqlstate", None) == TOO_LONG_SILENT:  # To callers it is one more lost connection.
+            raise OperationalError(*error.args) from error
+        raise
 
 
 def adopt_environment(environment: Mapping[str, str]) -> set[str]:
@@ -60,6 +66,7 @@ def add_demo() -> Source:
 
 
 def remove(source_id: int) -> None:
-    with locked(source_id) as source:
+    # Django gathers the whole history in Python before it deletes, and says nothing to the database meanwhile.
+    with locked(source_id, silence=3600) as source:
         source.delete()
         live.wake("sources", "ledger")

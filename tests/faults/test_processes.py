@@ -27,15 +27,17 @@ async def main():
 asyncio.run(main())
 """
 FROZEN = """
-import time
 from dashboard.site.startup import prepare
 prepare()
-from dashboard.ledger import sources
+from dashboard.ledger import bulk, sources
 
-sources.LONGEST_SILENCE = 3
-with sources.locked(sources.Source.objects.get(name="ci").pk):
-    print("locked", flush=True)
-    time.sleep(600)
+try:
+    with sources.locked(sources.Source.objects.get(name="ci").pk, silence=3) as source:
+        bulk.update(sources.Source, ["name"], [("undone", source.pk)])
+        print("locked", flush=True)
+        input()
+except sources.OperationalError:
+    print("lost")
 """
 
 
@@ -82,10 +84,12 @@ def test_a_write_wakes_another_process_also_after_redis_was_away(fleet, redis):
 def test_a_process_that_freezes_in_mid_write_loses_its_lock(fleet):
     fleet.start(role="web")
     client = fleet.client(fleet.token("ingest", source="ci"))
-    with subprocess.Popen([sys.executable, "-c", FROZEN], env=fleet.env, stdout=subprocess.PIPE) as frozen:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FROZEN], env=fleet.env, **pipes) as frozen:
         try:
             assert frozen.stdout.readline() == b"locked\n"
             push(client, 0).raise_for_status()
+            assert frozen.communicate(b"thaw\n", timeout=60)[0] == b"lost\n"
         finally:
             frozen.kill()
     assert assert_whole(fleet, [0]) == 20

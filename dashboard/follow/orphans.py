@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, Q
 
 from dashboard.follow import pushing
 from dashboard.ledger.bulk import batches
@@ -39,12 +39,23 @@ def orphans(now: float) -> Iterator[tuple[Allocation, float]]:
     for row in unattended.filter(work__ended_at__lt=now - AFTER_WORK):
         yield row, row.work.ended_at or now
 
-    # A client that gave no `ttl` never promised to renew.
-    lapsed = Ticket.objects.filter(ending=Ending.LAPSED, closed_at__gt=now - 2 * DAY, ttl__isnull=False, placed=True)
-    later = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("allocation"), pk__gt=OuterRef("pk"))
-    last = lapsed.filter(~Exists(later)).values_list("source", "allocation", "closed_at", "ttl")
-    silent = {(source, key): at for source, key, at, ttl in last if at and ttl and at + ttl + GRACE < now}
+    silent = dict(broken_promises(now))
     for keys in batches([key for _, key in silent]):
         for row in unattended.filter(key__in=keys):
             if time := silent.get((row.source_id, row.key)):
                 yield row, time
+
+
+def broken_promises(now: float) -> Iterator[tuple[tuple[int, str], float]]:
+    """Clients that gave a `ttl` and have stopped asking, by source and allocation, with the time when it ran out."""
+    recent = Q(closed_at__gt=now - 3 * DAY) | Q(asked_at__gt=now - 3 * DAY)
+    later = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("allocation"), pk__gt=OuterRef("pk"))
+    slotless = Ticket.objects.filter(ending__in=(Ending.LAPSED, Ending.BYPASSED, Ending.FREED), placed=True)
+    for ticket in slotless.filter(recent, ~Exists(later)):
+        if not (ticket.ttl and ticket.closed_at):
+            continue
+        # One that left the line and never asked again may be running all the same.
+        goes_on_asking = ticket.asked_at >= ticket.closed_at
+        ran_out = ticket.asked_at + ticket.ttl if goes_on_asking else ticket.closed_at
+        if (goes_on_asking or ticket.ending == Ending.LAPSED) and ran_out + ticket.ttl + GRACE < now:
+            yield (ticket.source_id, ticket.allocation), ran_out

@@ -88,8 +88,12 @@ def arrive(turn: Turn, ask: Ask) -> Ticket:
 def bypass(turn: Turn, ticket: Ticket) -> Ticket:
     """It runs already, so holding it would be a lie, and there is no slot to give it. That is counted once."""
     ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, Ending.BYPASSED.value, turn.now
-    earlier = Ticket.objects.filter(allocation=ticket.allocation).values_list("source", "ending")
-    if not {(ticket.source_id, Ending.BYPASSED), (ticket.source_id, Ending.FREED)}.intersection(earlier):
+    alike = Ticket.objects.filter(allocation=ticket.allocation).values_list("id", "source", "ending")
+    earlier = {pk: ending for pk, source, ending in alike if source == ticket.source_id}
+    if {Ending.BYPASSED, Ending.FREED}.intersection(earlier.values()):
+        # With no grant to renew, this is the only sign that its client lives.
+        Ticket.objects.filter(pk=max(earlier)).update(asked_at=turn.now, ttl=ticket.ttl)
+    else:
         ticket.save()
         live.wake("limits")
     return ticket

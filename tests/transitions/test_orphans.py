@@ -8,8 +8,9 @@ from dashboard.facts import WorkKey
 from dashboard.follow.tasks import end_orphans
 from dashboard.ledger.models import Allocation, Node, Source
 from dashboard.limits import gate, upkeep
+from dashboard.limits.models import Limit, Ticket
 from dashboard.retention.models import Failure
-from tests.support.events import START, ended, push, started, work_ended
+from tests.support.events import START, ended, placed, push, started, work_ended
 
 
 @pytest.fixture
@@ -47,6 +48,22 @@ def test_one_that_stops_renewing_is_gone_until_its_own_end_comes(pusher, source,
 
     push(pusher, ended(time.time() - START, "killed"))
     assert after(0)["killed"] == "succeeded"
+
+
+def test_one_that_runs_without_a_slot_is_gone_once_it_stops_asking(pusher, source, after):
+    Limit.objects.create(source=source, kind="active", per="node", max=1, mode="enforce")
+    slotless = ("killed", "alive", "never asks again")
+    push(pusher, *(placed(0, key) for key in ("holder", *slotless)))
+    for key in ("holder", *slotless):
+        ask(source, key, 3600 if key == "holder" else 100)
+    push(pusher, *(started(1, key) for key in ("holder", *slotless)))
+    ask(source, "killed", 100)
+
+    for _ in range(2):
+        ask(source, "alive", 100)
+        assert set(after(90).values()) == {""}
+    assert [key for key, outcome in after(90).items() if outcome] == ["killed"]
+    assert Ticket.objects.filter(ending="bypassed").count() == 3
 
 
 def test_one_that_outlasts_its_work_is_gone_unless_it_holds_a_slot(pusher, source, after):

@@ -87,7 +87,7 @@ def test_an_old_work_with_recent_history_stays(source, skip_days):
 
 def test_a_diagnosis_stays_while_it_is_used_and_for_an_hour(source):
     words = usual(facts.Reason.CAPACITY)
-    times = {"used": T - DAY, "unused": T - DAY, "fresh": T + 1800}
+    times = {"used": T - DAY, "unused": T - DAY, "fresh": time.time() - 1800}
     stated = [facts.Diagnosis(name, at, facts.Need(), words) for name, at in times.items()]
     ingest(source.pk, [*stated, queue(0, diagnosis="used")])
     assert sweep() == {"diagnoses": 1}

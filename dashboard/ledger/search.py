@@ -21,7 +21,8 @@ def is_url(text: str) -> bool:
 
 
 def words_of(text: str) -> list[str]:
-    return [word.lstrip("#") for word in text.split()[:MOST_WORDS]]
+    """People write team/pipeline/job, and leave out the variables between an instanced pipeline and its job."""
+    return [word.lstrip("#") for word in text.replace("/", " ").split()[:MOST_WORDS]]
 
 
 def containing(text: str, prefix: str = "") -> Q:

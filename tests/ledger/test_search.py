@@ -39,6 +39,13 @@ def test_part_of_a_name_is_found_by_the_index(source):
     assert found("test") == {key("unit-tests")}
 
 
+@pytest.mark.parametrize("text", ["main/preview/unit", "preview/unit", "Preview/unit #12"])
+def test_a_path_finds_work_with_its_team_and_without_its_variables(source, text):
+    wanted = key("preview/pr:7/unit", "12", "main")
+    ingest(source.pk, [queue(0, work=wanted), queue(0, work=key("preview/pr:7/lint", "12", "main"))])
+    assert search.find_work(text).get().key == wanted
+
+
 def test_deleted_work_leaves_the_index(source):
     ingest(source.pk, [queue(0, work=key("unit-tests"))])
     sources.remove(source.pk)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from django.db import IntegrityError, InterfaceError, OperationalError, transaction
+from django.db import IntegrityError, InterfaceError, OperationalError
 from django.db.models import Q
 from django.utils import timezone
 
@@ -19,6 +19,7 @@ from dashboard.alerts.conditions import CONDITIONS
 from dashboard.alerts.models import Alert, Kind, Resolution, Rule, Silence, Webhook
 from dashboard.alerts.scope import Finding, Scope
 from dashboard.ledger.models import Source, Tally
+from dashboard.ledger.transactions import bounded
 
 log = logging.getLogger(__name__)
 HEARTBEAT = 60  # A rule is touched at least this often, so that the page can tell when no worker is running.
@@ -115,7 +116,7 @@ def commit(rule: Rule, changes: list[Change]) -> None:
     now = timezone.now()
     if not changes and (now - rule.touched_at).total_seconds() < HEARTBEAT:
         return
-    with transaction.atomic():
+    with bounded():
         if Rule.objects.filter(pk=rule.pk, touched_at=rule.touched_at).update(touched_at=now):
             for change in changes:
                 write(change)
@@ -141,7 +142,7 @@ def resolve_orphans(now: float) -> None:
     orphans = Alert.objects.filter(ruleless | Q(source=None) | Q(source__frozen_at__isnull=False), resolved_at=None)
     if not orphans.exists():
         return
-    with transaction.atomic():
+    with bounded():
         for alert in orphans.select_for_update(of=["self"]).order_by("pk"):
             # Deleting a source also deletes the rules that name it.
             rule_removed = alert.source_id is not None and not (alert.rule and alert.rule.enabled)

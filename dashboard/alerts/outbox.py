@@ -9,7 +9,6 @@ import time
 from collections import Counter
 
 import msgspec
-from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
@@ -17,6 +16,7 @@ from dashboard import live
 from dashboard.alerts import payloads
 from dashboard.alerts.models import Alert, Delivery, Details, Kind, Webhook
 from dashboard.alerts.sending import DEADLINE, Answer
+from dashboard.ledger.transactions import bounded
 
 CLAIM = DEADLINE + 5
 PAUSES = (3, 20, 60, 300, 900, 1800, 3600, 7200)  # After each failed attempt. The last is repeated.
@@ -85,7 +85,7 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
     chosen = [(pk, seen) for pk, webhook, place, seen in firsts if place + under_way[webhook] <= most]
     if not chosen:
         return []
-    with transaction.atomic():
+    with bounded():
         until = time.time() + CLAIM
         # In the order of their ids, so that two workers cannot deadlock.
         won = [
@@ -108,7 +108,7 @@ def record(delivery: Delivery, answer: Answer) -> None:
         state = Delivery.State.FAILED
     else:
         state = Delivery.State.PENDING
-    with transaction.atomic():
+    with bounded():
         if answer.status == GONE:
             # Unless it has been given another URL since.
             webhook = Webhook.objects.filter(pk=delivery.webhook_id, sealed_url=delivery.webhook.sealed_url)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from django.db import transaction
-
 from dashboard import live
 from dashboard.boosts.models import Boost
 from dashboard.facts import WorkKey
 from dashboard.ledger.models import Node, Source
 from dashboard.ledger.models.work import digest_of
+from dashboard.ledger.transactions import bounded
 
 
 def source_of(node_key: str) -> int | None:
@@ -26,7 +25,7 @@ def record(source_id: int, node_key: str, boosts: Sequence[Boost]) -> None:
         boost.source_id, boost.node_key = source_id, node_key
         boost.work_digest = digest_of(WorkKey(boost.namespace, boost.job, boost.name))
     ended = {boost.key: boost for boost in boosts if boost.ended_at is not None}
-    with transaction.atomic():
+    with bounded():
         Boost.objects.bulk_create(
             ended.values(), update_conflicts=True, unique_fields=["source", "key"], update_fields=["ended_at", "ending"]
         )

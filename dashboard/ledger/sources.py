@@ -3,16 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from django.db import InternalError, OperationalError, connection, transaction
-
 from dashboard import live
 from dashboard.ledger import vault
 from dashboard.ledger.models import Source
+from dashboard.ledger.transactions import LONGEST_SILENCE, bounded
 from dashboard.sources.base import Refused
 from dashboard.sources.kinds import KINDS
-
-LONGEST_SILENCE = 25
-TOO_LONG_SILENT = "25P03"
 
 
 class NameTaken(Exception):
@@ -22,17 +18,8 @@ class NameTaken(Exception):
 @contextmanager
 def locked(source_id: int, silence: int = LONGEST_SILENCE) -> Iterator[Source]:
     """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
-    try:
-        with transaction.atomic():
-            if connection.vendor == "postgresql":
-                # A machine that freezes or vanishes would otherwise keep the lock until TCP notices, which takes hours.
-                with connection.cursor() as cursor:
-                    cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{silence}s'")
-            yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
-    except InternalError as error:
-        if getattr(error.__cause__, "sqlstate", None) == TOO_LONG_SILENT:  # To callers it is one more lost connection.
-            raise OperationalError(*error.args) from error
-        raise
+    with bounded(silence):
+        yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
 
 
 def adopt_environment(environment: Mapping[str, str]) -> set[str]:

@@ -18,7 +18,6 @@ from operator import itemgetter
 from typing import Any
 
 from django.apps import apps
-from django.db import transaction
 from django.db.models import BigIntegerField, QuerySet, Value
 
 from dashboard import live
@@ -26,6 +25,7 @@ from dashboard.ledger import sources
 from dashboard.ledger.bulk import BATCH, batches
 from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Source
+from dashboard.ledger.transactions import bounded
 from dashboard.retention import circumstances, tails
 from dashboard.retention.models import DAY, Failure, Sweep, Tail
 from dashboard.retention.rules import Policy
@@ -143,13 +143,13 @@ def with_sources(rows: Rows) -> list[tuple[int | None, Any]]:
 
 
 def guard(source_id: int | None) -> AbstractContextManager[object]:
-    return transaction.atomic() if source_id is None else sources.locked(source_id)
+    return bounded() if source_id is None else sources.locked(source_id)
 
 
 def record(began: float, deleted: Counter[str], errors: list[Exception]) -> None:
     """Keeps the last sweep, and the latest that did anything."""
     trouble = clipped("; ".join(map(repr, errors)), 2000)
-    with transaction.atomic():
+    with bounded():
         last = Sweep.objects.create(
             started_at=began, finished_at=time.time(), deleted=deleted, trouble=trouble, idle=not (deleted or errors)
         )

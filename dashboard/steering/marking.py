@@ -5,7 +5,6 @@ What a node should show is stored before the scheduler is told, so a crash betwe
 
 import time
 
-from django.db import transaction
 from django.db.models import Min, QuerySet
 
 from dashboard import live
@@ -13,6 +12,7 @@ from dashboard.client.job_parts import BUSY_KEY, BUSY_VALUE
 from dashboard.facts import GONE
 from dashboard.ledger.bulk import Table
 from dashboard.ledger.models import Hold, Node
+from dashboard.ledger.transactions import bounded
 from dashboard.sources.base import Refused, Unreachable
 from dashboard.steering.models import Line, Steering
 
@@ -75,7 +75,7 @@ def decide(steering: Steering, now: float) -> None:
             line.since, line.emptied_at = None, now
         if (busy := should_be_busy(steering, line, now)) != line.busy:
             line.busy, line.told, line.tried_at = busy, False, 0
-    with transaction.atomic():
+    with bounded():
         table.save()
         lines_of(steering).filter(since=None, busy=False, told=True).delete()
         if comparing:

@@ -1,14 +1,16 @@
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
-from django.db import connection
+from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard import facts
-from dashboard.alerts import conditions, crowding, expiry, outbox
+from dashboard.alerts import conditions, crowding, evaluation, expiry, outbox
 from dashboard.alerts.models import Alert, Delivery, Rule, Silence
 from dashboard.ingest import ingest
 from dashboard.ledger import sources
@@ -416,3 +418,21 @@ def test_only_what_is_over_expires(source, hook):
     evaluate()
     assert [rows.count() for _, rows in expiry.expired(time.time() + 29 * 86400)] == [0, 0, 0]
     assert [rows.count() for _, rows in expiry.expired(time.time() + 31 * 86400)] == [3, 1, 1]
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="SQLite is on one machine")
+def test_a_worker_that_freezes_in_mid_write_does_not_stop_the_others(transactional_db, source, hook):
+    def freeze_while_another_evaluates(change):
+        patch.undo()
+        other.submit(evaluate).result(60)
+        evaluation.write(change)
+
+    rule("wait_age", 60, hook)
+    ingest(source.pk, [queue(0)])
+    with ThreadPoolExecutor(1) as other, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "bounded", partial(evaluation.bounded, silence=3))
+        patch.setattr(evaluation, "write", freeze_while_another_evaluates)
+        with pytest.raises(OperationalError):
+            evaluate()
+        other.submit(lambda: connection.close()).result()
+    assert states() == ["firing"]

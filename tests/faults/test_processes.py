@@ -29,6 +29,7 @@ asyncio.run(main())
 FROZEN = """
 from dashboard.site.startup import prepare
 prepare()
+from django.db import OperationalError
 from dashboard.ledger import bulk, sources
 
 try:
@@ -36,7 +37,7 @@ try:
         bulk.update(sources.Source, ["name"], [("undone", source.pk)])
         print("locked", flush=True)
         input()
-except sources.OperationalError:
+except OperationalError:
     print("lost")
 """
 

@@ -10,7 +10,7 @@ import msgspec
 
 from dashboard.explain import fit, sentences
 from dashboard.explain.fit import Bar, Machine, Obstacle
-from dashboard.facts import Diagnosis, Evidence, Explanation, Need
+from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Verdict
 from dashboard.wording import counted, listed
 
 NEAREST = 50
@@ -47,6 +47,8 @@ def diagnose(
     closest = by_bar.get(bar, [])
     case = sentences.Case(need, {machine: found[machine] for machine in closest}, machines)
     reason, verdict, summary, advice = sentences.WRITERS[bar](case)
+    if bar in (Bar.DISTINCT, Bar.PORT) and frees_itself(need, machines, closest):
+        verdict, advice = Verdict.CLEARS, "Clears when the copy in its way has stopped, which it has been told to do."
     relievable = is_relievable(need, bar)
     held = [fit.copies_held(need, machine.node.shape) for machine in closest[:NEAREST]]
     evidence = account(by_bar, found) + ((MAKES_WAY,) if need.replaces else ())
@@ -60,6 +62,15 @@ def diagnose(
         copies_per_node=max(filter(None, held), default=None) if relievable and bar > Bar.SIZE else None,
     )
     return Finding(diagnosis, by_bar.get(Bar.NONE, []))
+
+
+def frees_itself(need: Need, machines: Collection[Machine], closest: list[Machine]) -> bool:
+    """Whether one of the closest nodes will fit once the allocations that are stopping have gone."""
+    after = {m: m.without(*(key for key, tenant in m.tenants.items() if tenant.stopping)) for m in machines}
+    if all(machine is rest for machine, rest in after.items()):
+        return False
+    spread = fit.spread_of(need, after.values())
+    return any(not fit.passing_obstacles(need, after[machine], spread) for machine in closest)
 
 
 def is_relievable(need: Need, bar: Bar) -> bool:

@@ -45,6 +45,7 @@ class Obstacle(NamedTuple):
 class Tenant(NamedTuple):
     work: WorkKey
     claim: Claim
+    stopping: bool = False
 
 
 class Machine:
@@ -63,11 +64,11 @@ class Machine:
         self.tenants.pop(key, None)
         self._used = None
 
-    def without(self, key: str) -> "Machine":
-        if key not in self.tenants:
+    def without(self, *keys: str) -> "Machine":
+        if self.tenants.keys().isdisjoint(keys):
             return self
         rest = Machine(self.node)
-        rest.tenants = {other: tenant for other, tenant in self.tenants.items() if other != key}
+        rest.tenants = {other: tenant for other, tenant in self.tenants.items() if other not in keys}
         return rest
 
     @property

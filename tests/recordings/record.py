@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import signal
 import sys
 import tempfile
 import threading
@@ -131,6 +132,11 @@ def service(name, *tasks, count=1, update=None, **group):
     return job(name, *tasks, count=count, type="service", group={"Update": update} | group)
 
 
+def system(name, *tasks, healthy_after=0.1, **more):
+    update = {"MaxParallel": 1, "MinHealthyTime": int(healthy_after * 10**9), "HealthCheck": "task_states"}
+    return job(name, *tasks, type="system", group={"Update": update}, **more)
+
+
 def deployed(nomad, name, status="successful"):
     eventually(lambda: (nomad.get(f"job/{name}/deployment") or {}).get("Status") == status)
 
@@ -200,6 +206,89 @@ def lost_and_delayed(nomad):
     nomad.kill("client-2")
     eventually(lambda: nomad.allocations("fenced", "lost"), 90)
     return [wait("fenced", "retry_delay", 1, "lost")], [node(), node()], {"job": "fenced", "exit_code": None}
+
+
+@scenario("")
+def collected_deployments(nomad):
+    crash, wary = task(script="exit 1"), {"MinHealthyTime": 30 * 10**9}
+    nomad.run(service("doomed", crash, count=2, update=wary))
+    for name in ("short", "canary"):
+        nomad.run(service(name, count=3))
+        deployed(nomad, name)
+    nomad.run(service("short", crash, count=3, update=wary))
+    nomad.run(service("canary", crash, count=3, update=wary | {"Canary": 1}))
+    # These two also end with no copy and no deployment, but no rollout of theirs failed.
+    nomad.run(service("spent", task(script="sleep 5; exit 1")))
+    nomad.run(service("unmanaged", crash, update={"MaxParallel": 0}))
+    deployed(nomad, "spent")
+    eventually(lambda: nomad.allocations("spent", "failed"))
+    for name in ("doomed", "short", "canary"):
+        deployed(nomad, name, "failed")
+    failed = [row for row in nomad.get("allocations") if row["ClientStatus"] == "failed"]
+    eventually(lambda: nomad.put("system/gc") or all(row["Status"] != "failed" for row in nomad.get("deployments")))
+    waits = [wait("doomed", "rollout_failed", 2, "0 of 2"), wait("short", "rollout_failed", 1, "2 of 3")]
+    return waits, [node(running=5)], *({"job": row["JobID"], "exit_code": 1} for row in failed)
+
+
+@scenario("", "")
+def system_updates(nomad):
+    nomad.put("node/pool/idle", {"Name": "idle"})
+    nomad.run(job("shipper", type="system", NodePool="idle"))
+    for name in ("astray", "narrowed", "slow"):
+        nomad.run(system(name))
+        deployed(nomad, name)
+    nomad.run(system("astray", Constraints=rule("${attr.kernel.name}", "=", "plan9")))
+    nomad.run(system("slow", task(memory=40), healthy_after=200))
+    nomad.run(system("narrowed", Constraints=rule("${node.unique.name}", "=", "client-1")))
+    time.sleep(6)
+    running = [row["NodeName"] for row in nomad.get("allocations") if row["ClientStatus"] == "running"]
+    waits = [wait("shipper", "no_nodes", 1), wait("astray", "constraint", 1, "plan9"), wait("slow", "rollout", 1)]
+    return waits, [node(running=running.count(name)) for name in ("client-1", "client-2")]
+
+
+@scenario("")
+def stopping_holder(nomad):
+    port = {"Networks": [{"ReservedPorts": [{"Label": "http", "Value": 25991}]}]}
+    run(nomad, job("old", task(script="trap '' INT; sleep 900", KillTimeout=30 * 10**9), count=2, group=port), 2)
+    nomad.run(job("new", group=port))
+    time.sleep(2)
+    nomad.stop("old")
+    return [wait("new", "port", 1, "held by old")], [node(running=2)]
+
+
+@scenario("")
+def updated_unseen(nomad):
+    nomad.run(job("shrunk", task(memory=9000), count=2))
+    eventually(lambda: nomad.get("evaluations", status="blocked"))
+    nomad.put("operator/scheduler/configuration", {"PauseEvalBroker": True})
+    nomad.run(job("shrunk", count=2))
+    return [wait("shrunk", "scheduler", 2)], [node()]
+
+
+@scenario("", "")
+def reconnected(nomad):
+    away = {"Constraints": rule("${node.unique.name}", "=", "client-2"), "Disconnect": {"LostAfter": 600 * 10**9}}
+    run(nomad, job("agent", type="system", group=away), 1)
+    nomad.agents["client-2"].send_signal(signal.SIGSTOP)
+    eventually(lambda: nomad.allocations("agent", "unknown"), 90)
+    time.sleep(5)
+    nomad.agents["client-2"].send_signal(signal.SIGCONT)
+    eventually(lambda: nomad.allocations("agent", "running"), 90)
+    return [], [node(), node(running=1)]
+
+
+@scenario("")
+def failing_checks(nomad):
+    check = {"Name": "alive", "Type": "tcp", "Interval": 10**9, "Timeout": 10**9, "CheckRestart": {"Limit": 1}}
+    deaf = task(Services=[{"Name": "deaf", "Provider": "nomad", "PortLabel": "http", "Checks": [check]}])
+    plain = {"update": {"MaxParallel": 0}, "Networks": [{"DynamicPorts": [{"Label": "http"}]}]}
+    patient = {"Attempts": 3, "Interval": 3600 * 10**9, "Delay": 600 * 10**9, "Mode": "fail"}
+    nomad.run(service("sick", deaf, **plain))
+    nomad.run(service("ailing", deaf, RestartPolicy=patient, **plain))
+    nomad.run(service("quitter", task(script="true"), **plain))
+    eventually(lambda: nomad.allocations("sick", "failed") and "Restarting" in json.dumps(nomad.allocations("ailing")))
+    failures = {"job": "sick", "exit_code": 130}, {"job": "quitter", "exit_code": 0}
+    return [wait("ailing", "retry_delay", 1, 'check "alive" unhealthy')], [node(held=1)], *failures
 
 
 @scenario("")

@@ -11,6 +11,7 @@ from dashboard.explain.fit import Machine, Obstacle, Tenant
 
 REDO_EVERY = 1.0
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
+EACH_NODE = "*"  # As a need's node: it runs on whatever nodes there are, and so is no reason to add one.
 
 
 class Case:
@@ -32,7 +33,7 @@ class Cluster:
         self.unsent: list[facts.Diagnosis] = []
         self.strays: dict[str, dict[str, Tenant]] = {}  # Allocations on nodes not yet described.
         self.placements: dict[str, int] = {}
-        self.generation = 0
+        self.generation = self.reviewed = 0
         self.redo_at = self.rest_until = 0.0
 
     def set_node(self, node: facts.Node) -> bool:
@@ -55,8 +56,8 @@ class Cluster:
 
     def house(self, node: str, key: str, tenant: Tenant) -> None:
         if machine := self.machines.get(node):
+            self.placements[node] = self.placements.get(node, 0) + (key not in machine.tenants)
             machine.house(key, tenant)
-            self.placements[node] = self.placements.get(node, 0) + 1
         else:
             self.strays.setdefault(node, {})[key] = tenant
         self.generation += 1
@@ -81,12 +82,16 @@ class Cluster:
         if not self.cases[need].users:
             del self.cases[need]
 
+    @property
+    def review_owed(self) -> bool:
+        return bool(self.cases) and self.reviewed != self.generation
+
     def review(self, now: float, *, final: bool = False) -> Iterator[Hashable]:
         """Redoes the diagnoses whose nodes have changed, and yields the users of those with a new reason."""
         began = time.monotonic()
         if not final and (now < self.redo_at or began < self.rest_until):
             return
-        self.redo_at = now + REDO_EVERY
+        self.redo_at, self.reviewed = now + REDO_EVERY, self.generation
         for need, case in self.cases.items():
             if case.generation != self.generation or (case.vacancies and not case.overlooked):
                 before = standing(case)
@@ -100,6 +105,8 @@ class Cluster:
     def examine(self, need: facts.Need, case: Case, now: float, *, final: bool = False) -> None:
         machines = [self.machines[need.node]] if need.node in self.machines else self.machines.values()
         diagnosis, fitting = diagnose(need, machines, now, case.lasting)
+        if need.node == EACH_NODE:
+            diagnosis = replace(diagnosis, need=replace(need, node=""))
         case.generation = self.generation
         vacancies = ((machine.node.key, self.placements.get(machine.node.key, 0)) for machine in fitting)
         case.vacancies = {vacancy: case.vacancies.get(vacancy, now) for vacancy in vacancies}
@@ -112,4 +119,5 @@ class Cluster:
 
 
 def standing(case: Case) -> tuple[object, bool]:
-    return case.diagnosis and case.diagnosis.explanation.reason, case.overlooked
+    words = case.diagnosis.explanation if case.diagnosis else None
+    return words and (words.reason, words.verdict), case.overlooked

@@ -1,7 +1,7 @@
 """Why an allocation failed."""
 
 from dashboard import facts
-from dashboard.sources.nomad import wire
+from dashboard.sources.nomad import tasks, wire
 from dashboard.sources.nomad.wire import NANO
 from dashboard.sources.scrub import scrubbed
 
@@ -44,10 +44,10 @@ def cause_event(state: wire.TaskState) -> wire.TaskEvent | None:
 def is_failure(allocation: wire.Allocation) -> bool:
     if allocation.ClientStatus != "failed":
         return allocation.ClientStatus == "lost"
-    if allocation.DesiredStatus == "run" or not (tasks := failed_tasks(allocation)):
+    if allocation.DesiredStatus == "run" or not (failed := failed_tasks(allocation)):
         return True
     # A task that is stopped or preempted in mid-download can end as failed, without having gone wrong.
-    events = (allocation.TaskStates or {})[tasks[0]].Events or []
+    events = (allocation.TaskStates or {})[failed[0]].Events or []
     since_restart = next((i for i in reversed(range(len(events))) if events[i].Type == "Restarting"), 0)
     decisive = (e for e in events[since_restart:] if e.FailsTask or e.Type in ("Killing", "Restart Signaled"))
     first = next(decisive, None)
@@ -57,11 +57,16 @@ def is_failure(allocation: wire.Allocation) -> bool:
 def failure_of(work: facts.WorkKey, allocation: wire.Allocation, seen: Seen | None, time: float) -> facts.Failure:
     events = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
     task = next(iter(failed_tasks(allocation)), "")
-    event = cause_event((allocation.TaskStates or {})[task]) if task else None
+    state = (allocation.TaskStates or {}).get(task, wire.TaskState())
+    event = cause_event(state)
     exited = event if event and event.Type == "Terminated" else None
     out_of_memory = bool(exited and exited.Details and exited.Details.oom_killed == "true")
     if allocation.ClientStatus == "lost":
         cause = f"Lost with its node: {allocation.NodeName} stopped answering."
+    elif order := tasks.provoked_by(state, exited):
+        cause = f"Killed by Nomad: {scrubbed(order.DisplayMessage).rstrip('.')}."
+    elif exited and not (exited.ExitCode or exited.Signal or out_of_memory):
+        cause = "Exited with code 0, but it is meant to keep running."
     elif exited:
         signal = f" on signal {exited.Signal}" if exited.Signal else ""
         cause = f"{'Out of memory: exited' if out_of_memory else 'Exited'} with code {exited.ExitCode}{signal}."

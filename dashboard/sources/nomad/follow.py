@@ -47,6 +47,7 @@ class Connection:
         self.tasks = asyncio.TaskGroup()
         self.floors: dict[str, int] = {}  # By topic, the index up to which the first lists already tell the story.
         self.index = 0  # The newest that the stream or the lists have reached.
+        self.node_index = 0  # The same for nodes alone.
         self.listed_index = 0
         self.listed_failures: set[str] = set()
         self.newer: set[str | JobKey] | None = None  # While lists are being read: what the stream has said meanwhile.
@@ -79,6 +80,8 @@ class Connection:
                 await self.inbox.put(events)
             # Straight from the stream: a collection can take a log within milliseconds.
             for event in events:
+                if event.Topic == "Node":
+                    self.node_index = max(self.node_index, event.Index)
                 allocation = event.Payload.allocation
                 if allocation and self.floors and self.wants_logs(allocation):
                     self.tasks.create_task(self.fetch_logs(allocation))
@@ -144,6 +147,7 @@ class Connection:
         self.tasks.create_task(self.fetch_old_logs([row for row in failed if self.wants_logs(row)]))
         self.newer, self.listed_index = None, lists.indexes["Allocation"]
         self.index = max(self.index, *lists.indexes.values())
+        self.node_index = max(self.node_index, lists.indexes["Node"])
         return [*self.picture.settle(), self.picture.census()]
 
     async def relist(self) -> None:
@@ -158,14 +162,16 @@ class Connection:
         behind, reconnect_after = None, time.monotonic() + WATCH_EVERY * 2
         while True:
             await asyncio.sleep(WATCH_EVERY)
-            index = max((await self.api.indexes()).values())
+            indexes = await self.api.indexes()
             if self.picture.whole and await self.api.namespaces() - namespaces:
                 raise Reconnect
             # Writes with no event are a collection or a stalled stream. With one namespace, they may be another's.
             stalled = behind == self.index and not self.inbox.full()
-            if stalled and time.monotonic() > reconnect_after + (0 if self.picture.whole else 60):
+            # A node's purge has no event either, but the stream goes on past it.
+            passed_over = self.node_index < indexes["nodes"] < self.index
+            if (stalled or passed_over) and time.monotonic() > reconnect_after + (0 if self.picture.whole else 60):
                 raise Reconnect
-            behind = self.index if index > self.index else None
+            behind = self.index if max(indexes.values()) > self.index else None
 
     def wants_logs(self, allocation: wire.Allocation) -> bool:
         """True once for each failure."""

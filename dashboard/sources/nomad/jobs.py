@@ -17,13 +17,14 @@ PER_NODE = ("system", "sysbatch")
 class Placed:
     """An unfinished allocation."""
 
-    __slots__ = ("claim", "group", "job", "latest", "seen", "stated", "wanted_at")
+    __slots__ = ("claim", "group", "job", "latest", "seen", "stated", "unreachable", "wanted_at")
 
     def __init__(self, job: "Job", group: "Group", latest: wire.Allocation, wanted_at: float | None) -> None:
         self.job, self.group, self.latest, self.wanted_at = job, group, latest, wanted_at
         self.claim = facts.Claim()
         self.seen: Seen | None = None
         self.stated: tuple[object, ...] | None = None
+        self.unreachable = False
 
 
 class Group:
@@ -37,6 +38,7 @@ class Group:
         # Nomad's count of unplaced copies: set by an evaluation, and one less for each later placement.
         self.queued = 0
         self.queued_index = self.placed_index = 0
+        self.lost_one_at = 0.0  # When a copy last failed or was lost.
         self.refusal: Refusal | None = None
         self.since: deque[tuple[float, int]] = deque()  # When the waiting copies became wanted, oldest first.
         self.stated: tuple[facts.Wait, ...] = ()
@@ -71,6 +73,7 @@ class Job:
         self.evaluations: dict[str, wire.Evaluation] = {}  # The open ones.
         self.origins: dict[str, float] = {}  # For a blocked evaluation, when the first in its succession was made.
         self.deployment: wire.Deployment | None = None
+        self.abandoned = False  # The lists showed what a failed deployment of this version leaves when collected.
         self.unfinished: dict[str, None] = {}  # Its allocations, in order of placing.
         self.asked_at = 0.0  # When the latest finished evaluation was made.
         self.needs: set[facts.Need] = set()
@@ -135,6 +138,7 @@ class Job:
         self.stopped, self.dead = spec.Stop or removed, spec.Status == "dead"
         if old and (old.JobModifyIndex, old.CreateIndex) == (spec.JobModifyIndex, spec.CreateIndex):
             return
+        self.abandoned = False
         for group in self.groups.values():
             group.spec = group.need = None
             if old:

@@ -1,6 +1,7 @@
 """What is open in one Nomad region. Objects go in, in arrival order, and `settle` gives the facts that follow."""
 
 import heapq
+import math
 from collections.abc import Iterable
 from itertools import count
 from typing import cast
@@ -60,7 +61,7 @@ class Picture:
                 if payload.deleted or (removed and not spec.Stop):
                     purged += job.unfinished
             elif payload.deployment:
-                self.set_deployment(payload.deployment)
+                self.set_deployment(payload.deployment, int(self.now / NANO))
             elif payload.node:
                 if event.Type != "AllocationUpdated" or event.Key not in self.node_indexes:
                     self.apply_node(event)
@@ -107,8 +108,10 @@ class Picture:
             self.out.append(fact := replace(machine.node, state=facts.GONE, time=self.now))
             self.cluster.set_node(fact)
 
-    def set_deployment(self, deployment: wire.Deployment) -> None:
+    def set_deployment(self, deployment: wire.Deployment, written_at: int = 0) -> None:
+        """A change of status wipes its `ModifyTime`, so `written_at` stands in, or 0 if that is not known either."""
         self.see(deployment.ModifyTime)
+        deployment.ModifyTime = deployment.ModifyTime or written_at
         job = self.job(deployment.Namespace, deployment.JobID)
         known = job.deployment
         if not known or (deployment.CreateIndex, deployment.ModifyIndex) >= (known.CreateIndex, known.ModifyIndex):
@@ -123,16 +126,20 @@ class Picture:
         elif allocation.ModifyIndex < placed.latest.ModifyIndex:
             return
         self.see(allocation.ModifyTime)
-        if placed.stated is None or allocation.AllocatedResources != placed.latest.AllocatedResources:
+        group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
+        resized = placed.stated is None or allocation.AllocatedResources != placed.latest.AllocatedResources
+        if resized:
             placed.claim = claim_of(allocation.AllocatedResources)
-            self.cluster.house(allocation.NodeID, key, Tenant(placed.group.work, placed.claim))
+        if resized or allocation.DesiredStatus != placed.latest.DesiredStatus:
+            self.cluster.house(allocation.NodeID, key, Tenant(group.work, placed.claim, stopping=not wanted))
         placed.latest, placed.seen = allocation, failures.remember(allocation, placed.seen)
         self.changed_jobs[placed.job] = self.changed_allocations[key] = None
-        group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
         if wanted and status in ("pending", "running"):
             group.wanted[key] = allocation
         else:
             group.wanted.pop(key, None)
+        if status in ("failed", "lost"):
+            group.lost_one_at = max(group.lost_one_at, allocation.ModifyTime * NANO)
         if status in ("failed", "lost") and allocation.FollowupEvalID and not allocation.NextAllocation:
             group.retries[key] = allocation
         elif group.retries:
@@ -150,6 +157,7 @@ class Picture:
         # An allocation that has ended was counted when it was new, and is only being written again.
         if allocation.ClientStatus not in OUTCOMES:
             group.settled.pop(allocation.Name, None)
+            job.abandoned = False
             if allocation.CreateIndex > group.queued_index:
                 group.queued, group.placed_index = max(group.queued - 1, 0), allocation.CreateIndex
             if allocation.CreateIndex == allocation.ModifyIndex:
@@ -193,8 +201,14 @@ class Picture:
         out, self.out, self.cluster.unsent = [*self.cluster.unsent, *self.out], [], []
         return out
 
+    @property
+    def next_look(self) -> float:
+        """When `settle` may have news although nothing is heard."""
+        review = self.cluster.redo_at if self.cluster.review_owed and self.cluster.redo_at > self.now else math.inf
+        return min(review, self.alarm_order[0][0] if self.alarm_order else math.inf)
+
     def set_alarm(self, subject: str | tuple[str, str], time: float | None) -> None:
-        if time is not None and time < self.alarms.get(subject, float("inf")):
+        if time is not None and time < self.alarms.get(subject, math.inf):
             self.alarms[subject] = time
             heapq.heappush(self.alarm_order, (time, next(self.serial), subject))
 
@@ -232,6 +246,10 @@ class Picture:
                 time = started_at
             elif waiting and waiting.reason is facts.Reason.STARTING and placed.stated is None and not started_at:
                 time = placed_at
+            elif placed.unreachable:
+                # Its tasks may have run on all the while, with no event to date its return.
+                time = allocation.ModifyTime * NANO
+        placed.unreachable = allocation.ClientStatus == "unknown"
         stated = waiting, started_at, outcome, placed.claim
         if stated != placed.stated:
             placed.stated = stated
@@ -265,11 +283,11 @@ class Picture:
         return waiting, max(time, written_at) if earlier is not None else time
 
     def state_job(self, job: Job, final: bool) -> None:
-        if job.evaluations or job.deployment or job.needs or job.per_node or any(g.stated for g in job.groups.values()):
+        may_wait = job.evaluations or job.deployment or job.abandoned or job.needs or job.per_node
+        if may_wait or any(group.stated for group in job.groups.values()):
             inquiry = Inquiry(job, self.cluster, self.now, whole=self.whole)
-            # While an evaluation is being worked on, its writes arrive one by one and do not yet add up.
-            if inquiry.pending_since and self.now < inquiry.pending_since + GRACE and not (final or job.stopped):
-                self.set_alarm(job.key, inquiry.pending_since + GRACE)
+            if (since := inquiry.unsettled_since) and self.now < since + GRACE and not (final or job.stopped):
+                self.set_alarm(job.key, since + GRACE)
                 return
             for group in job.groups.values():
                 self.state_queue(job, group, inquiry.waits(group))

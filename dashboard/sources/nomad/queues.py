@@ -9,7 +9,7 @@ from dashboard.explain import fit
 from dashboard.explain.reasons import usual
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import rollouts, wire
-from dashboard.sources.nomad.cluster import Cluster
+from dashboard.sources.nomad.cluster import EACH_NODE, Cluster
 from dashboard.sources.nomad.jobs import Group, Job
 from dashboard.sources.nomad.refusals import Refusal
 from dashboard.sources.nomad.wire import NANO
@@ -18,6 +18,7 @@ from dashboard.wording import clock_time
 GRACE = 2.0  # Seconds for which an evaluation may be pending before that is news.
 OVERDUE = 60.0
 NO_MATCH = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
+GIVEN_UP = Evidence("known", "Nomad has marked the job dead. Once a node matches, run it again.")
 
 
 class Inquiry:
@@ -34,6 +35,17 @@ class Inquiry:
         self.pending_since = min(e.CreateTime for e in self.pending) * NANO if self.pending else None
         self.pool = (job.spec.NodePool or "default") if job.spec else ""
 
+    @property
+    def unsettled_since(self) -> float | None:
+        """A new version comes just before its evaluation, whose writes then arrive one by one."""
+        return self.pending_since or (self.job.spec.SubmitTime * NANO if self.job.spec and self.superseded else None)
+
+    @property
+    def superseded(self) -> bool:
+        """It is blocked, but only as an earlier version."""
+        newest = max((evaluation.CreateIndex for evaluation in self.blocked), default=None)
+        return newest is not None and self.job.spec is not None and newest < self.job.spec.JobModifyIndex
+
     def waits(self, group: Group) -> tuple[Wait, ...]:
         job = self.job
         if job.stopped or (job.spec and group.spec is None):
@@ -47,8 +59,11 @@ class Inquiry:
                 same = [wait for wait in waits if wait.explanation.reason is Reason.SCHEDULER and not wait.node]
                 waits = [wait for wait in waits if wait not in same]
                 waits.append(replace(unprocessed, count=unprocessed.count + sum(wait.count for wait in same)))
-            elif job.deployment:
-                waits += tuple(rollouts.held(job, job.deployment, group, waits, self.pool))
+            elif job.deployment and job.rollout(group):
+                most = self.updatable(group) if job.per_node else group.spec.Count
+                waits += tuple(rollouts.held(job, job.deployment, group, waits, self.pool, most))
+            elif job.abandoned:
+                waits += tuple(rollouts.abandoned(job, group, waits, self.pool))
         return tuple(waits)
 
     def unplaced(self, group: Group) -> Iterator[Wait]:
@@ -64,7 +79,10 @@ class Inquiry:
             need = self.job.need(group)
             if need and (old := self.job.making_way(group)):
                 need = replace(need, replaces=old)
-            yield self.diagnosed(need, group.refusal, group.queued, since)
+            wait = self.diagnosed(need, group.refusal, group.queued, since)
+            # What Nomad said of an earlier version is no account of one that it has yet to look at.
+            if wait.diagnosis or not (self.pending and self.superseded):
+                yield wait
 
     def on_each_node(self, group: Group) -> Iterator[Wait]:
         """A system job is blocked on only the first of its full nodes, and not at all if no node matches."""
@@ -82,11 +100,23 @@ class Inquiry:
                 if wait.diagnosis or key in blocked:
                     found = True
                     yield wait
-        if not (found or taken or group.settled or self.pending) and (group.refusal or not self.job.dead):
-            since = group.refusal.time if group.refusal else self.now
-            wait = self.diagnosed(need, group.refusal, 1, since)
+        # An update that matches no node can leave old copies running, under a deployment that never ends.
+        rollout = self.job.rollout(group)
+        runs = taken and not (rollout and rollout.DesiredTotal and not rollout.PlacedAllocs)
+        if not (found or runs or group.settled or self.pending) and (group.refusal or not self.job.dead):
+            since = max(group.refusal.time if group.refusal else 0, self.job.asked_at)
+            wait = self.diagnosed(replace(need, node=EACH_NODE), group.refusal, 1, since or self.now)
             if wait.diagnosis and wait.explanation.reason in NO_MATCH:
-                yield wait
+                evidence = wait.explanation.evidence + ((GIVEN_UP,) if self.job.dead else ())
+                yield replace(
+                    wait, explanation=replace(wait.explanation, evidence=evidence), node="", at_least=not since
+                )
+
+    def updatable(self, group: Group) -> int:
+        """A system job's deployment also counts old copies on nodes that the new version does not match."""
+        need, machines = self.job.need(group), self.cluster.machines
+        homes = (machines.get(allocation.NodeID) for allocation in self.job.outdated(group))
+        return sum(not (need and home and any(fit.unmet(need, home.node.shape))) for home in homes)
 
     def diagnosed(self, need: facts.Need | None, refusal: Refusal | None, count: int, since: float) -> Wait:
         diagnosis = self.own_diagnosis(need, refusal)
@@ -117,7 +147,7 @@ class Inquiry:
         if words.reason is Reason.SCHEDULER:
             sure = self.whole and case.overlooked and not need.inferred and (refusal is None or refusal.checkable)
             return case.diagnosis if sure and not (refusal and refusal.over_quota) else None
-        if refusal and words.verdict is Verdict.CLEARS:
+        if refusal and words.reason is Reason.CAPACITY:
             hidden_rule = need.inferred and not refusal.metric.NodesExhausted and not refusal.checkable
             return None if refusal.over_quota or hidden_rule else case.diagnosis
         return case.diagnosis

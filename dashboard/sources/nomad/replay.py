@@ -1,7 +1,9 @@
 """Reads a saved event stream."""
 
 import codecs
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from dashboard.facts import Fact
 from dashboard.sources.base import SourceError
@@ -10,6 +12,19 @@ from dashboard.sources.nomad.picture import Picture
 
 NOT_A_STREAM = 'This is not a Nomad event stream, whose lines look like {"Events":[...],"Index":1}.'
 PATIENCE = 20  # Bad lines to pass over before the first good one: a capture can begin in mid-line, or with headers.
+
+
+def time_of(event: wire.Event) -> float:
+    """0 if it does not say."""
+    payload = event.Payload
+    if written := payload.allocation or payload.evaluation or payload.deployment:
+        return written.ModifyTime * wire.NANO
+    if payload.job:
+        return payload.job.SubmitTime * wire.NANO
+    if event.Type != "AllocationUpdated":
+        with suppress(*wire.MALFORMED):
+            return wire.decode_node(payload.node).StatusUpdatedAt
+    return 0
 
 
 class Replay:
@@ -33,6 +48,10 @@ class Replay:
             picture.skipped += malformed
             if events:
                 self.events += len(events)
+                # A follower's clock ticks through a lull. Without that, a change would date from the next event.
+                while picture.now < (due := picture.next_look) < math.inf and due < max(map(time_of, events)):
+                    picture.now = due
+                    yield picture.settle()
                 picture.apply(events)
                 yield picture.settle()
             elif not self.events and picture.skipped > PATIENCE:

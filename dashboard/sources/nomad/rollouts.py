@@ -11,28 +11,20 @@ from dashboard.wording import counted
 ENDED = ("successful", "cancelled", "failed")
 
 
-def held(job: Job, deployment: wire.Deployment, group: Group, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
-    """`others` are the group's waits for other reasons."""
+def held(
+    job: Job, deployment: wire.Deployment, group: Group, others: Sequence[Wait], pool: str, most: int
+) -> Iterator[Wait]:
+    """`others` are the group's waits for other reasons, and `most` the copies that the rollout could yet place."""
     state = job.rollout(group)
     if not (state and group.spec):
         return
-    told = sum(wait.count for wait in others)
     said = f"Deployment {deployment.ID[:8]}: {deployment.StatusDescription}."
     if deployment.Status == "failed" and not job.per_node:
-        count = group.spec.Count - len(group.wanted) - told
-        if count > 0:
-            failed_at = deployment.ModifyTime * NANO or None
-            summary = (
-                f"Its rollout failed: {len(group.wanted)} of {group.spec.Count} copies are placed, "
-                "and Nomad has stopped trying to place the rest."
-            )
-            advice = "Mend what stopped the deployment, then run the job again."
-            evidence = (Evidence("scheduler", said, failed_at), *([group.refusal.evidence] if group.refusal else []))
-            words = Explanation(Reason.ROLLOUT_FAILED, Verdict.NEEDS_ACTION, summary, advice, evidence)
-            yield Wait(words, count, pool, since=failed_at)
+        failed_at = deployment.ModifyTime * NANO or None
+        yield from left_short(group, others, pool, "Its rollout failed", Evidence("scheduler", said, failed_at))
     elif deployment.Status not in ENDED:
         unplaced = [wait for wait in others if wait.explanation.reason is not Reason.RETRY_DELAY]
-        count = state.DesiredTotal - state.PlacedAllocs - sum(wait.count for wait in unplaced)
+        count = min(state.DesiredTotal - state.PlacedAllocs - sum(wait.count for wait in unplaced), most)
         if state.DesiredCanaries and not state.Promoted:
             count = count if unplaced else max(count, 1)
         elif state.UnhealthyAllocs and not job.per_node:
@@ -42,6 +34,30 @@ def held(job: Job, deployment: wire.Deployment, group: Group, others: Sequence[W
             verdict, summary, advice = progress(deployment, state, group.spec, unplaced)
             words = Explanation(Reason.ROLLOUT, verdict, summary, advice, (Evidence("scheduler", said),))
             yield Wait(words, count, pool, since=deployment.CreateTime * NANO or None)
+
+
+def abandoned(job: Job, group: Group, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
+    """For a version whose deployment Nomad has collected."""
+    if job.spec and group.spec and group.spec.Update and group.spec.Update.MaxParallel:
+        clue = (
+            f"Version {job.spec.Version} never became stable, no copy of it runs, and it has neither a deployment nor "
+            "an open evaluation. That is what remains once Nomad has collected a failed deployment."
+        )
+        yield from left_short(group, others, pool, "Its rollout seems to have failed", Evidence("inferred", clue))
+
+
+def left_short(group: Group, others: Sequence[Wait], pool: str, headline: str, failure: Evidence) -> Iterator[Wait]:
+    assert group.spec
+    if (count := group.spec.Count - len(group.wanted) - sum(wait.count for wait in others)) > 0:
+        summary = (
+            f"{headline}: {len(group.wanted)} of {group.spec.Count} copies are placed, "
+            "and Nomad has stopped trying to place the rest."
+        )
+        advice = "Mend what stopped the deployment, then run the job again."
+        evidence = (failure, *([group.refusal.evidence] if group.refusal else []))
+        words = Explanation(Reason.ROLLOUT_FAILED, Verdict.NEEDS_ACTION, summary, advice, evidence)
+        since = failure.time and max(failure.time, group.lost_one_at)
+        yield Wait(words, count, pool, since=since, at_least=since is None)
 
 
 def progress(

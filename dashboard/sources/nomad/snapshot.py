@@ -1,7 +1,7 @@
 """Reads Nomad's lists, and puts right whatever the stream did not tell."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import quote
@@ -58,24 +58,25 @@ async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.
 
     async def fetch_job(job: wire.Job) -> None:
         spec = known.get((job.Namespace, job.ID))
-        if not spec or (spec.JobModifyIndex, spec.SubmitTime) != (job.JobModifyIndex, job.SubmitTime):
+        if not spec or (spec.ModifyIndex, spec.SubmitTime) != (job.ModifyIndex, job.SubmitTime):
             spec = await api.one(f"job/{quote(job.ID, safe='')}", wire.Job, namespace=job.Namespace)
         if spec:
             specs[job.Namespace, job.ID] = spec
 
     refused = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
-    abandoned = {(d.Namespace, d.JobID) for d in deployments if d.Status == "failed"}
+    placed = {(a.Namespace, a.JobID): a.CreateIndex for a in sorted(allocations, key=lambda a: a.CreateIndex)}
     await each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
-    await each((job for job in jobs if may_wait(job, refused, abandoned)), fetch_job)
+    await each((job for job in jobs if may_wait(job, refused, placed)), fetch_job)
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
     return Snapshot(indexes, {stub.ID for stub in stubs}, nodes, jobs, specs, allocations, evaluations, deployments)
 
 
-def may_wait(job: wire.Job, refused: Container[JobKey], abandoned: Container[JobKey]) -> bool:
+def may_wait(job: wire.Job, refused: Container[JobKey], last_placed: Mapping[JobKey, int]) -> bool:
     """Dead, too, are a sysbatch job that no node matches and a service whose failed deployment left nothing running."""
     key = job.Namespace, job.ID
-    return not job.Stop and (job.Status != "dead" or key in abandoned or (job.Type == "sysbatch" and key in refused))
+    unmatched = job.Type == "sysbatch" and key in refused and last_placed.get(key, 0) < job.JobModifyIndex
+    return not job.Stop and (job.Status != "dead" or job.Type == "service" or unmatched)
 
 
 def subject_of(event: wire.Event) -> str | JobKey:
@@ -95,11 +96,13 @@ def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], 
         if key not in newer:
             picture.drop_node(key)
     merge_jobs(picture, snapshot, newer)
-    origins = dict(origins_of(snapshot.evaluations))
+    origins = dict(origins_of(snapshot.evaluations, snapshot.jobs))
     merge_evaluations(picture, snapshot, newer, origins)
+    # The write that fails a deployment also makes an evaluation.
+    written_at = {evaluation.CreateIndex: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for deployment in snapshot.deployments:
         if deployment.ID not in newer and (deployment.Namespace, deployment.JobID) in picture.jobs:
-            picture.set_deployment(deployment)
+            picture.set_deployment(deployment, written_at.get(deployment.ModifyIndex, 0))
     parents = {(job.Namespace, job.ID): job.ParentID for job in snapshot.jobs if job.ParentID}
     made_at = {evaluation.ID: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for allocation in sorted(snapshot.allocations, key=lambda allocation: allocation.CreateIndex):
@@ -119,6 +122,26 @@ def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], 
     for key in picture.placed.keys() - {allocation.ID for allocation in snapshot.allocations}:
         if key not in newer:
             picture.drop_allocation(key)
+    for job_key in abandoned(snapshot):
+        if job_key not in newer:
+            picture.job(*job_key).abandoned = True
+
+
+def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:
+    """Services that look as if Nomad had collected the failed deployment of their present version.
+
+    A deployment that succeeds marks its version stable, and one is collected only when none of its copies is left.
+    """
+    busy = {(e.Namespace, e.JobID) for e in snapshot.evaluations if e.Status in (*OPEN, "failed")}
+    deployed = {(d.Namespace, d.JobID, d.JobVersion) for d in snapshot.deployments}
+    placed = {(a.Namespace, a.JobID, a.JobVersion) for a in snapshot.allocations if a.ClientStatus not in OUTCOMES}
+    for key, spec in snapshot.specs.items():
+        # A job is fetched after the lists, so it may be of a version that they do not tell of.
+        listed = spec.ModifyIndex <= snapshot.indexes["Job"]
+        unproven = spec.Type == "service" and spec.Status != "pending" and not spec.Stable
+        version = (*key, spec.Version)
+        if listed and unproven and key not in busy and version not in deployed and version not in placed:
+            yield key
 
 
 def merge_jobs(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey]) -> None:
@@ -156,14 +179,16 @@ def merge_evaluations(
                     known.set_queued(name, min(summary.Queued, group.spec.Count), index)
 
 
-def origins_of(evaluations: list[wire.Evaluation]) -> Iterator[tuple[str, float]]:
+def origins_of(evaluations: list[wire.Evaluation], jobs: list[wire.Job]) -> Iterator[tuple[str, float]]:
     """A newer blocked evaluation cancels the older without linking to it, so its own age understates the wait."""
+    born = {(job.Namespace, job.ID): job.CreateIndex for job in jobs}  # Evaluations outlive a purge.
     latest: dict[tuple[str, str, str], tuple[wire.Evaluation, float]] = {}
     for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.CreateIndex):
         if evaluation.Status == "blocked" or evaluation.TriggeredBy in ("queued-allocs", "max-plan-attempts"):
             key, origin = (evaluation.Namespace, evaluation.JobID, evaluation.NodeID), evaluation.CreateTime * NANO
             earlier, began = latest.get(key, (None, origin))
-            if earlier and (earlier.Status == "blocked" or earlier.ModifyIndex >= evaluation.CreateIndex):
+            overlaps = earlier and (earlier.Status == "blocked" or earlier.ModifyIndex >= evaluation.CreateIndex)
+            if earlier and overlaps and earlier.CreateIndex >= born.get(key[:2], 0):
                 origin = began
             latest[key] = evaluation, origin
             yield evaluation.ID, origin

@@ -3,6 +3,8 @@
 `ClientStatus` does not say: it is `running` while only a prestart task runs, and `pending` during a restart's back-off.
 """
 
+from itertools import pairwise
+
 from dashboard.facts import Evidence, Explanation, Reason, Verdict
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.wire import NANO
@@ -29,6 +31,13 @@ def main_tasks(allocation: wire.Allocation) -> dict[str, wire.TaskState]:
 
 def last_event(state: wire.TaskState) -> wire.TaskEvent:
     return state.Events[-1] if state.Events else NO_EVENT
+
+
+def provoked_by(state: wire.TaskState, event: wire.TaskEvent | None) -> wire.TaskEvent | None:
+    """What had Nomad kill the task, a failing health check say, if this exit was only the result."""
+    pairs = pairwise(state.Events or ())
+    before = next((earlier for earlier, later in pairs if later is event and later.Type == "Terminated"), NO_EVENT)
+    return before if before.Type == "Restart Signaled" else None
 
 
 def started_at(mains: dict[str, wire.TaskState]) -> float | None:
@@ -103,10 +112,9 @@ def silent(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
 def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
     *earlier, restart = state.Events or [NO_EVENT]
     next_try = clock_time((restart.Time + restart.StartDelay) * NANO)
-    evidence = tuple(
-        Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in earlier[-1:]
-    )
-    cause = f" ({scrubbed(earlier[-1].DisplayMessage)[:160]})" if earlier else ""
+    causes = [provoked_by(state, event) or event for event in earlier[-1:]]
+    evidence = tuple(Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in causes)
+    cause = f" ({scrubbed(causes[0].DisplayMessage)[:160]})" if causes else ""
     summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {next_try}."
     advice = "Clears at that time. If it keeps happening, read the task's log."
     return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)

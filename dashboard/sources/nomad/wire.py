@@ -118,6 +118,7 @@ class Job(Part):
     Type: str = ""
     Status: str = ""
     Stop: bool = False
+    Stable: bool = False
     Version: int = 0
     SubmitTime: Nanos = 0
     CreateIndex: int = 0

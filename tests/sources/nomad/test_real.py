@@ -76,6 +76,36 @@ def test_later_namespaces_purges_and_collections_are_followed(lab, transactional
         shows(api)
 
 
+def test_a_failed_rollout_is_still_shown_once_its_deployment_is_collected(lab, transactional_db, api):
+    nomad = lab()
+    wary = {"MaxParallel": 1, "HealthCheck": "task_states", "MinHealthyTime": 200 * 10**9}
+    nomad.run(job("web", task(script="exit 1"), count=2, type="service", group={"Update": wary}))
+    add_source("nomad", nomad.url)
+    with following():
+        shows(api, ("web", "rollout_failed", 2))
+    [before] = rows(api, "waits", open="true")
+    eventually(lambda: nomad.put("system/gc") or not nomad.get("deployments"), 120)
+    with following():
+        eventually(lambda: "seems to have failed" in rows(api, "waits", open="true")[0]["summary"])
+        [after] = rows(api, "waits", open="true")
+        assert (after["id"], after["count"]) == (before["id"], 2)
+        assert [item["basis"] for item in api.get(f"/api/v1/waits/{after['id']}/").json()["evidence"]] == ["inferred"]
+        nomad.run(job("web", count=2, type="service", group={"Update": wary}))
+        shows(api)
+
+
+def test_a_purged_node_leaves_although_no_event_says_so(lab, transactional_db, api):
+    nomad = lab()
+    nomad.run(job("runner"))
+    add_source("nomad", nomad.url)
+    with following():
+        eventually(lambda: [node["running"] for node in rows(api, "nodes")] == [1])
+        nomad.kill("client-1")
+        nomad.put(f"node/{nomad.node_id()}/purge")
+        shows(api, ("runner", "no_nodes", 1))
+        assert rows(api, "nodes") == []
+
+
 def test_after_a_restart_or_an_overrun_buffer_the_picture_converges(lab, transactional_db, api):
     nomad = lab(server="server { event_buffer_size = 5 }")
     add_source("nomad", nomad.url)

@@ -82,6 +82,43 @@ def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
     assert sorted(placed.latest.JobID for placed in picture.placed.values()) == ["gone", "stays"]
 
 
+def test_a_wait_does_not_date_from_a_purged_job_of_the_same_name():
+    old = wire.Evaluation("old", "j", Status="canceled", TriggeredBy="queued-allocs", CreateIndex=5, ModifyIndex=12)
+    new = wire.Evaluation("new", "j", Status="blocked", CreateIndex=11, CreateTime=60 * 10**9)
+    for born, origin in ((4, 0), (10, 60)):
+        assert dict(snapshot.origins_of([old, new], [wire.Job("j", CreateIndex=born)]))["new"] == pytest.approx(origin)
+
+
+def test_a_dead_sysbatch_job_can_wait_only_if_it_never_ran():
+    job, key = wire.Job("j", Type="sysbatch", Status="dead", JobModifyIndex=10), ("default", "j")
+    assert [snapshot.may_wait(job, {key}, placed) for placed in ({}, {key: 9}, {key: 11})] == [True, True, False]
+
+
+def test_an_import_dates_a_change_of_reason_before_the_lull_that_follows():
+    lines, node = stream_of("memory_exhausted"), last_event("memory_exhausted", "Node")
+    picture, _ = played(lines)
+    now, names = int(picture.now), picture.cluster.machines
+
+    def closed(key, time):
+        change = {"ID": key, "SchedulingEligibility": "ineligible", "ModifyIndex": 900, "StatusUpdatedAt": time}
+        event = node | {"Type": "NodeDrain", "Payload": {"Node": node["Payload"]["Node"] | change}}
+        return json.dumps({"Events": [event]}).encode()
+
+    lines += [closed("spare", now + 10), *(closed(key, now + 10) for key in names), closed("spare", now + 3600)]
+    queues = [fact for stated in Replay().read(lines) for fact in stated if isinstance(fact, facts.Queue)]
+    assert [wait.explanation.reason for wait in queues[-1].waits] == ["nodes_unavailable"]
+    assert queues[-1].time == now + 11
+
+
+def test_an_import_sees_a_pending_evaluation_during_a_lull():
+    lines, node = stream_of("updated_unseen"), last_event("updated_unseen", "Node") | {"Type": "NodeDrain"}
+    now = played(lines)[0].now
+    node["Payload"]["Node"]["StatusUpdatedAt"] = int(now) + 3600
+    stated = [fact for some in Replay().read([*lines, json.dumps({"Events": [node]}).encode()]) for fact in some]
+    last = [fact for fact in stated if isinstance(fact, facts.Queue)][-1]
+    assert (last.waits[0].explanation.reason, round(last.time - now)) == ("scheduler", 2)
+
+
 def test_the_oldest_copies_are_taken_to_be_placed_first():
     _, stated = played(stream_of("memory_exhausted"))
     placed = {fact.key: fact for fact in stated if isinstance(fact, facts.Allocation)}.values()

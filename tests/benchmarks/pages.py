@@ -16,6 +16,8 @@ PATHS = [
     *("/", "/?reason=capacity", "/?verdict=needs_action", "/?pool=pool-1", "/?source=fleet&page=3", "/?q=job-7"),
     *(
         "/?q=nothing-like-it",
+        "/?q=ueued-1234",
+        "/?q=queued",
         "/work/{work}/",
         "/nodes/",
         "/nodes/?q=node-17",

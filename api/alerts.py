@@ -9,14 +9,13 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import mixins, serializers
 from rest_framework.routers import SimpleRouter
 
-from api.base import PerSource, Time, absolute, text
+from api.base import PerSource, Strict, Time, absolute, text
 from api.filters import BySource, Flag, Id
 from api.paging import LARGEST_ID
 from api.webhooks import Authored, Deliveries, Webhooks
 from dashboard.alerts.models import Alert, Example, Kind, Rule, Silence, Webhook
 from dashboard.alerts.models.rules import LONGEST_SILENCE, TERMS
 from dashboard.ledger.models import Source
-from dashboard.wording import listed
 
 ID = serializers.IntegerField(min_value=1, max_value=LARGEST_ID)
 
@@ -26,7 +25,7 @@ class SourceName(serializers.SlugRelatedField[Source]):
         return super().to_internal_value(serializers.CharField(max_length=64).run_validation(data))
 
 
-class FiltersSerializer(serializers.ModelSerializer[Any]):
+class FiltersSerializer(Strict[Any]):
     source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)  # type: ignore[assignment]
 
     class Meta:
@@ -79,10 +78,6 @@ class SilenceSerializer(FiltersSerializer):
         fields = ["id", "rule", "source", *TERMS, "comment", "expires_at", "duration", "active", "changed_by"]
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        # A misspelt filter, if ignored, would silence everything.
-        if unknown := self.initial_data.keys() - self.fields.keys():
-            complaint = f"A silence has no such field. Its filters are {listed(('rule', 'source', *TERMS), 8)}."
-            raise serializers.ValidationError(dict.fromkeys(sorted(unknown), complaint))
         given = attrs.keys() & {"expires_at", "duration"}
         if len(given) > 1 or not (given or self.instance):
             raise serializers.ValidationError({"expires_at": "Give either expires_at or duration."})

@@ -35,6 +35,18 @@ def text(source: str, **options: Any) -> serializers.CharField:
     return serializers.CharField(source=source, read_only=True, **options)
 
 
+class Strict(serializers.ModelSerializer[M]):
+    """For settings with optional filters: a misspelt one, if ignored, would make the setting apply to everything."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := sorted(data.keys() - self.fields.keys())):
+            complaint = (
+                f"There is no such field. Use {', '.join(n for n, f in self.fields.items() if not f.read_only)}."
+            )
+            raise serializers.ValidationError({name: [complaint] for name in unknown[:10]})
+        return super().to_internal_value(data)
+
+
 class PerSource(viewsets.GenericViewSet[M]):
     """Shows a token that is bound to a source only that source's rows."""
 

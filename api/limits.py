@@ -6,14 +6,14 @@ from rest_framework import mixins, serializers
 from rest_framework.routers import SimpleRouter
 
 from api.auth import rights_of
-from api.base import PerSource
+from api.base import PerSource, Strict
 from api.filters import BySource
 from api.gate import Name, source_for
 from dashboard.limits import controls
 from dashboard.limits.models import AT_LEAST_ONE, Limit
 
 
-class LimitSerializer(serializers.ModelSerializer[Limit]):
+class LimitSerializer(Strict[Limit]):
     source = Name(help_text="A source's name.")  # type: ignore[assignment]
 
     class Meta:

@@ -3,7 +3,7 @@ from typing import Any
 from rest_framework import exceptions, serializers, viewsets
 
 from api.auth import rights_of
-from api.base import PerSource
+from api.base import PerSource, Strict
 from api.filters import BySource
 from dashboard import live
 from dashboard.ledger.models import Source
@@ -26,7 +26,7 @@ class AnyName(serializers.CharField):
         return super().get_attribute(instance) or None
 
 
-class RetentionRuleSerializer(serializers.ModelSerializer[Rule]):
+class RetentionRuleSerializer(Strict[Rule]):
     source = AnyName(help_text="A source's name.")  # type: ignore[assignment]
     namespace = AnyName()
     job = AnyName(help_text="Also covers the jobs dispatched or launched from it.")
@@ -46,9 +46,6 @@ class RetentionRuleSerializer(serializers.ModelSerializer[Rule]):
         return source
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        # A misspelt `job` would otherwise make a rule for everything, and that deletes.
-        if unknown := sorted(set(self.initial_data) - set(self.fields)):
-            raise serializers.ValidationError(dict.fromkeys(unknown[:10], "A retention rule has no such field."))
         if self.instance is None and rules.is_full():
             raise serializers.ValidationError(rules.TOO_MANY_RULES)
         held = rights_of(self.context["request"])

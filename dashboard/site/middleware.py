@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from django.core.exceptions import DisallowedHost
 from django.db import InterfaceError, OperationalError
-from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.http import HttpRequest, HttpResponse, HttpResponsePermanentRedirect, JsonResponse
+from django.middleware.common import CommonMiddleware
 
 from dashboard.ledger.models import Source
 
@@ -21,6 +22,16 @@ POLICY = (
 def unavailable() -> HttpResponse:
     body = {"detail": "whywait cannot use its database at the moment. Try again shortly."}
     return JsonResponse(body, status=503, headers={"Retry-After": "5"})
+
+
+class SameRequest(HttpResponsePermanentRedirect):
+    status_code = 308
+
+
+class AddSlash(CommonMiddleware):
+    """After Django's usual 301, clients repeat a POST as a GET, which would answer 200 and save nothing."""
+
+    response_redirect_class = SameRequest
 
 
 class Guard:

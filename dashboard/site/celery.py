@@ -15,7 +15,15 @@ from django.db import InterfaceError, OperationalError
 
 log = logging.getLogger(__name__)
 THREADS = 8
-SCHEDULER = "celery.beat:Scheduler"  # Keeps no file: every task finds its work in the database.
+SCHEDULER = f"{__name__}:Scheduler"
+
+
+class Scheduler(beat.Scheduler):
+    """Keeps no file: every task finds its work in the database."""
+
+    def adjust(self, n: Any, drift: float = 0) -> Any:
+        """Celery wakes 10 ms early and spins until the task is due, which costs more than an idle task does."""
+        return n
 
 
 class Patient(Task):  # type: ignore[type-arg]

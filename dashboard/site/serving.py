@@ -23,6 +23,17 @@ from dashboard.sources.base import SourceError
 
 
 class Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
+        super().__init__(config)
+        self.stop = stop
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second to see whether it should stop. A tick renews the Date header."""
+        while not self.stop.is_set():
+            await self.on_tick(0)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stop.wait(), 1)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would raise the signal again after it stops, before the followers have."""
@@ -82,17 +93,15 @@ async def run(listener: socket.socket | None, from_environment: set[str] | None)
         loop.add_signal_handler(number, stop.set)
     async with live.serving(), asyncio.TaskGroup() as tasks:
         following = tasks.create_task(supervise(from_environment)) if from_environment is not None else None
-        server = web_server()
         if listener:
-            tasks.create_task(server.serve([listener]))
+            tasks.create_task(Server(web_config(), stop).serve([listener]))
         await stop.wait()
-        server.should_exit = True
         if following:
             following.cancel()
 
 
-def web_server() -> Server:
-    config = uvicorn.Config(
+def web_config() -> uvicorn.Config:
+    return uvicorn.Config(
         "dashboard.site.asgi:application",
         lifespan="off",
         log_config=None,
@@ -103,4 +112,3 @@ def web_server() -> Server:
         ws_max_size=16 * 1024,
         ws_per_message_deflate=False,  # Updates are compressed once, for all their viewers.
     )
-    return Server(config)

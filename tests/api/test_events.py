@@ -63,6 +63,7 @@ def test_one_object_may_span_lines(pusher):
         f"{START}.25",
         START + 0.25,
     ],
+    ids=range(6),  # Workers that start a second apart must still agree on the tests' names.
 )
 def test_every_spelling_of_a_time_is_the_same_time(pusher, time):
     push(pusher, waiting(0) | {"time": time})

@@ -54,11 +54,14 @@ def test_keep_logs_saves_the_log_on_a_client_that_collects_at_once(transactional
     nomad = lab(clients=["client { gc_max_allocs = 1 }"])
     add_source("nomad", nomad.url)
     injected = CliRunner().invoke(inject, ["--keep-logs"], json.dumps({"Job": job("kept", task(script=FAILING))}))
+    nomad.run(job("crowd", count=2))
+    eventually(lambda: len(nomad.allocations("crowd", "running")) == 2, 60)
+    # Before whywait follows, because now and then it wins the race for a plain job's log too.
+    nomad.run(job("plain", task(script=FAILING)))
+    [collected] = eventually(lambda: nomad.allocations("plain", "failed"), 60)
+    eventually(lambda: not (nomad.folder / "client-1/alloc" / collected["ID"]).exists(), 60)
     with following():
         eventually(lambda: state_of(api, "nomad")["state"] == "live", 60)
-        nomad.run(job("crowd", count=2))
-        eventually(lambda: len(nomad.allocations("crowd", "running")) == 2, 60)
-        nomad.run(job("plain", task(script=FAILING)))
         nomad.run(json.loads(injected.stdout)["Job"])
         plain, kept = failure_of(api, "plain")[1]["stderr"], failure_of(api, "kept")[1]["stderr"]
     assert (plain["text"], kept["text"]) == ("", "the disk is on fire\n")

@@ -103,7 +103,7 @@ def test_a_purged_node_leaves_although_no_event_says_so(lab, transactional_db, a
         nomad.kill("client-1")
         nomad.put(f"node/{nomad.node_id()}/purge")
         shows(api, ("runner", "no_nodes", 1))
-        assert rows(api, "nodes") == []
+        eventually(lambda: rows(api, "nodes") == [])  # What the lists lack is closed in the next transaction.
 
 
 def test_after_a_restart_or_an_overrun_buffer_the_picture_converges(lab, transactional_db, api):

@@ -51,7 +51,7 @@ def broken_promises(now: float) -> Iterator[tuple[tuple[int, str], float]]:
     recent = Q(closed_at__gt=now - 3 * DAY) | Q(asked_at__gt=now - 3 * DAY)
     later = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("allocation"), pk__gt=OuterRef("pk"))
     slotless = Ticket.objects.filter(ending__in=(Ending.LAPSED, Ending.BYPASSED, Ending.FREED), placed=True)
-    for ticket in slotless.filter(recent, ~Exists(later)):
+    for ticket in slotless.filter(recent, ~Exists(later), ttl__isnull=False):
         if not (ticket.ttl and ticket.closed_at):
             continue
         # One that left the line and never asked again may be running all the same.

@@ -9,6 +9,7 @@ from django.shortcuts import get_object_or_404
 
 from dashboard.facts import GONE, Claim
 from dashboard.ledger.models import Allocation, Node, Phase
+from dashboard.ledger.search import MOST_WORDS
 from dashboard.web.pages import Context, Visit, live_page, paged
 
 
@@ -43,7 +44,7 @@ def nodes(visit: Visit) -> Context:
         rows = rows.filter(source__in=visit.chosen_sources)
     if visit.text("pool"):
         rows = rows.filter(pool=visit.text("pool"))
-    for word in visit.text("q").split()[:8]:
+    for word in visit.text("q").split()[:MOST_WORDS]:
         rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
     found = paged(rows.order_by("-starting", "-held", "name", "id"), visit)
     by_node = meters(found.rows)

@@ -54,7 +54,7 @@ def embedded() -> Iterator[None]:
     worker: Any = app.WorkController(
         pool_cls="threads", concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
     )
-    clock: Any = beat.EmbeddedService(cast(Celery, app), thread=True, max_interval=2, scheduler_cls=SCHEDULER)
+    clock: Any = beat.EmbeddedService(cast(Celery, app), thread=True, scheduler_cls=SCHEDULER)
     threading.Thread(target=worker.start, name="worker", daemon=True).start()
     clock.start()
     try:

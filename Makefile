@@ -2,13 +2,16 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: run test test-postgres lint bench
+.PHONY: run test test-slow test-postgres lint bench
 
 run: .venv/run-installed
 	@exec $(BIN)/whywait up $(ARGS)
 
 test: .venv/dev-installed
-	$(BIN)/pytest -n $(JOBS) $(ARGS)
+	$(BIN)/pytest -n $(JOBS) -m "not slow" $(ARGS)
+
+test-slow: .venv/dev-installed
+	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
 test-postgres: .venv/dev-installed
 	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) $(ARGS)

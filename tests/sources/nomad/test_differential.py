@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import msgspec
+import pytest
 
 from dashboard.explain import fit
 from dashboard.sources.base import Settings
@@ -106,6 +107,7 @@ async def picture_of(nomad):
     return picture
 
 
+@pytest.mark.slow
 def test_whywait_and_the_planner_agree_on_whether_each_node_fits(lab, tmp_path):
     nomad = lab([client.format(folder=tmp_path) for client in CLIENTS])
 

@@ -416,8 +416,12 @@ def test_only_what_is_over_expires(source, hook):
     evaluate()
     ingest(source.pk, [queue(1, count=0, work=key("brief"))])
     evaluate()
-    assert [rows.count() for _, rows in expiry.expired(time.time() + 29 * 86400)] == [0, 0, 0]
-    assert [rows.count() for _, rows in expiry.expired(time.time() + 31 * 86400)] == [3, 1, 1]
+
+    def expired(days):
+        return {label: rows.count() for label, rows in expiry.expired(time.time() + days * 86400)}
+
+    assert expired(days=29) == {"webhook deliveries": 0, "resolved alerts": 0, "silences": 0}
+    assert expired(days=31) == {"webhook deliveries": 3, "resolved alerts": 1, "silences": 1}
 
 
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="SQLite is on one machine")

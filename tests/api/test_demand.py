@@ -9,7 +9,11 @@ from tests.support.facts import T, key, node, queue
 
 
 def demand(client, **filters):
-    return [tuple(row.values()) for row in client.get("/api/v1/demand/", filters).json()["results"]]
+    return client.get("/api/v1/demand/", filters).json()["results"]
+
+
+def in_pool(pool, **figures):
+    return {"source": "ci", "pool": pool, "cpu": 0, "memory": 0} | figures
 
 
 def diagnosed(job, count, memory, reason="capacity", pool="a", **more):
@@ -34,16 +38,16 @@ def test_only_what_more_nodes_would_relieve_is_counted(api, source):
 
 def test_an_empty_pool_is_sized_by_the_nodes_that_it_had(api, source):
     ingest(source.pk, diagnosed("big", 5, 900, "no_nodes", relievable=True))
-    assert demand(api) == [("ci", "a", 5, 500, 4500, None)]
+    assert demand(api) == [in_pool("a", waiting=5, cpu=500, memory=4500, nodes_wanted=None)]
     ingest(source.pk, [node(pool="a", state="gone", shape=Shape(room=Room(cpu=4000, memory=2048)))])
-    assert demand(api) == [("ci", "a", 5, 500, 4500, 3)]
+    assert demand(api) == [in_pool("a", waiting=5, cpu=500, memory=4500, nodes_wanted=3)]
 
 
 def test_a_nodes_advertised_cap_sizes_waits_without_a_diagnosis(api, source):
     ingest(
         source.pk, [queue(0, 9, pool="a"), queue(0, 2, "no_nodes", key("x"), pool="b"), node(pool="a", max_active=4)]
     )
-    assert demand(api) == [("ci", "a", 9, 0, 0, 3), ("ci", "b", 2, 0, 0, None)]
+    assert demand(api) == [in_pool("a", waiting=9, nodes_wanted=3), in_pool("b", waiting=2, nodes_wanted=None)]
     first = api.get("/api/v1/demand/?limit=1").json()
     second = api.get(first["next"]).json()
     assert ([row["pool"] for row in first["results"] + second["results"]], second["next"]) == (["a", "b"], None)
@@ -51,7 +55,7 @@ def test_a_nodes_advertised_cap_sizes_waits_without_a_diagnosis(api, source):
 
 def test_a_named_pool_with_nothing_waiting_reads_zero_and_an_unknown_source_is_an_error(api, source):
     assert demand(api) == []
-    assert demand(api, source="ci", pool="idle") == [("ci", "idle", 0, 0, 0, 0)]
+    assert demand(api, source="ci", pool="idle") == [in_pool("idle", waiting=0, nodes_wanted=0)]
     reply = api.get("/api/v1/demand/?source=typo&pool=idle")
     assert reply.status_code == 400
     assert "typo" in reply.json()["source"][0]
@@ -72,10 +76,10 @@ def test_the_line_at_the_gate_counts_only_as_far_as_a_new_node_would_move_it(api
     for number in range(7):
         acquire(source.pk, Ask(key(), f"any-node-{number}", pool="a"))
     acquire(source.pk, Ask(key(), "this-node", node="n1"))
-    assert demand(api) == [("ci", "a", 5, 0, 0, 3)]
+    assert demand(api) == [in_pool("a", waiting=5, nodes_wanted=3)]
     Limit.objects.create(source=source, kind="active", per="pool", max=3)
-    assert demand(api) == [("ci", "a", 1, 0, 0, 1)]
+    assert demand(api) == [in_pool("a", waiting=1, nodes_wanted=1)]
     whole = Limit.objects.create(source=source, kind="starting", per="source", max=2, mode="watch")
-    assert demand(api) == [("ci", "a", 1, 0, 0, 1)]
+    assert demand(api) == [in_pool("a", waiting=1, nodes_wanted=1)]
     Limit.objects.filter(pk=whole.pk).update(mode="enforce")
     assert demand(api) == []

@@ -69,7 +69,7 @@ def test_counters_neither_fall_nor_count_twice(api, source):
     counts = {("held", "", "ci"): 1, ("starting", "", "ci"): 1, ("total", "", "ci"): 1, ("queued", "moved", "ci"): 1}
     assert series(api, "delay_seconds_count") == counts
     buckets = series(api, "delay_seconds_bucket")
-    assert [buckets[le, "total", "", "ci"] for le in ("2.5", "5.0", "+Inf")] == [0, 1, 1]
+    assert {le: buckets[le, "total", "", "ci"] for le in ("2.5", "5.0", "+Inf")} == {"2.5": 0, "5.0": 1, "+Inf": 1}
     Failure.objects.all().delete()
     Work.objects.all().delete()
     measure()

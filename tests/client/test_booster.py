@@ -277,10 +277,12 @@ def test_a_tasks_meta_overrides_its_groups_and_its_jobs():
     groups = [{"Name": "g", "Meta": {"whywait_boost_duration": "9s"}, "Tasks": tasks}, {"Name": "h", "Tasks": tasks}]
     fields = {"ID": ALLOCATION, "Namespace": "n", "JobID": "j", "TaskGroup": "g", "ClientStatus": "running"}
     fields |= {"Job": {"Meta": meta("2", "1s"), "TaskGroups": groups}, "TaskStates": {"finished": {"State": "dead"}}}
-    assert [(task.name, ask.size, ask.in_docker) for task, ask in asks_in(msgspec.convert(fields, Allocation))] == [
-        ("inherits", (2, 9), False),
-        ("own", (8, 9), True),
+    asks = list(asks_in(msgspec.convert(fields, Allocation)))
+    assert [(task.name, ask.size._asdict()) for task, ask in asks] == [
+        ("inherits", {"factor": 2, "seconds": 9}),
+        ("own", {"factor": 8, "seconds": 9}),
     ]
+    assert {task.name: ask.in_docker for task, ask in asks} == {"inherits": False, "own": True}
 
 
 @pytest.mark.parametrize(

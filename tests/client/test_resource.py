@@ -104,8 +104,8 @@ def test_a_build_waits_with_its_place_in_the_log_until_the_holder_releases(put, 
 
     assert "in line" in waiter.stderr.readline()
     [wait] = server.rows("waits", open="true")
-    named = wait["reason"], wait["namespace"], wait["job"], wait["name"]
-    assert named == ("limit", "main", "shop/branch:main/unit", f"{second}.1")
+    assert wait["reason"] == "limit"
+    assert (wait["namespace"], wait["job"], wait["name"]) == ("main", "shop/branch:main/unit", f"{second}.1")
 
     assert slot(put(RELEASE, first)) == "released"
     assert slot(waiter) == "granted"

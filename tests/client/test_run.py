@@ -9,6 +9,7 @@ import subprocess
 import sys
 import termios
 import time
+from collections import namedtuple
 from contextlib import suppress
 from itertools import count
 
@@ -17,6 +18,7 @@ import pytest
 from tests.support.product import COMMAND, Product
 from tests.support.programs import eventually, free_port
 
+Result = namedtuple("Result", ["status", "stdout", "stderr"])
 numbers = count()
 
 
@@ -50,7 +52,7 @@ class Machine:
     def sh(self, script, *flags, input=None, **options):
         process = self.start(*flags, "--", "sh", "-c", script, **options)
         out, err = process.communicate(input, timeout=100)
-        return process.returncode, out, err
+        return Result(process.returncode, out, err)
 
     def press_ctrl_c(self, *command):
         """Runs it in the foreground of a terminal, with its streams redirected, and waits for a first line."""
@@ -92,7 +94,9 @@ def machine(server, tmp_path):
 
 def test_input_and_output_pass_through_untouched(machine):
     data = bytes(range(256)) * 4000
-    assert machine.sh("cat; echo aside >&2", "--pool", "linux", input=data) == (0, data, b"aside\n")
+    assert machine.sh("cat; echo aside >&2", "--pool", "linux", input=data) == Result(
+        status=0, stdout=data, stderr=b"aside\n"
+    )
 
     assert machine.outcomes() == ["succeeded"]
     assert machine.rows("failures") == machine.rows("waits", open="true") == []
@@ -110,12 +114,12 @@ def test_a_failure_is_kept_with_its_status_and_the_end_of_its_log(machine):
 
 
 def test_no_log_sends_no_output(machine):
-    assert machine.sh("echo secret; exit 1", "--no-log") == (1, b"secret\n", b"")
+    assert machine.sh("echo secret; exit 1", "--no-log") == Result(status=1, stdout=b"secret\n", stderr=b"")
     assert machine.failure()["logs"] == []
 
 
 def test_a_command_that_is_killed_or_missing_fails_as_in_a_shell(machine):
-    assert machine.sh("kill -9 $$")[0] == 137
+    assert machine.sh("kill -9 $$").status == 137
     assert machine.start("--", "no-such-program").wait(60) == 127
 
     causes = sorted(row["cause"] for row in machine.rows("failures"))
@@ -154,7 +158,7 @@ def test_on_a_terminal_the_command_has_one(machine):
 
 
 def test_it_ends_with_the_command_whatever_that_left_running(machine):
-    assert machine.sh("sleep 1000 & echo done") == (0, b"done\n", b"")
+    assert machine.sh("sleep 1000 & echo done") == Result(status=0, stdout=b"done\n", stderr=b"")
 
 
 def test_a_reader_that_leaves_ends_the_command(machine):

@@ -28,7 +28,8 @@ def test_depth_and_time_lost_count_ended_and_open_waits(db):
     web = key("web")
     measured(source, queue(ZERO + 30, 4, pool="a"), queue(ZERO + 120, 0), queue(ZERO + 60, 1, "port", web, pool="b"))
     found = read(source)
-    assert found.depth == {"capacity": [2, 4, 0, 0, 0], "port": [0, 1, 1, 1, 1]}
+    depth_by_minute = found.depth
+    assert depth_by_minute == {"capacity": [2, 4, 0, 0, 0], "port": [0, 1, 1, 1, 1]}
     assert found.reasons == [("capacity", 360), ("port", 210)]
     assert found.pools == [("a", 360), ("b", 210)]
     assert found.jobs == [(("ci", "default", "build"), 360), (("ci", "default", "web"), 210)]
@@ -56,7 +57,8 @@ def test_a_wait_that_is_retold_or_changes_pool_is_counted_once(db):
 def test_an_imports_open_waits_stop_with_its_clock(db):
     early, late = frozen(90, "early"), frozen(240, "late")
     measured(early, queue(ZERO, 2))
-    assert read(early, late).depth["capacity"] == [2, 1, 0, 0, 0]
+    depth_by_minute = read(early, late).depth["capacity"]
+    assert depth_by_minute == [2, 1, 0, 0, 0]
     assert read(early, late).pools == [("", 180)]
     assert read(early, late, since=120).reasons == []
 

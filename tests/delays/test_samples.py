@@ -21,7 +21,7 @@ from tests.support.facts import T, allocation, key, node, queue
 
 
 def phases(name="a"):
-    return Sample.objects.values_list(*PHASES).get(allocation__key=name)
+    return Sample.objects.values(*PHASES).get(allocation__key=name)
 
 
 def hold(name, since, until):
@@ -54,13 +54,13 @@ def test_time_is_split_into_queued_held_and_starting(source):
     measured(source, allocation("a", 10, wanted=0), allocation("a", 12, "template", placed=10))
     assert not Sample.objects.exists()
     measured(source, allocation("a", 17, placed=10), ran("a", 10, 20))
-    assert phases() == (10, 5, 5, 20)
+    assert phases() == {"queued": 10, "held": 5, "starting": 5, "total": 20}
 
 
 def test_queued_is_left_out_when_unknown_and_skew_clamps_at_zero(source):
     measured(source, ran("a", 10, 13), ran("skewed", 10, 8, wanted=11))
-    assert phases() == (None, 0, 3, 3)
-    assert phases("skewed") == (0, 0, 0, 0)
+    assert phases() == {"queued": None, "held": 0, "starting": 3, "total": 3}
+    assert phases("skewed") == {"queued": 0, "held": 0, "starting": 0, "total": 0}
 
 
 def test_one_that_never_ran_has_no_sample_and_leaves_nothing_to_do(source, django_assert_num_queries):
@@ -72,7 +72,12 @@ def test_one_that_never_ran_has_no_sample_and_leaves_nothing_to_do(source, djang
 
 @pytest.mark.parametrize(
     ("since", "until", "expected"),
-    [(11, 17, (10, 6, 4, 20)), (2, 10, (2, 8, 10, 20)), (7, 14, (7, 7, 6, 20)), (15, 80, (10, 5, 5, 20))],
+    [
+        (11, 17, {"queued": 10, "held": 6, "starting": 4, "total": 20}),
+        (2, 10, {"queued": 2, "held": 8, "starting": 10, "total": 20}),
+        (7, 14, {"queued": 7, "held": 7, "starting": 6, "total": 20}),
+        (15, 80, {"queued": 10, "held": 5, "starting": 5, "total": 20}),
+    ],
     ids=["after placement", "before placement", "across placement", "gave up and ran"],
 )
 def test_time_at_the_gate_is_held_and_never_counted_twice(source, since, until, expected):
@@ -84,15 +89,16 @@ def test_a_whole_builds_hold_goes_to_the_next_step_alone(db):
     source = Source.objects.create(name="concourse", kind="concourse")
     steps = [ran("before", 0, 1), ran("next", 32, 34), ran("later", 40, 41)]
     measured(source, *hold("build-7", 2, 30), *reversed(steps))
-    assert [phases(name)[1] for name in ("before", "next", "later")] == [0, 28, 0]
+    assert {name: phases(name)["held"] for name in ("before", "next", "later")} == {"before": 0, "next": 28, "later": 0}
 
 
 def test_late_news_redoes_a_sample_and_its_hour(source):
     measured(source, ran("a", 10, 20), ran("dropped", 10, 21), ran("unstarted", 10, 22))
     told = ran("a", 10, 15, wanted=4), allocation("unstarted", 16, None, placed=10, ended=16, outcome="failed")
     measured(source, facts.History(key(), told), node(pool="gpu"))
-    assert list(Sample.objects.values_list("pool", "crowd", *PHASES)) == [("gpu", 1, 6, 0, 5, 11)]
-    assert both_ways(source)[0].phases["total"] == (1, 11, 11, 11, 11)
+    assert Sample.objects.values("pool", "crowd").get() == {"pool": "gpu", "crowd": 1}
+    assert phases() == {"queued": 6, "held": 0, "starting": 5, "total": 11}
+    assert both_ways(source)[0].phases["total"] == percentiles.Summary(size=1, p50=11, p95=11, p99=11, max=11)
     assert_rollups_match_samples(source, pool="gpu")
 
 
@@ -135,7 +141,8 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, see
 def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):
     measured(source, ran("slow", -50 * HOUR, 0), *(ran(f"a{n}", -n * HOUR, 9 - n * HOUR) for n in range(100)))
     late = [Sample(node_id=Sample.objects.first().node_id, started_at=T - n * HOUR + 5, starting=1) for n in (2, 98)]
-    assert sorted(row[3] for row in crowds.overlapping(crowds.reach_of(late))) == [9, 9, 50 * HOUR]
+    seconds_to_start = [starting for _, _, _, starting, _ in crowds.overlapping(crowds.reach_of(late))]
+    assert sorted(seconds_to_start) == [9, 9, 50 * HOUR]
 
 
 @pytest.mark.skipif(connection.vendor != "sqlite", reason="PostgreSQL plans by statistics")

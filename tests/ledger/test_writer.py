@@ -1,4 +1,4 @@
-from collections import Counter
+from collections import Counter, namedtuple
 
 import pytest
 from django.db import connection
@@ -12,35 +12,45 @@ from dashboard.ledger.bulk import Table
 from dashboard.ledger.models import Allocation, Node, Source, Tally, Wait
 from tests.support.facts import T, allocation, key, node, queue
 
+Span = namedtuple("Span", ["reason", "since", "until", "count", "waiting_since"])
+
 
 def spans(source):
     waits = Wait.objects.filter(source=source).order_by("since", "reason", "node__key", "ended_at")
-    return [(w.reason, w.since - T, w.ended_at and w.ended_at - T, w.count, w.waiting_since - T) for w in waits]
+    return [Span(w.reason, w.since - T, w.ended_at and w.ended_at - T, w.count, w.waiting_since - T) for w in waits]
 
 
 def counts(name="n1"):
-    return Node.objects.values_list("starting", "held", "running").get(name=name)
+    return Node.objects.values("starting", "held", "running").get(name=name)
 
 
 def test_a_new_reason_ends_a_wait_and_keeps_the_run(source):
     ingest(source.pk, [queue(0, 3), queue(5, 2), queue(10, 2, "port"), queue(20, 0), queue(30)])
-    assert spans(source) == [("capacity", 0, 10, 2, 0), ("port", 10, 20, 2, 0), ("capacity", 30, None, 1, 30)]
+    assert spans(source) == [
+        Span("capacity", since=0, until=10, count=2, waiting_since=0),
+        Span("port", since=10, until=20, count=2, waiting_since=0),
+        Span("capacity", since=30, until=None, count=1, waiting_since=30),
+    ]
     assert Wait.objects.get(since=T).lost == 3 * 5 + 2 * 5
 
 
 def test_allocations_on_one_node_share_a_wait(source):
     ingest(source.pk, [queue(0, 2), allocation("a", 5), allocation("b", 5), queue(5, 0)])
-    assert counts() == (2, 0, 0)
+    assert counts() == {"starting": 2, "held": 0, "running": 0}
     ingest(source.pk, [allocation("a", 7, None, placed=5, started=7), allocation("b", 8, "template", placed=5)])
-    assert counts() == (0, 1, 1)
-    assert spans(source) == [("capacity", 0, 5, 2, 0), ("starting", 5, 8, 1, 0), ("template", 8, None, 1, 0)]
+    assert counts() == {"starting": 0, "held": 1, "running": 1}
+    assert spans(source) == [
+        Span("capacity", since=0, until=5, count=2, waiting_since=0),
+        Span("starting", since=5, until=8, count=1, waiting_since=0),
+        Span("template", since=8, until=None, count=1, waiting_since=0),
+    ]
     ingest(source.pk, [allocation("b", 12, None, placed=5, started=12)])
     assert Allocation.objects.get(key="b").held == 4
 
 
 def test_an_end_is_final(source):
     ingest(source.pk, [allocation("a", 1, None, ended=1, outcome="failed"), allocation("a", 0)])
-    assert counts() == (0, 0, 0)
+    assert counts() == {"starting": 0, "held": 0, "running": 0}
 
 
 @pytest.mark.parametrize("hold_first", [True, False])
@@ -48,18 +58,21 @@ def test_the_gate_overrides_starting(source, hold_first):
     pair = [facts.Hold(key(), "a", T, True, "n1"), allocation("a", 0)]
     for fact in pair if hold_first else reversed(pair):
         ingest(source.pk, [fact])
-    assert counts() == (0, 1, 0)
+    assert counts() == {"starting": 0, "held": 1, "running": 0}
     assert list(Wait.objects.filter(ended_at=None).values_list("reason", "count")) == [("limit", 1)]
     ingest(source.pk, [facts.Hold(key(), "a", T + 9, False)])
-    assert counts() == (1, 0, 0)
-    assert spans(source)[-1] == ("starting", 9, None, 1, 0)
+    assert counts() == {"starting": 1, "held": 0, "running": 0}
+    assert spans(source)[-1] == Span("starting", since=9, until=None, count=1, waiting_since=0)
 
 
 def test_a_history_told_again_keeps_the_ids_of_unchanged_waits(source):
     ingest(source.pk, [facts.History(key(), (queue(0),))])
     first = Wait.objects.get().pk
     ingest(source.pk, [facts.History(key(), (queue(0), queue(4, 1, "port")))])
-    assert spans(source) == [("capacity", 0, 4, 1, 0), ("port", 4, None, 1, 0)]
+    assert spans(source) == [
+        Span("capacity", since=0, until=4, count=1, waiting_since=0),
+        Span("port", since=4, until=None, count=1, waiting_since=0),
+    ]
     assert Wait.objects.get(reason="capacity").pk == first
 
 
@@ -140,4 +153,5 @@ def test_a_change_reads_only_its_own_rows_however_many_copies_wait(source, monke
 
 def test_a_census_says_nothing_of_what_comes_after_it(source):
     ingest(source.pk, [facts.Census(T, frozenset(), frozenset(), frozenset()), queue(1), allocation("a", 1)])
-    assert (counts(), Wait.objects.filter(ended_at=None).count()) == ((1, 0, 0), 2)
+    assert counts() == {"starting": 1, "held": 0, "running": 0}
+    assert Wait.objects.filter(ended_at=None).count() == 2

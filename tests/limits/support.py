@@ -2,6 +2,16 @@ import json
 import socket
 
 
+def granted(*, node):
+    """Returns what `Caller.ask` gives for a granted slot."""
+    return node
+
+
+def in_line(*, position):
+    """Returns what `Caller.ask` gives for a request that must wait."""
+    return position
+
+
 class Caller:
     """Uses one source's gate through an in-process client."""
 

@@ -11,7 +11,7 @@ from dashboard.ledger.models import Node, Source, Wait
 from dashboard.limits import upkeep
 from dashboard.limits.caps import caps_of
 from dashboard.limits.models import Ticket
-from tests.limits.support import Caller
+from tests.limits.support import Caller, granted, in_line
 from tests.support import events
 from tests.support.facts import allocation, key, node
 
@@ -35,50 +35,75 @@ def later(monkeypatch):
 
 
 def test_without_a_limit_everything_passes_and_nothing_waits(gate):
-    assert [gate.ask("a", node="n1"), gate.ask("b")] == ["n1", None]
+    assert gate.ask("a", node="n1") == granted(node="n1")
+    assert gate.ask("b") == granted(node=None)
     assert not Wait.objects.exists()
 
 
 def test_first_come_first_served_and_asking_again_keeps_the_place(gate):
     gate.limit(max=1)
-    assert [gate.ask(name, node="n1") for name in "abcdcba"] == ["n1", 1, 2, 3, 2, 1, "n1"]
+    assert gate.ask("a", node="n1") == granted(node="n1")
+    assert gate.ask("b", node="n1") == in_line(position=1)
+    assert gate.ask("c", node="n1") == in_line(position=2)
+    assert gate.ask("d", node="n1") == in_line(position=3)
+    assert gate.ask("c", node="n1") == in_line(position=2)
+    assert gate.ask("b", node="n1") == in_line(position=1)
+    assert gate.ask("a", node="n1") == granted(node="n1")
     assert gate.release("a") is True
     assert gate.release("a") is False
-    assert [gate.ask(name, node="n1") for name in "dcb"] == [2, 1, "n1"]
+    assert gate.ask("d", node="n1") == in_line(position=2)
+    assert gate.ask("c", node="n1") == in_line(position=1)
+    assert gate.ask("b", node="n1") == granted(node="n1")
 
 
 def test_a_full_node_blocks_nobody_bound_for_another(gate):
     gate.limit(max=1)
     gate.limit(per="source", max=2)
-    assert [gate.ask(*asked) for asked in (("a", "n1"), ("b", "n1"), ("c", "n2"), ("d", "n3"))] == ["n1", 1, "n2", 2]
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
+    assert gate.ask("c", "n2") == granted(node="n2")
+    assert gate.ask("d", "n3") == in_line(position=2)
     gate.release("c")
-    assert [gate.ask("d", "n3"), gate.ask("b", "n1")] == ["n3", 1]
+    assert gate.ask("d", "n3") == granted(node="n3")
+    assert gate.ask("b", "n1") == in_line(position=1)
 
 
 def test_a_limit_may_name_a_pool_or_a_node(gate, source):
     ingest(source.pk, [node("n1", pool="x"), node("n2", pool="x"), node("n3", pool="y"), node("n4", pool="y")])
     gate.limit(per="pool", pool="x", max=1)
     gate.limit(node="n3", max=1)
-    asked = zip("abcdef", ("n1", "n2", "n3", "n3", "n4", "n4"), strict=True)
-    assert [gate.ask(*pair) for pair in asked] == ["n1", 1, "n3", 1, "n4", "n4"]
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("b", "n2") == in_line(position=1)
+    assert gate.ask("c", "n3") == granted(node="n3")
+    assert gate.ask("d", "n3") == in_line(position=1)
+    assert gate.ask("e", "n4") == granted(node="n4")
+    assert gate.ask("f", "n4") == granted(node="n4")
 
 
 def test_names_lose_their_padding_as_they_do_in_events(gate):
     gate.limit(max=1, node=" n1 ")
-    assert [gate.ask("a\r\n", "n1\n"), gate.ask(" a", "n1"), gate.ask(7, "n1 "), gate.ask("7")] == ["n1", "n1", 1, 1]
+    assert gate.ask("a\r\n", "n1\n") == granted(node="n1")
+    assert gate.ask(" a", "n1") == granted(node="n1")
+    assert gate.ask(7, "n1 ") == in_line(position=1)
+    assert gate.ask("7") == in_line(position=1)
 
 
 def test_a_watched_limit_holds_nothing(gate):
     gate.limit(max=1, mode="watch")
-    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", "n1"]
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == granted(node="n1")
 
 
 def test_the_lower_of_the_limit_and_the_nodes_own_cap_wins(gate, source):
     ingest(source.pk, [node("n1", max_active=1), node("n2", max_active=5)])
-    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", 1]
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
     gate.limit(max=2)
-    assert [gate.ask(name, "n2") for name in "cde"] == ["n2", "n2", 1]
-    assert [caps["active"].max for caps in caps_of(Node.objects.order_by("name")).values()] == [1, 2]
+    assert gate.ask("c", "n2") == granted(node="n2")
+    assert gate.ask("d", "n2") == granted(node="n2")
+    assert gate.ask("e", "n2") == in_line(position=1)
+    caps = caps_of(Node.objects.all())
+    assert {one.name: caps[one.pk]["active"].max for one in Node.objects.all()} == {"n1": 1, "n2": 2}
     ingest(source.pk, [node("n1", at=1, max_active=2)])
     assert gate.stage("b") == "starting"
 
@@ -90,7 +115,9 @@ def test_raising_a_limit_admits_at_once_and_lowering_it_stops_nothing(gate, api)
     assert [gate.stage(name) for name in "abcd"] == ["starting"] * 3 + ["waiting"]
     api.patch(route, {"max": 1}, "application/json")
     gate.release("a")
-    assert [gate.ask(name, "n1") for name in "bcd"] == ["n1", "n1", 1]
+    assert gate.ask("b", "n1") == granted(node="n1")
+    assert gate.ask("c", "n1") == granted(node="n1")
+    assert gate.ask("d", "n1") == in_line(position=1)
     api.delete(route)
     assert gate.stage("d") == "starting"
 
@@ -117,20 +144,30 @@ def test_events_free_slots(gate, source, kind, news, frees):
 def test_an_acquire_after_the_events_holds_only_what_is_still_true(gate, source):
     gate.limit(kind="starting", max=1)
     ingest(source.pk, [allocation("ended", 1, None, ended=1, outcome="failed"), allocation("runs", 1, None, started=1)])
-    assert [gate.ask(name, "n1") for name in ("ended", "runs", "a", "ended", "runs", "b")] == ["n1"] * 5 + [1]
+    assert gate.ask("ended", "n1") == granted(node="n1")
+    assert gate.ask("runs", "n1") == granted(node="n1")
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("ended", "n1") == granted(node="n1")
+    assert gate.ask("runs", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
 
 
 def test_a_name_that_another_work_has_finished_with_is_held_like_any_other(gate, client_with, source):
     farm = client_with("ingest", source=source)
     gate.limit(kind="starting", max=1)
     events.push(farm, events.ended(0, "a", name="1"))
-    assert [gate.ask("first", "n1"), gate.ask("a", "n1", name="1"), gate.ask("a", "n1", name="2")] == ["n1", "n1", 1]
+    assert gate.ask("first", "n1") == granted(node="n1")
+    assert gate.ask("a", "n1", name="1") == granted(node="n1")
+    assert gate.ask("a", "n1", name="2") == in_line(position=1)
     events.push(farm, events.placed(1, "a", name="2"))
-    assert (Node.objects.get().held, gate.ask("b", "n1"), gate.ask("a", "n1", name="2")) == (1, 2, 1)
+    assert Node.objects.get().held == 1
+    assert gate.ask("b", "n1") == in_line(position=2)
+    assert gate.ask("a", "n1", name="2") == in_line(position=1)
     gate.release("first")
-    assert [gate.ask("a", "n1", name="2"), gate.ask("b", "n1")] == ["n1", 1]
+    assert gate.ask("a", "n1", name="2") == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
     events.push(farm, events.started(2, "a", name="2"))
-    assert gate.ask("b", "n1") == "n1"
+    assert gate.ask("b", "n1") == granted(node="n1")
     assert [gate.release("a"), gate.release("a")] == [True, False]
 
 
@@ -143,7 +180,9 @@ def test_starting_while_in_line_is_a_bypass_counted_once(gate, source):
     gate.limit(max=1)
     [gate.ask(name, "n1") for name in "abc"]
     ingest(source.pk, [allocation("b", 1, None, started=1)])
-    assert [gate.ask(name, "n1") for name in "bbc"] == ["n1", "n1", 1]
+    assert gate.ask("b", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == granted(node="n1")
+    assert gate.ask("c", "n1") == in_line(position=1)
     assert list(Ticket.objects.filter(ending="bypassed").values_list("allocation", flat=True)) == ["b"]
 
 
@@ -151,9 +190,10 @@ def test_a_place_lapses_a_minute_after_its_last_request(gate, later):
     gate.limit(max=1)
     [gate.ask(name, "n1") for name in "abc"]
     later(59)
-    assert gate.ask("c", "n1") == 2
+    assert gate.ask("c", "n1") == in_line(position=2)
     later(2)
-    assert [gate.ask(name, "n1") for name in "cb"] == [1, 2]
+    assert gate.ask("c", "n1") == in_line(position=1)
+    assert gate.ask("b", "n1") == in_line(position=2)
 
 
 def test_a_grant_that_nobody_comes_for_goes_when_its_place_would_have(gate, later):
@@ -161,14 +201,15 @@ def test_a_grant_that_nobody_comes_for_goes_when_its_place_would_have(gate, late
     [gate.ask(name, "n1") for name in "abc"]
     later(30)
     gate.release("a")
-    assert gate.ask("c", "n1") == 1
+    assert gate.ask("c", "n1") == in_line(position=1)
     later(31)
     assert gate.stage("c") == "starting"
 
 
 def test_a_lease_lapses_unless_renewed(gate, later):
     gate.limit(max=1)
-    assert [gate.ask("a", "n1", ttl=10), gate.ask("b", "n1")] == ["n1", 1]
+    assert gate.ask("a", "n1", ttl=10) == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
     later(9)
     gate.ask("a", "n1")
     later(9)
@@ -188,7 +229,8 @@ def test_a_followed_allocation_holds_its_slot_without_renewing(api, later):
     source = Source.objects.create(name="nomad", kind="nomad")
     gate = Caller(api, source)
     ingest(source.pk, [facts.Node("4f2a", "client", 0), allocation("a", 0, node="4f2a")])
-    assert [gate.ask("a"), gate.ask("never-seen", "client")] == ["client", "client"]
+    assert gate.ask("a") == granted(node="client")
+    assert gate.ask("never-seen", "client") == granted(node="client")
     later(2 * 86400)
     assert [gate.stage(name) for name in ("a", "never-seen")] == ["active", "closed"]
 
@@ -197,7 +239,8 @@ def test_a_followed_allocation_that_stops_asking_has_bypassed_the_gate(api, late
     source = Source.objects.create(name="nomad", kind="nomad")
     gate = Caller(api, source)
     ingest(source.pk, [node(max_starting=1), allocation("a", 0), allocation("b", 0)])
-    assert [gate.ask("a"), gate.ask("b")] == ["n1", 1]
+    assert gate.ask("a") == granted(node="n1")
+    assert gate.ask("b") == in_line(position=1)
     later(61)
     assert Ticket.objects.get(allocation="b").ending == "bypassed"
 
@@ -216,17 +259,20 @@ def test_a_concourse_build_holds_until_it_ends(api, later):
     source = Source.objects.create(name="concourse", kind="concourse")
     gate = Caller(api, source)
     gate.limit(per="source", max=1)
-    assert gate.ask("1", name="1") is None
+    assert gate.ask("1", name="1") == granted(node=None)
     later(3600)
-    assert gate.ask("2", name="2") == 1
+    assert gate.ask("2", name="2") == in_line(position=1)
     ingest(source.pk, [facts.Work(key(name="1"), time.time(), ended=True)])
-    assert [gate.ask("2", name="2"), gate.ask("1", name="1"), gate.ask("3", name="3")] == [None, None, 1]
+    assert gate.ask("2", name="2") == granted(node=None)
+    assert gate.ask("1", name="1") == granted(node=None)
+    assert gate.ask("3", name="3") == in_line(position=1)
 
 
 def test_the_end_of_an_earlier_run_frees_nothing(gate, source):
     gate.limit(max=1)
     ingest(source.pk, [facts.Work(key(), time.time(), ended=True)])
-    assert [gate.ask(name, "n1") for name in "ab"] == ["n1", 1]
+    assert gate.ask("a", "n1") == granted(node="n1")
+    assert gate.ask("b", "n1") == in_line(position=1)
     ingest(source.pk, [facts.Work(key(), time.time(), reference="changed", ended=True)])
     assert [gate.stage(name) for name in "ab"] == ["starting", "waiting"]
 
@@ -242,24 +288,30 @@ def test_the_end_of_a_work_frees_only_what_is_not_on_a_node(gate, source):
 def test_a_dispatcher_is_given_the_least_busy_ready_node(gate, source):
     nodes = [node("n1", pool="p"), node("n2", pool="p"), node("n3", pool="p", state="draining"), node("n4", pool="q")]
     ingest(source.pk, [*nodes, allocation("ungated", 0, None, started=0)])
-    assert gate.ask("a", pool="p") == "n2"
+    assert gate.ask("a", pool="p") == granted(node="n2")
     ingest(source.pk, [allocation("a", 1, None, node="n2", started=1)])
-    assert [gate.ask(name, pool="p") for name in "bca"] == ["n1", "n2", "n2"]
+    assert gate.ask("b", pool="p") == granted(node="n1")
+    assert gate.ask("c", pool="p") == granted(node="n2")
+    assert gate.ask("a", pool="p") == granted(node="n2")
     gate.limit(max=1)
-    assert [gate.ask(name, pool="p") for name in "de"] == [1, 2]
+    assert gate.ask("d", pool="p") == in_line(position=1)
+    assert gate.ask("e", pool="p") == in_line(position=2)
     assert "each of the 2 ready nodes in pool p is at the limit of 1 active per node" in gate.last["summary"]
     ingest(source.pk, [node("n3", 1, pool="p")])
-    assert [gate.ask(name, pool="p") for name in "de"] == ["n3", 1]
+    assert gate.ask("d", pool="p") == granted(node="n3")
+    assert gate.ask("e", pool="p") == in_line(position=1)
 
 
 def test_a_pool_with_no_nodes_is_a_name_to_count_under_unless_nodes_are_limited(gate, source):
     gate.limit(per="pool", max=1)
-    assert [gate.ask("a", pool="p"), gate.ask("b", pool="p"), gate.ask("c", pool="q")] == [None, 1, None]
+    assert gate.ask("a", pool="p") == granted(node=None)
+    assert gate.ask("b", pool="p") == in_line(position=1)
+    assert gate.ask("c", pool="q") == granted(node=None)
     gate.limit(max=1)
-    assert gate.ask("d", pool="r") == 1
+    assert gate.ask("d", pool="r") == in_line(position=1)
     assert "pool r has no ready node" in gate.last["summary"]
     ingest(source.pk, [node("n1", pool="r")])
-    assert gate.ask("d", pool="r") == "n1"
+    assert gate.ask("d", pool="r") == granted(node="n1")
 
 
 @pytest.mark.parametrize("reason", ["capacity", "no_nodes", "nodes_unavailable", "constraint", "limit"])
@@ -267,7 +319,9 @@ def test_a_pool_with_no_nodes_is_a_name_to_count_under_unless_nodes_are_limited(
 def test_a_copy_that_is_reported_waiting_and_is_in_line_is_demand_once(gate, client_with, source, reason, reported):
     waiting = events.waiting(0, "g", pool="p", reason=reason, count=reported)
     events.push(client_with("ingest", source=source), events.seen(0, pool="p", max_active=1), waiting)
-    assert [gate.ask("first", pool="p", job="other"), gate.ask("a", pool="p"), gate.ask("b", pool="p")] == ["n1", 1, 2]
+    assert gate.ask("first", pool="p", job="other") == granted(node="n1")
+    assert gate.ask("a", pool="p") == in_line(position=1)
+    assert gate.ask("b", pool="p") == in_line(position=2)
     (demand,) = gate.client.get("/api/v1/demand/").json()["results"]
     assert (demand["waiting"], demand["nodes_wanted"]) == (2, 2)
 

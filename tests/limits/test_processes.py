@@ -45,7 +45,7 @@ def test_a_request_stays_open_and_the_line_outlives_a_kill(product):
 
     product.stop(kill=True)
     product.start()
-    assert [acquire(client, name).json().get("position") for name in "cba"] == [2, 1, None]
+    assert {name: acquire(client, name).json().get("position") for name in "cba"} == {"c": 2, "b": 1, "a": None}
 
     def waiting(name, **more):
         before = in_line(product).get(name)

@@ -1,3 +1,4 @@
+from collections import namedtuple
 from itertools import permutations
 
 from dashboard import facts
@@ -8,6 +9,8 @@ from dashboard.retention.models import Failure
 from tests.retention.support import ended, failure
 from tests.support.facts import T, allocation, key, queue
 
+Span = namedtuple("Span", ["reason", "since", "until"])
+
 
 def around(source, stated):
     ingest(source.pk, stated)
@@ -15,7 +18,7 @@ def around(source, stated):
 
 
 def spans(found):
-    return [(wait.reason, wait.since - T, wait.until - T) for wait in found.waits]
+    return [Span(wait.reason, wait.since - T, wait.until - T) for wait in found.waits]
 
 
 def test_only_those_starting_on_its_node_at_that_moment_are_counted(source):
@@ -45,18 +48,27 @@ def test_the_waits_are_those_that_this_copy_can_have_been_in(source):
     run = [allocation("a", 30, None, placed=20, started=30), allocation("c", 31)]
     restart = [allocation("a", 35, "retry_delay", placed=20), allocation("a", 38, None, placed=20)]
     found = around(source, [*earlier, *own, *elsewhere, *run, *restart, ended("a", 40, placed=20), failure(at=40)])
-    assert spans(found) == [("capacity", 10, 20), ("template", 20, 25), ("starting", 25, 30), ("retry_delay", 35, 38)]
+    assert spans(found) == [
+        Span("capacity", since=10, until=20),
+        Span("template", since=20, until=25),
+        Span("starting", since=25, until=30),
+        Span("retry_delay", since=35, until=38),
+    ]
 
 
 def test_without_a_time_at_which_it_was_wanted_the_unbroken_run_is_taken(source):
     stated = [queue(0, reason="quota"), queue(2, 0), queue(5, reason="port"), queue(8), queue(9, 0), allocation("a", 9)]
     found = around(source, [*stated, ended("a", 12, placed=9), failure(at=12)])
-    assert spans(found) == [("port", 5, 8), ("capacity", 8, 9), ("starting", 9, 12)]
+    assert spans(found) == [
+        Span("port", since=5, until=8),
+        Span("capacity", since=8, until=9),
+        Span("starting", since=9, until=12),
+    ]
 
 
 def test_one_that_was_never_placed_has_its_waits_and_no_count(source):
     found = around(source, [queue(0, reason="no_nodes"), queue(7, 0), failure(at=7, node="")])
-    assert (spans(found), found.others_starting) == ([("no_nodes", 0, 7)], None)
+    assert (spans(found), found.others_starting) == ([Span("no_nodes", since=0, until=7)], None)
 
 
 def test_the_order_of_arrival_makes_no_difference(db):

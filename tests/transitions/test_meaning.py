@@ -1,6 +1,7 @@
 """What events mean. Each case is told all at once, one by one, and backwards."""
 
 import time
+from collections import namedtuple
 
 import pytest
 from django.db import connection
@@ -15,6 +16,7 @@ from dashboard.transitions.models import Bookmark, NodeRecord, Sighting, Transit
 from tests.support.events import START, ended, placed, push, seen, started, waiting, work_ended
 
 DAY = 86_400
+Span = namedtuple("Span", ["reason", "since", "until", "count"], defaults=[1])
 
 
 @pytest.fixture
@@ -40,26 +42,37 @@ def since_start(moment):
 
 def waits():
     rows = Wait.objects.order_by("since", "reason", "node__key")
-    return [(wait.reason, wait.count, since_start(wait.since), since_start(wait.ended_at)) for wait in rows]
+    return [Span(wait.reason, since_start(wait.since), since_start(wait.ended_at), wait.count) for wait in rows]
 
 
 def allocations(*fields):
-    return [tuple(map(since_start, row)) for row in Allocation.objects.order_by("key").values_list(*fields)]
+    return [{field: since_start(getattr(row, field)) for field in fields} for row in Allocation.objects.order_by("key")]
 
 
 def test_each_placement_takes_a_copy_off_and_starts_until_it_runs(tell):
     tell(waiting(0, count=3, pool="linux", detail="All busy"), placed(5, "a"), started(7, "a"), placed(9, "b", "n2"))
 
-    assert waits() == [("capacity", 1, 0, None), ("starting", 1, 5, 7), ("starting", 1, 9, None)]
+    assert waits() == [
+        Span("capacity", since=0, until=None),
+        Span("starting", since=5, until=7),
+        Span("starting", since=9, until=None),
+    ]
     queued = Wait.objects.get(reason="capacity")
     assert (queued.summary, queued.pool) == ("Waiting for worker capacity: All busy.", "linux")
-    assert sorted(Node.objects.values_list("name", "starting", "running")) == [("n1", 0, 1), ("n2", 1, 0)]
+    assert list(Node.objects.order_by("name").values("name", "starting", "running")) == [
+        {"name": "n1", "starting": 0, "running": 1},
+        {"name": "n2", "starting": 1, "running": 0},
+    ]
 
 
 def test_retries_are_one_wait_and_a_new_reason_goes_on_with_the_run(tell):
     tell(waiting(0), waiting(4), waiting(6, reason="paused"), placed(9))
 
-    assert waits() == [("capacity", 1, 0, 6), ("paused", 1, 6, 9), ("starting", 1, 9, None)]
+    assert waits() == [
+        Span("capacity", since=0, until=6),
+        Span("paused", since=6, until=9),
+        Span("starting", since=9, until=None),
+    ]
     assert {wait.waiting_since for wait in Wait.objects.all()} == {START}
     assert Wait.objects.get(reason="capacity").last_attempt_at == START + 4
 
@@ -67,14 +80,18 @@ def test_retries_are_one_wait_and_a_new_reason_goes_on_with_the_run(tell):
 def test_zero_or_the_end_of_the_work_ends_the_wait_and_it_may_wait_again(tell):
     tell(waiting(0), waiting(2, count=0), waiting(4), work_ended(6), waiting(8))
 
-    assert waits() == [("capacity", 1, 0, 2), ("capacity", 1, 4, 6), ("capacity", 1, 8, None)]
+    assert waits() == [
+        Span("capacity", since=0, until=2),
+        Span("capacity", since=4, until=6),
+        Span("capacity", since=8, until=None),
+    ]
     assert Work.objects.get().ended_at is None
 
 
 def test_the_end_of_the_work_ends_what_was_only_placed(tell):
     tell(placed(0, "a"), placed(1, "b"), started(2, "b"), work_ended(4), work_ended(5), placed(6, "c"))
 
-    assert [wait[2:] for wait in waits()] == [(0, 4), (6, None)]
+    assert [(wait.since, wait.until) for wait in waits()] == [(0, 4), (6, None)]
     assert list(Allocation.objects.order_by("key").values_list("outcome", "phase")) == [
         ("gone", "ended"),
         ("", "running"),
@@ -84,17 +101,19 @@ def test_the_end_of_the_work_ends_what_was_only_placed(tell):
 
 def test_a_start_after_the_end_of_the_work_shows_that_it_was_not_abandoned(tell):
     tell(placed(0), work_ended(4), started(6))
-    assert (waits(), allocations("started_at", "ended_at")) == ([("starting", 1, 0, 6)], [(6, None)])
+    assert waits() == [Span("starting", since=0, until=6)]
+    assert allocations("started_at", "ended_at") == [{"started_at": 6, "ended_at": None}]
 
 
 def test_the_oldest_copies_are_placed_first(tell):
     tell(waiting(0, count=2), waiting(3, count=3), *(placed(4 + n, key) for n, key in enumerate("abcd")))
-    assert allocations("wanted_at") == [(0,), (0,), (3,), (None,)]
+    assert allocations("wanted_at") == [{"wanted_at": 0}, {"wanted_at": 0}, {"wanted_at": 3}, {"wanted_at": None}]
 
 
 def test_work_placed_in_the_second_that_it_was_queued_does_not_wait(tell):
     tell(waiting(0), placed(0), started(0))
-    assert (waits(), allocations("wanted_at")) == ([], [(0,)])
+    assert waits() == []
+    assert allocations("wanted_at") == [{"wanted_at": 0}]
 
 
 def test_a_count_that_falls_with_a_placement_is_not_lowered_twice(tell):
@@ -104,14 +123,17 @@ def test_a_count_that_falls_with_a_placement_is_not_lowered_twice(tell):
 
 def test_a_start_or_an_end_implies_the_placement(tell):
     tell(waiting(0, count=2), started(3, "a"), ended(5, "b"))
-    assert waits() == [("capacity", 1, 0, 5)]
-    assert allocations("placed_at", "started_at", "ended_at") == [(3, 3, None), (5, None, 5)]
+    assert waits() == [Span("capacity", since=0, until=5)]
+    assert allocations("placed_at", "started_at", "ended_at") == [
+        {"placed_at": 3, "started_at": 3, "ended_at": None},
+        {"placed_at": 5, "started_at": None, "ended_at": 5},
+    ]
 
 
 def test_a_slow_clock_on_the_client_leaves_no_copy_waiting(tell):
     tell(started(1), ended(2), waiting(5), placed(6))
-    assert waits() == [("capacity", 1, 5, 6)]
-    assert allocations("placed_at", "started_at", "ended_at") == [(6, 6, 6)]
+    assert waits() == [Span("capacity", since=5, until=6)]
+    assert allocations("placed_at", "started_at", "ended_at") == [{"placed_at": 6, "started_at": 6, "ended_at": 6}]
 
 
 def test_two_works_may_use_the_same_allocation_name(tell):
@@ -123,15 +145,29 @@ def test_two_works_may_use_the_same_allocation_name(tell):
 
 def test_a_node_keeps_what_a_later_event_leaves_out(tell):
     tell(seen(0, pool="x", max_starting=2, max_active=4), seen(1, state="draining"), seen(2, max_active=None))
-    assert Node.objects.values_list("pool", "state", "max_starting", "max_active").get() == ("x", "draining", 2, None)
+    assert Node.objects.values("pool", "state", "max_starting", "max_active").get() == {
+        "pool": "x",
+        "state": "draining",
+        "max_starting": 2,
+        "max_active": None,
+    }
 
 
 def test_what_stands_on_a_node_is_unreachable_until_the_node_is_seen_again(tell):
     tell(placed(0, "a"), started(0, "b"), seen(2, state="down"), seen(3, state="down"), seen(5), seen(6))
 
-    assert waits() == [("starting", 1, 0, 2), ("node_unreachable", 1, 2, 5), ("starting", 1, 5, None)]
+    assert waits() == [
+        Span("starting", since=0, until=2),
+        Span("node_unreachable", since=2, until=5),
+        Span("starting", since=5, until=None),
+    ]
     assert Wait.objects.get(reason="node_unreachable").lost == 2 * 3
-    assert Node.objects.values_list("state", "starting", "held", "running").get() == ("ready", 1, 0, 1)
+    assert Node.objects.values("state", "starting", "held", "running").get() == {
+        "state": "ready",
+        "starting": 1,
+        "held": 0,
+        "running": 1,
+    }
 
 
 def test_an_event_from_before_a_hold_lands_before_it(pusher, source):
@@ -139,7 +175,11 @@ def test_an_event_from_before_a_hold_lands_before_it(pusher, source):
     ingest.ingest(source.pk, [facts.Hold(work, "a", START + at, at == 2, "n1") for at in (2, 5)])
     push(pusher, placed(1))
 
-    assert waits() == [("starting", 1, 1, 2), ("limit", 1, 2, 5), ("starting", 1, 5, None)]
+    assert waits() == [
+        Span("starting", since=1, until=2),
+        Span("limit", since=2, until=5),
+        Span("starting", since=5, until=None),
+    ]
 
 
 def test_a_failure_stands_against_another_end_and_its_log_is_kept_once(tell):
@@ -205,7 +245,7 @@ def test_a_sweep_leaves_what_is_open_as_it_was_and_forgets_the_rest(pusher, monk
     assert sorted(Transition.objects.values_list("allocation", flat=True)) == ["", "done", "done", "running"]
     assert (Bookmark.objects.count(), Sighting.objects.count(), NodeRecord.objects.count()) == (1, 1, 1)
     push(pusher, ended(14, "running"), started(11.5, "done"))
-    assert [wait for wait in waits() if wait[3] is None] == [("capacity", 1, 10, None)]
+    assert [wait for wait in waits() if wait.until is None] == [Span("capacity", since=10, until=None)]
 
 
 def test_heartbeats_go_after_a_day_and_changes_of_state_stay(pusher):

@@ -94,24 +94,26 @@ def test_a_chart_reads_no_samples_and_its_queries_do_not_grow(viewer, source, na
 def test_a_crowded_sources_jobs_are_ranked_ahead_of_time(viewer, source, monkeypatch):
     def by_job(**filters):
         text = viewer.get("/delays/", {"range": "24h", **filters}).text.partition('id="lost-by-job"')[2]
-        return "as of" in text, json.loads(unescape(re.search('data-values="(.*?)"', text)[1]))["labels"][0]
+        first = json.loads(unescape(re.search('data-values="(.*?)"', text)[1]))["labels"][0]
+        return {"ranked_earlier": "as of" in text, "first": first}
 
     measured(source, *(queue(n, work=key(f"job-{n}"), pool=f"p{n % 2}") for n in range(20)))
     rank_jobs()
-    assert by_job() == (False, "job-0")
+    assert by_job() == {"ranked_earlier": False, "first": "job-0"}
     monkeypatch.setattr(rankings, "CROWDED", 10)
     rank_jobs()
     measured(source, queue(0, 50, work=key("flood")))
     rank_jobs()
-    assert by_job() == (True, "job-0")
-    assert (by_job(pool="p1"), by_job(job="job-7")) == ((False, "job-1"), (False, "job-7"))
+    assert by_job() == {"ranked_earlier": True, "first": "job-0"}
+    assert by_job(pool="p1") == {"ranked_earlier": False, "first": "job-1"}
+    assert by_job(job="job-7") == {"ranked_earlier": False, "first": "job-7"}
     Ranking.objects.update(made_at=T)
     rank_jobs()
-    assert by_job() == (True, "flood")
+    assert by_job() == {"ranked_earlier": True, "first": "flood"}
     monkeypatch.setattr(rankings, "CROWDED", 1000)
     Ranking.objects.update(made_at=T)
     rank_jobs()
-    assert by_job() == (False, "flood")
+    assert by_job() == {"ranked_earlier": False, "first": "flood"}
 
 
 def test_the_node_chart_counts_all_that_were_starting_and_marks_changes(viewer, source):
@@ -129,7 +131,8 @@ def test_the_node_chart_counts_all_that_were_starting_and_marks_changes(viewer, 
     )
     address = f"/nodes/{Node.objects.get().pk}/starts/"
     data = viewer.get(address).json()
-    assert data["peaks"][-10:-1] == [0, 2, 1, 0, 0, 1, 0, 0, 1]
+    most_starting_in_each_step = data["peaks"][-10:-1]
+    assert most_starting_in_each_step == [0, 2, 1, 0, 0, 1, 0, 0, 1]
     assert sum(data["started"]) == 2
     assert [mark["state"] for mark in data["marks"]] == ["draining", "restarted"]
     assert max(viewer.get(f"{address}?range=30d").json()["peaks"]) == 2
@@ -141,7 +144,7 @@ def test_plotly_is_compressed_cached_and_only_on_pages_with_a_chart(viewer):
     packed = viewer.get(reverse("plotly"), headers={"Accept-Encoding": "gzip, br"})
     assert gzip.decompress(packed.content) == viewer.get(reverse("plotly")).content == plotly_script.FILE.read_bytes()
     assert "immutable" in packed["Cache-Control"]
-    assert ["plotly" in viewer.get(page).text for page in ("/delays/", "/", "/nodes/")] == [True, False, False]
+    assert [page for page in ("/delays/", "/", "/nodes/") if "plotly" in viewer.get(page).text] == ["/delays/"]
 
 
 def test_pushed_events_reach_the_charts_of_an_open_page(product, browser):

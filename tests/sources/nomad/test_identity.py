@@ -77,16 +77,20 @@ def test_what_is_no_token_costs_no_fetch(nomad, token):
 
 
 def test_keys_are_fetched_again_for_a_rotation_but_not_for_every_stranger(nomad):
-    assert [nomad.ask(signed(kid=kid)).status_code for kid in ("one", "x", "y", "one")] == [200, 401, 401, 200]
+    assert nomad.ask(signed(kid="one")).status_code == 200
+    assert nomad.ask(signed(kid="x")).status_code == 401
+    assert nomad.ask(signed(kid="y")).status_code == 401
+    assert nomad.ask(signed(kid="one")).status_code == 200
     assert nomad.fetches == 1
     nomad.keys = {"two": OTHER_KEY}
     nomad.age(301)
-    assert [nomad.ask(token).status_code for token in (signed(OTHER_KEY, "two"), signed())] == [200, 401]
+    assert nomad.ask(signed(OTHER_KEY, "two")).status_code == 200
+    assert nomad.ask(signed()).status_code == 401
 
 
 def test_known_keys_serve_while_nomad_does_not_answer(nomad):
     nomad.ask(signed())
     nomad.status = 500
     nomad.age(3600)
-    assert [nomad.ask(signed(kid=kid)).status_code for kid in ("one", "two")] == [200, 503]
+    assert {kid: nomad.ask(signed(kid=kid)).status_code for kid in ("one", "two")} == {"one": 200, "two": 503}
     assert nomad.fetches == 2

@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
-from tests.support.programs import eventually, free_port, program
+from tests.support.programs import ROOT, eventually, free_port, missing, program
 
 # Nomad's defaults probe cloud metadata addresses, Consul, Vault, Docker and an update server. All are turned off.
 COMMON = """
@@ -56,10 +56,16 @@ def job(name, *tasks, count=1, type="batch", group=None, **more):
     return {"ID": name, "Name": name, "Type": type, "Datacenters": ["*"], "TaskGroups": groups} | more
 
 
+def older_nomad(version):
+    path = ROOT / f".tools/nomad-{version}/bin/nomad"
+    command = f"micromamba create -p .tools/nomad-{version} -c conda-forge nomad={version}"
+    return path if path.exists() else missing(f"Nomad {version} is not installed. Get it with: {command}")
+
+
 class Lab:
-    def __init__(self, folder, clients=("",), server="", acl=False, tls=None):
+    def __init__(self, folder, clients=("",), server="", acl=False, tls=None, version=None):
         """`clients` has the extra configuration of each client. `tls` is an SSL context for reaching the server."""
-        self.nomad, self.folder = program("nomad"), folder
+        self.nomad, self.folder = older_nomad(version) if version else program("nomad"), folder
         self.port = free_port(3 * (len(clients) + 1))
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=f"{self.url}/v1/", timeout=30, verify=tls or True)

@@ -80,9 +80,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.streams.append(self)
             self.done.wait()
         elif route in self.server.lists:
-            # Short pages, so that paging is always used.
             rows, start = self.server.lists[route], int(query.get("next_token", 0))
-            end = start + min(int(query.get("per_page", 5)), 5)
+            end = start + int(query.get("per_page", len(rows)))
             more = {"X-Nomad-NextToken": end} if end < len(rows) else {}
             self.answer(200, json.dumps(rows[start:end]).encode(), {"X-Nomad-Index": self.server.index, **more})
         elif thing := self.server.objects.get((route, query.get("namespace"))):

@@ -12,11 +12,14 @@ import httpx
 import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
-from dashboard.sources.nomad import wire
+from dashboard.sources.nomad import arrays, wire
 from dashboard.sources.scrub import scrubbed
 
 T = TypeVar("T")
-PAGE = 1000
+MOST_ROWS = 2_000_000
+MOST_PAGES = 10_000
+LONGEST_LISTING = 600
+LIST_TIMEOUT = httpx.Timeout(15, connect=5, read=120)  # Nomad builds a whole list before it sends the first byte.
 LONGEST_LINE = 256 * 1024 * 1024
 FIRST_HEARTBEAT = 8
 SILENCE = 45  # Nomad sends a heartbeat every 30 seconds.
@@ -35,6 +38,14 @@ def reaching(address: str) -> Iterator[None]:
         raise Unreachable(f"Cannot reach Nomad at {address}: {scrubbed(cause).rstrip('.')}.{hint}") from None
 
 
+def unreadable(path: str, cause: str) -> Unreachable:
+    return Unreachable(f"Nomad's list /v1/{path} cannot be read: {cause}.")
+
+
+def identity_of(row: object) -> tuple[object, object]:
+    return getattr(row, "Namespace", ""), getattr(row, "ID", id(row))
+
+
 class Api:
     def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
         self.client, self.settings = client, settings
@@ -51,14 +62,17 @@ class Api:
         """None if there is no such thing."""
         with reaching(self.settings.address):
             reply = await self.client.get(f"/v1/{path}", params=params)
-        with suppress(KeyError, ValueError):
-            skew = parsedate_to_datetime(reply.headers["Date"]).timestamp() + 0.5 - time.time()
-            if reply.elapsed.total_seconds() < 0.5:
-                self.skew = skew if abs(skew) > 1.5 else 0
+        self.read_clock(reply, reply.elapsed.total_seconds())
         if reply.status_code != 404:
             await self.check(reply, path)
             return reply
         return None
+
+    def read_clock(self, reply: httpx.Response, elapsed: float) -> None:
+        with suppress(KeyError, ValueError):
+            skew = parsedate_to_datetime(reply.headers["Date"]).timestamp() + 0.5 - time.time()
+            if elapsed < 0.5:
+                self.skew = skew if abs(skew) > 1.5 else 0
 
     async def check(self, reply: httpx.Response, path: str) -> None:
         if reply.status_code == 401:
@@ -87,28 +101,66 @@ class Api:
             return None
 
     async def page(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int, str]:
-        """The rows, the index at which they were read, and the next page's token."""
-        reply = await self.get(path, namespace=self.namespace, **params)
+        """Returns the rows, the index at which they were read, and the next page's token."""
+        timeout = self.client.timeout if "per_page" in params else LIST_TIMEOUT
+        params, began = {"namespace": self.namespace, **params}, time.monotonic()
         try:
-            if reply is None:
-                raise msgspec.DecodeError
-            rows, skipped = wire.parse_each(
-                msgspec.json.decode(reply.content, type=list[msgspec.Raw] | None) or [], kind
-            )
-            index = int(reply.headers.get("X-Nomad-Index", 0))
+            with reaching(self.settings.address):
+                async with self.client.stream("GET", f"/v1/{path}", params=params, timeout=timeout) as reply:
+                    self.read_clock(reply, time.monotonic() - began)
+                    if reply.status_code == 404:
+                        raise msgspec.DecodeError
+                    if not reply.is_success:
+                        await reply.aread()
+                        await self.check(reply, path)
+                    rows = await self.rows_of(reply, kind)
+            return rows, int(reply.headers.get("X-Nomad-Index", 0)), reply.headers.get("X-Nomad-NextToken", "")
+        except arrays.Oversized as error:
+            raise unreadable(path, str(error)) from None
         except (*wire.MALFORMED, ValueError):
             address = self.settings.address
             hint = " Leave /ui and what follows out of the address." if "/ui/" in f"{urlsplit(address).path}/" else ""
             raise Unreachable(f"{address} does not answer /v1/{path} as Nomad does.{hint}") from None
+
+    async def rows_of(self, reply: httpx.Response, kind: type[T]) -> list[T]:
+        rows: list[T] = []
+        skipped = 0
+        async for batch in arrays.batches(reply.aiter_bytes(arrays.BATCH)):
+            parsed, malformed = wire.parse_each(batch, kind)
+            rows += parsed
+            skipped += malformed
+            if len(rows) + skipped > MOST_ROWS:
+                raise arrays.Oversized(f"it has more than {MOST_ROWS:,} rows")
         self.skipped += skipped
-        return rows, index, reply.headers.get("X-Nomad-NextToken", "")
+        return rows
 
     async def every(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int]:
-        rows, index, token = await self.page(path, kind, per_page=PAGE, **params)
+        """Returns a whole list and its index. It asks for no pages, because Nomad's page tokens are unsound.
+
+        Nomad compares a token as text, in another order than that of its rows. A page then starts too early, even for
+        ever, or too late if the token's own row has gone. Jobs are affected in every version, other lists until 1.10.2.
+        """
+        try:
+            async with asyncio.timeout(LONGEST_LISTING):
+                rows, index, token = await self.page(path, kind, **params)
+                return await self.with_later_pages(rows, token, path, kind, params) if token else rows, index
+        except TimeoutError:
+            raise unreadable(path, f"it did not end within {LONGEST_LISTING} seconds") from None
+
+    async def with_later_pages(
+        self, first: list[T], token: str, path: str, kind: type[T], params: dict[str, Any]
+    ) -> list[T]:
+        """A proxy may impose pages all the same. Rows that two pages share are kept once."""
+        rows, followed = {identity_of(row): row for row in first}, set[str]()
         while token:
-            more, _, token = await self.page(path, kind, per_page=PAGE, next_token=token, **params)
-            rows += more
-        return rows, index
+            if token in followed or len(followed) >= MOST_PAGES:
+                raise unreadable(path, "its pages never end. If a proxy adds per_page to requests, turn that off")
+            followed.add(token)
+            more, _, token = await self.page(path, kind, next_token=token, **params)
+            rows.update((identity_of(row), row) for row in more)
+            if len(rows) > MOST_ROWS:
+                raise unreadable(path, f"it has more than {MOST_ROWS:,} rows")
+        return list(rows.values())
 
     async def indexes(self) -> dict[str, int]:
         """How far each table has got. A list also gives the refusal that the stream keeps to itself."""

@@ -170,11 +170,19 @@ class Watch:
 
     async def read(self) -> bool:
         complete = self.build.finished  # Nothing can still be on its way into a gap.
+        received = 0
         async with aclosing(self.around.api.events(self.build.id, self.position)) as batches:
             async for events in batches:
-                self.forbidden, self.setbacks = False, 0
+                position, self.forbidden = self.position, False
                 await self.prepare_for(events)
                 taken = self.take(events, complete=complete)
+                received += len(events)
+                if self.position > position:
+                    self.setbacks = 0
+                # A proxy may drop Last-Event-ID, so a stream may start again from its first event, but only once.
+                elif taken and events[-1] is not END and received > 2 * (self.position + 1):
+                    self.opened_at = None
+                    raise Unreachable("The stream repeats its events.")
                 self.heard_at = time.monotonic()
                 if self.live:
                     self.tell()
@@ -182,7 +190,7 @@ class Watch:
                     return taken
                 if self.patience and not self.patience.expired():
                     self.patience.reschedule(asyncio.get_running_loop().time() + self.silence())
-        return False
+        raise Unreachable("The stream was closed before its end.")
 
     async def prepare_for(self, events: list[wire.Event]) -> None:
         """Reads what the words for these events will need."""

@@ -11,6 +11,7 @@ from dashboard.sources.base import Refused, Settings, SourceError, Unreachable
 from dashboard.sources.concourse import api, connector, discovery, watch
 from dashboard.sources.concourse.kind import from_environment, probe
 from tests.sources.concourse.following import LOGIN, expected
+from tests.support import concourse
 from tests.support.concourse import RECORDINGS, crowd
 from tests.support.programs import eventually, free_port
 
@@ -119,6 +120,26 @@ def test_streams_that_fail_are_owned_up_to(replay, follow):
     server.answer("/api/v1/builds/2/events", **recorded)
     following.shows(expected("team_workers")[0])
     eventually(lambda: "cannot be read" not in following.standing[1])
+
+
+def test_a_stream_that_goes_round_in_circles_is_owned_up_to(replay, follow):
+    server, path = replay("team_workers"), "/api/v1/builds/2/events"
+    recorded = server.recorded(path)
+    following = follow(server)
+    following.shows(expected("team_workers")[0])
+    server.answer(path, **recorded | {"body": recorded["body"] * 10})
+    eventually(lambda: "events of 1 build cannot be read" in following.standing[1])
+    following.shows(expected("team_workers")[0])
+
+
+def test_a_list_of_builds_that_is_always_full_makes_the_source_stale(replay, follow, monkeypatch):
+    server = replay("capacity", 1)
+    following = follow(server)
+    following.becomes("live")
+    monkeypatch.setattr(discovery, "PAGE", 2)
+    monkeypatch.setattr(discovery, "LARGEST_PAGE", 32)
+    monkeypatch.setattr(concourse, "page", lambda builds, low, high, limit: (builds[:1] * limit, []))
+    assert following.becomes("stale") == "More than 32 builds came at once."
 
 
 def test_a_passing_error_changes_no_reason_and_a_lasting_one_makes_it_unknown(replay, follow, monkeypatch):

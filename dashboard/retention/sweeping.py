@@ -32,7 +32,7 @@ from dashboard.retention.rules import Policy
 from dashboard.wording import clipped
 
 Rows = QuerySet[Any]
-LEDGER = "dashboard.ledger"
+LEDGER_SWEEPERS = ("dashboard.transitions", "dashboard.ledger")
 CHOSEN_AT_ONCE = 40 * BATCH
 COPIED_AT_ONCE = 20
 SWEEPS_KEPT = 100
@@ -59,7 +59,7 @@ def sweep(*, dry_run: bool = False) -> dict[str, int]:
     attempt(sweep_tails)
     copied = attempt(copy_circumstances)
     for name in swept_apps():
-        if copied or name != LEDGER:
+        if copied or name not in LEDGER_SWEEPERS:
             attempt(partial(sweep_app, name))
     record(now, +deleted, errors)
     if errors:
@@ -77,9 +77,9 @@ def foresee(now: float) -> dict[str, int]:
 
 
 def swept_apps() -> list[str]:
-    """The ledger comes last, since the others' rows refer to it."""
+    """The apps that delete the ledger's rows come last, since the others' rows refer to those."""
     names = [config.name for config in apps.get_app_configs() if config.name.startswith("dashboard.")]
-    return [*(name for name in names if name != LEDGER and find_spec(f"{name}.expiry")), LEDGER]
+    return [*(name for name in names if name not in LEDGER_SWEEPERS and find_spec(f"{name}.expiry")), *LEDGER_SWEEPERS]
 
 
 def expired_failures(source: Source, now: float) -> Rows:

@@ -1,16 +1,22 @@
-"""An event is kept for as long as the ledger keeps something that was derived from it."""
+"""An event is kept for as long as the ledger keeps something that was derived from it.
+
+Quiet nodes are chosen here and not by the ledger, because only a node's record knows when it was last heard of.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
-from django.db.models.functions import Coalesce
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Window
+from django.db.models.functions import Coalesce, RowNumber
 
-from dashboard.ledger.expiry import KEEP_HISTORY
-from dashboard.ledger.models import Allocation, Node, Wait
+from dashboard.facts import GONE
+from dashboard.ledger.expiry import KEEP_HISTORY, unused
+from dashboard.ledger.models import Allocation, Node, Source, Wait
+from dashboard.sources.pushed.nodes import DOWN
 from dashboard.transitions.models import Bookmark, NodeRecord, Sighting, Transition
 
 DAY = 86_400
+QUIET_NODES_PER_POOL, QUIET_NODES_PER_SOURCE = 100, 5000
 
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
@@ -25,12 +31,30 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     events = Transition.objects.filter(source=OuterRef("source"), work=OuterRef("work"))
     yield "bookmarks of pushed work", Bookmark.objects.filter(~Exists(events), until__lt=cutoff)
 
+    for source in Source.objects.all():
+        if source.traits.takes_events:
+            yield "nodes", surplus_quiet_nodes(source, cutoff)
     forgotten = ~Exists(Node.objects.filter(source=OuterRef("source"), key=OuterRef("node")))
     yield "repeated node sightings", repeated_sightings().filter(time__lt=now - DAY)
     later = Sighting.objects.filter(source=OuterRef("source"), node=OuterRef("node"), time__gt=OuterRef("time"))
     over = Exists(later.filter(down__in=[False], time__lt=cutoff))
     yield "node sightings", Sighting.objects.filter(over | forgotten, time__lt=cutoff)
     yield "records of pushed nodes", NodeRecord.objects.filter(forgotten, seen_at__lt=cutoff)
+
+
+def surplus_quiet_nodes(source: Source, cutoff: float) -> QuerySet[Node]:
+    """Returns the nodes that have been neither heard of nor used since the cutoff, except the first few of each pool.
+
+    A runner that has vanished looks just like a lasting node that was announced once, whose sender still relies on its
+    pool and caps. Lasting nodes are few and come early, so keeping the earliest means that no later runner evicts one.
+    """
+    heard = NodeRecord.objects.filter(source=source, node=OuterRef("key"), seen_at__gte=cutoff)
+    silent = Node.objects.filter(~Exists(heard), source=source, stated_at__lt=cutoff).exclude(state__in=[DOWN, GONE])
+    quiet = silent.filter(unused(Node, cutoff))
+    ranked = quiet.alias(uncapped=Q(max_starting=None, max_active=None)).order_by("uncapped", "pk")
+    ranked = ranked.alias(place=Window(RowNumber(), partition_by="pool", order_by=["uncapped", "pk"]))
+    kept = ranked.filter(place__lte=QUIET_NODES_PER_POOL).values_list("pk", flat=True)[:QUIET_NODES_PER_SOURCE]
+    return quiet.exclude(pk__in=list(kept))
 
 
 def repeated_sightings() -> QuerySet[Sighting]:

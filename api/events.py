@@ -1,4 +1,3 @@
-import gzip
 import time
 import zlib
 from typing import Any
@@ -15,7 +14,7 @@ from api.parsing import TooLarge
 from dashboard.access.models import Scope
 from dashboard.follow import pushing
 from dashboard.ledger.models import Source
-from dashboard.sources.pushed import parsing, wire
+from dashboard.sources.pushed import compression, parsing, wire
 
 
 def name(**options: Any) -> dict[str, Any]:
@@ -87,7 +86,7 @@ class Events(APIView):
             raise exceptions.PermissionDenied("This needs a token that is bound to a source of pushed events.")
         try:
             push = parsing.parse(body_of(request), time.time())
-        except parsing.TooMany as error:
+        except parsing.Excessive as error:
             raise TooLarge(str(error)) from None
         except parsing.BadEvent as error:
             return Response({"detail": str(error), "line": error.line, "field": error.field}, status=400)
@@ -103,12 +102,11 @@ def body_of(request: Request) -> bytes:
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip"):
         raise exceptions.UnsupportedMediaType(encoding, "The only Content-Encoding that whywait reads is gzip.")
-    stream: Any = request._request
+    body = request._request.read(parsing.LARGEST_BODY + 1)
     try:
-        body = (gzip.GzipFile(fileobj=stream, mode="rb") if "gzip" in encoding else stream).read(
-            parsing.LARGEST_BODY + 1
-        )
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        if "gzip" in encoding and len(body) <= parsing.LARGEST_BODY:
+            body = compression.gunzip(body)
+    except zlib.error as error:
         raise exceptions.ParseError(f"The body is not whole gzip data: {error}") from None
     if len(body) > parsing.LARGEST_BODY:
         raise TooLarge("The body is larger than 16 MB. Send its events in several requests.")

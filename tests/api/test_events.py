@@ -2,17 +2,23 @@
 
 import gzip
 import json
+import tracemalloc
+import zlib
 from datetime import UTC, datetime, timedelta, timezone
+from itertools import count
 
 import pytest
 
 from dashboard import ingest
 from dashboard.ledger.models import Source, Wait, Work
+from dashboard.sources.pushed import parsing
 from dashboard.transitions.models import Transition
 from tests.support.events import START, ended, lines, push, seen, waiting
 
 EVENTS = [waiting(0, count=2), waiting(0, name="2")]
 CLEAN = lines(*EVENTS)
+HALVES = CLEAN[:50].encode(), CLEAN[50:].encode()
+EMPTY_MEMBER = gzip.compress(b"", mtime=0)
 MOMENT = datetime.fromtimestamp(START, UTC)
 
 
@@ -152,6 +158,56 @@ def test_too_much_is_refused_and_the_limit_counts_what_gzip_expands_to(pusher):
     assert not Work.objects.exists()
     assert post(pusher, gzip.compress(full, 1), **zipped).json() == {"accepted": 2}
     assert post(pusher, lines(*EVENTS[:1] * 10_000)).json() == {"accepted": 10_000}
+
+
+@pytest.mark.parametrize(
+    "zipped",
+    [
+        pytest.param(lambda: b"".join(gzip.compress(bytes([byte])) for byte in CLEAN.encode()), id="a member a byte"),
+        pytest.param(lambda: (gzip.compress(b"") + bytes(5000)).join(map(gzip.compress, HALVES)), id="padded between"),
+        pytest.param(lambda: gzip.compress(CLEAN.encode()).ljust(2**20, b"\0"), id="padded to a block"),
+        pytest.param(lambda: gzip.compress(CLEAN.encode().ljust(15 * 2**20), 0), id="stored"),
+        pytest.param(lambda: b"".join(map(gzip.compress, [*HALVES, *[b"\n"] * 20_000])), id="a member a line"),
+    ],
+)
+def test_gzip_as_tools_write_it_is_taken(pusher, zipped):
+    assert post(pusher, zipped(), **{"Content-Encoding": "gzip"}).json() == {"accepted": 2}
+
+
+@pytest.mark.parametrize("body", [b"\0" + EMPTY_MEMBER, EMPTY_MEMBER + b"junk", EMPTY_MEMBER[:-8] + b"\1" * 8, b"\x1f"])
+def test_broken_gzip_is_refused(pusher, body):
+    assert "not whole gzip data" in post(pusher, body, **{"Content-Encoding": "gzip"}).json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "complaint"),
+    [
+        pytest.param(EMPTY_MEMBER, b"\0", "4 MB of gzip padding", id="padding"),
+        pytest.param(b"", EMPTY_MEMBER, "100,000 gzip members", id="empty members"),
+        pytest.param(b"", gzip.compress(b" " * 30, mtime=0), "100,000 gzip members", id="small members"),
+        pytest.param(b"", EMPTY_MEMBER + b"\0", "100,000 gzip members", id="padded members"),
+        pytest.param(b"\x1f\x8b\x08\x08" + bytes(6), b"n", "4 MB of gzip padding", id="a file name"),
+        pytest.param(EMPTY_MEMBER[:10], b"\0\0\0\xff\xff", "4 MB of gzip padding", id="empty blocks"),
+    ],
+)
+def test_gzip_that_holds_next_to_nothing_is_refused_part_way(pusher, monkeypatch, start, filler, complaint):
+    begin, members = zlib.decompressobj, count()
+    monkeypatch.setattr(zlib, "decompressobj", lambda bits: (next(members), begin(bits))[1])
+    reply = post(pusher, start + filler * (16_000_000 // len(filler)), **{"Content-Encoding": "gzip"})
+
+    assert (reply.status_code, complaint in reply.json()["detail"]) == (413, True)
+    assert next(members) <= 100_001
+
+
+@pytest.mark.parametrize(("start", "separator"), [(b"[", b","), (b"", b"\n")])
+def test_a_flood_of_tiny_events_is_refused_before_they_are_all_in_memory(start, separator):
+    body = start + separator.join([b'{"type":"","time":0}'] * 790_000) + b"]"
+    tracemalloc.start()
+    with pytest.raises(parsing.TooMany):
+        parsing.parse(body, START)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * 2**20
 
 
 def test_only_an_ingest_token_of_a_pushed_source_may_push(client, client_with, operator, source):

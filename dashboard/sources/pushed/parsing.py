@@ -2,8 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
 
 import msgspec
 
@@ -13,13 +13,17 @@ from dashboard.sources.pushed.wire import BadField, Wire
 
 MOST_EVENTS = 10_000
 LARGEST_BODY = 16 * 1024 * 1024
-LINE = re.compile(rb"\S[^\r\n]*")
-OPENS_OVER_LINES = re.compile(rb"\s*(\{)[ \t]*[\r\n]")
+LINE = re.compile(rb"\s*+([^\r\n]*)")
+OPENS_OVER_LINES = re.compile(rb"\s*+(\{)[ \t]*+[\r\n]")
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
-ONE, MANY = msgspec.json.Decoder(Wire), msgspec.json.Decoder(list[Wire])
+ONE = msgspec.json.Decoder(Wire)
 
 
-class TooMany(Exception):
+class Excessive(Exception):
+    """The body is past a limit, and the message says which."""
+
+
+class TooMany(Excessive):
     def __str__(self) -> str:
         return f"The body holds more than {MOST_EVENTS:,} events. Send them in several requests."
 
@@ -36,7 +40,7 @@ class BadEvent(Exception):
 
 def parse(body: bytes, now: float) -> Push:
     body = body.removeprefix(BOM_UTF8)
-    return from_array(body, now) if re.match(rb"\s*\[", body) else from_lines(body, now)
+    return from_array(body, now) if re.match(rb"\s*+\[", body) else from_lines(body, now)
 
 
 def from_lines(body: bytes, now: float) -> Push:
@@ -56,18 +60,16 @@ def from_lines(body: bytes, now: float) -> Push:
 def lines_of(body: bytes) -> Iterator[tuple[int, bytes]]:
     if opening := OPENS_OVER_LINES.match(body):
         return iter([(opening.start(1), body[opening.start(1) :])])
-    return ((found.start(), found[0]) for found in LINE.finditer(body))
+    return ((found.start(1), line) for found in LINE.finditer(body) if (line := found[1]))
 
 
 def from_array(body: bytes, now: float) -> Push:
     try:
-        events = MANY.decode(body)
+        events = decode_array(body)
     except UNREADABLE as error:
         if index := re.search(r"`\$\[(\d+)\]", str(error)):
             raise BadEvent(int(index[1]) + 1, fault_of(error), in_array=True) from None
         raise BadEvent(line_at(body, byte_of(error)), fault_of(error)) from None
-    if len(events) > MOST_EVENTS:
-        raise TooMany
     push = Push()
     for position, event in enumerate(events, 1):
         try:
@@ -75,6 +77,18 @@ def from_array(body: bytes, now: float) -> Push:
         except BadField as fault:
             raise BadEvent(position, fault, in_array=True) from None
     return push
+
+
+def decode_array(body: bytes) -> Sequence[Wire]:
+    """Stops at the first event too many. msgspec's own `max_length` is checked only once all are in memory."""
+    positions = count(1)
+
+    class CountedEvent(Wire):
+        def __post_init__(self) -> None:
+            if next(positions) > MOST_EVENTS:
+                raise TooMany
+
+    return msgspec.json.decode(body, type=list[CountedEvent])
 
 
 def line_at(body: bytes, offset: int) -> int:

@@ -13,11 +13,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def listed(items: Collection[str], most: int = 3, joint: str = "and") -> str:
-    """`a, b and c`, or `a, b, c and 4 more`."""
+def listed(items: Collection[str], most: int = 3, joint: str = "and", *, total: int = 0) -> str:
+    """Returns `a, b and c`, or `a, b, c and 4 more`. A caller that passes only the first items gives their `total`."""
     shown = list(islice(items, most))
-    if len(items) > most:
-        shown.append(f"{len(items) - most:,} more")
+    if more := max(total, len(items)) - len(shown):
+        shown.append(f"{more:,} more")
     if len(shown) < 2:
         return "".join(shown)
     return f"{', '.join(shown[:-1])} {joint} {shown[-1]}"

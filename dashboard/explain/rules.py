@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import lru_cache, partial
 
@@ -33,15 +33,21 @@ def ordered(compare: Callable[..., bool], left: str, right: str) -> bool:
     return compare(left, right)
 
 
+@lru_cache(maxsize=128)
+def searcher(pattern: str) -> Callable[[bytes], object]:
+    """RE2 has Go's syntax, and no pattern in a job can make it take exponential time. It is fastest on bytes."""
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        search: Callable[[bytes], object] = re2.compile(pattern.encode(), options).search
+    except re2.error:
+        return lambda text: None
+    return search
+
+
 @lru_cache(maxsize=4096)
 def matches(text: str, pattern: str) -> bool:
-    # RE2 has Go's syntax, and no pattern in a job can make it take exponential time.
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.search(pattern, text, options) is not None
-    except re2.error:
-        return False
+    return searcher(pattern)(text.encode()) is not None
 
 
 def members(text: str) -> set[str]:
@@ -57,33 +63,51 @@ TESTS: dict[str, Callable[[str, str], bool]] = {
     "version": partial(versions.satisfies, semver=False),
     "semver": partial(versions.satisfies, semver=True),
 }
-OPERATORS = {*TESTS, "!=", "not", "is_set", "is_not_set"}
+EQUALITIES = {"=", "==", "is", "!=", "not", "is_set", "is_not_set"}
+OPERATORS = {*TESTS, *EQUALITIES}
 
 
 def holds(rule: Rule, attributes: Mapping[str, str]) -> bool:
-    left, right = resolve(rule.left, attributes), resolve(rule.right, attributes)
-    match rule.operator:
+    return compares(rule.operator, resolve(rule.left, attributes), resolve(rule.right, attributes))
+
+
+def against(sign: str, right: str) -> Callable[[str | None], bool]:
+    """Returns a test of the left side, for use on many values."""
+    if sign == "regexp":
+        return lambda left: left is not None and searcher(right)(left.encode()) is not None
+    return lambda left: compares(sign, left, right)
+
+
+def compares(sign: str, left: str | None, right: str | None) -> bool:
+    match sign:
         case "is_set":
             return left is not None
         case "is_not_set":
             return left is None
         case "!=" | "not":
             return (left or "") != (right or "")
-    return left is not None and right is not None and TESTS[rule.operator](left, right)
+    return left is not None and right is not None and TESTS[sign](left, right)
 
 
 def written(rule: Rule) -> str:
     return " ".join(filter(None, (rule.left, rule.operator, clipped(rule.right, 120))))
 
 
+def node_side(rule: Rule) -> str:
+    return rule.left if attribute_of(rule.left) else rule.right
+
+
 def actual(rule: Rule, attributes: Mapping[str, str]) -> str:
-    """The node's side of a rule."""
-    value = resolve(rule.left if attribute_of(rule.left) else rule.right, attributes)
+    return quoted(resolve(node_side(rule), attributes))
+
+
+def quoted(value: str | None) -> str:
     return "not set" if value is None else f'"{clipped(value, 60)}"'
 
 
-def near_miss(word: str, known: Iterable[str]) -> str | None:
-    """What a misspelt name may have meant. Prefixes are left out of the comparison, or all would look alike."""
+@lru_cache(maxsize=1024)
+def near_miss(word: str, known: frozenset[str]) -> str | None:
+    """Guesses what a misspelt name meant. Prefixes are left out of the comparison, or all would look alike."""
     by_tail: dict[str, str] = {}
     for name in sorted(known):
         by_tail.setdefault(tail(name), name)

@@ -11,6 +11,7 @@ from django.db import Error as DatabaseError
 from dashboard.facts import Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import LeaseLost, ingest
+from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Source, State
 from dashboard.limits import gate
 from dashboard.limits.models import Stage
@@ -23,6 +24,7 @@ from dashboard.wording import clipped, printable
 log = logging.getLogger(__name__)
 LONGEST_PAUSE = 8
 REPORT_EVERY = 4
+FACTS_AT_ONCE = 5000
 
 
 class Follower:
@@ -63,16 +65,21 @@ class Follower:
         if not facts:
             return
         async with self.in_order:
-            writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, facts, self.name))
-            try:
-                await asyncio.shield(writing)
-            except asyncio.CancelledError:
-                # A thread cannot be stopped, and the next connection's facts must not overtake these.
-                await asyncio.gather(writing, return_exceptions=True)
-                raise
+            # The supervisor renews no lease while it waits for a follower to stop, so no one write may be long.
+            for some in batches(facts, FACTS_AT_ONCE):
+                writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, some, self.name))
+                try:
+                    await asyncio.shield(writing)
+                except asyncio.CancelledError:
+                    # A thread cannot be stopped, and the next connection's facts must not overtake these.
+                    await asyncio.gather(writing, return_exceptions=True)
+                    raise
 
     async def heard(self, detail: str = "") -> None:
         await self.report(State.LIVE, detail)
+
+    async def behind(self, detail: str) -> None:
+        await self.report(State.STALE, detail)
 
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
         return await in_thread(keeper.kept_logs, self.source, allocations)

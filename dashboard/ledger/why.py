@@ -9,7 +9,7 @@ from django.db.models import Count, Min
 
 from dashboard import facts
 from dashboard.explain import fit
-from dashboard.explain.fit import Bar, Machine, Tenant
+from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
 from dashboard.ledger.models import Allocation, Node, Wait, Work
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.models.work import digest_of
@@ -45,20 +45,20 @@ def why(wait: Wait, offset: int, limit: int) -> Why:
     labels: dict[tuple[int, facts.WorkKey], set[str]] = defaultdict(set)
     unfinished = Allocation.objects.filter(node__in=machines, ended_at=None).exclude(key=need.replaces)
     for row in unfinished.select_related("work"):
-        machines[row.node_id].house(row.key, Tenant(row.work.key, row.claim))
+        machines[row.node_id].add(row.key, PlacedAllocation(row.work.key, row.claim))
         works[row.work.key] = row.work
         labels[row.node_id, row.work.key].add(row.label)
     spread = spread_of(wait.source_id, need)
     fits = []
     for node in shown:
         found = fit.obstacles(need, machines[node.pk], spread)
-        bar = fit.lowest(found)
-        fits.append(NodeFit(node, not found, bar > Bar.STATE, [str(obstacle) for obstacle in found]))
-        tenants = machines[node.pk].tenants.values()
-        blocking = Counter(tenant.work for tenant in tenants if fit.in_the_way(need, tenant, bar))
+        kind = fit.lowest(found)
+        fits.append(NodeFit(node, not found, kind > ObstacleKind.STATE, [str(obstacle) for obstacle in found]))
+        allocations = machines[node.pk].allocations.values()
+        blocking = Counter(allocation.work for allocation in allocations if fit.in_the_way(need, allocation, kind))
         for key, count in blocking.most_common():
             holders.append(Holder(works[key], node.name, count, sorted(labels[node.pk, key] - {""})[:10]))
-        evidence += node.notes if bar > Bar.STATE else []
+        evidence += node.notes if kind > ObstacleKind.STATE else []
     return Why(evidence, fits, len(nodes) > limit, holders[:MOST_HOLDERS], need.inferred)
 
 
@@ -86,7 +86,7 @@ def spread_of(source_id: int, need: facts.Need) -> fit.Spread:
         )
         for row in copies.exclude(key=need.replaces).select_related("work", "node"):
             machine = machines.get(row.node_id) or machines.setdefault(row.node_id, machine_of(row.node))
-            machine.house(row.key, Tenant(row.work.key, facts.Claim()))
+            machine.add(row.key, PlacedAllocation(row.work.key, facts.Claim()))
     return fit.spread_of(need, machines.values())
 
 

@@ -45,6 +45,9 @@ class Feed(Protocol):
     async def heard(self, detail: str = "") -> None:
         """Says that the stored picture is current. Call it after the first full picture, then every few seconds."""
 
+    async def behind(self, detail: str) -> None:
+        """Says that the stored picture may be out of date, which holds until the next call of `heard`."""
+
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
         """Those among these failed allocations whose log tails need not be fetched again."""
 

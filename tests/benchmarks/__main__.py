@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "importing",
     "following",
+    "explaining",
     "pages",
     "viewers",
     "gate",

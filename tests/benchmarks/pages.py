@@ -46,7 +46,8 @@ def fill(scale):
     from dashboard import facts
     from dashboard.delays.tasks import measure_batch, rank_jobs
     from dashboard.explain.diagnose import diagnose
-    from dashboard.explain.fit import Machine, Tenant
+    from dashboard.explain.fit import Machine, PlacedAllocation
+    from dashboard.explain.table import NodeTable
     from dashboard.ingest import ingest
     from dashboard.ledger.bulk import batches
     from dashboard.ledger.models import Source
@@ -72,12 +73,13 @@ def fill(scale):
     claim, machines, running = facts.Claim(facts.Room(1000, 2000)), list(map(Machine, nodes)), []
     for machine, copy in ((machine, copy) for machine in machines for copy in range(4)):
         key = f"{machine.node.key}-{copy}"
-        machine.house(key, Tenant(work("service", copy), claim))
+        machine.add(key, PlacedAllocation(work("service", copy), claim))
         running.append(
             facts.Allocation(work("service", copy), key, machine.node.key, now, now, None, now, now, claim=claim)
         )
     needs = [facts.Need(f"pool-{n % 5}", room=facts.Room(500, 1000 + n * 400)) for n in range(20)]
-    diagnoses = [diagnose(need, machines, now).diagnosis for need in needs]
+    table = NodeTable(machines)
+    diagnoses = [diagnose(need, table, now) for need in needs]
     ingest(source.pk, running + diagnoses)
     waits = [(facts.Wait(d.explanation, 1, d.need.pool, diagnosis=d.key),) for d in diagnoses]
     waiting = int(100_000 * scale)

@@ -2,19 +2,20 @@ import pytest
 
 from dashboard.explain import versions
 from dashboard.explain.diagnose import diagnose
-from dashboard.explain.fit import Machine, Tenant
+from dashboard.explain.fit import Machine, PlacedAllocation
+from dashboard.explain.table import NodeTable
 from dashboard.facts import Claim, Need, Node, Room, Rule, Shape, WorkKey
 
 
 def machine(name, *claims, state="ready", memory=1000, **shape):
     made = Machine(Node(name, name, 0, "default", state, Shape(room=Room(memory=memory), **shape)))
     for number, claim in enumerate(claims):
-        made.house(str(number), Tenant(WorkKey("default", "tenant", "g"), claim))
+        made.add(f"{name}-{number}", PlacedAllocation(WorkKey("default", "allocation", "g"), claim))
     return made
 
 
 def words(need, *machines):
-    return diagnose(need, machines, 0).diagnosis.explanation
+    return diagnose(need, NodeTable(machines), 0).explanation
 
 
 def test_a_large_node_that_is_down_is_the_reason_rather_than_the_small_one():

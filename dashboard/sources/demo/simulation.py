@@ -112,12 +112,13 @@ class Simulation:
         )
         group = (spec.TaskGroups or [])[0]
         self.unplaced[spec.ID] = waiting = Unplaced(spec, need_of(spec, group), evaluation, group.Count, build)
-        self.attempt(waiting, self.picture.cluster.machines.values())
+        self.attempt(waiting, self.picture.cluster.table.machines.values())
         self.report(waiting)
 
     def schedule(self, node: str) -> None:
         """Offers a node's room to those that wait, the oldest first."""
-        machines, refused = [self.picture.cluster.machines[node]], set()
+        table = self.picture.cluster.table
+        machines, refused = [table.machines[table.rows[node]]], set()
         for waiting in list(self.unplaced.values()):
             if waiting.need not in refused and self.attempt(waiting, machines):
                 self.report(waiting)

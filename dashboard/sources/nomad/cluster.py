@@ -1,123 +1,166 @@
 """The nodes with what stands on them, and one diagnosis for each need that waits."""
 
-import time
+import math
 from collections.abc import Hashable, Iterator
 
+import numpy as np
 from msgspec.structs import replace
 
 from dashboard import facts
-from dashboard.explain.diagnose import diagnose
-from dashboard.explain.fit import Machine, Obstacle, Tenant
+from dashboard.explain.assessment import Assessment
+from dashboard.explain.checks import Matcher
+from dashboard.explain.diagnose import describe
+from dashboard.explain.fit import ObstacleKind, PlacedAllocation
+from dashboard.explain.table import Mask, NodeTable
 
-REDO_EVERY = 1.0
+REVIEW_EVERY = 1.0
+REWORDINGS = 100  # A review brings the figures of this many diagnoses up to date. A new reason never waits.
+REWORDING_EFFORT = 6  # Making a diagnosis's words takes about this many times as long as finding its reason.
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
-EACH_NODE = "*"  # As a need's node: it runs on whatever nodes there are, and so is no reason to add one.
+EACH_NODE = "*"  # A need with this as its node runs on whatever nodes there are, and so is no reason to add one.
 
 
-class Case:
-    """A need that waits."""
+class Vacancies:
+    """Remembers since when nodes have had room for a need with nothing being placed on them."""
 
     def __init__(self) -> None:
+        self.spells: list[tuple[float, int]] = []  # Each is a time, and a bit for each row that has fitted ever since.
+
+    def update(self, fitting: int, placed_on: int, now: float) -> None:
+        spells: list[tuple[float, int]] = []
+        for since, rows in [*((since, rows & fitting & ~placed_on) for since, rows in self.spells), (now, fitting)]:
+            if rows and now - since >= BLAME_SCHEDULER_AFTER:
+                spells = [(since, rows)]  # A later spell has all the rows of an earlier one.
+            elif rows and not (spells and spells[-1][1] == rows):
+                spells.append((since, rows))
+        self.spells = spells
+
+    def overlooked(self, now: float) -> bool:
+        return bool(self.spells) and now - self.spells[0][0] >= BLAME_SCHEDULER_AFTER
+
+
+def bits_of(mask: Mask) -> int:
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+
+class WaitingNeed:
+    diagnosis: facts.Diagnosis
+
+    def __init__(self, need: facts.Need) -> None:
+        self.need = need
         self.users: set[Hashable] = set()
-        self.diagnosis: facts.Diagnosis | None = None
-        self.lasting: dict[str, list[Obstacle]] = {}
-        self.generation = -1
-        self.vacancies: dict[tuple[str, int], float] = {}  # (node, its placements so far): since when it has fitted
+        self.matcher: Matcher | None = None  # A need that is bound to one node keeps none.
+        self.outcome: tuple[ObstacleKind, bool] | None = None  # This decides the diagnosis's reason and verdict.
+        # These are the table's versions when its reason was last found, and when its words were last made.
+        self.assessed = self.worded = -1
+        self.vacancies = Vacancies()
         self.overlooked = False  # A node has had room for a while, and was not used.
 
 
 class Cluster:
     def __init__(self) -> None:
-        self.machines: dict[str, Machine] = {}
-        self.cases: dict[facts.Need, Case] = {}
+        self.table = NodeTable()
+        self.needs: dict[facts.Need, WaitingNeed] = {}
         self.unsent: list[facts.Diagnosis] = []
-        self.strays: dict[str, dict[str, Tenant]] = {}  # Allocations on nodes not yet described.
-        self.placements: dict[str, int] = {}
-        self.generation = self.reviewed = 0
-        self.redo_at = self.rest_until = 0.0
+        self.strays: dict[str, dict[str, PlacedAllocation]] = {}  # These are on nodes that are not yet described.
+        self.reviewed = 0  # This is the table's version at the last review.
+        self.unfinished = False  # The last review left figures out of date, or vacancies that may yet be overlooked.
+        self.redo_at = 0.0
+        self.effort = 0  # This counts the work of all reviews, in needs assessed.
 
     def set_node(self, node: facts.Node) -> bool:
         """Returns whether that is news."""
-        machine = self.machines.get(node.key)
+        machine = self.table.get(node.key)
         if machine and replace(machine.node, time=node.time) == node:
             return False
         if node.state == facts.GONE:
-            self.machines.pop(node.key, None)
-            self.placements.pop(node.key, None)
-        elif machine:
-            machine.node = node
+            self.table.remove_node(node.key)
         else:
-            self.machines[node.key] = machine = Machine(node)
-            machine.tenants = self.strays.pop(node.key, {})
-        for case in self.cases.values():
-            case.lasting.pop(node.key, None)
-        self.generation += 1
+            self.table.set_node(node)
+            for key, allocation in self.strays.pop(node.key, {}).items():
+                self.table.add(node.key, key, allocation)
         return True
 
-    def house(self, node: str, key: str, tenant: Tenant) -> None:
-        if machine := self.machines.get(node):
-            self.placements[node] = self.placements.get(node, 0) + (key not in machine.tenants)
-            machine.house(key, tenant)
+    def add(self, node: str, key: str, allocation: PlacedAllocation) -> None:
+        if node in self.table.rows:
+            self.table.add(node, key, allocation)
         else:
-            self.strays.setdefault(node, {})[key] = tenant
-        self.generation += 1
+            self.strays.setdefault(node, {})[key] = allocation
 
-    def vacate(self, node: str, key: str) -> None:
-        if machine := self.machines.get(node):
-            machine.vacate(key)
-        elif self.strays.get(node, {}).pop(key, None) and not self.strays[node]:
+    def remove(self, node: str, key: str) -> None:
+        self.table.remove(key)
+        if self.strays.get(node, {}).pop(key, None) and not self.strays[node]:
             del self.strays[node]
-        self.generation += 1
 
-    def case_of(self, need: facts.Need, user: Hashable, now: float) -> Case:
-        case = self.cases.get(need)
-        if case is None:
-            case = self.cases[need] = Case()
-            self.examine(need, case, now)
-        case.users.add(user)
-        return case
+    def join(self, need: facts.Need, user: Hashable, now: float) -> WaitingNeed:
+        waiting = self.needs.get(need)
+        if waiting is None:
+            waiting = self.needs[need] = WaitingNeed(need)
+            self.examine(waiting, now, reword=True)
+        waiting.users.add(user)
+        return waiting
 
     def leave(self, need: facts.Need, user: Hashable) -> None:
-        self.cases[need].users.discard(user)
-        if not self.cases[need].users:
-            del self.cases[need]
+        self.needs[need].users.discard(user)
+        if not self.needs[need].users:
+            del self.needs[need]
 
     @property
-    def review_owed(self) -> bool:
-        return bool(self.cases) and self.reviewed != self.generation
+    def next_review(self) -> float:
+        return self.redo_at if self.needs and (self.unfinished or self.reviewed != self.table.version) else math.inf
 
     def review(self, now: float, *, final: bool = False) -> Iterator[Hashable]:
-        """Redoes the diagnoses whose nodes have changed, and yields the users of those with a new reason."""
-        began = time.monotonic()
-        if not final and (now < self.redo_at or began < self.rest_until):
-            return
-        self.redo_at, self.reviewed = now + REDO_EVERY, self.generation
-        for need, case in self.cases.items():
-            if case.generation != self.generation or (case.vacancies and not case.overlooked):
-                before = standing(case)
-                self.examine(need, case, now, final=final)
-                if standing(case) != before:
-                    yield from case.users
-        # On a very large cluster, diagnosing gets at most a fifth of the time.
-        if (spent := time.monotonic() - began) > 0.05:
-            self.rest_until = began + spent * 5
+        """Finds the reason of every need whose nodes have changed, and yields the users of those with a new one."""
+        self.redo_at, self.reviewed, self.unfinished = now + REVIEW_EVERY, self.table.version, False
+        rewordings = math.inf if final else REWORDINGS
+        for waiting in sorted(self.needs.values(), key=lambda waiting: waiting.worded):
+            version = self.version_for(waiting)
+            reword = waiting.worded < version and rewordings > 0
+            if reword or waiting.assessed < version or (waiting.vacancies.spells and not waiting.overlooked):
+                before = waiting.outcome, waiting.overlooked
+                reworded = self.examine(waiting, now, reword=reword, final=final)
+                rewordings -= reworded
+                self.effort += 1 + REWORDING_EFFORT * reworded
+                if (waiting.outcome, waiting.overlooked) != before:
+                    yield from waiting.users
+            self.unfinished |= waiting.worded < version
 
-    def examine(self, need: facts.Need, case: Case, now: float, *, final: bool = False) -> None:
-        machines = [self.machines[need.node]] if need.node in self.machines else self.machines.values()
-        diagnosis, fitting = diagnose(need, machines, now, case.lasting)
+    def version_for(self, waiting: WaitingNeed) -> int:
+        """Returns the version of the last change that can matter to a need."""
+        if (row := self.table.rows.get(waiting.need.node)) is not None:
+            return int(self.table.changed_at[row])
+        if waiting.matcher and waiting.matcher.version == self.table.node_version:
+            _, furthest = waiting.matcher.usable()
+            if furthest is not ObstacleKind.NONE:
+                return self.table.node_version
+        return self.table.version
+
+    def examine(self, waiting: WaitingNeed, now: float, *, reword: bool, final: bool = False) -> bool:
+        """Finds a need's reason, and returns whether it also made the words, which it does for any new reason."""
+        need, table = waiting.need, self.table
+        if machine := table.get(need.node):
+            found, rows = Assessment(Matcher(need, NodeTable([machine]))), [table.rows[need.node]]
+        else:
+            waiting.matcher = waiting.matcher or Matcher(need, table)
+            found, rows = Assessment(waiting.matcher), None
+        if found.fitting is None:
+            waiting.vacancies.spells = []
+        else:
+            placed_at = table.placed_at[rows] if rows else table.placed_at
+            waiting.vacancies.update(bits_of(found.fitting), bits_of(placed_at > waiting.assessed), now)
+        waiting.assessed, waiting.overlooked = table.version, waiting.vacancies.overlooked(now)
+        if found.fitting is not None and not (waiting.overlooked or final):
+            self.unfinished = True
+            if waiting.outcome:
+                return False
+        outcome, first = (found.kind, found.frees_itself), waiting.outcome is None
+        if outcome == waiting.outcome and not reword:
+            return False
+        diagnosis = describe(found, now)
         if need.node == EACH_NODE:
             diagnosis = replace(diagnosis, need=replace(need, node=""))
-        case.generation = self.generation
-        vacancies = ((machine.node.key, self.placements.get(machine.node.key, 0)) for machine in fitting)
-        case.vacancies = {vacancy: case.vacancies.get(vacancy, now) for vacancy in vacancies}
-        case.overlooked = now - min(case.vacancies.values(), default=now) >= BLAME_SCHEDULER_AFTER
-        if fitting and case.diagnosis and not (case.overlooked or final):
-            return
-        if case.diagnosis is None or replace(case.diagnosis, time=now) != diagnosis:
-            case.diagnosis = diagnosis
+        waiting.outcome, waiting.worded = outcome, table.version
+        if first or replace(waiting.diagnosis, time=now) != diagnosis:
+            waiting.diagnosis = diagnosis
             self.unsent.append(diagnosis)
-
-
-def standing(case: Case) -> tuple[object, bool]:
-    words = case.diagnosis.explanation if case.diagnosis else None
-    return words and (words.reason, words.verdict), case.overlooked
+        return True

@@ -1,6 +1,7 @@
 """A Nomad client as a node."""
 
 import re
+from sys import intern
 
 from dashboard import facts
 from dashboard.sources.nomad import wire
@@ -72,14 +73,15 @@ def shape_of(node: wire.Node) -> facts.Shape:
 
 
 def attributes_of(node: wire.Node) -> dict[str, str]:
+    """Names and values are interned, because most are the same on thousands of nodes."""
     return {
         "node.unique.id": node.ID,
         "node.unique.name": node.Name,
         "node.datacenter": node.Datacenter,
         "node.class": node.NodeClass,
         "node.pool": node.NodePool or "default",
-        **{f"attr.{name}": value for name, value in sorted((node.Attributes or {}).items())},
-        **{f"meta.{name}": value for name, value in sorted((node.Meta or {}).items())},
+        **{intern(f"attr.{name}"): intern(value) for name, value in sorted((node.Attributes or {}).items())},
+        **{intern(f"meta.{name}"): intern(value) for name, value in sorted((node.Meta or {}).items())},
     }
 
 

@@ -9,7 +9,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from dashboard import facts
-from dashboard.explain.fit import Tenant
+from dashboard.explain.fit import PlacedAllocation
 from dashboard.facts import Fact, Outcome
 from dashboard.sources.nomad import failures, tasks, wire
 from dashboard.sources.nomad.cluster import Cluster
@@ -104,7 +104,7 @@ class Picture:
 
     def drop_node(self, key: str) -> None:
         self.node_indexes.pop(key, None)
-        if machine := self.cluster.machines.get(key):
+        if machine := self.cluster.table.get(key):
             self.out.append(fact := replace(machine.node, state=facts.GONE, time=self.now))
             self.cluster.set_node(fact)
 
@@ -131,7 +131,7 @@ class Picture:
         if resized:
             placed.claim = claim_of(allocation.AllocatedResources)
         if resized or allocation.DesiredStatus != placed.latest.DesiredStatus:
-            self.cluster.house(allocation.NodeID, key, Tenant(group.work, placed.claim, stopping=not wanted))
+            self.cluster.add(allocation.NodeID, key, PlacedAllocation(group.work, placed.claim, stopping=not wanted))
         placed.latest, placed.seen = allocation, failures.remember(allocation, placed.seen)
         self.changed_jobs[placed.job] = self.changed_allocations[key] = None
         if wanted and status in ("pending", "running"):
@@ -173,14 +173,18 @@ class Picture:
         placed = self.placed.pop(key)
         del placed.job.unfinished[key]
         placed.group.wanted.pop(key, None)
-        self.cluster.vacate(placed.latest.NodeID, key)
+        self.cluster.remove(placed.latest.NodeID, key)
         self.predecessors.pop(key, None)
         self.predecessors.get(placed.latest.NextAllocation or placed.latest.PreemptedByAllocation, set()).discard(key)
         self.alarms.pop(key, None)
         self.changed_jobs[placed.job] = None
 
-    def settle(self, *, final: bool = False) -> list[Fact]:
-        """`final` says that nothing more will come, so nothing is held back to see whether it lasts."""
+    def settle(self, *, review: bool = True, final: bool = False) -> list[Fact]:
+        """Returns the facts that follow from what has been applied since the last call.
+
+        Without `review`, needs that were already waiting keep their diagnoses for now. `final` says that nothing more
+        will come, so nothing is held back to see whether it lasts.
+        """
         while self.alarm_order and self.alarm_order[0][0] <= self.now:
             time, _, subject = heapq.heappop(self.alarm_order)
             if self.alarms.get(subject) == time:
@@ -193,7 +197,7 @@ class Picture:
             else:
                 self.predecessors.pop(key, None)
         self.changed_allocations.clear()
-        if self.cluster.cases:
+        if final or (review and self.now >= self.cluster.next_review):
             self.changed_jobs.update((cast(Job, user), None) for user in self.cluster.review(self.now, final=final))
         for job in self.changed_jobs:
             self.state_job(job, final)
@@ -201,11 +205,10 @@ class Picture:
         out, self.out, self.cluster.unsent = [*self.cluster.unsent, *self.out], [], []
         return out
 
-    @property
-    def next_look(self) -> float:
-        """When `settle` may have news although nothing is heard."""
-        review = self.cluster.redo_at if self.cluster.review_owed and self.cluster.redo_at > self.now else math.inf
-        return min(review, self.alarm_order[0][0] if self.alarm_order else math.inf)
+    def next_look(self, *, review: bool = True) -> float:
+        """Returns when `settle` may have news although nothing is heard."""
+        due = self.cluster.next_review if review else math.inf
+        return min(due if due > self.now else math.inf, self.alarm_order[0][0] if self.alarm_order else math.inf)
 
     def set_alarm(self, subject: str | tuple[str, str], time: float | None) -> None:
         if time is not None and time < self.alarms.get(subject, math.inf):
@@ -312,4 +315,4 @@ class Picture:
 
     def census(self) -> facts.Census:
         queues = (g.work for job in self.jobs.values() for g in job.groups.values() if g.stated)
-        return facts.Census(self.now, frozenset(self.cluster.machines), frozenset(self.placed), frozenset(queues))
+        return facts.Census(self.now, frozenset(self.cluster.table.rows), frozenset(self.placed), frozenset(queues))

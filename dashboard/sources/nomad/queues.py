@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec.structs import replace
 
 from dashboard import facts
 from dashboard.explain import fit
+from dashboard.explain.checks import Matcher, in_place
 from dashboard.explain.reasons import usual
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import rollouts, wire
@@ -92,10 +94,8 @@ class Inquiry:
         blocked = {e.NodeID: e for e in self.blocked if group.work.name in (e.FailedTGAllocs or ())}
         since = min(map(self.job.origin, blocked.values()), default=self.now)
         found = False
-        for key, machine in self.cluster.machines.items() if blocked else ():
-            if key in taken or key in group.settled:
-                continue
-            if all(obstacle.bar is fit.Bar.SIZE for obstacle in fit.lasting_obstacles(need, machine.node)):
+        for key in self.matching_nodes(need) if blocked else ():
+            if key not in taken and key not in group.settled:
                 wait = self.diagnosed(replace(need, node=key), group.refusal, 1, since)
                 if wait.diagnosis or key in blocked:
                     found = True
@@ -112,10 +112,19 @@ class Inquiry:
                     wait, explanation=replace(wait.explanation, evidence=evidence), node="", at_least=not since
                 )
 
+    def matching_nodes(self, need: facts.Need) -> list[str]:
+        """Returns the keys of the nodes that a system job is meant to run on, even those that are too small."""
+        table = self.cluster.table
+        mask = table.present
+        for check in Matcher(need, table).lasting_checks():
+            if check.kind is not fit.ObstacleKind.SIZE:
+                mask = mask & ~check.failing
+        return [table.machines[row].node.key for row in mask.nonzero()[0].tolist()]
+
     def updatable(self, group: Group) -> int:
         """A system job's deployment also counts old copies on nodes that the new version does not match."""
-        need, machines = self.job.need(group), self.cluster.machines
-        homes = (machines.get(allocation.NodeID) for allocation in self.job.outdated(group))
+        need = self.job.need(group)
+        homes = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
         return sum(not (need and home and any(fit.unmet(need, home.node.shape))) for home in homes)
 
     def diagnosed(self, need: facts.Need | None, refusal: Refusal | None, count: int, since: float) -> Wait:
@@ -141,22 +150,19 @@ class Inquiry:
         if need is None or (not self.whole and self.nodes_unseen(need, refusal)):
             return None
         self.needs.add(need)
-        case = self.cluster.case_of(need, self.job, self.now)
-        assert case.diagnosis
-        words = case.diagnosis.explanation
+        waiting = self.cluster.join(need, self.job, self.now)
+        words = waiting.diagnosis.explanation
         if words.reason is Reason.SCHEDULER:
-            sure = self.whole and case.overlooked and not need.inferred and (refusal is None or refusal.checkable)
-            return case.diagnosis if sure and not (refusal and refusal.over_quota) else None
+            sure = self.whole and waiting.overlooked and not need.inferred and (refusal is None or refusal.checkable)
+            return waiting.diagnosis if sure and not (refusal and refusal.over_quota) else None
         if refusal and words.reason is Reason.CAPACITY:
             hidden_rule = need.inferred and not refusal.metric.NodesExhausted and not refusal.checkable
-            return None if refusal.over_quota or hidden_rule else case.diagnosis
-        return case.diagnosis
+            return None if refusal.over_quota or hidden_rule else waiting.diagnosis
+        return waiting.diagnosis
 
     def nodes_unseen(self, need: facts.Need, refusal: Refusal | None) -> bool:
-        nodes = [machine.node for machine in self.cluster.machines.values()]
-        return not nodes or (
-            refusal is not None and refusal.nodes_seen > sum(not any(fit.misplaced(need, n)) for n in nodes)
-        )
+        table = self.cluster.table
+        return not table or (refusal is not None and refusal.nodes_seen > int(np.count_nonzero(in_place(need, table))))
 
     def delayed(self, group: Group, told: int) -> Iterator[Wait]:
         timers = [
@@ -192,8 +198,8 @@ class Inquiry:
         retried = any(e.TriggeredBy in ("alloc-failure", "alloc-reschedule") for e in self.pending)
         settled = sum(not (retried and status == "failed") for status in group.settled.values())
         if self.job.per_node and (need := self.job.need(group)):
-            nodes = (machine.node for machine in self.cluster.machines.values())
-            return sum(not fit.lasting_obstacles(need, node) for node in nodes) - len(group.wanted) - len(group.settled)
+            usable, _ = Matcher(need, self.cluster.table).usable()
+            return int(np.count_nonzero(usable)) - len(group.wanted) - len(group.settled)
         return spec.Count - len(group.wanted) - settled
 
     def unprocessed(self, group: Group, spec: wire.Group, missing: int, told: int) -> Wait | None:

@@ -12,6 +12,9 @@ from dashboard.sources.nomad.picture import Picture
 
 NOT_A_STREAM = 'This is not a Nomad event stream, whose lines look like {"Events":[...],"Index":1}.'
 PATIENCE = 20  # Bad lines to pass over before the first good one: a capture can begin in mid-line, or with headers.
+# Reviews cost needs times recorded seconds. They get this much effort, so that an import's time follows its length.
+FREE_EFFORT = 5000
+EFFORT_PER_EVENT = 0.1
 
 
 def time_of(event: wire.Event) -> float:
@@ -41,6 +44,10 @@ class Replay:
     def skipped(self) -> int:
         return self.picture.skipped
 
+    @property
+    def may_review(self) -> bool:
+        return self.picture.cluster.effort < FREE_EFFORT + EFFORT_PER_EVENT * self.events
+
     def read(self, lines: Iterable[bytes]) -> Iterator[list[Fact]]:
         picture = self.picture
         for line in lines:
@@ -49,11 +56,13 @@ class Replay:
             if events:
                 self.events += len(events)
                 # A follower's clock ticks through a lull. Without that, a change would date from the next event.
-                while picture.now < (due := picture.next_look) < math.inf and due < max(map(time_of, events)):
+                while picture.now < (due := picture.next_look(review=self.may_review)) < math.inf:
+                    if due >= max(map(time_of, events)):
+                        break
                     picture.now = due
-                    yield picture.settle()
+                    yield picture.settle(review=self.may_review)
                 picture.apply(events)
-                yield picture.settle()
+                yield picture.settle(review=self.may_review)
             elif not self.events and picture.skipped > PATIENCE:
                 break
         if not self.events:

@@ -29,6 +29,7 @@ class Snapshot:
     allocations: list[wire.Allocation]
     evaluations: list[wire.Evaluation]
     deployments: list[wire.Deployment]
+    time: float = 0.0  # The last list had been read by this time on Nomad's clock.
 
 
 async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
@@ -69,7 +70,8 @@ async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.
     await each((job for job in jobs if may_wait(job, refused, placed)), fetch_job)
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
-    return Snapshot(indexes, {stub.ID for stub in stubs}, nodes, jobs, specs, allocations, evaluations, deployments)
+    node_ids = {stub.ID for stub in stubs}
+    return Snapshot(indexes, node_ids, nodes, jobs, specs, allocations, evaluations, deployments, api.now)
 
 
 def may_wait(job: wire.Job, refused: Container[JobKey], last_placed: Mapping[JobKey, int]) -> bool:
@@ -107,10 +109,11 @@ def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], 
     made_at = {evaluation.ID: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for allocation in sorted(snapshot.allocations, key=lambda allocation: allocation.CreateIndex):
         stated = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
-        if allocation.ID in newer or (stated and allocation.ID not in picture.placed):
+        known = picture.placed.get(allocation.ID)
+        if allocation.ID in newer or (known.latest == allocation if known else stated):
             continue
         # The stream tells of a purge only by its job.
-        unheard_of = allocation.ClientStatus not in OUTCOMES and allocation.ID not in picture.placed
+        unheard_of = allocation.ClientStatus not in OUTCOMES and not known
         if unheard_of and (allocation.Namespace, allocation.JobID) in newer:
             continue
         job = picture.job(allocation.Namespace, allocation.JobID)

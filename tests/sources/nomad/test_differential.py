@@ -8,6 +8,8 @@ import msgspec
 import pytest
 
 from dashboard.explain import fit
+from dashboard.explain.assessment import Assessment
+from dashboard.explain.checks import Matcher
 from dashboard.sources.base import Settings
 from dashboard.sources.nomad import snapshot, wire
 from dashboard.sources.nomad.api import Api
@@ -119,18 +121,20 @@ def test_whywait_and_the_planner_agree_on_whether_each_node_fits(lab, tmp_path):
         network = {"Networks": [{"ReservedPorts": [{"Label": "http", "Value": port}]}]}
         nomad.run(pinned(job(name, task(cpu=300, memory=600), count=count, group=network), node))
         eventually(lambda name=name, count=count: len(nomad.allocations(name, "running")) == count)
-    machines = asyncio.run(picture_of(nomad)).cluster.machines.values()
+    table = asyncio.run(picture_of(nomad)).cluster.table
 
     rng, outcomes, disagreements = random.Random(7), Counter(), []
     for number in range(JOBS):
         spec = generated(rng, number)
         decoded = msgspec.convert(spec, wire.Job)
         need = need_of(decoded, decoded.TaskGroups[0])
-        for machine in machines:
+        fitting = Assessment(Matcher(need, table)).fitting
+        for row, machine in table.machines.items():
             plan = nomad.put(f"job/{spec['ID']}/plan", {"Job": pinned(spec, machine.node.name)})
             found = fit.obstacles(need, machine, {})
             outcomes[fit.lowest(found).name] += 1
-            if bool(found) != bool(plan["FailedTGAllocs"]):
+            answers = {fitting is not None and bool(fitting[row]), not found, not plan["FailedTGAllocs"]}
+            if len(answers) > 1:
                 disagreements.append((machine.node.name, need, list(map(str, found)), plan["FailedTGAllocs"]))
     print(outcomes)
     assert disagreements == []

@@ -68,7 +68,7 @@ def test_an_ordinary_run_shows_no_passing_reason_and_leaves_nothing_in_memory():
     reasons = {wait.explanation.reason for fact in stated if isinstance(fact, facts.Queue) for wait in fact.waits}
     assert reasons <= {"capacity", "scheduler"}
     later(picture, 3600)
-    assert [picture.jobs, picture.placed, picture.predecessors, picture.cluster.cases, picture.alarms] == [{}] * 5
+    assert [picture.jobs, picture.placed, picture.predecessors, picture.cluster.needs, picture.alarms] == [{}] * 5
 
 
 def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
@@ -97,7 +97,7 @@ def test_a_dead_sysbatch_job_can_wait_only_if_it_never_ran():
 def test_an_import_dates_a_change_of_reason_before_the_lull_that_follows():
     lines, node = stream_of("memory_exhausted"), last_event("memory_exhausted", "Node")
     picture, _ = played(lines)
-    now, names = int(picture.now), picture.cluster.machines
+    now, names = int(picture.now), picture.cluster.table.rows
 
     def closed(key, time):
         change = {"ID": key, "SchedulingEligibility": "ineligible", "ModifyIndex": 900, "StatusUpdatedAt": time}

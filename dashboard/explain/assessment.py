@@ -1,0 +1,143 @@
+"""How all the nodes stand to one need at one moment, with the summaries from which sentences are made."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dashboard.explain import fit
+from dashboard.explain.checks import Check, Matcher, sift
+from dashboard.explain.fit import Machine, Obstacle, ObstacleKind
+from dashboard.explain.table import Mask, Rows
+from dashboard.facts import Node, Rule
+from dashboard.wording import listed
+
+ONE_OBSTACLE = 2.0**44  # In a node's distance, one more obstacle outweighs any amount that the node has.
+
+
+class Cause(NamedTuple):
+    wanted: str
+    subject: Rule | str
+    nodes: int
+
+
+class Assessment:
+    """It holds only until the table next changes. Making one is cheap, because it makes no words."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.matcher, self.need, self.table = matcher, matcher.need, matcher.table
+        self.passing_checks: list[Check] = []
+        self.usable_groups: dict[ObstacleKind, Mask] = {}
+        self.sorted_rows: dict[ObstacleKind, Rows] = {}
+        usable, self.kind = matcher.usable()  # `kind` is what stops the nodes that come closest.
+        if self.kind is ObstacleKind.NONE:
+            self.occupancy = matcher.present_occupancy()
+            self.passing_checks = list(matcher.passing_checks(self.occupancy))
+            self.usable_groups = sift(usable, self.passing_checks)
+            self.kind = max(self.usable_groups)
+        else:
+            self.occupancy = matcher.occupancy
+
+    @property
+    def fitting(self) -> Mask | None:
+        return self.usable_groups.get(ObstacleKind.NONE)
+
+    @cached_property
+    def frees_itself(self) -> bool:
+        """Says whether the copy that holds its port or its distinct place is already stopping."""
+        if self.kind not in (ObstacleKind.DISTINCT, ObstacleKind.PORT):
+            return False
+        after = self.matcher.present_occupancy(without_stopping=True)
+        return after.gone != self.occupancy.gone and self.matcher.fits_any(self.usable_groups[self.kind], after)
+
+    @cached_property
+    def lasting_checks(self) -> list[Check]:
+        return list(self.matcher.lasting_checks())
+
+    @cached_property
+    def groups(self) -> dict[ObstacleKind, Mask]:
+        """Every node is in one group, that of the most fundamental thing that stops it. The closest come first."""
+        groups = sift(self.table.present, self.lasting_checks)
+        groups.pop(ObstacleKind.NONE, None)
+        return dict(sorted((groups | self.usable_groups).items(), reverse=True))
+
+    @property
+    def closest(self) -> Mask:
+        return self.groups.get(self.kind, self.table.present)
+
+    def rows(self, kind: ObstacleKind) -> Rows:
+        """Returns a group's rows in the order of their nodes' names."""
+        if kind not in self.sorted_rows:
+            self.sorted_rows[kind] = self.table.by_name(self.groups[kind])
+        return self.sorted_rows[kind]
+
+    def nodes(self, rows: Rows) -> list[Node]:
+        machines = self.table.machines
+        return [machines[row].node for row in rows.tolist()]
+
+    def names(self, kind: ObstacleKind) -> str:
+        rows = self.rows(kind)
+        return listed([node.name for node in self.nodes(rows[:3])], total=len(rows))
+
+    def checks(self, kind: ObstacleKind) -> list[Check]:
+        """Returns all the checks that a node of this group can fail."""
+        checks = self.lasting_checks if kind <= ObstacleKind.STATE else self.passing_checks
+        return [check for check in checks if check.kind >= kind]
+
+    def causes(self, kind: ObstacleKind) -> list[Cause]:
+        """Returns the obstacles that put nodes in this group, those that stop the most nodes first."""
+        found = [
+            (first, place, Cause(wanted, check.subject, count))
+            for place, check in enumerate(self.checks(kind))
+            if check.kind is kind
+            for first, wanted, count in self.wordings(check, self.groups[kind] & check.failing)
+        ]
+        causes: dict[str, Cause] = {}
+        for _, _, cause in sorted(found):
+            same = causes.get(cause.wanted)
+            causes[cause.wanted] = same._replace(nodes=same.nodes + cause.nodes) if same else cause
+        return sorted(causes.values(), key=lambda cause: -cause.nodes)
+
+    def wordings(self, check: Check, failing: Mask) -> Iterator[tuple[int, str, int]]:
+        """Yields each wording of a check, with the first row that gets it and the number that do."""
+        if isinstance(check.wanted, str):
+            if count := int(np.count_nonzero(failing)):
+                yield int(failing.argmax()), check.wanted, count
+            return
+        assert check.variants is not None
+        rows = failing.nonzero()[0]
+        variants = check.variants.take(rows)
+        while len(rows):
+            others = variants != variants[0]
+            first = int(rows[0])
+            yield first, check.wanted(self.table.machines[first].node), len(rows) - int(np.count_nonzero(others))
+            rows, variants = rows.compress(others), variants.compress(others)
+
+    def ranked(self, kind: ObstacleKind, checks: list[Check], most: int) -> Rows:
+        """Returns the rows of a group that fail the fewest of these checks, then by the least, and then by name."""
+        rows = self.rows(kind)
+        distances = np.zeros(len(rows))
+        for check in checks if len(rows) > 1 else ():
+            if np.count_nonzero(check.failing & self.groups[kind]):
+                weights = ONE_OBSTACLE if check.amounts is None else ONE_OBSTACLE - check.amounts.take(rows)
+                distances += check.failing.take(rows) * weights
+        if len(rows) > most:
+            near = distances <= np.partition(distances, most - 1)[most - 1]
+            rows, distances = rows.compress(near), distances.compress(near)
+        return rows.take(distances.argsort(kind="stable")[:most])
+
+    def nearest(self, most: int) -> tuple[str, ...]:
+        keys: list[str] = []
+        for kind in self.groups:
+            if len(keys) < most:
+                keys += [node.key for node in self.nodes(self.ranked(kind, self.checks(kind), most - len(keys)))]
+        return tuple(keys)
+
+    def best(self) -> tuple[Machine, list[Obstacle]]:
+        """Of nodes that are too small or too full, returns the one that is least short, and what it is short of."""
+        checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
+        machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
+        if self.kind is ObstacleKind.ROOM:
+            return machine, list(fit.full(self.need, machine))
+        return machine, [found for found in fit.lasting_obstacles(self.need, machine.node) if found.kind is self.kind]

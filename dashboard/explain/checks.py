@@ -1,0 +1,262 @@
+"""Every obstacle between one need and all the nodes. This is `fit` in columns, and a test holds the two together."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dashboard.explain import fit, occupancy, rules
+from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
+from dashboard.explain.table import Mask, NodeTable, ValueTest
+from dashboard.facts import READY, Need, Node, Rule
+
+
+class Check(NamedTuple):
+    """One thing that a need asks, and the nodes that fail it. Rows that have no node may read as either."""
+
+    kind: ObstacleKind
+    failing: Mask
+    wanted: str | Callable[[Node], str]  # It is a function where the words differ between nodes.
+    subject: Rule | str = ""
+    amounts: Amounts | None = None  # This is what each node has of a dimension.
+    variants: NDArray[Any] | None = None  # Nodes that are equal in this column get the same words.
+
+
+class Matcher:
+    """Tests one need against a table. It keeps its tests, so a change to a node costs only that node's new values."""
+
+    def __init__(self, need: Need, table: NodeTable) -> None:
+        self.need, self.table = need, table
+        self.occupancy = Occupancy.of(table)
+        self.tests = list(requirements(need, table))
+        self.reserved = [table.shared(port_test, port.number) for port in need.ports]
+        self.version = -1
+        self._usable: Mask = table.present
+        self._furthest = ObstacleKind.PLACE
+
+    def usable(self) -> tuple[Mask, ObstacleKind]:
+        """Returns the nodes that would fit if they were empty, and how far the closest node gets when empty."""
+        if self.version != self.table.node_version:
+            groups = sift(self.table.present, self.lasting_checks())
+            self._usable = groups.get(ObstacleKind.NONE, np.zeros(len(self.table.present), bool))
+            self.version, self._furthest = self.table.node_version, max(groups, default=ObstacleKind.PLACE)
+        return self._usable, self._furthest
+
+    def present_occupancy(self, *, without_stopping: bool = False) -> Occupancy:
+        """The copy that a need replaces is never in its way."""
+        found = self.occupancy.without_stopping() if without_stopping else self.occupancy
+        return found.without([self.need.replaces]) if self.need.replaces else found
+
+    def fits_any(self, among: Mask, taken: Occupancy) -> bool:
+        """Says whether one of these usable nodes has room while `taken` stands on the nodes."""
+        return ObstacleKind.NONE in sift(among, self.passing_checks(taken))
+
+    def lasting_checks(self) -> Iterator[Check]:
+        """Yields the checks that an empty node can fail."""
+        for kind, test, wanted, subject in self.tests:
+            yield Check(kind, test.failing(), wanted, subject)
+        for device, count in self.need.devices:
+            total, wanted = (
+                self.occupancy.column(Measure(occupancy.total_devices, (device,))),
+                fit.of_device(count, device),
+            )
+            short = total < as_float(count)
+            yield Check(ObstacleKind.RULE, short & (total == 0), wanted)
+            yield Check(ObstacleKind.SIZE, short & (total != 0), wanted, amounts=total)
+        for test, wanted in self.network_tests():
+            yield Check(ObstacleKind.RULE, test.failing(), wanted)
+        yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
+        ready: ValueTest = self.table.shared(state_test)
+        yield Check(ObstacleKind.STATE, ready.failing(), state_of, variants=ready.column.codes())
+
+    def network_tests(self) -> Iterator[tuple[ValueTest, str]]:
+        if mode := self.need.network_mode:
+            yield self.table.shared(property_test, has_network_mode, mode), f"network mode {mode}"
+        for network in self.need.networks:
+            yield self.table.shared(property_test, has_network, network), f"host network {network}"
+
+    def passing_checks(self, taken: Occupancy) -> Iterator[Check]:
+        """Yields the checks that other allocations cause a node to fail. They hold only for the usable nodes."""
+        for distinct in dict.fromkeys(self.need.distinct):
+            rows = taken.copies(distinct)
+            if distinct.attribute:
+                values = self.table.column(value_of, distinct.attribute)
+                codes = values.codes()
+                counts = np.bincount(codes.take(rows), minlength=len(values.values)).take(codes)
+            else:
+                counts = np.bincount(rows, minlength=len(self.table.present))
+            yield Check(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.of_distinct(distinct))
+        for port, reserved in zip(self.need.ports, self.reserved, strict=True):
+            held = taken.column(Measure(occupancy.port_is_held, (port,), bool, tags=(port.number,)))
+            yield Check(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
+        yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
+        for device, count in self.need.devices:
+            free = taken.column(Measure(occupancy.free_devices, (device,)))
+            yield Check(ObstacleKind.ROOM, free < as_float(count), fit.of_device(count, device), amounts=free)
+        yield Check(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
+
+    def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[Check]:
+        for name, measure in measures.items():
+            if name == "cpu" and self.need.room.cores:
+                has, asked = taken.column(measure), self.cpu_with_cores()
+                yield Check(kind, (has < asked) & (asked != 0), self.cpu_wanted_of, name, has, asked)
+            elif amount := getattr(self.need.room, name):
+                has = taken.column(measure)
+                yield Check(kind, has < as_float(amount), fit.of_dimension(name, amount), name, has)
+
+    def cpu_with_cores(self) -> Amounts:
+        """Whole cores also use up their speed out of the CPU of a node that has that many."""
+        cores, column = as_float(self.need.room.cores), self.occupancy.column
+        pinned = np.where(column(occupancy.TOTAL["cores"]) >= cores, column(occupancy.CORE_SPEED) * cores, 0)
+        return pinned + as_float(self.need.room.cpu)
+
+    def cpu_wanted_of(self, node: Node) -> str:
+        return fit.of_dimension("cpu", dict(fit.asked(self.need, node.shape))["cpu"])
+
+    def copies_held(self, rows: NDArray[np.intp]) -> int | None:
+        """Returns the most copies that one of these nodes takes when it is empty, or None if nothing bounds that."""
+        need, column = self.need, self.occupancy.column
+        bounds = [column(occupancy.TOTAL_SLOTS)[rows]]
+        for name, measure in occupancy.TOTAL.items():
+            if name == "cpu" and need.room.cores:
+                asked = self.cpu_with_cores()[rows]
+                unbounded = np.full(len(rows), np.inf)
+                bounds.append(np.floor_divide(column(measure)[rows], asked, out=unbounded, where=asked != 0))
+            elif amount := getattr(need.room, name):
+                bounds.append(column(measure)[rows] // as_float(amount))
+        for device, count in need.devices:
+            if count:
+                bounds.append(column(Measure(occupancy.total_devices, (device,)))[rows] // as_float(count))
+        bounds += [column(Measure(occupancy.address_count, (port.network,)))[rows] for port in need.ports]
+        bounds += [np.full(len(rows), distinct.allowed) for distinct in need.distinct if not distinct.attribute]
+        return max((int(held) for held in set(np.min(bounds, axis=0).tolist()) - {0, np.inf}), default=None)
+
+
+def sift(among: Mask, checks: Iterable[Check]) -> dict[ObstacleKind, Mask]:
+    """Groups nodes by the most fundamental kind of check that they fail. No group is empty."""
+    failing: dict[ObstacleKind, Mask] = {}
+    for check in checks:
+        failing[check.kind] = failing[check.kind] | check.failing if check.kind in failing else check.failing
+    groups, left = {}, np.count_nonzero(among)
+    for kind in sorted(failing):
+        if left and (stopped := np.count_nonzero(group := among & failing[kind])):
+            groups[kind], among, left = group, among ^ group, left - stopped
+    if left:
+        groups[ObstacleKind.NONE] = among
+    return groups
+
+
+Requirement = tuple[ObstacleKind, ValueTest, str, Rule | str]
+
+
+def requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
+    yield from place_requirements(need, table)
+    for rule in need.rules:
+        yield ObstacleKind.RULE, table.shared(rule_test, rule), rules.written(rule), rule
+    for attribute in (distinct.attribute for distinct in need.distinct if distinct.attribute):
+        rule = Rule(attribute, "is_set")
+        yield ObstacleKind.RULE, table.shared(rule_test, rule), f"{attribute} for distinct_property", rule
+    for volume, writable in need.volumes:
+        yield ObstacleKind.RULE, table.shared(property_test, has_volume, volume), f"host volume {volume}", ""
+        if writable:
+            test = table.shared(property_test, is_not_read_only, volume)
+            yield ObstacleKind.RULE, test, f"host volume {volume} writable", ""
+    for driver in need.drivers:
+        yield ObstacleKind.DRIVER, table.shared(driver_test, driver), f"driver {driver}", driver
+
+
+def place_requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
+    if need.pool:
+        yield ObstacleKind.PLACE, table.shared(pool_test, need.pool), f"pool {need.pool}", ""
+    if need.datacenters:
+        yield ObstacleKind.PLACE, table.shared(datacenter_test, need.datacenters), fit.of_datacenters(need), ""
+
+
+def in_place(need: Need, table: NodeTable) -> Mask:
+    """Returns the nodes that are in the need's pool and datacenters."""
+    mask = table.present
+    for _, test, _, _ in place_requirements(need, table):
+        mask = mask & ~test.failing()
+    return mask
+
+
+def rule_test(table: NodeTable, rule: Rule) -> ValueTest:
+    left, operator, right = rule.left, rule.operator, rule.right
+    if rules.attribute_of(right) is None:
+        special = (None, "", right) if operator in rules.EQUALITIES else None
+        return ValueTest(table.column(value_of, left), rules.against(operator, right), special)
+    if rules.attribute_of(left) is None:
+        special = (None, "", left) if operator in rules.EQUALITIES else None
+        return ValueTest(table.column(value_of, right), partial(rules.compares, operator, left), special)
+    return ValueTest(table.column(values_of, left, right), lambda pair: rules.compares(operator, *pair))
+
+
+def pool_test(table: NodeTable, pool: str) -> ValueTest:
+    return ValueTest(table.column(pool_of), lambda actual: actual == pool)
+
+
+def datacenter_test(table: NodeTable, patterns: tuple[str, ...]) -> ValueTest:
+    return ValueTest(table.column(datacenter_of), partial(fit.in_datacenters, patterns))
+
+
+def driver_test(table: NodeTable, driver: str) -> ValueTest:
+    return ValueTest(table.column(driver_trouble, driver), lambda trouble: not trouble)
+
+
+def state_test(table: NodeTable) -> ValueTest:
+    return ValueTest(table.column(state_of), lambda state: state == READY)
+
+
+def port_test(table: NodeTable, number: int) -> ValueTest:
+    return ValueTest(table.column(reserved_ports_of), lambda ranges: not fit.is_reserved(number, ranges))
+
+
+def property_test(table: NodeTable, has: Callable[[Node, str], bool], name: str) -> ValueTest:
+    return ValueTest(table.column(has, name), bool)
+
+
+def value_of(node: Node, target: str) -> str | None:
+    return rules.resolve(target, node.shape.attributes)
+
+
+def values_of(node: Node, left: str, right: str) -> tuple[str | None, str | None]:
+    return value_of(node, left), value_of(node, right)
+
+
+def pool_of(node: Node) -> str:
+    return node.pool
+
+
+def datacenter_of(node: Node) -> str:
+    return node.shape.datacenter
+
+
+def state_of(node: Node) -> str:
+    return node.state
+
+
+def driver_trouble(node: Node, driver: str) -> str:
+    return node.shape.drivers.get(driver, "not detected")
+
+
+def reserved_ports_of(node: Node) -> tuple[tuple[int, int], ...]:
+    return node.shape.reserved_ports
+
+
+def has_volume(node: Node, volume: str) -> bool:
+    return volume in node.shape.volumes
+
+
+def is_not_read_only(node: Node, volume: str) -> bool:
+    return node.shape.volumes.get(volume, True)
+
+
+def has_network_mode(node: Node, mode: str) -> bool:
+    return mode in node.shape.network_modes
+
+
+def has_network(node: Node, network: str) -> bool:
+    return value_of(node, network) in node.shape.addresses

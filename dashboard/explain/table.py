@@ -1,0 +1,256 @@
+"""A source's nodes as NumPy columns, with one row for each node.
+
+A column is made when it is first asked for. From then on only the rows that have changed are read again.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dashboard.explain.fit import Machine, PlacedAllocation
+from dashboard.facts import Node
+
+Mask = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+STOPPING = "stopping"
+
+
+class NodeTable:
+    def __init__(self, machines: Iterable[Machine] = ()) -> None:
+        self.rows: dict[str, int] = {}  # This maps a node's key to its row.
+        self.machines: dict[int, Machine] = {}
+        self.spare_rows: list[int] = []
+        self.present: Mask = np.zeros(0, bool)
+        # Every change takes the next version. These hold the version of the last change, overall and for each row.
+        self.version = self.node_version = 0
+        self.changed_at: Rows = np.zeros(0, np.intp)
+        self.node_changed_at: Rows = np.zeros(0, np.intp)
+        self.placed_at: Rows = np.zeros(0, np.intp)
+        self.allocation_rows: dict[str, int] = {}
+        self.tagged: dict[Hashable, dict[str, int]] = {}  # This maps each of `tags_of` to allocations and their rows.
+        self.jobs = NameCodes()
+        self.attribute_names: Counter[str] = Counter()
+        self.driver_names: Counter[str] = Counter()
+        self.shared = lru_cache(maxsize=4096)(self.make)
+        self.ordered: tuple[int, Rows] = 0, np.zeros(0, np.intp)
+        for machine in machines:
+            self.set_node(machine.node)
+            for key, allocation in machine.allocations.items():
+                self.add(machine.node.key, key, allocation)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def get(self, key: str) -> Machine | None:
+        return self.machines[self.rows[key]] if key in self.rows else None
+
+    def make(self, factory: Callable[..., Any], *arguments: Hashable) -> Any:
+        """Callers go through `shared`, so that all needs that ask the same question use the same column."""
+        return factory(self, *arguments)
+
+    def column(self, read: Callable[..., Hashable], *arguments: Hashable) -> "Column":
+        column: Column = self.shared(Column, read, *arguments)
+        return column
+
+    def set_node(self, node: Node) -> None:
+        if machine := self.get(node.key):
+            row = self.rows[node.key]
+            self.forget_names(machine.node)
+            machine.node = node
+        else:
+            row = self.rows[node.key] = self.spare_row()
+            self.machines[row], self.present[row], self.placed_at[row] = Machine(node), True, self.version + 1
+        self.attribute_names.update(node.shape.attributes.keys())
+        self.driver_names.update(node.shape.drivers.keys())
+        self.touch(row, node=True)
+
+    def remove_node(self, key: str) -> None:
+        if machine := self.get(key):
+            for allocation in list(machine.allocations):
+                self.remove(allocation)
+            self.forget_names(machine.node)
+            row = self.rows.pop(key)
+            del self.machines[row]
+            self.present[row] = False
+            self.spare_rows.append(row)
+            self.touch(row, node=True)
+
+    def forget_names(self, node: Node) -> None:
+        for counts, names in ((self.attribute_names, node.shape.attributes), (self.driver_names, node.shape.drivers)):
+            for name in names:
+                counts[name] -= 1
+                if not counts[name]:
+                    del counts[name]
+
+    def spare_row(self) -> int:
+        if not self.spare_rows:
+            size = len(self.present)
+            larger = size + size // 8 + 1
+            self.spare_rows = list(reversed(range(size, larger)))
+            self.present, self.changed_at = padded(self.present, larger), padded(self.changed_at, larger)
+            self.placed_at, self.node_changed_at = padded(self.placed_at, larger), padded(self.node_changed_at, larger)
+        return self.spare_rows.pop()
+
+    def add(self, node: str, key: str, allocation: PlacedAllocation) -> None:
+        """Puts an allocation on a node that is in the table, or updates one that is there already."""
+        row = self.rows[node]
+        machine = self.machines[row]
+        self.jobs.acquire(allocation.work.job)
+        if self.allocation_rows.get(key) == row:
+            self.unindex(key, machine.allocations[key])
+        else:
+            self.remove(key)
+            self.placed_at[row] = self.version + 1
+        machine.add(key, allocation)
+        self.allocation_rows[key] = row
+        for tag in tags_of(allocation):
+            self.tagged.setdefault(tag, {})[key] = row
+        self.touch(row)
+
+    def remove(self, key: str) -> None:
+        if (row := self.allocation_rows.pop(key, None)) is not None:
+            self.unindex(key, self.machines[row].allocations[key])
+            self.machines[row].remove(key)
+            self.touch(row)
+
+    def unindex(self, key: str, allocation: PlacedAllocation) -> None:
+        self.jobs.release(allocation.work.job)
+        for tag in tags_of(allocation):
+            del self.tagged[tag][key]
+            if not self.tagged[tag]:
+                del self.tagged[tag]
+
+    def touch(self, row: int, *, node: bool = False) -> None:
+        self.version += 1
+        self.changed_at[row] = self.version
+        if node:
+            self.node_changed_at[row] = self.node_version = self.version
+
+    def by_name(self, mask: Mask) -> Rows:
+        """Returns the rows of a mask in the order of their nodes' names."""
+        if self.ordered[0] != self.node_version:
+            names = self.column(name_of)
+            self.ordered = self.node_version, np.argsort(names.order().argsort()[names.codes()], kind="stable")
+        order = self.ordered[1]
+        return order.compress(mask.take(order))
+
+
+def name_of(node: Node) -> str:
+    return node.name
+
+
+def tags_of(allocation: PlacedAllocation) -> set[Hashable]:
+    """An allocation can be found by its job, by each port number that it holds, and by whether it is stopping."""
+    tags: set[Hashable] = {allocation.work[:2], *(number for _, number in allocation.claim.ports)}
+    return tags | {STOPPING} if allocation.stopping else tags
+
+
+def padded(array: NDArray[Any], size: int, filler: object = 0) -> NDArray[Any]:
+    return array if len(array) == size else np.concatenate([array, np.full(size - len(array), filler, array.dtype)])
+
+
+class NameCodes:
+    """Gives each name in use a small number, so that NumPy can count names. A number is reused once it is released."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, int] = {}
+        self.names: dict[int, str] = {}
+        self.uses: Counter[str] = Counter()
+        self.spare: list[int] = []
+
+    def acquire(self, name: str) -> None:
+        if name not in self.codes:
+            code = self.codes[name] = self.spare.pop() if self.spare else len(self.codes)
+            self.names[code] = name
+        self.uses[name] += 1
+
+    def release(self, name: str) -> None:
+        self.uses[name] -= 1
+        if not self.uses[name]:
+            del self.uses[name]
+            self.spare.append(self.codes.pop(name))
+
+
+class Column:
+    """One property of every node, kept as the distinct values and each row's place among them."""
+
+    def __init__(self, table: NodeTable, read: Callable[..., Hashable], *arguments: Hashable) -> None:
+        self.table, self.read, self.arguments = table, read, arguments
+        self.clear()
+
+    def clear(self) -> None:
+        self.values: list[Any] = [""]  # The first stands for the rows that have no node.
+        self.code_of: dict[Hashable, int] = {}
+        self._codes: Rows = np.zeros(0, np.intp)
+        self._order: Rows = np.zeros(0, np.intp)
+        self.version = 0
+
+    def codes(self) -> Rows:
+        table = self.table
+        if self.version != table.node_version:
+            # The values of nodes that have left would otherwise pile up for ever.
+            if len(self.values) > 2 * len(table.present) + 16:
+                self.clear()
+            self._codes = padded(self._codes, len(table.present))
+            for row in (table.present & (table.node_changed_at > self.version)).nonzero()[0].tolist():
+                value = self.read(table.machines[row].node, *self.arguments)
+                if value not in self.code_of:
+                    self.code_of[value] = len(self.values)
+                    self.values.append(value)
+                self._codes[row] = self.code_of[value]
+            self.version = table.node_version
+        return self._codes
+
+    def order(self) -> Rows:
+        """Returns the codes in the order of their values, which must be text."""
+        self.codes()
+        if len(self._order) != len(self.values):
+            nearly_sorted = [*self._order.tolist(), *range(len(self._order), len(self.values))]
+            self._order = np.array(sorted(nearly_sorted, key=self.values.__getitem__), np.intp)
+        return self._order
+
+    def distinct(self, mask: Mask, most: int | None = None) -> tuple[list[str], int]:
+        """Returns the first values that these rows have, sorted, and how many values they have in all."""
+        order = self.order()
+        found = order.compress(np.bincount(self.codes().compress(mask), minlength=len(order)).take(order))
+        return [self.values[code] for code in found[:most].tolist()], len(found)
+
+
+class ValueTest:
+    """A test of one column, which is run once for each distinct value."""
+
+    def __init__(
+        self, column: Column, passes: Callable[[Any], bool], special: tuple[str | None, ...] | None = None
+    ) -> None:
+        """If `special` is given, all values but those get the same answer, so a column of unique values is cheap."""
+        self.column, self.passes, self.special = column, passes, special
+        self.values: list[Any] = []
+        self.fails: Mask = np.zeros(1, bool)
+        self._failing: Mask = np.zeros(0, bool)
+        self.version = 0
+
+    def failing(self) -> Mask:
+        column = self.column
+        if self.version != column.table.node_version:
+            codes = column.codes()
+            if self.values is not column.values:
+                self.values, self.fails = column.values, np.zeros(1, bool)
+            if len(self.fails) < len(self.values):
+                self.test_new_values()
+            self._failing, self.version = self.fails.take(codes), column.version
+        return self._failing
+
+    def test_new_values(self) -> None:
+        if self.special is None:
+            passed = np.fromiter(map(self.passes, self.values[len(self.fails) :]), bool)
+            self.fails = np.concatenate([self.fails, ~passed])
+            return
+        ordinary = "".join(filter(None, self.special)) + "?"
+        self.fails = padded(self.fails, len(self.values), not self.passes(ordinary))
+        for value in self.special:
+            if code := self.column.code_of.get(value):
+                self.fails[code] = not self.passes(value)

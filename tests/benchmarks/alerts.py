@@ -20,11 +20,14 @@ def main(waiting=100_000):
 
 
 def measure(waiting):
+    from dashboard import facts
     from dashboard.alerts.evaluation import evaluate
     from dashboard.alerts.models import Alert
+    from dashboard.explain.reasons import usual
     from dashboard.ingest import ingest
     from dashboard.ledger.models import Source
-    from tests.support.facts import key, node, queue
+    from tests.benchmarks.variety import POOLS, Variety, work
+    from tests.support.facts import T
 
     def best(step):
         return min(timeit.repeat(step, number=1, repeat=9))
@@ -33,14 +36,19 @@ def measure(waiting):
         Alert.objects.update(described_at=0)
         evaluate()
 
-    source = Source.objects.create(name="ci", kind="pushed")
+    def queue(number):
+        words, count = usual(variety.reason(), variety.sentence()), variety.skewed(range(1, 20))
+        return facts.Queue(
+            work(number), T + variety.uniform(0, 3000), (facts.Wait(words, count, variety.skewed(POOLS)),)
+        )
+
+    source, variety = Source.objects.create(name="ci", kind="pushed"), Variety()
     idle = best(evaluate)
     print(f"idle: {idle * 1000:.1f} ms")
     passes = []
     for first, last in ((0, waiting // 10), (waiting // 10, waiting)):
-        ingest(source.pk, [node(f"n{number}") for number in range(first // 20, last // 20)])
-        reasons = ("capacity", "constraint")
-        ingest(source.pk, [queue(0, 1, reasons[number % 2], key(f"job-{number}")) for number in range(first, last)])
+        ingest(source.pk, [variety.node(number, T) for number in range(first // 20, last // 20)])
+        ingest(source.pk, [queue(number) for number in range(first, last)])
         evaluate(time.time() - 400)
         evaluate()
         passes.append(best(evaluate))

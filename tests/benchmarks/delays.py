@@ -1,17 +1,20 @@
 """A 30-day chart over 1,000,000 samples against one over 100,000: `python -m tests.benchmarks.delays [SAMPLES]`.
 
-Allocations and their waits are written straight to the ledger's tables, and measured by the real task.
+Allocations and their waits are written straight to the ledger's tables, and measured by the real task. Nodes and jobs
+grow with the samples.
 """
 
 import os
-import random
 import sys
 import time
 from statistics import median
 
 import django
 
-POOLS, NODES, JOBS, DAYS = 4, 40, 200, 30
+from tests.benchmarks.variety import Variety, work
+
+DAYS = 30
+SAMPLES_PER_NODE, SAMPLES_PER_JOB = 200, 50
 
 
 def fill(name, size):
@@ -20,25 +23,25 @@ def fill(name, size):
     from dashboard.ledger import bulk
     from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
     from dashboard.ledger.sources import locked
-    from tests.support.facts import key, node, queue
+    from tests.support.facts import T, queue
 
-    source, dice = Source.objects.create(name=name, kind="pushed"), random.Random(1)
-    ingest(source.pk, [node(f"n{n}", pool=f"pool-{n % POOLS}") for n in range(NODES)])
-    ingest(source.pk, [queue(0, work=key(f"job-{n}")) for n in range(JOBS)])
+    source, dice = Source.objects.create(name=name, kind="pushed"), Variety()
+    ingest(source.pk, [dice.node(n, T) for n in range(size // SAMPLES_PER_NODE + 1)])
+    ingest(source.pk, [queue(0, work=work(n)) for n in range(size // SAMPLES_PER_JOB + 1)])
     nodes, works = list(Node.objects.filter(source=source)), list(Work.objects.filter(source=source))
     length = (DAYS - 0.1) * 86400
     first = time.time() - length - 3600
     for numbers in bulk.batches(range(size), 5000):
         allocations, waits = [], []
         for n in numbers:
-            job, placed = dice.randrange(JOBS), first + length * n / size
-            where = nodes[dice.randrange(NODES // POOLS) * POOLS + job % POOLS]
+            job, placed = dice.skewed(works), first + length * n / size
+            where = dice.choice(nodes)
             wanted, started = placed - dice.lognormvariate(2, 1.5), placed + dice.lognormvariate(2, 1)
-            owner = {"source_id": source.pk, "work_id": works[job].pk, "ended_at": placed}
+            owner = {"source_id": source.pk, "work_id": job.pk, "ended_at": placed}
             times = {"wanted_at": wanted, "placed_at": placed, "started_at": started, "reason_since": started}
             allocations.append(Allocation(key=str(n), node_id=where.pk, **owner | {"ended_at": started}, **times))
             span = {"since": wanted, "waiting_since": wanted, "counted_at": placed, "lost": placed - wanted}
-            waits.append(Wait(pool=where.pool, reason="capacity", derived=False, rank=2, count=1, **owner, **span))
+            waits.append(Wait(pool=where.pool, reason=dice.reason(), derived=False, rank=2, count=1, **owner, **span))
         with locked(source.pk):
             bulk.insert(Allocation, allocations)
             bulk.insert(Wait, waits)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import timeit
 from functools import partial
+from urllib.parse import urlencode
 
 
 def main(failures=100_000):
@@ -26,22 +27,26 @@ def measure(failures):
     from dashboard.ingest import ingest
     from dashboard.ledger.models import Source
     from dashboard.retention.sweeping import sweep
+    from tests.benchmarks.variety import EXIT_CODES, Variety, node_name, work
     from tests.retention.support import ended, failure, tail
-    from tests.support.facts import key
 
     def facts_of(number):
         name, at = f"a{number}", number / failures * 3000
-        place = {"work": key(f"job-{number % 300}"), "node": f"n{number % 50}"}
-        return ended(name, at, **place), failure(name, at, **place), tail(name, "a line of its log\n" * 50)
+        # Jobs and nodes grow with the failures, and a few of each have most of them.
+        job, node = variety.skewed(range(number // 10 + 1)), variety.skewed(range(number // 50 + 1))
+        place, code = {"work": work(job), "node": node_name(node)}, variety.skewed(EXIT_CODES)
+        cause = variety.choice((f"Exit Code: {code}", variety.sentence()))
+        return ended(name, at, **place), failure(name, at, cause, exit_code=code, **place), tail(name, variety.log())
 
     def get(url):
         assert client.get(url).status_code == 200
 
-    source = Source.objects.create(name="ci", kind="pushed")
+    source, variety = Source.objects.create(name="ci", kind="pushed"), Variety()
+    job, node = f"?{urlencode({'source': 'ci', 'job': work(7).job})}", f"?node={node_name(7)}"
     client = Client(headers={"Host": "localhost"})
     client.force_login(User.objects.create_superuser("operator"), "django.contrib.auth.backends.ModelBackend")
-    urls = [f"/failures/{query}" for query in ("", "?source=ci", "?source=ci&job=job-7", "?node=n7", "?q=absent")]
-    urls += [f"/api/v1/failures/{query}" for query in ("", "?source=ci", "?source=ci&job=job-7", "?node=n7")]
+    urls = [f"/failures/{query}" for query in ("", "?source=ci", job, node, "?q=absent")]
+    urls += [f"/api/v1/failures/{query}" for query in ("", "?source=ci", job, node)]
     urls += [f"/failures/{failures // 10}/", "/work/1/"]
     steps = {url: partial(get, url) for url in urls} | {"idle sweep": sweep}
     costs = []
@@ -50,7 +55,7 @@ def measure(failures):
         costs.append({name: min(timeit.repeat(step, number=1, repeat=5)) for name, step in steps.items()})
     for name in steps:
         few, many = costs[0][name], costs[1][name]
-        print(f"{name:42} {few * 1000:6.1f} ms {many * 1000:6.1f} ms  ratio {many / few:.2f}")
+        print(f"{name:64} {few * 1000:6.1f} ms {many * 1000:6.1f} ms  ratio {many / few:.2f}")
 
 
 if __name__ == "__main__":

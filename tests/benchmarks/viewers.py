@@ -1,8 +1,11 @@
-"""From a commit to its arrival at each viewer, while events keep coming."""
+"""From a commit to its arrival at each viewer, while events keep coming.
+
+python -m tests.benchmarks.viewers [VIEWERS [PROBES]]
+"""
 
 import asyncio
-import random
 import re
+import sys
 import time
 import zlib
 
@@ -11,17 +14,21 @@ import uvloop
 from websockets.asyncio.client import connect
 
 from tests.benchmarks.measuring import percentile, report, scratch_product
+from tests.benchmarks.variety import POOLS, Variety, work
 from tests.support.events import lines, waiting
 
-PROBES = 100
 NEWS = re.compile(rb"news-(\d+)")
+# Each of these pages lists the probe first: it is the oldest wait, and needs a person.
+PAGES = ["/", "/?source=ci", "/?q=probe", "/?pool=linux", "/?reason=too_large", "/?verdict=needs_action"]
+PROBE = {"job": "probe", "pool": "linux", "reason": "too_large"}
+variety = Variety()
 
 
 async def watch(product, arrivals, ready):
     headers = {"Cookie": f"whywait_session={product.cookie}"}
     url = f"ws://127.0.0.1:{product.port}/ws/"
     async with connect(url, origin=product.url, additional_headers=headers, open_timeout=60) as socket:
-        await socket.send("/")
+        await socket.send(variety.skewed(PAGES))
         await socket.recv()
         ready.release()
         while True:
@@ -29,14 +36,20 @@ async def watch(product, arrivals, ready):
                 arrivals.append((int(found[1]), time.perf_counter()))
 
 
+def another_wait():
+    why = {"reason": variety.reason(), "detail": variety.sentence(), "pool": variety.skewed(POOLS)}
+    count = variety.skewed(range(1, 20))
+    return waiting(variety.uniform(100, 3000), count=count, **work(variety.randrange(10**7))._asdict(), **why)
+
+
 async def load(client):
-    """200 events a second."""
-    for number in range(100_000):
-        await client.post("events/", content=lines(*(waiting(100, f"{number}.{n}") for n in range(20))))
+    """Pushes 200 events a second."""
+    while True:
+        await client.post("events/", content=lines(*(another_wait() for _ in range(20))))
         await asyncio.sleep(0.1)
 
 
-async def delays(product, token, viewers, first):
+async def delays(product, token, viewers, probes):
     arrivals, ready, committed = [[] for _ in range(viewers)], asyncio.Semaphore(0), {}
     headers = {"Authorization": f"Bearer {token}"}
     async with httpx.AsyncClient(base_url=f"{product.url}/api/v1/", headers=headers, timeout=60) as client:
@@ -44,9 +57,9 @@ async def delays(product, token, viewers, first):
         for _ in tasks:
             await ready.acquire()
         tasks.append(asyncio.create_task(load(client)))
-        for number in range(first, first + PROBES):
-            await asyncio.sleep(random.uniform(0.05, 0.35))
-            await client.post("events/", content=lines(waiting(number / 1000, "probe", detail=f"news-{number}")))
+        for number in probes:
+            await asyncio.sleep(variety.uniform(0.05, 0.35))
+            await client.post("events/", content=lines(waiting(number / 1000, detail=f"news-{number}", **PROBE)))
             committed[number] = time.perf_counter()
         await asyncio.sleep(3)
         for task in tasks:
@@ -55,15 +68,16 @@ async def delays(product, token, viewers, first):
     return [next(at for shown, at in seen if shown >= n) - done for seen in arrivals for n, done in committed.items()]
 
 
-def main():
+def main(viewers=500, probes=100):
     with scratch_product() as product:
         token = product.token("ingest", source="ci")
         product.start()
         assert product.cookie
-        one, many = (percentile(uvloop.run(delays(product, token, n, n * PROBES)), 0.95) for n in (1, 500))
+        rounds = (1, range(probes)), (viewers, range(probes, 2 * probes))
+        one, many = (percentile(uvloop.run(delays(product, token, *each)), 0.95) for each in rounds)
         detail = f"{many * 1000:.0f} ms against {one * 1000:.0f} ms"
-        report("commit to screen, p95 with 500 viewers / with one", many / one, 2, detail=detail)
+        report(f"commit to screen, p95 with {viewers} viewers / with one", many / one, 2, detail=detail)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.programs import ROOT, eventually, free_port, missing, program
 
@@ -40,6 +41,7 @@ client {{
 }}
 plugin "raw_exec" {{ config {{ enabled = true }} }}
 """
+VERSIONS = [pytest.param(None, id="newest"), *(pytest.param(old, marks=pytest.mark.slow) for old in ("1.9.7", "1.7.7"))]
 
 
 def task(name="main", script="exec sleep 900", cpu=20, memory=32, **more):

@@ -1,6 +1,7 @@
 """The requests that whywait makes of Nomad, and what their refusals mean."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -26,6 +27,8 @@ SILENCE = 45  # Nomad sends a heartbeat every 30 seconds.
 # The NodePool topic, or naming none, would need a management token.
 TOPICS = ["Allocation", "Deployment", "Evaluation", "Job", "Node"]
 PERMISSIONS = {"nodes": 'node { policy = "read" }', "node": 'node { policy = "read" }', "jobs": "list-jobs"}
+# Nomad 1.7 and 1.9 answer 404 for a token that they do not have, and every version 500 for one that is not a UUID.
+UNKNOWN_TOKEN = re.compile("token not found|token lookup failed|failed to parse signed token")
 
 
 @contextmanager
@@ -50,6 +53,7 @@ class Api:
     def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
         self.client, self.settings = client, settings
         self.namespace = settings.options.get("namespace") or "*"
+        self.scope = 'every namespace (namespace "*")' if self.namespace == "*" else f"namespace {self.namespace}"
         self.skew = 0.0
         self.skipped = 0
 
@@ -78,7 +82,8 @@ class Api:
         if reply.status_code == 401:
             raise Refused("A proxy in front of Nomad wants a user and password (NOMAD_HTTP_AUTH).")
         if reply.status_code == 403:
-            raise await self.refusal(PERMISSIONS.get(path.partition("/")[0], "read-job"))
+            usual = f"read-job on {self.scope}" if path == "event/stream" else "read-job"
+            raise await self.refusal(PERMISSIONS.get(path.partition("/")[0], usual))
         if not reply.is_success:
             said = f"Nomad answered {reply.status_code} to /v1/{path}: {scrubbed(reply.text)[:200].strip()}"
             raise Refused(said) if "No path to region" in reply.text else Unreachable(said)
@@ -87,8 +92,8 @@ class Api:
         if not self.settings.options.get("token"):
             return Refused(f"Nomad wants an ACL token (NOMAD_TOKEN) with {permission}.")
         with reaching(self.settings.address):
-            known = (await self.client.get("/v1/acl/token/self")).status_code != 403
-        if not known:
+            reply = await self.client.get("/v1/acl/token/self")
+        if reply.status_code == 403 or (reply.is_error and UNKNOWN_TOKEN.search(reply.text)):
             return Refused("Nomad does not know the ACL token: it is mistyped, expired or revoked.")
         return Refused(f"The ACL token lacks {permission}.")
 
@@ -171,6 +176,13 @@ class Api:
         rows = await self.one("namespaces", list[dict[str, Any]])
         return {str(row.get("Name")) for row in rows or ()}
 
+    async def check_readable(self, namespace: str) -> None:
+        """Nomad 1.7 streams every namespace to a token that may read any one, but lists only those that it may read."""
+        try:
+            await self.page("evaluations", wire.Part, namespace=namespace, per_page=1)
+        except Refused:
+            raise await self.refusal(f"read-job on {self.scope}") from None
+
     @asynccontextmanager
     async def stream(self) -> AsyncIterator[AsyncIterator[bytes]]:
         """Lines, from the start of Nomad's buffer. It is open once the first heartbeat has come."""
@@ -199,9 +211,8 @@ class Api:
     async def stream_refusal(self) -> Refused:
         """From 1.11.2 a refused stream answers 200 and then says nothing."""
         await self.indexes()
-        where = 'every namespace (namespace "*")' if self.namespace == "*" else f"namespace {self.namespace}"
         return Refused(
-            f"Nomad accepts the event stream but sends nothing. The ACL token needs read-job on {where}, "
+            f"Nomad accepts the event stream but sends nothing. The ACL token needs read-job on {self.scope}, "
             "and the servers need enable_event_broker left on."
         )
 

@@ -88,17 +88,21 @@ class Connection:
         # The stream opens first, so that nothing falls between it and the lists.
         async with self.api.stream() as lines, self.tasks:
             self.tasks.create_task(self.lag.watch())
-            self.tasks.create_task(self.read(lines))
+            self.tasks.create_task(self.read(lines, namespaces))
             await self.store([await self.read_lists(specs)], None)
             self.tasks.create_task(self.watch(namespaces))
             self.tasks.create_task(self.relist())
             while True:
                 await self.process()
 
-    async def read(self, lines: AsyncIterator[bytes]) -> None:
+    async def read(self, lines: AsyncIterator[bytes], namespaces: set[str]) -> None:
+        readable = {"", *namespaces}  # A node's events name no namespace.
         async for line in lines:
             events, malformed = wire.parse_line(line)
             self.api.skipped += malformed
+            for namespace in {event.Namespace for event in events} - readable:
+                await self.api.check_readable(namespace)
+                readable.add(namespace)
             if events:
                 self.index = max(self.index, events[-1].Index)
                 await self.enqueue(events)

@@ -7,6 +7,17 @@ from dashboard.sources.nomad.http import connect
 from dashboard.wording import counted
 
 
+async def visible_namespaces(api: Api) -> str:
+    """Only a policy for the namespace "*" lets a token read one that does not exist."""
+    if api.namespace != "*":
+        return f"the namespace {api.namespace}"
+    try:
+        await api.check_readable("whywait-probe")
+    except Refused:
+        return f"the {counted(len(await api.namespaces()), 'namespace')} that its token may read"
+    return "every namespace"
+
+
 async def probe(settings: Settings) -> str:
     async with connect(settings) as client:
         api = Api(client, settings)
@@ -14,7 +25,7 @@ async def probe(settings: Settings) -> str:
         async with api.stream():
             nodes, _ = await api.every("nodes", wire.Part)
         allocations, _, _ = await api.page("allocations", wire.Allocation, per_page=1)
-        seen = "every namespace" if api.namespace == "*" else f"the namespace {api.namespace}"
+        seen = await visible_namespaces(api)
         found = f"Connected. It sees {counted(len(nodes), 'node')} and {seen}."
         if not settings.keep_logs:
             return found

@@ -364,6 +364,7 @@ class Event(Part):
     Payload: Objects
     Type: str = ""
     Key: str = ""
+    Namespace: str = ""
     Index: int = 0
 
 

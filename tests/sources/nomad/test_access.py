@@ -14,7 +14,7 @@ from dashboard.sources.nomad import api as nomad_api
 from dashboard.sources.nomad.kind import from_environment
 from dashboard.sources.nomad.probe import probe
 from tests.support.following import add_source, following, rows, state_of
-from tests.support.nomad import job, task
+from tests.support.nomad import VERSIONS, job, task
 from tests.support.programs import ROOT, eventually, program
 
 LEAST = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/nomad.md").read_text(), re.S)[1]
@@ -27,9 +27,10 @@ def verdict(settings):
         return f"{type(error).__name__}: {error}"
 
 
-def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactional_db, api, monkeypatch):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactional_db, api, monkeypatch, version):
     monkeypatch.setattr(nomad_api, "FIRST_HEARTBEAT", 3)
-    nomad = lab(acl=True)
+    nomad = lab(acl=True, version=version)
     nomad.put("namespace/other", {"Name": "other"})
     nomad.run(job("doomed", task(script="echo goodbye >&2; exit 3")))
     nomad.run(job("huge", task(memory=9000), Namespace="other"))
@@ -40,12 +41,22 @@ def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactio
 
     assert "wants an ACL token" in verdict(Settings(nomad.url))
     assert "does not know" in verdict(Settings(nomad.url, {"token": "00000000-0000-0000-0000-000000000000"}))
+    assert "does not know" in verdict(Settings(nomad.url, {"token": "mistyped"}))
     assert "lacks list-jobs" in with_policy("a", LEAST.replace('"list-jobs", ', ""))
     assert "read-job" in with_policy("b", LEAST.replace('"read-job", ', ""))
     assert "lacks read-logs" in with_policy("c", LEAST.replace(', "read-logs"', ""))
     assert "lacks node" in with_policy("d", LEAST[: LEAST.index("node {")])
-    assert "Refused: Nomad accepts the event stream but" in with_policy("e", LEAST.replace("*", "default"))
+    assert {
+        None: "Refused: Nomad accepts the event stream but",
+        "1.9.7": "Refused: The ACL token lacks read-job on every namespace",
+        "1.7.7": "Connected. It sees 1 node and the 1 namespace that its token may read.",
+    }[version] in with_policy("e", LEAST.replace("*", "default"))
     assert with_policy("least", LEAST) == "Connected. It sees 1 node and every namespace."
+
+    narrow = add_source("narrow", nomad.url, token=nomad.token_for("e", LEAST.replace("*", "default"))["SecretID"])
+    with following():
+        eventually(lambda: "read-job on every namespace" in state_of(api, "narrow")["detail"])
+    narrow.delete()
 
     token = nomad.token_for("least", LEAST)
     source = add_source("nomad", nomad.url, token=token["SecretID"])

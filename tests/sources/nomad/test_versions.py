@@ -13,7 +13,7 @@ from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.api import Api
 from dashboard.sources.nomad.http import connect
 from tests.support.browser import chromium, signed_in
-from tests.support.nomad import job, task
+from tests.support.nomad import VERSIONS, job, task
 from tests.support.programs import eventually, program
 
 # A page token in `prod-eu` restarts at `prod`, and before 1.10.2 so does one whose index has gained a digit.
@@ -76,10 +76,7 @@ def check_gate(nomad, product):
     assert not product.rows("gate/tickets", ending="bypassed")
 
 
-@pytest.mark.parametrize(
-    "version",
-    [pytest.param(None, id="newest"), *(pytest.param(old, marks=pytest.mark.slow) for old in ("1.9.7", "1.7.7"))],
-)
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_cluster_with_long_lists_is_followed_explained_and_gated(lab, product, version):
     program("curl")
     nomad = lab(version=version)

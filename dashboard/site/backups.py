@@ -1,12 +1,19 @@
 """Backs up a SQLite database while it is in use, and loads such a file into either kind of database."""
 
+import os
 import sqlite3
-from contextlib import closing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
+from urllib.parse import quote
 
 import click
 from django.apps import apps
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management.color import no_style
 from django.db import DatabaseError, connection, connections, transaction
@@ -48,9 +55,30 @@ def restore(path: Path) -> None:
         if connection.vendor == "sqlite":
             saved.backup(connection.connection)  # The next command brings an older one up to date.
             return
-    if applied != known:
-        raise click.ClickException(f"{path} was made by an older whywait. Restore it to SQLite and back that up first.")
-    copy_tables(path)
+        if applied == known:
+            copy_tables(path)
+        else:
+            with migrated_copy(saved) as copy:
+                copy_tables(copy)
+
+
+@contextmanager
+def migrated_copy(saved: sqlite3.Connection) -> Iterator[Path]:
+    """Yields a copy of an older backup that has the present tables. The backup itself is not changed."""
+    with tempfile.TemporaryDirectory(prefix="restore-", dir=settings.DATA_DIR) as folder:
+        path = Path(folder, "copy.sqlite3")
+        try:
+            with closing(sqlite3.connect(path)) as copy:
+                saved.backup(copy)
+        except sqlite3.Error as error:
+            raise click.ClickException(f"The backup could not be copied into {settings.DATA_DIR}: {error}.") from None
+        # Data migrations write to the default database, so they need a process in which the copy is the default.
+        env = os.environ | {"DATABASE_URL": f"sqlite:///{quote(str(path))}", "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-P", "-m", "dashboard.site", "migrate"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        if done.returncode:
+            raise click.ClickException(f"The backup could not be brought up to date.\n{done.stderr.strip()}")
+        yield path
 
 
 @transaction.atomic
@@ -70,3 +98,4 @@ def copy_tables(path: Path) -> None:
     with connection.cursor() as cursor:
         for statement in connection.ops.sequence_reset_sql(no_style(), models):
             cursor.execute(statement)
+    connections[BACKUP].close()

@@ -7,33 +7,45 @@ import msgspec
 from django.db.models import Case, Q, When
 from django.shortcuts import get_object_or_404
 
-from dashboard.facts import GONE, Claim
+from dashboard.facts import GONE, Claim, Room
 from dashboard.ledger.models import Allocation, Node, Phase
 from dashboard.ledger.search import MOST_WORDS
+from dashboard.web.formats import percent
 from dashboard.web.pages import Context, Visit, live_page, paged
 
 
 class Meter(NamedTuple):
     label: str
-    unit: str
-    used: int
-    total: int
+    amounts: str
+    percent: str
+
+
+def meter(label: str, unit: str, used: int, total: int) -> Meter:
+    """The figures are formatted here because a page has a hundred meters, and a template takes far longer over each."""
+    return Meter(label, f"{used:,} of {total:,} {unit}", percent(used, total))
+
+
+class NodeSize(msgspec.Struct):
+    """This is the part of a node's shape that a meter needs, which spares decoding every attribute."""
+
+    room: Room = Room()
 
 
 def meters(nodes: Sequence[Node]) -> dict[int, list[Meter]]:
     """Reserved against capacity, for the nodes whose scheduler tells their size."""
-    sized = {node.pk: node for node in nodes if node.shape.room.memory}
+    rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
+    sized = {pk: room for pk, room in rooms.items() if room.memory}
     used = {pk: [0, 0, 0] for pk in sized}
     for pk, claim in Allocation.objects.filter(node__in=sized, ended_at=None).values_list("node", "claim_json"):
         room = msgspec.json.decode(claim, type=Claim).room
         used[pk] = [used[pk][0] + room.cpu, used[pk][1] + room.memory, used[pk][2] + room.disk]
     return {
         pk: [
-            Meter("CPU", "MHz", used[pk][0], node.shape.room.cpu),
-            Meter("Memory", "MB", used[pk][1], node.shape.room.memory),
-            Meter("Disk", "MB", used[pk][2], node.shape.room.disk),
+            meter("CPU", "MHz", used[pk][0], total.cpu),
+            meter("Memory", "MB", used[pk][1], total.memory),
+            meter("Disk", "MB", used[pk][2], total.disk),
         ]
-        for pk, node in sized.items()
+        for pk, total in sized.items()
     }
 
 
@@ -48,7 +60,15 @@ def nodes(visit: Visit) -> Context:
         rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
     found = paged(rows.order_by("-starting", "-held", "name", "id"), visit)
     by_node = meters(found.rows)
-    return {"nodes": found, "rows": [(node, by_node.get(node.pk, [])[:2]) for node in found.rows]}
+    links = {pool: pool_link(visit, pool) for pool in {node.pool for node in found.rows}}
+    return {"nodes": found, "rows": [(node, links[node.pool], by_node.get(node.pk, [])[:2]) for node in found.rows]}
+
+
+def pool_link(visit: Visit, pool: str) -> str:
+    query = visit.query.copy()
+    query["pool"] = pool
+    query.pop("page", None)
+    return f"?{query.urlencode()}"
 
 
 @live_page("node", "ledger", "limits", "boosts")

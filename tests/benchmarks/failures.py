@@ -42,7 +42,8 @@ def measure(failures):
         assert client.get(url).status_code == 200
 
     source, variety = Source.objects.create(name="ci", kind="pushed"), Variety()
-    job, node = f"?{urlencode({'source': 'ci', 'job': work(7).job})}", f"?node={node_name(7)}"
+    # The busiest job and node fill a page at either size.
+    job, node = f"?{urlencode({'source': 'ci', 'job': work(0).job})}", f"?node={node_name(0)}"
     client = Client(headers={"Host": "localhost"})
     client.force_login(User.objects.create_superuser("operator"), "django.contrib.auth.backends.ModelBackend")
     urls = [f"/failures/{query}" for query in ("", "?source=ci", job, node, "?q=absent")]

@@ -1,6 +1,7 @@
 """Every page and list with 100,000 waiting, 5,000 nodes and 1,000,000 finished allocations, against a tenth of that.
 
 Both databases are filled through ingest, and each request is timed on one and then the other, over and over.
+Nodes, needs and jobs all vary, and grow with the size.
 """
 
 import json
@@ -10,17 +11,21 @@ import time
 from contextlib import ExitStack
 
 from tests.benchmarks.measuring import report, scratch_product
+from tests.benchmarks.variety import EXIT_CODES, Variety, node_name, work
 
 LISTS = "sources waits nodes work allocations failures limits retention alerts silences deliveries demand boosts"
 PATHS = [
-    *("/", "/?reason=capacity", "/?verdict=needs_action", "/?pool=pool-1", "/?source=fleet&page=3", "/?q=job-7"),
+    *("/", "/?reason=capacity", "/?verdict=needs_action", "/?pool=arm", "/?source=fleet&page=3", "/?q=job-7"),
     *(
         "/?q=nothing-like-it",
         "/?q=ueued-1234",
         "/?q=queued",
         "/work/{work}/",
         "/nodes/",
-        "/nodes/?q=node-17",
+        # At full scale, each search shows as many rows on both sides: a full page, one node, and none.
+        "/nodes/?q=node-1",
+        f"/nodes/?q={node_name(499)}",
+        "/nodes/?q=nothing-like-it",
         "/nodes/{node}/",
         "/nodes/{node}/starts/",
     ),
@@ -28,10 +33,10 @@ PATHS = [
     *(f"/api/v1/{name}/" for name in LISTS.split()),
     *(
         f"/api/v1/waits/?{query}"
-        for query in ("open=true", "open=true&source=fleet", "reason=too_large", "node=node-1")
+        for query in ("open=true", "open=true&source=fleet", "reason=too_large", f"node={node_name(1)}")
     ),
     *(
-        "/api/v1/waits/?job=queued-7",
+        f"/api/v1/waits/?job={work(7, 'queued').job}",
         "/api/v1/waits/?q=queued-7",
         "/api/v1/waits/{wait}/",
         "/api/v1/nodes/?source=fleet",
@@ -52,41 +57,44 @@ def fill(scale):
     from dashboard.ledger.bulk import batches
     from dashboard.ledger.models import Source
 
-    source, now = Source.objects.create(name="fleet", kind="pushed"), time.time()
-    shape = facts.Shape("dc1", {f"attr.a{n}": "value" for n in range(40)}, room=facts.Room(8000, 8192, 10**5))
-    nodes = [facts.Node(f"node-{n}", f"node-{n}", now, f"pool-{n % 5}", shape=shape) for n in range(int(5000 * scale))]
+    source, now, variety = Source.objects.create(name="fleet", kind="pushed"), time.time(), Variety()
+    nodes = [variety.node(n, now) for n in range(int(5000 * scale))]
     ingest(source.pk, nodes)
-
-    def work(job, n):
-        return facts.WorkKey("default", f"{job}-{n}", "g")
 
     finished = int(1_000_000 * scale)
     for numbers in batches(range(finished), 5000):
         stated = []
         for n in numbers:
-            at, node = now - 29 * 86400 * (1 - n / finished) - 200, nodes[n % len(nodes)].key
-            key, times = work("job", n // 10), {"wanted_at": at - n % 50, "started_at": at + 5, "ended_at": at + 99}
-            stated.append(facts.Allocation(key, f"done-{n}", node, at, at, outcome=facts.Outcome.SUCCEEDED, **times))
-            if n % 100 == 0:
-                stated.append(facts.Failure(key, f"done-{n}", at + 99, "Exited with code 1.", node, exit_code=1))
+            at, node = now - 29 * 86400 * (1 - n / finished) - 1000, variety.choice(nodes).key
+            key, started = work(n // 10), at + min(variety.lognormvariate(1.5, 1), 300)
+            times = {"wanted_at": at - variety.lognormvariate(2, 1.5), "started_at": started}
+            end, failed = started + variety.uniform(1, 600), variety.random() < 0.01
+            outcome = facts.Outcome.FAILED if failed else facts.Outcome.SUCCEEDED
+            stated.append(facts.Allocation(key, f"done-{n}", node, at, at, ended_at=end, outcome=outcome, **times))
+            if failed:
+                code = variety.skewed(EXIT_CODES)
+                stated.append(facts.Failure(key, f"done-{n}", end, variety.sentence(), node, exit_code=code))
         ingest(source.pk, stated)
-    claim, machines, running = facts.Claim(facts.Room(1000, 2000)), list(map(Machine, nodes)), []
-    for machine, copy in ((machine, copy) for machine in machines for copy in range(4)):
-        key = f"{machine.node.key}-{copy}"
-        machine.add(key, PlacedAllocation(work("service", copy), claim))
-        running.append(
-            facts.Allocation(work("service", copy), key, machine.node.key, now, now, None, now, now, claim=claim)
-        )
-    needs = [facts.Need(f"pool-{n % 5}", room=facts.Room(500, 1000 + n * 400)) for n in range(20)]
+    machines, running = list(map(Machine, nodes)), []
+    for machine in machines:
+        for copy in range(variety.randint(1, 7)):
+            key, claim = f"{machine.node.key}-{copy}", facts.Claim(variety.room())
+            service = work(variety.skewed(range(len(nodes))), "service")
+            machine.add(key, PlacedAllocation(service, claim))
+            running.append(facts.Allocation(service, key, machine.node.key, now, now, None, now, now, claim=claim))
     table = NodeTable(machines)
+    # The last need fits no node as it stands but some when empty, so that each size has the same Why page to show.
+    needs = [*(variety.need() for _ in range(int(2000 * scale))), facts.Need(room=facts.Room(100, 512 * 1024))]
     diagnoses = [diagnose(need, table, now) for need in needs]
     ingest(source.pk, running + diagnoses)
-    waits = [(facts.Wait(d.explanation, 1, d.need.pool, diagnosis=d.key),) for d in diagnoses]
+
+    def queue(n, time):
+        diagnosis, count = diagnoses[-1] if n == 0 else variety.choice(diagnoses), variety.skewed(range(1, 20))
+        wait = facts.Wait(diagnosis.explanation, count, diagnosis.need.pool, diagnosis=diagnosis.key)
+        return facts.Queue(work(n, "queued"), time, (wait,))
+
     waiting = int(100_000 * scale)
-    ingest(
-        source.pk,
-        [facts.Queue(work("queued", n), now - 3600 * (1 - n / waiting), waits[n % 20]) for n in range(waiting)],
-    )
+    ingest(source.pk, [queue(n, now - 3600 * (1 - n / waiting)) for n in range(waiting)])
     while measure_batch():
         pass
     rank_jobs()
@@ -103,7 +111,7 @@ def answer():
     from tests.support.people import client_of
 
     client = client_of(User.objects.get_or_create(username="bench", is_superuser=True)[0])
-    wait = Wait.objects.filter(ended_at=None, reason="capacity").last()
+    wait = Wait.objects.filter(ended_at=None, work__job=work(0, "queued").job).get()
     ids = {"work": wait.work_id, "wait": wait.pk, "node": Node.objects.first().pk, "failure": Failure.objects.last().pk}
     for path in sys.stdin:
         with CaptureQueriesContext(connection) as queries:

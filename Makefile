@@ -1,6 +1,9 @@
 PYTHON ?= python3
-JOBS ?= 2
+# Many tests sleep while a server works, so it takes six workers to keep two cores busy.
+JOBS ?= 6
 BIN := .venv/bin
+# Without cached bytecode, each worker would compile every test again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-postgres lint bench
 
@@ -14,7 +17,7 @@ test-slow: .venv/dev-installed
 	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
 test-postgres: .venv/dev-installed
-	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) $(ARGS)
+	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) -m both_databases $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,13 +1,20 @@
+import gc
 import os
+import shutil
 import signal
+import uuid
 
 import pytest
+from django.db import connection
+from django.db.models.signals import post_migrate
 from django.test import Client
 from hypothesis import HealthCheck, settings
 
 from dashboard.access import rights
 from dashboard.access.models import Token
+from dashboard.alerts.models import Rule
 from dashboard.ledger.models import Source
+from tests.support import databases
 from tests.support.browser import chromium
 from tests.support.nomad import Lab
 from tests.support.people import client_of
@@ -20,6 +27,64 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Playwright's synchronous API leaves an event loop running on the test's thread.
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
+
+
+def pytest_configure():
+    databases.template_folder()
+    # The command sets the same threshold. At Python's default, much of a run goes on looking for cycles.
+    gc.set_threshold(50_000, 5, 10)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if uses_the_database(item) and not item.get_closest_marker("one_database"):
+            item.add_marker("both_databases")
+    yield
+    items.sort(key=likely_length, reverse=True)
+
+
+def likely_length(item):
+    """Ranks the tests that wait for other processes highest. They start first, and short ones fill the cores last."""
+    return (
+        bool(item.get_closest_marker("timeout")),
+        bool(item.get_closest_marker("xdist_group")),
+        "lab" in item.fixturenames,
+        not {"product", "fleet"}.isdisjoint(item.fixturenames) or hasattr(item.module, "Product"),
+    )
+
+
+def uses_the_database(item):
+    """Says whether TEST_DATABASE_URL can reach this test. A module that imports `Product` may make its own."""
+    fixtures = {"django_db_setup", "db", "transactional_db", "product"}
+    return (
+        fixtures.intersection(item.fixturenames)
+        or item.get_closest_marker("django_db")
+        or hasattr(item.module, "Product")
+    )
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_test_environment, django_db_blocker):
+    """Gives this process a copy of the template. On SQLite it is a file, so that threads really contend for it."""
+    if server := os.environ.get("TEST_DATABASE_URL"):
+        name = connection.settings_dict["NAME"] = f"test_{uuid.uuid4().hex}"
+        databases.execute(server, f"CREATE DATABASE {name} TEMPLATE {databases.template(server)}")
+    else:
+        shutil.copy(databases.template(), connection.settings_dict["NAME"])
+    with django_db_blocker.unblock():
+        default_rules = list(Rule.objects.all())
+
+    def restore_default_rules(**_):
+        Rule.objects.bulk_create(default_rules, ignore_conflicts=True)
+
+    # A transactional test ends by emptying every table, and sending this signal. A migration made these rows.
+    post_migrate.connect(restore_default_rules, sender=Rule._meta.app_config)
+    yield
+    if server:
+        connection.close()
+        connection.close_pool()
+        databases.drop(server, name)
 
 
 @pytest.fixture

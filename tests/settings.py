@@ -17,9 +17,6 @@ os.environ["WHYWAIT_DATA_DIR"] = scratch = tempfile.mkdtemp(prefix="whywait-")
 atexit.register(shutil.rmtree, scratch, ignore_errors=True)
 
 from dashboard.site.settings import *  # noqa: E402, F403
-from dashboard.site.settings import DATABASES  # noqa: E402
 
-# On SQLite a file, so that threads contend for it as they really do.
-DATABASES["default"]["TEST"] = {"NAME": f"test_{os.getpid()}" if os.environ["DATABASE_URL"] else f"{scratch}/test.db"}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 WHITENOISE_AUTOREFRESH = True  # Otherwise each test client scans all static files.

@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import standardwebhooks
 from playwright.sync_api import expect
 
@@ -37,6 +38,7 @@ def assert_all_arrive(product, receiver, secret):
         assert len({message.id for message in heard}) == len(set(types)) == 2
 
 
+@pytest.mark.slow
 def test_every_alert_arrives_though_the_worker_is_killed_and_redis_emptied(product, receiver, tmp_path):
     with Redis(tmp_path) as redis:
         product.env |= {"REDIS_URL": redis.url, "WHYWAIT_WEBHOOK_ALLOW": "127.0.0.1"}

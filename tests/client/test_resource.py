@@ -13,6 +13,7 @@ import pytest
 from tests.support.product import Product
 from tests.support.programs import ROOT, free_port
 
+pytestmark = pytest.mark.xdist_group("resource")  # These tests share one server.
 ACQUIRE, RELEASE = json.loads((Path(__file__).parent / "put_calls.json").read_text())
 builds = count(1)
 

@@ -5,12 +5,15 @@ import sys
 import threading
 from itertools import count
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.faults.truth import assert_whole, has_delays, matches_nomad, push, pushing
 from tests.support.browser import signed_in
 from tests.support.nomad import job
 from tests.support.programs import eventually, free_port
+
+pytestmark = pytest.mark.slow
 
 HOLDER = "from dashboard.ledger.models import Source; print(Source.objects.get(name='nomad').follower.split('-')[0])"
 LISTENER = """

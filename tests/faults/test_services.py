@@ -5,12 +5,15 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from tests.faults.truth import assert_whole, has_delays, matches_nomad, push, pushing
 from tests.support.browser import signed_in
 from tests.support.nomad import job
 from tests.support.programs import eventually, missing
+
+pytestmark = pytest.mark.slow
 
 
 def assert_asks_for_patience(reply):
@@ -84,6 +87,7 @@ def small_disk(folder):
         subprocess.run(["umount", "-l", folder], check=True)
 
 
+@pytest.mark.one_database
 def test_a_full_disk_gives_503_and_freeing_it_is_enough(product):
     if product.postgres:
         product.env["DATABASE_URL"] = ""  # The disk in question is SQLite's.

@@ -4,6 +4,7 @@ import zlib
 from contextlib import ExitStack, contextmanager
 
 import psutil
+import pytest
 from websockets.sync.client import connect
 
 from tests.support.events import lines, waiting
@@ -23,6 +24,7 @@ def open_socket(product, **options):
         yield viewer
 
 
+@pytest.mark.one_database
 def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(product):
     noise = random.Random(1)  # Text that does not compress, to make the updates large.
     client = product.client(product.token("ingest", source="ci"))

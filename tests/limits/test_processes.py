@@ -85,6 +85,8 @@ def on_postgres(tmp_path):
         yield product
 
 
+@pytest.mark.slow
+@pytest.mark.one_database
 def test_several_processes_on_postgresql_agree(on_postgres):
     """They have no Redis, so no wake-up crosses from one to another."""
     product, token = on_postgres, on_postgres.token("gate", source="ci")

@@ -122,6 +122,7 @@ def test_query_parameters_of_the_pages(ids, operator, attempt):
 
 
 @pytest.mark.parametrize("route", BODIES)
+@pytest.mark.slow
 def test_fields_of_the_api(ids, api, operator, attempt, route):
     reference = schema()["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     for name in schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]:
@@ -138,6 +139,7 @@ def test_fields_of_the_api(ids, api, operator, attempt, route):
 
 
 @pytest.mark.parametrize("model", admin.site._registry, ids=lambda model: model._meta.label)
+@pytest.mark.slow
 def test_lists_and_forms_of_the_admin(ids, operator, attempt, model):
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     relations = [f"{field.name}__id__exact" for field in model._meta.fields if field.is_relation]

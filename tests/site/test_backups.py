@@ -1,5 +1,5 @@
 import subprocess
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -7,6 +7,8 @@ from tests.faults.truth import assert_whole, push
 from tests.support.events import ended, lines
 from tests.support.postgres import Postgres
 from tests.support.product import Product
+
+pytestmark = pytest.mark.one_database  # These tests choose their own databases.
 
 ROUTES = ("waits", "nodes", "work", "allocations", "failures", "limits", "retention", "alert-rules", "webhooks")
 KEY = "the same secret key, wherever the database goes"
@@ -56,7 +58,10 @@ def test_a_backup_of_a_running_whywait_restores_to_either_database(tmp_path, tar
         old.run("backup", backup)
         assert "File exists" in old.run("backup", backup, check=False).stderr
         assert "already has" in old.run("restore", backup, check=False).stderr
-    with Postgres() as server, product_in(tmp_path / "new", server.url if target == "postgresql" else None) as new:
+    with (
+        Postgres() if target == "postgresql" else nullcontext() as server,
+        product_in(tmp_path / "new", server and server.url) as new,
+    ):
         assert "not a backup" in new.run("restore", __file__, check=False).stderr
         new.run("restore", backup)
         assert_goes_on(new, *state)

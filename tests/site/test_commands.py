@@ -51,7 +51,8 @@ def test_import_takes_plain_gzip_and_standard_input_beside_a_server(product, tmp
         assert_shows(expected_of("memory_exhausted"), waits, nodes)
         assert product.state(name) == "imported"
     assert len(product.rows("waits", source="gz")) == len(product.rows("waits", source="plain"))
-    answer = json.loads(product.run("why", "crunch", "--json", WHYWAIT_TOKEN=product.token("read", source="gz")).stdout)
+    token = product.run("token", "create", "reader", "--scope=read", "--source=gz").stdout.strip()
+    answer = json.loads(product.run("why", "crunch", "--json", WHYWAIT_TOKEN=token).stdout)
     assert [(wait["source"], wait["count"]) for wait in answer["waits"]] == [("gz", 4)]
 
 
@@ -86,6 +87,7 @@ def test_a_file_that_is_not_a_stream_gets_one_line_and_stores_nothing(product, t
         ("NOMAD_ADDR", "localhost:4646"),
     ],
 )
+@pytest.mark.one_database
 def test_a_bad_setting_stops_start_up_with_one_line(product, name, value):
     assert name in one_line_error(product.run("up", "--port", product.port, check=False, **{name: value}))
 
@@ -99,6 +101,7 @@ def test_a_database_that_is_not_there_or_a_port_in_use_is_one_line_too(product):
     assert "already in use" in one_line_error(product.run("up", "--port", product.port, check=False))
 
 
+@pytest.mark.one_database
 def test_the_deployment_checks_are_clean_behind_tls(product):
     command = [sys.executable, ROOT / "manage.py", "check", "--deploy", "--fail-level", "WARNING"]
     done = subprocess.run(
@@ -107,6 +110,7 @@ def test_the_deployment_checks_are_clean_behind_tls(product):
     assert "no issues (0 silenced)" in done.stdout, done.stderr
 
 
+@pytest.mark.one_database
 def test_the_wheel_works_outside_the_checkout(product, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -127,6 +131,7 @@ def test_the_client_commands_start_without_django():
     subprocess.run([sys.executable, "-c", f"{code}; assert 'django' not in sys.modules"], cwd=ROOT, check=True)
 
 
+@pytest.mark.one_database
 def test_templates_load_before_the_routes_do(product):
     """Django runs its checks in any order."""
     assert product.python("from django.template import engines; print(len(engines.all()))") == "1"

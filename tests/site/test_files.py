@@ -7,6 +7,10 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
+pytestmark = pytest.mark.one_database
+
 
 def test_the_database_is_private_and_no_damaged_backup_is_left_or_loaded(product, tmp_path):
     product.env["DATABASE_URL"] = ""

@@ -1,37 +1,23 @@
 """The product as a user runs it: real processes on a database of their own."""
 
-import atexit
 import os
 import re
+import shutil
+import ssl
 import subprocess
 import sys
-import tempfile
 import uuid
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
-import psycopg
 
+from tests.support import databases, tokens
 from tests.support.programs import ROOT, eventually, free_port
 
 COMMAND = [sys.executable, "-m", "dashboard.site"]
 PASSWORD = "a long test password"
-
-
-@cache
-def migrated():
-    """A database to copy, because migrating takes seconds: its name on PostgreSQL, its bytes on SQLite."""
-    with tempfile.TemporaryDirectory() as scratch:
-        first = Product(Path(scratch), fresh=True)
-        atexit.register(first.close)
-        if first.postgres:
-            first.run("migrate")
-            return first.database
-        first.run("backup", Path(scratch, "copy"))
-        return Path(scratch, "copy").read_bytes()
+# These clients speak plain HTTP. By default each would spend 30 ms on loading the certificate authorities.
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Product:
@@ -50,18 +36,17 @@ class Product:
         self._api = self._cookie = None
         if self.postgres:
             self.database = f"product_{uuid.uuid4().hex}"
-            template = "template0" if fresh or postgres else migrated()
+            template = "template0" if fresh or postgres else databases.template(self.postgres)
             self.sql(f"CREATE DATABASE {self.database} TEMPLATE {template}")
-            self.env["DATABASE_URL"] = urlsplit(self.postgres)._replace(path=f"/{self.database}").geturl()
+            self.env["DATABASE_URL"] = databases.url_of(self.postgres, self.database)
             if postgres:
                 self.run("migrate")
         elif not fresh:
             (folder / "data").mkdir()
-            (folder / "data/whywait.sqlite3").write_bytes(migrated())
+            shutil.copy(databases.template(), folder / "data")
 
     def sql(self, statement):
-        with psycopg.connect(self.postgres, autocommit=True) as connection:
-            connection.execute(statement)
+        databases.execute(self.postgres, statement)
 
     def run(self, *arguments, check=True, input=None, **env):
         """Runs a command to its end."""
@@ -95,9 +80,10 @@ class Product:
             if process.poll() is not None:
                 raise RuntimeError(self.log.read_text())
             with suppress(httpx.HTTPError):
-                return httpx.get(f"http://127.0.0.1:{port}/readyz").is_success
+                return client.get(f"http://127.0.0.1:{port}/readyz").is_success
 
-        eventually(answers, 90)
+        with httpx.Client(verify=NO_AUTHORITIES) as client:
+            eventually(answers, 90)
         return process
 
     def stop(self, process=None, *, kill=False):
@@ -110,16 +96,18 @@ class Product:
             process.kill()
             process.wait()
         if self.postgres:
-            with suppress(psycopg.OperationalError):
-                self.sql(f"DROP DATABASE {self.database} WITH (FORCE)")
+            databases.drop(self.postgres, self.database)
 
     def token(self, *scopes, source=None):
         flags = [f"--scope={scope}" for scope in scopes] + ([f"--source={source}"] if source else [])
+        # A benchmark, or a product that runs other code than this checkout's, gets a process of its own.
+        if "PYTEST_VERSION" in os.environ and self.env["PYTHONPATH"] == str(ROOT):
+            return tokens.create(self.env, "test", *flags)
         return self.run("token", "create", "test", *flags).stdout.strip()
 
     def client(self, token, url=None):
         headers = {"Authorization": f"Bearer {token}"}
-        return httpx.Client(base_url=f"{url or self.url}/api/v1/", headers=headers, timeout=60)
+        return httpx.Client(base_url=f"{url or self.url}/api/v1/", headers=headers, timeout=60, verify=NO_AUTHORITIES)
 
     @property
     def api(self):
@@ -147,7 +135,7 @@ class Product:
     def cookie(self):
         """The session of the first operator, made through the one-time link."""
         if self._cookie is None:
-            with httpx.Client(timeout=60) as browser:
+            with httpx.Client(timeout=60, verify=NO_AUTHORITIES) as browser:
                 browser.get(self.setup_link)
                 form = {"username": "operator", "password1": PASSWORD, "password2": PASSWORD}
                 browser.post(self.setup_link, data=form | {"csrfmiddlewaretoken": browser.cookies["whywait_csrf"]})

@@ -1,0 +1,69 @@
+"""Databases for tests. Migrating takes seconds, so a run migrates one template, and each database is a copy of it."""
+
+import atexit
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import closing, suppress
+from fcntl import LOCK_EX, flock
+from functools import cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psycopg
+
+from tests.support.programs import ROOT
+
+
+def execute(server, statement):
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(statement)
+
+
+def url_of(server, database):
+    return urlsplit(server)._replace(path=f"/{database}").geturl()
+
+
+def drop(server, database):
+    with suppress(psycopg.OperationalError):
+        execute(server, f"DROP DATABASE IF EXISTS {database} WITH (FORCE)")
+
+
+@cache
+def template_folder():
+    """The first process of a run owns the folder. The xdist workers that it starts later inherit its name."""
+    if "TEST_TEMPLATE_DIR" not in os.environ:
+        folder = Path(tempfile.gettempdir(), f"whywait_template_{uuid.uuid4().hex}")
+        folder.mkdir(mode=0o700)
+        os.environ["TEST_TEMPLATE_DIR"] = str(folder)
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        if server := os.environ.get("TEST_DATABASE_URL"):
+            atexit.register(drop, server, folder.name)
+    return Path(os.environ["TEST_TEMPLATE_DIR"])
+
+
+def template(server=None):
+    """Returns the template's name on the PostgreSQL server of this run or, without a server, its SQLite file."""
+    folder = template_folder()
+    file = folder / "whywait.sqlite3"
+    with (folder / ("postgresql-state" if server else "sqlite-state")).open("a+") as state:
+        flock(state, LOCK_EX)
+        state.seek(0)
+        if state.read() != "migrated":
+            if server:
+                execute(server, f"CREATE DATABASE {folder.name} TEMPLATE template0")
+            env = os.environ | {"WHYWAIT_DATA_DIR": str(folder), "DATABASE_URL": ""}
+            if server:
+                env["DATABASE_URL"] = url_of(server, folder.name)
+            env.pop("PYTHONDONTWRITEBYTECODE", None)
+            command = [sys.executable, "-m", "dashboard.site", "migrate"]
+            subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL, check=True)
+            if not server:
+                with closing(sqlite3.connect(file)) as connection:
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            state.write("migrated")
+    return folder.name if server else file

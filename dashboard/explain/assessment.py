@@ -13,6 +13,7 @@ from dashboard.explain.table import Mask, Rows
 from dashboard.facts import Node, Rule
 from dashboard.wording import listed
 
+NEAREST = 50
 ONE_OBSTACLE = 2.0**44  # In a node's distance, one more obstacle outweighs any amount that the node has.
 
 
@@ -30,6 +31,8 @@ class Assessment:
         self.passing_checks: list[Check] = []
         self.usable_groups: dict[ObstacleKind, Mask] = {}
         self.sorted_rows: dict[ObstacleKind, Rows] = {}
+        if matcher.version != self.table.node_version:
+            self.when_empty = matcher.sift_empty()
         usable, self.kind = matcher.usable()  # `kind` is what stops the nodes that come closest.
         if self.kind is ObstacleKind.NONE:
             self.occupancy = matcher.present_occupancy()
@@ -52,15 +55,13 @@ class Assessment:
         return after.gone != self.occupancy.gone and self.matcher.fits_any(self.usable_groups[self.kind], after)
 
     @cached_property
-    def lasting_checks(self) -> list[Check]:
-        return list(self.matcher.lasting_checks())
+    def when_empty(self) -> tuple[list[Check], dict[ObstacleKind, Mask]]:
+        return self.matcher.sift_empty()
 
     @cached_property
     def groups(self) -> dict[ObstacleKind, Mask]:
         """Every node is in one group, that of the most fundamental thing that stops it. The closest come first."""
-        groups = sift(self.table.present, self.lasting_checks)
-        groups.pop(ObstacleKind.NONE, None)
-        return dict(sorted((groups | self.usable_groups).items(), reverse=True))
+        return dict(sorted((self.when_empty[1] | self.usable_groups).items(), reverse=True))
 
     @property
     def closest(self) -> Mask:
@@ -82,7 +83,7 @@ class Assessment:
 
     def checks(self, kind: ObstacleKind) -> list[Check]:
         """Returns all the checks that a node of this group can fail."""
-        checks = self.lasting_checks if kind <= ObstacleKind.STATE else self.passing_checks
+        checks = self.when_empty[0] if kind <= ObstacleKind.STATE else self.passing_checks
         return [check for check in checks if check.kind >= kind]
 
     def causes(self, kind: ObstacleKind) -> list[Cause]:
@@ -117,27 +118,31 @@ class Assessment:
     def ranked(self, kind: ObstacleKind, checks: list[Check], most: int) -> Rows:
         """Returns the rows of a group that fail the fewest of these checks, then by the least, and then by name."""
         rows = self.rows(kind)
+        if len(rows) == 1 or len(checks) == 0 or (len(checks) == 1 and checks[0].amounts is None):
+            return rows[:most]
         distances = np.zeros(len(rows))
-        for check in checks if len(rows) > 1 else ():
-            if np.count_nonzero(check.failing & self.groups[kind]):
-                weights = ONE_OBSTACLE if check.amounts is None else ONE_OBSTACLE - check.amounts.take(rows)
-                distances += check.failing.take(rows) * weights
+        for check in checks:
+            if np.count_nonzero(failing := check.failing.take(rows)):
+                distances += failing * (ONE_OBSTACLE - (0 if check.amounts is None else check.amounts.take(rows)))
         if len(rows) > most:
             near = distances <= np.partition(distances, most - 1)[most - 1]
             rows, distances = rows.compress(near), distances.compress(near)
         return rows.take(distances.argsort(kind="stable")[:most])
 
-    def nearest(self, most: int) -> tuple[str, ...]:
-        keys: list[str] = []
+    @cached_property
+    def nearest(self) -> list[int]:
+        """These are the rows of the nodes that come closest, the best first."""
+        rows: list[int] = []
         for kind in self.groups:
-            if len(keys) < most:
-                keys += [node.key for node in self.nodes(self.ranked(kind, self.checks(kind), most - len(keys)))]
-        return tuple(keys)
+            if len(rows) < NEAREST:
+                rows += self.ranked(kind, self.checks(kind), NEAREST - len(rows)).tolist()
+        return rows
 
     def best(self) -> tuple[Machine, list[Obstacle]]:
         """Of nodes that are too small or too full, returns the one that is least short, and what it is short of."""
+        if self.kind is ObstacleKind.ROOM:
+            machine = self.occupancy.machine(self.nearest[0])
+            return machine, list(fit.full(self.need, machine))
         checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
         machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
-        if self.kind is ObstacleKind.ROOM:
-            return machine, list(fit.full(self.need, machine))
         return machine, [found for found in fit.lasting_obstacles(self.need, machine.node) if found.kind is self.kind]

@@ -40,10 +40,17 @@ class Matcher:
     def usable(self) -> tuple[Mask, ObstacleKind]:
         """Returns the nodes that would fit if they were empty, and how far the closest node gets when empty."""
         if self.version != self.table.node_version:
-            groups = sift(self.table.present, self.lasting_checks())
-            self._usable = groups.get(ObstacleKind.NONE, np.zeros(len(self.table.present), bool))
-            self.version, self._furthest = self.table.node_version, max(groups, default=ObstacleKind.PLACE)
+            self.sift_empty()
         return self._usable, self._furthest
+
+    def sift_empty(self) -> tuple[list[Check], dict[ObstacleKind, Mask]]:
+        """Returns the lasting checks and the groups that they make. They are too large to keep for every need."""
+        checks = list(self.lasting_checks())
+        groups = sift(self.table.present, checks)
+        self.version, self._furthest = self.table.node_version, max(groups, default=ObstacleKind.PLACE)
+        usable = groups.pop(ObstacleKind.NONE, None)
+        self._usable = np.zeros(len(self.table.present), bool) if usable is None else usable
+        return checks, groups
 
     def present_occupancy(self, *, without_stopping: bool = False) -> Occupancy:
         """The copy that a need replaces is never in its way."""
@@ -119,20 +126,26 @@ class Matcher:
     def copies_held(self, rows: NDArray[np.intp]) -> int | None:
         """Returns the most copies that one of these nodes takes when it is empty, or None if nothing bounds that."""
         need, column = self.need, self.occupancy.column
-        bounds = [column(occupancy.TOTAL_SLOTS)[rows]]
+        held = column(occupancy.TOTAL_SLOTS).take(rows)
         for name, measure in occupancy.TOTAL.items():
             if name == "cpu" and need.room.cores:
-                asked = self.cpu_with_cores()[rows]
+                asked = self.cpu_with_cores().take(rows)
                 unbounded = np.full(len(rows), np.inf)
-                bounds.append(np.floor_divide(column(measure)[rows], asked, out=unbounded, where=asked != 0))
+                held = np.minimum(held, np.divide(column(measure).take(rows), asked, out=unbounded, where=asked != 0))
             elif amount := getattr(need.room, name):
-                bounds.append(column(measure)[rows] // as_float(amount))
+                held = np.minimum(held, column(measure).take(rows) / as_float(amount))
         for device, count in need.devices:
             if count:
-                bounds.append(column(Measure(occupancy.total_devices, (device,)))[rows] // as_float(count))
-        bounds += [column(Measure(occupancy.address_count, (port.network,)))[rows] for port in need.ports]
-        bounds += [np.full(len(rows), distinct.allowed) for distinct in need.distinct if not distinct.attribute]
-        return max((int(held) for held in set(np.min(bounds, axis=0).tolist()) - {0, np.inf}), default=None)
+                held = np.minimum(
+                    held, column(Measure(occupancy.total_devices, (device,))).take(rows) / as_float(count)
+                )
+        for port in need.ports:
+            held = np.minimum(held, column(Measure(occupancy.address_count, (port.network,))).take(rows))
+        for distinct in need.distinct:
+            if not distinct.attribute:
+                held = np.minimum(held, distinct.allowed)
+        most = max(set(np.floor(held).tolist()) - {0, np.inf}, default=None)
+        return None if most is None else int(most)
 
 
 def sift(among: Mask, checks: Iterable[Check]) -> dict[ObstacleKind, Mask]:

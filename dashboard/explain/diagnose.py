@@ -5,14 +5,13 @@ from hashlib import blake2b
 import msgspec
 
 from dashboard.explain import sentences
-from dashboard.explain.assessment import Assessment
+from dashboard.explain.assessment import NEAREST, Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.fit import ObstacleKind
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Verdict
 from dashboard.wording import counted, listed
 
-NEAREST = 50
 MAKES_WAY = Evidence("inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free.")
 ACCOUNTS = {
     ObstacleKind.PLACE: "Outside {}",
@@ -49,7 +48,7 @@ def describe(found: Assessment, time: float) -> Diagnosis:
         time=time,
         need=need,
         explanation=Explanation(reason, verdict, summary, advice, evidence),
-        nearest=found.nearest(NEAREST),
+        nearest=tuple(map(found.table.keys.__getitem__, found.nearest)),
         relievable=relievable,
         copies_per_node=found.matcher.copies_held(found.closest.nonzero()[0][:NEAREST]) if sized else None,
     )

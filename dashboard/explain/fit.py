@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from dashboard.explain import rules
@@ -192,6 +193,7 @@ def asked(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
     return ((name, amount) for name in DIMENSIONS if (amount := getattr(room, name)))
 
 
+@lru_cache(maxsize=8192)
 def of_dimension(name: str, amount: int) -> str:
     return "1 whole core" if (name, amount) == ("cores", 1) else f"{amount:,} {DIMENSIONS[name]}"
 

@@ -13,6 +13,7 @@ from dashboard.explain.table import STOPPING, Mask, NameCodes, NodeTable, Rows, 
 from dashboard.facts import Distinct, Port
 
 Amounts = NDArray[np.float64]  # Floats hold every real amount exactly, and cannot overflow on an absurd one.
+LARGEST = 2.0**63
 
 
 class Measure(NamedTuple):
@@ -133,7 +134,7 @@ class ReducedOccupancy(Occupancy):
 
 
 def as_float(amount: int) -> float:
-    return float(max(min(amount, 2**63), -(2**63)))
+    return float(amount) if -LARGEST < amount < LARGEST else LARGEST if amount > 0 else -LARGEST
 
 
 def total_room(machine: Machine, dimension: str) -> float:

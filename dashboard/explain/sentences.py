@@ -103,7 +103,7 @@ def too_large(found: Assessment) -> Words:
 def unavailable(found: Assessment) -> Words:
     rows = found.rows(ObstacleKind.STATE)
     # More nodes are read than are shown, because a node that was registered anew shares its name with the old one.
-    states = listed(sorted(f"{node.name} is {node.state}" for node in found.nodes(rows[:20])), total=len(rows))
+    states = listed(sorted(f"{node.name} is {node.state}" for node in found.nodes(rows[:8])), total=len(rows))
     summary = f"Every node that could hold it is unavailable: {states}."
     return Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, "Bring one back into service, or add a node."
 

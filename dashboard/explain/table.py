@@ -22,6 +22,7 @@ STOPPING = "stopping"
 class NodeTable:
     def __init__(self, machines: Iterable[Machine] = ()) -> None:
         self.rows: dict[str, int] = {}  # This maps a node's key to its row.
+        self.keys: dict[int, str] = {}
         self.machines: dict[int, Machine] = {}
         self.spare_rows: list[int] = []
         self.present: Mask = np.zeros(0, bool)
@@ -63,6 +64,7 @@ class NodeTable:
             machine.node = node
         else:
             row = self.rows[node.key] = self.spare_row()
+            self.keys[row] = node.key
             self.machines[row], self.present[row], self.placed_at[row] = Machine(node), True, self.version + 1
         self.attribute_names.update(node.shape.attributes.keys())
         self.driver_names.update(node.shape.drivers.keys())
@@ -74,7 +76,7 @@ class NodeTable:
                 self.remove(allocation)
             self.forget_names(machine.node)
             row = self.rows.pop(key)
-            del self.machines[row]
+            del self.machines[row], self.keys[row]
             self.present[row] = False
             self.spare_rows.append(row)
             self.touch(row, node=True)

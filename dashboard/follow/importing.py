@@ -1,9 +1,13 @@
 """Loads a saved stream as a frozen source."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 from dashboard import live
 from dashboard.facts import Allocation, Census, Fact, Node, Queue
+from dashboard.follow.forking import forked
 from dashboard.ingest import ingest
 from dashboard.ledger.bulk import BATCH
 from dashboard.ledger.models import Source
@@ -36,30 +40,46 @@ def unrepeated(reader: Import, lines: Iterable[bytes], told_until: float) -> Ite
         yield passed
 
 
-def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes]) -> Source:
-    """Nothing is stored until the input has shown itself to be such a stream. What was read before an error stays."""
+class Instalment(NamedTuple):
+    facts: list[Fact]
+    now: float
+    detail: str
+
+
+def store(name: str, kind: str, instalment: Instalment) -> None:
+    source, _ = Source.objects.get_or_create(name=name, defaults={"kind": kind, "frozen_at": instalment.now})
+    now = max(instalment.now, source.now)
+    Source.objects.filter(pk=source.pk).update(frozen_at=now, last_heard_at=now, reported_detail=instalment.detail)
+    ingest(source.pk, instalment.facts)
+
+
+def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes], *, fork: bool = False) -> Source:
+    """Nothing is stored until the input has shown itself to be such a stream. What was read before an error stays.
+
+    With `fork` a second process does the writing, which is safe only while this one has no other thread.
+    """
     existing = Source.objects.filter(name=name).first()
     if existing and (existing.frozen_at is None or existing.kind != kind):
         raise NameTaken(f"The source {name} exists and is not an import of this kind. Choose another name.")
     pending: list[Fact] = []
+    store_here = partial(store, name, kind)
+    with forked(store_here) if fork else nullcontext(store_here) as write:
 
-    def flush(detail: str) -> Source:
-        source, _ = Source.objects.get_or_create(name=name, defaults={"kind": kind, "frozen_at": reader.now})
-        now = max(reader.now, source.now)
-        Source.objects.filter(pk=source.pk).update(frozen_at=now, last_heard_at=now, reported_detail=detail)
-        ingest(source.pk, pending)
-        pending.clear()
-        return source
+        def flush(detail: str) -> None:
+            instalment = Instalment(pending.copy(), reader.now, detail)
+            pending.clear()
+            write(instalment)
 
-    try:
-        for facts in unrepeated(reader, lines, existing.now) if existing else reader.read(lines):
-            pending += facts
-            if len(pending) >= BATCH * 4:
-                flush("The import has not finished.")
-    except (SourceError, OSError, EOFError):
-        if pending:
-            flush("The import stopped early, so this picture is incomplete.")
-        raise
-    source = flush(f"{counted(reader.skipped, 'malformed event')} skipped." if reader.skipped else "")
+        try:
+            for facts in unrepeated(reader, lines, existing.now) if existing else reader.read(lines):
+                pending += facts
+                if len(pending) >= BATCH * 4:
+                    flush("The import has not finished.")
+        except (SourceError, OSError, EOFError):
+            if pending:
+                flush("The import stopped early, so this picture is incomplete.")
+            raise
+        skipped = f"{counted(reader.skipped, 'malformed event')} skipped." if reader.skipped else ""
+        flush(f"{skipped} {getattr(reader, 'caveat', '')}".strip())
     live.wake("sources")
-    return source
+    return Source.objects.get(name=name)

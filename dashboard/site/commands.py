@@ -158,7 +158,7 @@ def import_(kind: str, file: str, source: str) -> None:
             stream: io.BufferedReader[Any] = io.BufferedReader(raw, 1 << 20)
             if stream.peek(2)[:2] == b"\x1f\x8b":
                 stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), 1 << 20)
-            import_stream(source, kind, reader, with_progress(stream))
+            import_stream(source, kind, reader, with_progress(stream), fork=True)
     except (SourceError, NameTaken, OSError, EOFError, zlib.error) as error:
         raise click.ClickException(f"{file}: {getattr(error, 'strerror', None) or error}") from None
     skipped = f" and skipped {counted(reader.skipped, 'malformed one')}" if reader.skipped else ""

@@ -69,7 +69,7 @@ class Locator(NamedTuple):
 
 
 class Import(Protocol):
-    """Reads a saved stream."""
+    """Reads a saved stream. It may also have a `caveat`, a sentence that is shown beside the imported source."""
 
     @property
     def now(self) -> float: ...

@@ -1,4 +1,4 @@
-"""`whywait import nomad` against `json.loads`, on a real recording repeated with new ids, names and times."""
+"""`whywait import nomad` against `json.loads`, on real recordings repeated with new nodes, jobs, needs and times."""
 
 import json
 import os
@@ -10,42 +10,70 @@ import tempfile
 import time
 import uuid
 from datetime import UTC, datetime
+from itertools import cycle
 from pathlib import Path
 
+from tests.benchmarks.large_nomad import varied_constraints, varied_node
 from tests.benchmarks.measuring import report, scratch_product
 from tests.support.postgres import Postgres
 from tests.support.product import COMMAND
 from tests.support.recordings import stream_of
 
-VARYING = re.compile(r"(\b\d{19}\b|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|churn-)")
+RECORDINGS = ("churn", "memory_exhausted")
+VARYING = re.compile(
+    r"(\b\d{19}\b|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|churn-|crunch"
+    r'|"StatusUpdatedAt":\d{10})'
+)
+
+
+def varied_line(line, round):
+    """Gives a round's nodes their own sizes and attributes, and its jobs their own sizes and constraints."""
+    if '"Topic":"Node"' not in line and '"Topic":"Job"' not in line:
+        return line
+    parsed = json.loads(line)
+    for event in parsed["Events"]:
+        payload, own = event["Payload"], random.Random(event["Key"])
+        if event["Topic"] == "Node":
+            payload["Node"] = varied_node(payload["Node"], own, round, event["Key"])
+        elif event["Topic"] == "Job":
+            payload["Job"]["Constraints"] = varied_constraints(own)
+            for task in (task for group in payload["Job"]["TaskGroups"] for task in group["Tasks"]):
+                task["Resources"]["MemoryMB"] = own.randrange(100, 80_000)
+    return json.dumps(parsed, separators=(",", ":")) + "\n"
 
 
 def write_stream(path, events):
-    """Returns how many events it wrote."""
-    lines = [line.decode() for line in stream_of("churn")]
-    parsed = [event for line in lines for event in json.loads(line).get("Events", ())]
-    nodes = {event["Key"] for event in parsed if event["Topic"] == "Node"}
-    parts = VARYING.split("".join(lines))
-    nanos = [int(part) for part in parts[1::2] if part.isdigit()]
-    span, rng = (max(nanos) - min(nanos)) // 10**9 + 1, random.Random(1)
+    """Returns how many events it wrote. Each round has its own nodes, jobs and needs, and some jobs stay waiting."""
+    recordings = [[line.decode() for line in stream_of(name)] for name in RECORDINGS]
+    written, clock, rng = 0, 1_800_000_000, random.Random(1)
 
-    def varied(part, round):
+    def varied(part, round, shift):
         if part.isdigit():
-            return str(int(part) + round * span * 10**9)
-        if part == "churn-":
+            return str(int(part) + shift * 10**9)
+        if part in ("churn-", "crunch"):
             return f"job{round}-"
+        if part.startswith('"StatusUpdatedAt":'):
+            return f'"StatusUpdatedAt":{int(part[-10:]) + shift}'
         if "T" in part:
             moment = datetime.fromisoformat(f"{part}Z").timestamp()
-            return datetime.fromtimestamp(moment + round * span, UTC).isoformat()[:19] if moment > 0 else part
-        return part if part in nodes else str(uuid.UUID(int=rng.getrandbits(128)))
+            return datetime.fromtimestamp(moment + shift, UTC).isoformat()[:19] if moment > 0 else part
+        return str(uuid.UUID(int=rng.getrandbits(128)))
 
-    rounds, originals = -(-events // len(parsed)), parts[1::2]
+    split = [
+        (VARYING.split("".join(lines)), sum(len(json.loads(x).get("Events", ())) for x in lines))
+        for lines in recordings
+    ]
     with path.open("w") as file:
-        for round in range(rounds):
-            new = {part: varied(part, round) for part in set(originals)}
+        for round, (template, count) in enumerate(cycle(split)):
+            if written >= events:
+                break
+            parts, originals = list(template), template[1::2]
+            seconds = [int(part) // 10**9 for part in originals if part.isdigit()]
+            new = {part: varied(part, round, clock - min(seconds)) for part in sorted(set(originals))}
             parts[1::2] = map(new.get, originals)
-            file.write("".join(parts))
-    return rounds * len(parsed)
+            file.writelines(varied_line(line, round) for line in "".join(parts).splitlines(keepends=True))
+            written, clock = written + count, clock + max(seconds) - min(seconds) + 1
+    return written
 
 
 def parsing_time(path):
@@ -76,7 +104,7 @@ def main(events=100_000):
         detail = (
             f"{count:,} events of {path.stat().st_size / count:,.0f} bytes: {seconds:.1f} s against {parsing:.1f} s"
         )
-        report("import into SQLite / json.loads", seconds / parsing, 4, detail=detail)
+        report("import into SQLite / json.loads", seconds / parsing, 3, detail=detail)
         with Postgres(durable=True) as server:
             report("import into PostgreSQL / json.loads", import_time(path, server.url)[0] / parsing)
         many = write_stream(path, events * 10)

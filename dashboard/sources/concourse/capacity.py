@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from dashboard.explain.diagnose import NEAREST, key_of
+from dashboard.explain.assessment import NEAREST
+from dashboard.explain.diagnose import key_of
 from dashboard.facts import Diagnosis, Evidence, Explanation, Reason, Verdict
 from dashboard.sources.concourse import wire
 from dashboard.sources.concourse.pipelines import Digest, JobConfig, StepConfig

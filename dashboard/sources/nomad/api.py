@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -105,8 +105,13 @@ class Api:
             self.skipped += 1
             return None
 
-    async def page(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int, str]:
-        """Returns the rows, the index at which they were read, and the next page's token."""
+    async def page(
+        self, path: str, kind: type[T], reuse: Callable[[T], T] | None = None, **params: Any
+    ) -> tuple[list[T], int, str]:
+        """Returns the rows, the index at which they were read, and the next page's token.
+
+        `reuse` may swap a row for an equal one that is already in memory, so that a long list is not held twice.
+        """
         timeout = self.client.timeout if "per_page" in params else LIST_TIMEOUT
         params, began = {"namespace": self.namespace, **params}, time.monotonic()
         try:
@@ -118,7 +123,7 @@ class Api:
                     if not reply.is_success:
                         await reply.aread()
                         await self.check(reply, path)
-                    rows = await self.rows_of(reply, kind)
+                    rows = await self.rows_of(reply, kind, reuse)
             return rows, int(reply.headers.get("X-Nomad-Index", 0)), reply.headers.get("X-Nomad-NextToken", "")
         except arrays.Oversized as error:
             raise unreadable(path, str(error)) from None
@@ -127,12 +132,12 @@ class Api:
             hint = " Leave /ui and what follows out of the address." if "/ui/" in f"{urlsplit(address).path}/" else ""
             raise Unreachable(f"{address} does not answer /v1/{path} as Nomad does.{hint}") from None
 
-    async def rows_of(self, reply: httpx.Response, kind: type[T]) -> list[T]:
+    async def rows_of(self, reply: httpx.Response, kind: type[T], reuse: Callable[[T], T] | None) -> list[T]:
         rows: list[T] = []
         skipped = 0
         async for batch in arrays.batches(reply.aiter_bytes(arrays.BATCH)):
             parsed, malformed = wire.parse_each(batch, kind)
-            rows += parsed
+            rows += map(reuse, parsed) if reuse else parsed
             skipped += malformed
             if len(rows) + skipped > MOST_ROWS:
                 raise arrays.Oversized(f"it has more than {MOST_ROWS:,} rows")

@@ -11,11 +11,13 @@ from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe
 from dashboard.explain.fit import ObstacleKind, PlacedAllocation
+from dashboard.explain.occupancy import FREE, Occupancy
 from dashboard.explain.table import Mask, NodeTable
 
 REVIEW_EVERY = 1.0
-REWORDINGS = 100  # A review brings the figures of this many diagnoses up to date. A new reason never waits.
+REWORDINGS = 100  # The figures of this many diagnoses are brought up to date each second. A new reason never waits.
 REWORDING_EFFORT = 6  # Making a diagnosis's words takes about this many times as long as finding its reason.
+FEW_ROWS = 300
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
 EACH_NODE = "*"  # A need with this as its node runs on whatever nodes there are, and so is no reason to add one.
 
@@ -65,7 +67,9 @@ class Cluster:
         self.strays: dict[str, dict[str, PlacedAllocation]] = {}  # These are on nodes that are not yet described.
         self.reviewed = 0  # This is the table's version at the last review.
         self.unfinished = False  # The last review left figures out of date, or vacancies that may yet be overlooked.
-        self.redo_at = 0.0
+        self.reviewed_at = 0.0
+        self.node_review_every = REVIEW_EVERY  # A change to a node, unlike one to an allocation, waits only this long.
+        self.rewordings = REWORDINGS
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
 
     def set_node(self, node: facts.Node) -> bool:
@@ -107,15 +111,21 @@ class Cluster:
 
     @property
     def next_review(self) -> float:
-        return self.redo_at if self.needs and (self.unfinished or self.reviewed != self.table.version) else math.inf
+        if not self.needs or (self.reviewed == self.table.version and not self.unfinished):
+            return math.inf
+        return self.reviewed_at + (self.node_review_every if self.table.node_version > self.reviewed else REVIEW_EVERY)
 
     def review(self, now: float, *, final: bool = False) -> Iterator[Hashable]:
         """Finds the reason of every need whose nodes have changed, and yields the users of those with a new one."""
-        self.redo_at, self.reviewed, self.unfinished = now + REVIEW_EVERY, self.table.version, False
-        rewordings = math.inf if final else REWORDINGS
+        rewordings = math.inf if final else self.rewordings * min(now - self.reviewed_at, 1)
+        changed = self.changed_room()
+        self.reviewed_at, self.reviewed, self.unfinished = now, self.table.version, False
+        self.effort += len(self.needs) // 20
         for waiting in sorted(self.needs.values(), key=lambda waiting: waiting.worded):
             version = self.version_for(waiting)
-            reword = waiting.worded < version and rewordings > 0
+            reword = waiting.worded < version and rewordings >= 1
+            if changed is not None and self.is_still_full(waiting, changed):
+                waiting.assessed = version
             if reword or waiting.assessed < version or (waiting.vacancies.spells and not waiting.overlooked):
                 before = waiting.outcome, waiting.overlooked
                 reworded = self.examine(waiting, now, reword=reword, final=final)
@@ -124,6 +134,27 @@ class Cluster:
                 if (waiting.outcome, waiting.overlooked) != before:
                     yield from waiting.users
             self.unfinished |= waiting.worded < version
+
+    def changed_room(self) -> list[tuple[int, float, float]] | None:
+        """Returns each row that changed since the last review with its free CPU and memory, or None if many did."""
+        table, occupancy = self.table, Occupancy.of(self.table)
+        rows = (table.changed_at > self.reviewed).nonzero()[0]
+        if table.node_version > self.reviewed or len(rows) > FEW_ROWS:
+            return None
+        cpu, memory = (occupancy.column(FREE[name]).take(rows).tolist() for name in ("cpu", "memory"))
+        return list(zip(rows.tolist(), cpu, memory, strict=True))
+
+    def is_still_full(self, waiting: WaitingNeed, changed: list[tuple[int, float, float]]) -> bool:
+        """Says whether a need's nodes were all too full and those that changed still are, as is usual under churn."""
+        need = waiting.need
+        if waiting.outcome != (ObstacleKind.ROOM, False) or waiting.vacancies.spells or waiting.matcher is None:
+            return False
+        if need.ports or need.distinct or need.replaces or need.node:
+            return False
+        cpu, memory, (usable, _) = need.room.cpu, need.room.memory, waiting.matcher.usable()
+        return not any(
+            usable[row] for row, free_cpu, free_memory in changed if free_memory >= memory and free_cpu >= cpu
+        )
 
     def version_for(self, waiting: WaitingNeed) -> int:
         """Returns the version of the last change that can matter to a need."""

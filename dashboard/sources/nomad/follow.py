@@ -119,7 +119,8 @@ class Connection:
         await self.inbox.put((time.monotonic(), item))
 
     async def read_lists(self, specs: dict[JobKey, wire.Job]) -> snapshot.Snapshot:
-        lists = await snapshot.take(self.api, self.intake.picture.node_indexes, specs)
+        picture = self.intake.picture
+        lists = await snapshot.take(self.api, picture.node_indexes, specs, picture.placed)
         self.index = max(self.index, *lists.indexes.values())
         self.node_index = max(self.node_index, lists.indexes["Node"])
         return lists

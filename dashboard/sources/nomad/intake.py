@@ -8,6 +8,7 @@ from dashboard.sources.nomad import failures, snapshot, wire
 from dashboard.sources.nomad.picture import OUTCOMES, Picture
 from dashboard.sources.nomad.snapshot import JobKey, Snapshot
 
+NODE_REVIEW_EVERY = 0.4
 Item = list[wire.Event] | Snapshot | LogTail
 
 
@@ -19,6 +20,7 @@ class Digest(NamedTuple):
 class Intake:
     def __init__(self, *, whole: bool) -> None:
         self.picture = Picture(whole=whole)
+        self.picture.cluster.node_review_every = NODE_REVIEW_EVERY
         self.floors: dict[str, int] = {}  # The first lists already tell each topic's story up to this index.
         self.listed_index = 0
         self.listed_failures: set[str] = set()

@@ -119,7 +119,7 @@ class Inquiry:
         for check in Matcher(need, table).lasting_checks():
             if check.kind is not fit.ObstacleKind.SIZE:
                 mask = mask & ~check.failing
-        return [table.machines[row].node.key for row in mask.nonzero()[0].tolist()]
+        return [table.keys[row] for row in mask.nonzero()[0].tolist()]
 
     def updatable(self, group: Group) -> int:
         """A system job's deployment also counts old copies on nodes that the new version does not match."""

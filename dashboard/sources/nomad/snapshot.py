@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.api import Api
-from dashboard.sources.nomad.jobs import OPEN
+from dashboard.sources.nomad.jobs import OPEN, Placed
 from dashboard.sources.nomad.picture import OUTCOMES, Picture
 from dashboard.sources.nomad.wire import NANO
 
@@ -44,12 +44,19 @@ async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None
             group.create_task(work())
 
 
-async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.Job]) -> Snapshot:
+async def take(
+    api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.Job], placed: Mapping[str, Placed] | None = None
+) -> Snapshot:
     """List rows lack a job's groups and a node's attributes, so those not already known are fetched singly."""
+
+    def reuse(row: wire.Allocation) -> wire.Allocation:
+        held = same.latest if placed and (same := placed.get(row.ID)) else row
+        return held if held == row else row
+
     stubs, node_index = await api.every("nodes", wire.Node)
     jobs, job_index = await api.every("jobs", wire.Job)
     evaluations, evaluation_index = await api.every("evaluations", wire.Evaluation)
-    allocations, allocation_index = await api.every("allocations", wire.Allocation, resources="true")
+    allocations, allocation_index = await api.every("allocations", wire.Allocation, reuse=reuse, resources="true")
     deployments, deployment_index = await api.every("deployments", wire.Deployment)
     nodes, specs = [], {}
 
@@ -65,9 +72,9 @@ async def take(api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.
             specs[job.Namespace, job.ID] = spec
 
     refused = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
-    placed = {(a.Namespace, a.JobID): a.CreateIndex for a in sorted(allocations, key=lambda a: a.CreateIndex)}
+    last_placed = {(a.Namespace, a.JobID): a.CreateIndex for a in sorted(allocations, key=lambda a: a.CreateIndex)}
     await each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
-    await each((job for job in jobs if may_wait(job, refused, placed)), fetch_job)
+    await each((job for job in jobs if may_wait(job, refused, last_placed)), fetch_job)
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
     node_ids = {stub.ID for stub in stubs}

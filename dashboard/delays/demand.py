@@ -7,6 +7,7 @@ from itertools import starmap
 from math import ceil
 from typing import NamedTuple
 
+import msgspec
 from django.db.models import F, Max
 
 from dashboard.explain.fit import copies_held
@@ -32,10 +33,19 @@ class Part(NamedTuple):
     per_node: int | None = None
 
 
+class DiagnosedNeed(msgspec.Struct, gc=False):
+    """This is the part of a diagnosis that demand reads. There may be thousands, and their words are most of each."""
+
+    need: Need
+    relievable: bool = False
+    copies_per_node: int | None = None
+
+
 def queued(source: Source) -> Iterator[Part]:
     tallies = Tally.objects.filter(source=source)
     diagnoses = Diagnosis.objects.filter(source=source, key__in=tallies.values("diagnosis_key"))
-    known = {row.key: row.fact for row in diagnoses}
+    decode = msgspec.json.Decoder(DiagnosedNeed).decode
+    known = {key: decode(fact) for key, fact in diagnoses.values_list("key", "fact_json")}
     for pool, reason, key, copies in tallies.values_list("pool", "reason", "diagnosis_key", "copies"):
         if key in known:
             if known[key].relievable:

@@ -77,8 +77,11 @@ def fill(scale):
         ingest(source.pk, stated)
     machines, running = list(map(Machine, nodes)), []
     for machine in machines:
-        for copy in range(variety.randint(1, 7)):
-            key, claim = f"{machine.node.key}-{copy}", facts.Claim(variety.room())
+        copies = variety.randint(1, 7)
+        for copy in range(copies):
+            # Together the copies nearly fill their node's memory, so that most needs have to wait for room.
+            memory = machine.node.shape.room.memory // copies - variety.randrange(256)
+            key, claim = f"{machine.node.key}-{copy}", facts.Claim(facts.Room(variety.randrange(50, 1000), memory))
             service = work(variety.skewed(range(len(nodes))), "service")
             machine.add(key, PlacedAllocation(service, claim))
             running.append(facts.Allocation(service, key, machine.node.key, now, now, None, now, now, claim=claim))

@@ -34,9 +34,6 @@ class Variety(random.Random):
     def log(self):
         return "\n".join(self.sentence() for _ in range(min(int(self.lognormvariate(2.5, 1.2)) + 1, 1000)))
 
-    def room(self):
-        return facts.Room(self.randrange(50, 2000, 50), self.randrange(64, 4096, 32), self.randrange(100, 2000, 100))
-
     def node(self, number, time):
         cores, pool = self.choice((4, 8, 16, 32, 64)), pool_of(number)
         attributes = {

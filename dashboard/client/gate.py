@@ -19,9 +19,9 @@ RESTART = 15  # Seconds for which a waiter bears with a silent whywait, so that 
 class Trouble(Exception):
     """whywait did not do what it was asked."""
 
-    def __init__(self, message: str, *, passing: bool) -> None:
+    def __init__(self, message: str, *, passing: bool, slow: bool = False) -> None:
         super().__init__(message.rstrip("."))
-        self.passing = passing
+        self.passing, self.slow = passing, slow
 
 
 class Link:
@@ -29,20 +29,25 @@ class Link:
         self.url, self.token = url, token
         self.client: httpx.Client | None = None
 
-    def post(self, route: str, body: object, wait: float | None = None) -> tuple[int, dict[str, Any]]:
+    def post(
+        self, route: str, body: object, wait: float | None = None, timeout: float = TIMEOUT
+    ) -> tuple[int, dict[str, Any]]:
         try:
             self.client = self.client or server.connect(self.url, self.token)
             params = {} if wait is None else {"wait": f"{wait:.1f}"}
-            reply = self.client.post(route, json=body, params=params, timeout=TIMEOUT + (wait or 0))
+            reply = self.client.post(route, json=body, params=params, timeout=timeout + (wait or 0))
         except httpx.LocalProtocolError:  # Its message would show the token.
             raise Trouble("whywait's token holds a character that it cannot have", passing=False) from None
+        except httpx.ReadTimeout:
+            raise Trouble("whywait took the request and did not answer in time", passing=True, slow=True) from None
         except httpx.HTTPError as error:
             cause = printable(clipped(str(error) or type(error).__name__, 200))
             raise Trouble(f"whywait cannot be reached: {cause}", passing=True) from None
         except (click.ClickException, OSError, ValueError) as error:
             raise Trouble(f"whywait cannot be asked: {printable(str(error))}", passing=False) from None
         if not reply.is_success:
-            raise Trouble(server.complaint(reply), passing=reply.is_server_error or reply.status_code in (409, 429))
+            passing = reply.is_server_error or reply.status_code in (409, 429)
+            raise Trouble(server.complaint(reply), passing=passing, slow=reply.status_code == 504)
         try:
             return reply.status_code, dict(reply.json())
         except (ValueError, TypeError):
@@ -58,16 +63,22 @@ class Slot:
         """Returns the seconds spent in line once the slot is granted. Raises Trouble if it never will be."""
         began = time.monotonic()
         deadline = inf if max_wait is None else began + max_wait
-        said, silent_since = "", inf
+        said, silent_since, slow = "", inf, False
         while True:
             # The first request is answered at once, so that the reason is told before the wait and not after it.
             wait = max(min(ASK_EVERY, deadline - time.monotonic()), 0) if said and silent_since == inf else 0
+            # A server that takes the request and is slow to answer is there, so the next try gives it longer.
+            timeout = max(min(RESTART, deadline - time.monotonic()), TIMEOUT) if slow else TIMEOUT
             try:
-                status, reply = self.link.post("gate/acquire/", self.ask, wait)
+                status, reply = self.link.post("gate/acquire/", self.ask, wait, timeout)
             except Trouble as trouble:
                 silent_since = min(silent_since, time.monotonic())
-                if not (said and trouble.passing) or time.monotonic() >= min(silent_since + RESTART, deadline):
+                present = said or slow or trouble.slow
+                if not (present and trouble.passing) or time.monotonic() >= min(silent_since + RESTART, deadline):
                     raise
+                if trouble.slow and not (said or slow):
+                    say(f"{trouble}. Asking again.")
+                slow = slow or trouble.slow
                 time.sleep(0.5)
                 continue
             silent_since = inf

@@ -10,12 +10,16 @@ from dashboard.access.models import Scope
 from dashboard.access.rights import Rights
 
 
+def bearer_secret(request: Request) -> str | None:
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else None
+
+
 class BearerToken(authentication.BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, Rights] | None:
-        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+        if (secret := bearer_secret(request)) is None:
             return None
-        if found := rights.of_token(secret.strip()):
+        if found := rights.of_token(secret):
             return AnonymousUser(), found
         raise exceptions.AuthenticationFailed("The token is unknown or has expired.")
 

@@ -91,7 +91,7 @@ class Events(APIView):
         except parsing.BadEvent as error:
             return Response({"detail": str(error), "line": error.line, "field": error.field}, status=400)
         try:
-            pushing.take(source.pk, push)
+            pushing.take(source, push)
         except Source.DoesNotExist:
             raise exceptions.PermissionDenied("The token's source has been deleted.") from None
         return Response({"accepted": len(push)})

@@ -8,7 +8,7 @@ from rest_framework.routers import SimpleRouter
 from api.auth import rights_of
 from api.base import PerSource, Strict
 from api.filters import BySource
-from api.gate import Name, source_for
+from api.gate.views import Name, source_for
 from dashboard.limits import controls
 from dashboard.limits.models import AT_LEAST_ONE, Limit
 

@@ -14,7 +14,7 @@ def name(help_text: str) -> serializers.CharField:
 def sources_for(request: Request, named: str = "") -> list[Source]:
     """Those that the caller may see. A mistyped name is an error, since an empty sum would pass for an answer."""
     bound = rights_of(request).source_id
-    sources = [source for source in Source.objects.all() if bound in (None, source.pk) and named in ("", source.name)]
+    sources = [s for s in Source.objects.filter(deleting=False) if bound in (None, s.pk) and named in ("", s.name)]
     if named and not sources:
         raise serializers.ValidationError({"source": [f"There is no source named {named} that you may read."]})
     return sources

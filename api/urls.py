@@ -11,7 +11,7 @@ router.register("nodes", ledger.Nodes)
 router.register("work", ledger.Works)
 router.register("allocations", ledger.Allocations)
 
-FEATURES = ("events", "failures", "delays", "limits", "gate", "boosts", "alerts")
+FEATURES = ("events", "failures", "delays", "limits", "gate.views", "boosts", "alerts")
 
 urlpatterns = [
     path("api/v1/", include(router.urls)),

@@ -2,8 +2,9 @@
 
 import hashlib
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.contrib.auth.models import AnonymousUser, User
@@ -11,9 +12,11 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from dashboard.access.models import Scope, Token
+from dashboard.ledger.transactions import bounded
 
 ADMIN_SCOPES = frozenset({Scope.READ, Scope.LOGS, Scope.GATE, Scope.ADMIN})
 NOTE_USE_EVERY = timedelta(minutes=5)
+NOTE_USE_TIMEOUT = 0.3
 
 
 class Rights(NamedTuple):
@@ -36,14 +39,28 @@ def mint(token: Token) -> str:
 
 
 def of_token(secret: str) -> Rights | None:
-    token, now = Token.objects.filter(digest=digest_of(secret)).first(), timezone.now()
-    if token is None or (token.expires_at and token.expires_at <= now):
-        return None
-    if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY:
-        with suppress(OperationalError):  # A full disk need not stop anybody reading.
-            Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    scopes = frozenset(token.scopes) | (ADMIN_SCOPES if Scope.ADMIN in token.scopes else frozenset())
-    return Rights(f"token {token.name}", scopes, token.source_id)
+    return of_tokens([secret]).get(secret)
+
+
+def of_tokens(given: Collection[str]) -> dict[str, Rights]:
+    """Returns the rights of each secret that belongs to a token that has not expired."""
+    by_digest, now = {digest_of(secret): secret for secret in given}, timezone.now()
+    tokens = [t for t in Token.objects.filter(digest__in=by_digest) if t.expires_at is None or t.expires_at > now]
+    if used := [
+        token.pk for token in tokens if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY
+    ]:
+        note_use(used, now)
+    found = {}
+    for token in tokens:
+        scopes = frozenset(token.scopes) | (ADMIN_SCOPES if Scope.ADMIN in token.scopes else frozenset())
+        found[by_digest[token.digest]] = Rights(f"token {token.name}", scopes, token.source_id)
+    return found
+
+
+def note_use(token_ids: list[int], now: datetime) -> None:
+    """Neither a busy database nor a full disk may hold up the request. A later one notes the use instead."""
+    with suppress(OperationalError), bounded(urgent=True, timeout=NOTE_USE_TIMEOUT):
+        Token.objects.filter(pk__in=token_ids).update(last_used_at=now)
 
 
 def of_user(user: User | AnonymousUser) -> Rights:

@@ -37,7 +37,7 @@ def evaluate(now: float | None = None) -> None:
     # Rules are read first: whatever is written after that voids the work on them.
     rules = list(Rule.objects.filter(enabled=True))
     alerts = list(Alert.objects.filter(resolved_at=None))
-    sources = list(Source.objects.filter(frozen_at=None))
+    sources = list(Source.objects.filter(frozen_at=None, deleting=False))
     tallies = list(Tally.objects.filter(source__frozen_at=None)) if sources else []
     silences = list(Silence.objects.filter(expires_at__gt=timezone.now())) if sources else []
     for rule in rules:

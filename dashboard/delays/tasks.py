@@ -3,7 +3,6 @@ import time
 from contextlib import suppress
 
 from celery import shared_task
-from django.db import connection
 from django.db.models import Exists, OuterRef, QuerySet
 
 from dashboard import live
@@ -11,6 +10,7 @@ from dashboard.delays import losses, rankings, samples
 from dashboard.delays.models import Loss, Sample
 from dashboard.ledger.models import Allocation, Source, Wait
 from dashboard.ledger.sources import locked
+from dashboard.ledger.transactions import bulk_batch
 
 TURN = 5  # Seconds after which a long backlog is left to the next run.
 running = threading.Lock()
@@ -23,7 +23,8 @@ def behind() -> QuerySet[Source]:
         Exists(Allocation.objects.filter(sampled=False, **its))
         | Exists(Wait.objects.filter(sampled=False, **its))
         | Exists(Sample.objects.filter(allocation=None, **its))
-        | Exists(Loss.objects.filter(wait=None, **its))
+        | Exists(Loss.objects.filter(wait=None, **its)),
+        deleting=False,
     )
 
 
@@ -32,7 +33,7 @@ def measure_batch() -> bool:
     ids = list(behind().values_list("pk", flat=True))
     for pk in ids:
         for catch_up in (samples.catch_up, losses.catch_up):
-            with suppress(Source.DoesNotExist), locked(pk) as source:
+            with suppress(Source.DoesNotExist), bulk_batch(), locked(pk) as source:
                 catch_up(source)
     return bool(ids)
 
@@ -44,17 +45,15 @@ def measure_delays() -> None:
         return
     try:
         deadline = time.monotonic() + TURN
-        while (began := time.monotonic()) < deadline and measure_batch():
+        while time.monotonic() < deadline and measure_batch():
             live.wake("delays")
-            if connection.vendor == "sqlite":  # Its waiting writers poll: without a gap the gate might never get in.
-                time.sleep((time.monotonic() - began) / 2)
     finally:
         running.release()
 
 
 @shared_task
 def rank_jobs() -> None:
-    for source in Source.objects.all():
+    for source in Source.objects.filter(deleting=False):
         with suppress(Source.DoesNotExist):
             if rankings.refresh(source):
                 live.wake("delays")

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Collection
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from dashboard import live
 from dashboard.ledger.bulk import storable
 from dashboard.ledger.models import Source, State
+from dashboard.ledger.transactions import bounded
 
 LEASE = 15
 RENEW_AFTER = 4
@@ -22,16 +23,21 @@ def renew(follower: str, from_environment: Collection[str]) -> list[Source]:
         row = Source.objects.filter(pk=source.pk)
         if source.follower == follower:
             fresh = source.lease_until > now + LEASE - RENEW_AFTER
-            held = fresh or row.filter(follower=follower).update(lease_until=now + LEASE) > 0
+            held = fresh or update(row.filter(follower=follower), lease_until=now + LEASE)
         elif not source.follower or source.lease_until < now:
             free = row.filter(Q(follower="") | Q(lease_until__lt=now))
             taken = {"follower": follower, "reported_state": State.CONNECTING, "reported_detail": ""}
-            held = free.update(lease_until=now + LEASE, **taken) > 0
+            held = update(free, lease_until=now + LEASE, **taken)
         else:
             held = False
         if held:
             mine.append(source)
     return mine
+
+
+def update(rows: QuerySet[Source], **values: object) -> bool:
+    with bounded(urgent=True):
+        return rows.update(**values) > 0
 
 
 def release(follower: str | None = None) -> None:
@@ -43,6 +49,6 @@ def release(follower: str | None = None) -> None:
 def report(source_id: int, follower: str, state: State, detail: str, *, changed: bool) -> None:
     heard = {"last_heard_at": time.time()} if state is State.LIVE else {}
     row = Source.objects.filter(pk=source_id, follower=follower)
-    row.update(reported_state=state, reported_detail=storable(detail), **heard)
+    update(row, reported_state=state, reported_detail=storable(detail), **heard)
     if changed:
         live.wake("sources")

@@ -7,8 +7,10 @@ from contextlib import suppress
 from django.db.models import Exists, OuterRef, Q
 
 from dashboard.follow import pushing
+from dashboard.ledger import sources
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.transactions import bulk_batch
 from dashboard.limits.models import DAY, Ending, Ticket
 from dashboard.sources.pushed.allocations import presumed_end
 from dashboard.sources.pushed.events import Push, WorkEvent
@@ -23,9 +25,9 @@ def end_orphans(now: float) -> None:
         name = row.key.removesuffix(f"~{row.work.digest:x}")  # As it was sent.
         ends[row.source_id].append(presumed_end(row.work.key, time, name, row.node.key))
     for source_id, events in ends.items():
-        for some in batches(events):
-            with suppress(Source.DoesNotExist):
-                pushing.take(source_id, Push(works=list(some)), heard=False)
+        for some in batches(events, pushing.PART):
+            with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source_id) as source:
+                pushing.apply(source, Push(works=list(some)))
 
 
 def orphans(now: float) -> Iterator[tuple[Allocation, float]]:

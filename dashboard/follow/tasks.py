@@ -2,7 +2,9 @@ import time
 
 from celery import shared_task
 
-from dashboard.follow import orphans
+from dashboard.follow import orphans, pushing
+
+FINISH_EVERY = 10
 
 
 @shared_task
@@ -10,4 +12,9 @@ def end_orphans() -> None:
     orphans.end_orphans(time.time())
 
 
-SCHEDULE = {end_orphans: 60}
+@shared_task
+def finish_pushes() -> None:
+    pushing.finish_abandoned(FINISH_EVERY)
+
+
+SCHEDULE = {end_orphans: 60, finish_pushes: FINISH_EVERY}

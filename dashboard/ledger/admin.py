@@ -9,7 +9,7 @@ from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
 from dashboard import live
-from dashboard.ledger import sources
+from dashboard.ledger import deletion
 from dashboard.ledger.forms import SourceForm, form_for
 from dashboard.ledger.models import Source
 from dashboard.sources.base import Kind, SourceError
@@ -81,8 +81,8 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         return [f"{source}, with all its history, failures, limits and tokens" for source in objs], {}, set(), []
 
     def delete_model(self, request: HttpRequest, obj: Source) -> None:
-        sources.remove(obj.pk)
+        deletion.delete_source(obj.pk)
 
     def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
         for source in queryset:
-            sources.remove(source.pk)
+            deletion.delete_source(source.pk)

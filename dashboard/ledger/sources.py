@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dashboard import live
 from dashboard.ledger import vault
 from dashboard.ledger.models import Source
-from dashboard.ledger.transactions import LONGEST_SILENCE, bounded
+from dashboard.ledger.transactions import bounded
 from dashboard.sources.base import Refused
 from dashboard.sources.kinds import KINDS
 
@@ -16,10 +16,10 @@ class NameTaken(Exception):
 
 
 @contextmanager
-def locked(source_id: int, silence: int = LONGEST_SILENCE) -> Iterator[Source]:
+def locked(source_id: int, *, urgent: bool = False) -> Iterator[Source]:
     """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
-    with bounded(silence):
-        yield Source.objects.select_for_update(no_key=True).get(pk=source_id)
+    with bounded(urgent=urgent):
+        yield Source.objects.select_for_update(no_key=True).get(pk=source_id, deleting=False)
 
 
 def adopt_environment(environment: Mapping[str, str]) -> set[str]:
@@ -50,10 +50,3 @@ def add_demo() -> Source:
         raise NameTaken(f"A source named {kind.name} exists and is not the demo. Rename it first.")
     live.wake("sources")
     return source
-
-
-def remove(source_id: int) -> None:
-    # Django gathers the whole history in Python before it deletes, and says nothing to the database meanwhile.
-    with locked(source_id, silence=3600) as source:
-        source.delete()
-        live.wake("sources", "ledger")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from django.db.models import Count
 
-from dashboard.facts import GONE, READY
 from dashboard.ledger.models import Node, Source
+from dashboard.limits import dispatching
 from dashboard.limits.caps import Cap, Scope, applying, within
 from dashboard.limits.models import GRANTED, Kind, Limit, Mode, Per, Stage, Ticket
 
@@ -22,7 +22,8 @@ class Board:
         self.source = source
         self.counted: set[Scope] = set()
         self.used: Counter[tuple[Scope, str]] = Counter()
-        self.pools: dict[str, list[Node]] = {}
+        self.free_nodes: dict[str, list[Node]] = {}
+        self.only_names: set[str] = set()
         self.unplaced: Counter[int | None] = Counter()  # By node: grants that the ledger does not count yet.
 
     @cached_property
@@ -39,16 +40,19 @@ class Board:
         return self.source.traits.takes_events and ticket.node_id is None and bool(ticket.pool)
 
     def survey(self, tickets: Sequence[Ticket]) -> None:
-        """Loads all that `full`, `opening` and `take` need for these tickets."""
-        scopes = {cap.scope for ticket in tickets for cap in self.caps(ticket.node, ticket.pool)}
-        pools = {ticket.pool for ticket in tickets if self.wants_node(ticket)} - self.pools.keys()
-        if pools:
-            self.pools |= {pool: [] for pool in pools}
-            nodes = Node.objects.filter(source=self.source, pool__in=pools).exclude(state=GONE)
-            for node in nodes.defer("shape_json", "notes_json"):
-                self.pools[node.pool].append(node)
-                scopes.add(Scope(Per.NODE, node.pk))
-        self.count(scopes - self.counted)
+        """Loads all that `full` needs for these tickets."""
+        self.count({cap.scope for ticket in tickets for cap in self.caps(ticket.node, ticket.pool)} - self.counted)
+
+    def find_free_nodes(self, tickets: Sequence[Ticket]) -> None:
+        """Loads what `opening` needs besides. So many tickets can use up at most so many of the least busy nodes."""
+        pools = {ticket.pool for ticket in tickets if self.wants_node(ticket) and not self.full(None, ticket.pool)}
+        self.free_nodes = {
+            pool: dispatching.least_busy(dispatching.free_nodes(self.source, pool, self.limits), len(tickets))
+            for pool in pools
+        }
+        empty = [pool for pool, nodes in self.free_nodes.items() if not nodes]
+        self.only_names = {pool for pool in empty if dispatching.is_only_a_name(self.source, pool, self.limits)}
+        self.count({Scope(Per.NODE, node.pk) for nodes in self.free_nodes.values() for node in nodes} - self.counted)
 
     def count(self, scopes: set[Scope]) -> None:
         if not scopes:
@@ -76,18 +80,10 @@ class Board:
         """Where it can go now, if anywhere."""
         if self.full(ticket.node, ticket.pool):
             return None
-        if not self.wants_node(ticket) or self.is_only_a_name(ticket.pool):
+        if not self.wants_node(ticket) or ticket.pool in self.only_names:
             return Opening(ticket.node)
-        node = self.least_busy(node for node in self.ready(ticket.pool) if not self.full(node, ticket.pool))
+        node = self.least_busy(node for node in self.free_nodes[ticket.pool] if not self.full(node, ticket.pool))
         return Opening(node) if node else None
-
-    def is_only_a_name(self, pool: str) -> bool:
-        """A pool may be just something to count under, with no nodes to choose from."""
-        per_node = (limit for limit in self.limits if limit.per == Per.NODE and limit.pool in ("", pool))
-        return not self.pools[pool] and not any(per_node)
-
-    def ready(self, pool: str) -> list[Node]:
-        return [node for node in self.pools[pool] if node.state == READY]
 
     def least_busy(self, nodes: Iterable[Node]) -> Node | None:
         def load(node: Node) -> tuple[int, int, str]:

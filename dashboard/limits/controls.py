@@ -1,19 +1,10 @@
 """What an operator does. Each act takes effect in its own transaction, and is recorded with its author."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from dashboard import live
-from dashboard.ledger import sources
+from dashboard.limits import dispatching
 from dashboard.limits.board import Board
 from dashboard.limits.models import GRANTED, Change, Ending, Limit, Stage, Ticket
-from dashboard.limits.turn import Turn, turn_at
-
-
-@contextmanager
-def visiting(source_id: int) -> Iterator[Turn]:
-    with sources.locked(source_id) as source, turn_at(source) as turn:
-        yield turn
+from dashboard.limits.turn import Turn, visiting
 
 
 def record(turn: Turn, author: str, text: str) -> None:
@@ -62,8 +53,8 @@ def let_through(seen: Ticket, author: str) -> bool:
             return False
         board, node = Board(turn.source), ticket.node
         board.survey([ticket])
-        if board.wants_node(ticket) and not board.is_only_a_name(ticket.pool):
-            node = board.least_busy(board.ready(ticket.pool))
+        if board.wants_node(ticket) and not dispatching.is_only_a_name(turn.source, ticket.pool, board.limits):
+            node = next(iter(dispatching.least_busy(dispatching.ready_nodes(turn.source, ticket.pool), 1)), None)
             if node is None:
                 return False
         turn.admit(ticket, node, board)

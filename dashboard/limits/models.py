@@ -10,6 +10,7 @@ from dashboard.ledger.models import Node, Source, Work
 START_TIMEOUT = 600
 DAY = 86400
 LONGEST_NAME = 500
+LONGEST_LINE = 100_000  # A source has at most this many waiters.
 # To Nomad and Concourse a 0 means no limit, and to a reader it may mean no work.
 AT_LEAST_ONE = "Give at least 1. To have no limit, delete it. To keep work off a node, drain it in its scheduler."
 

@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from django.db.models import Min
+import msgspec
+from django.db.models import Aggregate, Min, TextField
 from django.utils.functional import SimpleLazyObject
 
 from dashboard.explain.reasons import usual
@@ -15,6 +16,7 @@ from dashboard.ledger import reading
 from dashboard.ledger.models import Source, Wait
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.why import MOST_HOLDERS
+from dashboard.limits import dispatching, models
 from dashboard.limits.board import Board
 from dashboard.limits.caps import Cap, Scope, within
 from dashboard.limits.models import GRANTED, Kind, Per, Stage, Ticket
@@ -35,36 +37,82 @@ class Place(NamedTuple):
         return usual(Reason.LIMIT, f"{who}number {self.position:,} in line; {self.obstacle}", self.advice)
 
 
-def places_of(source: Source, waiters: Sequence[Ticket]) -> dict[int, Place]:
+JUST_GRANTED = Place(1, None, "its turn has come", "")  # It was granted while the line was being read.
+
+
+class JoinedIds(Aggregate):
+    """Returns many ids as one value. Python gives up the GIL for each row that it fetches, which is slow under load."""
+
+    output_field = TextField()
+    template = "string_agg(%(expressions)s::text, ',')"
+
+    def as_sqlite(self, compiler: Any, connection: Any, **options: Any) -> Any:
+        return self.as_sql(compiler, connection, template="group_concat(%(expressions)s)", **options)
+
+
+def ids_in(joined: str | None) -> list[int]:
+    return msgspec.json.decode(f"[{joined or ''}]", type=list[int])
+
+
+def waiting_ids(source_ids: Collection[int]) -> set[int]:
+    waiting = Ticket.objects.filter(source__in=source_ids, stage=Stage.WAITING)
+    return set(ids_in(waiting.aggregate(ids=JoinedIds("id"))["ids"]))
+
+
+def past_the_end() -> Place:
+    obstacle = f"the line is full at {models.LONGEST_LINE:,}, so it has no place yet"
+    return Place(models.LONGEST_LINE + 1, None, obstacle, "It takes a place when it asks again and one is free.")
+
+
+def places_of(waiters: Sequence[Ticket]) -> dict[int, Place]:
+    """Returns each waiter's place by its id."""
+    places: dict[int, Place] = {}
+    unknown = {ticket.source_id for ticket in waiters if not Ticket.source.is_cached(ticket)}
+    sources = Source.objects.in_bulk(unknown) | {t.source_id: t.source for t in waiters if t.source_id not in unknown}
+    for source in sources.values():
+        places |= places_in(source, [ticket for ticket in waiters if ticket.source_id == source.pk])
+    return places
+
+
+def places_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, Place]:
     """A waiter that is behind several caps is given the longest of its lines."""
     board = Board(source)
     board.survey(waiters)
     full = {ticket.pk: board.full(ticket.node, ticket.pool) for ticket in waiters}
-    scopes = {cap.scope for caps in full.values() for cap in caps}
-    scopes |= {Scope(Per.POOL, pool=ticket.pool) for ticket in waiters if not full[ticket.pk]}
-    lines = lines_of(source, scopes, max(full, default=0))
+    pools = {ticket.pool for ticket in waiters if not full[ticket.pk] and board.wants_node(ticket)}
+    ready = {pool: dispatching.describe_ready_nodes(source, pool, board.limits) for pool in pools}
+    scopes = {cap.scope for caps in full.values() for cap in caps} | {Scope(ANY_NODE, pool=pool) for pool in pools}
+    lines = lines_of(source, scopes)
     places = {}
     for ticket in waiters:
         options = [behind(cap, ticket, board, bisect_right(lines[cap.scope], ticket.pk)) for cap in full[ticket.pk]]
-        longest = max(options, key=lambda place: (place.position, -place.cap.max if place.cap else 0), default=None)
-        position = bisect_right(lines[Scope(ANY_NODE, pool=ticket.pool)], ticket.pk)
-        places[ticket.pk] = longest or for_a_node(ticket, board, position)
+        if options:
+            places[ticket.pk] = max(options, key=lambda place: (place.position, -place.cap.max if place.cap else 0))
+        elif board.wants_node(ticket):
+            position = bisect_right(lines[Scope(ANY_NODE, pool=ticket.pool)], ticket.pk)
+            places[ticket.pk] = for_a_node(ticket.pool, ready[ticket.pool], max(position, 1))
+        else:
+            places[ticket.pk] = JUST_GRANTED
     return places
 
 
-def lines_of(source: Source, scopes: set[Scope], last: int) -> dict[Scope, list[int]]:
-    waiting = Ticket.objects.filter(within(scopes), source=source, stage=Stage.WAITING, pk__lte=last)
-    lanes: dict[tuple[int | None, str], list[int]] = defaultdict(list)
-    for pk, bound_for, pool in waiting.values_list("id", "node", "pool"):
-        lanes[bound_for, pool].append(pk)
-    lines: dict[Scope, list[int]] = defaultdict(list)
-    for (node, pool), ids in lanes.items():
-        for scope in scopes.intersection(Scope.of(per, node, pool) for per in Per):
-            lines[scope] += ids
-        if node is None:
-            lines[Scope(ANY_NODE, pool=pool)] += ids
-    for ids in lines.values():
-        ids.sort()
+def lines_of(source: Source, scopes: set[Scope]) -> dict[Scope, list[int]]:
+    """Returns the ids of the waiters in each scope, in order, with one query for each kind of scope."""
+    lines: dict[Scope, list[int]] = {scope: [] for scope in scopes}
+    waiting = Ticket.objects.filter(source=source, stage=Stage.WAITING)
+    for per in {scope.per for scope in scopes}:
+        if per == Per.NODE:
+            on_nodes = waiting.filter(node__in=[scope.node for scope in scopes if scope.per == per])
+            joined = {Scope(per, node): ids for node, ids in on_nodes.values_list("node").annotate(ids=JoinedIds("id"))}
+        elif per == Per.SOURCE:
+            joined = {Scope(per): waiting.aggregate(ids=JoinedIds("id"))["ids"]}
+        else:
+            rows = waiting.filter(pool__in=[scope.pool for scope in scopes if scope.per == per])
+            rows = rows.filter(node=None) if per == ANY_NODE else rows
+            joined = {
+                Scope(per, pool=pool): ids for pool, ids in rows.values_list("pool").annotate(ids=JoinedIds("id"))
+            }
+        lines |= {scope: sorted(ids_in(ids)) for scope, ids in joined.items()}
     return lines
 
 
@@ -85,16 +133,14 @@ def behind(cap: Cap, ticket: Ticket, board: Board, position: int) -> Place:
     return Place(max(position, 1), cap, f"{where} is at {reached}", advice)
 
 
-def for_a_node(ticket: Ticket, board: Board, position: int) -> Place:
-    position = max(position, 1)
-    if not board.wants_node(ticket) or board.opening(ticket):
-        return Place(position, None, "its turn has come", "")  # It was granted while this was being read.
-    if ready := board.ready(ticket.pool):
-        nodes = "the only ready node" if len(ready) == 1 else f"each of the {len(ready):,} ready nodes"
-        caps = {str(cap) for node in ready for cap in board.full(node, ticket.pool)[:1]}
-        obstacle = f"{nodes} in pool {ticket.pool} is at {caps.pop() if len(caps) == 1 else 'its limit'}"
-        return Place(position, None, obstacle, "The line moves when a slot is freed, or a node joins the pool.")
-    return Place(position, None, f"pool {ticket.pool} has no ready node", "Add a node to it, or bring one back.")
+def for_a_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> Place:
+    if not ready.number:
+        return Place(position, None, f"pool {pool} has no ready node", "Add a node to it, or bring one back.")
+    if not ready.caps:
+        return JUST_GRANTED
+    nodes = "the only ready node" if ready.number == 1 else f"each of the {ready.number:,} ready nodes"
+    obstacle = f"{nodes} in pool {pool} is at {min(ready.caps) if len(ready.caps) == 1 else 'its limit'}"
+    return Place(position, None, obstacle, "The line moves when a slot is freed, or a node joins the pool.")
 
 
 def holders_of(ticket: Ticket, place: Place) -> list[Holder]:
@@ -121,7 +167,7 @@ def explain_held(source: Source, waits: list[Wait]) -> None:
     waiting = Ticket.objects.filter(work__in={wait.work_id for wait in waits}, stage=Stage.WAITING)
     firsts = {(work, node): pk for work, node, pk in waiting.values_list("work", "node").annotate(Min("id"))}
     found = tickets().in_bulk([pk for wait in waits if (pk := firsts.get((wait.work_id, wait.node_id)))])
-    places = places_of(source, list(found.values()))
+    places = places_in(source, list(found.values()))
     for wait in waits:
         if ticket := found.get(firsts.get((wait.work_id, wait.node_id))):
             words = places[ticket.pk].words(wait.count)

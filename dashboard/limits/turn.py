@@ -12,11 +12,12 @@ from operator import attrgetter
 from django.db.models import Q, QuerySet
 
 from dashboard import facts, live
-from dashboard.ledger import bulk, writer
+from dashboard.ledger import bulk, sources, writer
 from dashboard.ledger.models import Node, Source
+from dashboard.limits import dispatching
 from dashboard.limits.board import Board
 from dashboard.limits.caps import Scope, within
-from dashboard.limits.models import DAY, START_TIMEOUT, Ending, Kind, Per, Stage, Ticket
+from dashboard.limits.models import DAY, GRANTED, START_TIMEOUT, Ending, Kind, Per, Stage, Ticket
 
 PLACE_KEPT = 60  # Seconds after a waiter's last request.
 LEASE = 300
@@ -41,6 +42,7 @@ class Turn:
         self.holds: list[facts.Hold] = []
         self.eased: set[tuple[int | None, str]] = set()  # Nodes and pools where there may be room now.
         self.eased_everywhere = False
+        self.nodes_to_recount: set[int | None] = set()
 
     def open_tickets(self) -> QuerySet[Ticket]:
         return tickets().filter(source=self.source, closed_at=None)
@@ -67,6 +69,7 @@ class Turn:
 
     def ease(self, ticket: Ticket) -> None:
         self.eased.add((ticket.node_id, ticket.pool))
+        self.nodes_to_recount.add(ticket.node_id)
         self.changed[ticket.pk] = ticket
 
     def close(self, ticket: Ticket, ending: Ending) -> None:
@@ -105,6 +108,7 @@ class Turn:
         place_ends, lease_ends = ticket.expires_at, self.lease_end(ticket)
         ticket.node, ticket.stage, ticket.granted_at = node, Stage.STARTING.value, self.now
         ticket.expires_at = lease_ends
+        self.nodes_to_recount.add(ticket.node_id)
         if place_ends is not None and place_ends - PLACE_KEPT < self.now:
             # No request is open to hear of it. Unless its owner comes back, it goes when the place would have.
             ticket.expires_at = min(place_ends, lease_ends or place_ends)
@@ -138,6 +142,7 @@ class Turn:
         size = 1  # Mostly one slot is free, the first in line takes it, and the rest need not be read.
         while some := list(rest[:size]):
             board.survey(some)
+            board.find_free_nodes(some)
             for ticket in some:
                 if ticket.node_id is None and ticket.pool in nodeless:
                     continue
@@ -155,8 +160,12 @@ class Turn:
     def flush(self) -> None:
         if self.changed:
             bulk.update(Ticket, COLUMNS, list(map(VALUES, self.changed.values())))
+            self.nodes_to_recount.update(t.node_id for t in self.changed.values() if t.stage in GRANTED)
             self.changed.clear()
             live.wake("limits")
+        if self.source.traits.takes_events:
+            dispatching.recount_grants(list(filter(None, self.nodes_to_recount)))
+        self.nodes_to_recount.clear()
 
     def finish(self) -> None:
         self.advance()
@@ -171,3 +180,9 @@ def turn_at(source: Source) -> Iterator[Turn]:
     turn.lapse()
     yield turn
     turn.finish()
+
+
+@contextmanager
+def visiting(source_id: int) -> Iterator[Turn]:
+    with sources.locked(source_id, urgent=True) as source, turn_at(source) as turn:
+        yield turn

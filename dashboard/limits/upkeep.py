@@ -4,12 +4,11 @@ import time
 from contextlib import suppress
 
 from dashboard.facts import Reason
-from dashboard.ledger import sources
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Allocation, Node, Source, Work
 from dashboard.ledger.writer import Changes
 from dashboard.limits.models import OPEN, Ending, Stage, Ticket
-from dashboard.limits.turn import LOST, Turn, due, tickets, turn_at
+from dashboard.limits.turn import LOST, Turn, due, tickets, turn_at, visiting
 
 
 def follow_changes(source: Source, changes: Changes) -> None:
@@ -74,5 +73,5 @@ def follow_nodes(turn: Turn, nodes: list[Node]) -> None:
 
 def lapse_overdue() -> None:
     for source_id in set(Ticket.objects.filter(due(time.time())).values_list("source", flat=True)):
-        with suppress(Source.DoesNotExist), sources.locked(source_id) as source, turn_at(source):
+        with suppress(Source.DoesNotExist), visiting(source_id):
             pass

@@ -25,7 +25,7 @@ from dashboard.ledger import sources
 from dashboard.ledger.bulk import BATCH, batches
 from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Source
-from dashboard.ledger.transactions import bounded
+from dashboard.ledger.transactions import bounded, bulk_batch
 from dashboard.retention import circumstances, tails
 from dashboard.retention.models import DAY, Failure, Sweep, Tail
 from dashboard.retention.rules import Policy
@@ -98,7 +98,7 @@ def sweep_tails(now: float, deleted: Counter[str]) -> None:
     for ids in batches(tails.surplus()):
         chosen = Tail.objects.filter(pk__in=ids, failure__pinned=False)
         for source_id in set(chosen.values_list("failure__source", flat=True)):
-            with suppress(Source.DoesNotExist), sources.locked(source_id):
+            with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source_id):
                 deleted["log tails"] += tails.discard(chosen.filter(failure__source=source_id), tails.OVER_ALLOWANCE)
                 live.wake("failures")
 
@@ -108,7 +108,7 @@ def copy_circumstances(now: float, deleted: Counter[str]) -> None:
         # A day early, since a wait that led up to an allocation may have ended a little before it was wanted.
         soon = Failure.objects.filter(source=source, began_at__lt=source.now - KEEP_HISTORY + DAY)
         for ids in batches(list(soon.values_list("id", flat=True)), COPIED_AT_ONCE):
-            with suppress(Source.DoesNotExist), sources.locked(source.pk):
+            with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source.pk):
                 for failure in soon.filter(pk__in=ids):
                     circumstances.copy(failure)
 
@@ -125,14 +125,12 @@ def purge(choose: Callable[[], Rows]) -> Iterator[int]:
         total = 0
         for source_id, group in groupby(sorted(chosen, key=lambda pair: pair[0] or 0), itemgetter(0)):
             for ids in batches([pk for _, pk in group]):
-                began, count = time.monotonic(), 0
-                with suppress(Source.DoesNotExist), guard(source_id):
+                count = 0
+                with suppress(Source.DoesNotExist), bulk_batch(), guard(source_id):
                     rows = choose().filter(pk__in=ids).select_related(None).only("pk")
                     count = rows.delete()[1].get(rows.model._meta.label, 0)
                 total += count
                 yield count
-                if len(ids) == BATCH:
-                    time.sleep(time.monotonic() - began)  # SQLite has no queue of writers: the others need a gap.
         if len(chosen) < CHOSEN_AT_ONCE or not total:
             return
 

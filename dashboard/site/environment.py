@@ -93,7 +93,7 @@ def database(folder: Path) -> dict[str, Any]:
             return parsed | {"OPTIONS": SQLITE_OPTIONS}
         if parsed["ENGINE"].endswith(".postgresql") and parsed["NAME"]:
             # The pool's pauses between attempts double until `reconnect_timeout`, so a long one would delay recovery.
-            pool = {"min_size": 1, "max_size": 16, "timeout": 5, "reconnect_timeout": 4}
+            pool = {"min_size": 1, "max_size": 24, "timeout": 5, "reconnect_timeout": 4}
             options = {"connect_timeout": 5, "pool": pool}
             return parsed | {"OPTIONS": options | parsed.get("OPTIONS", {})}
     raise ImproperlyConfigured("DATABASE_URL must look like postgres://USER:PASSWORD@HOST/NAME or sqlite:////PATH.")

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sqlite3
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -82,6 +83,8 @@ def serve(listener: socket.socket | None, from_environment: set[str] | None) -> 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
+    # A thread gives up the GIL at every query and row. By default a busy one would then keep it for 5 ms each time.
+    sys.setswitchinterval(0.0002)
     with anchor(), asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(run(listener, from_environment))
 

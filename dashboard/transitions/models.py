@@ -1,5 +1,7 @@
 """What pushed sources said. The ledger is derived from it, so that late and repeated events land in their place."""
 
+import time
+
 from django.db import models
 
 from dashboard.ledger.models import Source
@@ -25,6 +27,17 @@ class Transition(models.Model):
 
     def __str__(self) -> str:
         return self.event_json
+
+
+class PendingPush(models.Model):
+    """A part of a large request that has been saved and not yet applied."""
+
+    source = models.ForeignKey(Source, models.CASCADE)
+    saved_at = models.FloatField(default=time.time)
+    push_json = models.TextField()
+
+    def __str__(self) -> str:
+        return f"part {self.pk}"
 
 
 class Bookmark(models.Model):

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from hashlib import blake2b
 
 import msgspec
@@ -67,6 +67,13 @@ def hear(
     return stated
 
 
+def late_until(source: Source, work: WorkKey) -> float:
+    """Returns the time up to which a new event has the work's history replayed."""
+    digest = digest_of(work)
+    applied = Bookmark.objects.filter(source=source, work=digest).values_list("until", flat=True)
+    return max([time.time() - RECENT, *applied, *last_at_gate(source, [digest]).values()])
+
+
 def keep(source: Source, sent: Mapping[int, Sequence[WorkEvent]]) -> tuple[ByWork, ByWork]:
     """Stores the events that are no repeats. Returns the earlier events of their allocations, and them."""
     stored = Transition.objects.filter(source=source)
@@ -114,9 +121,9 @@ def everything(source: Source, digests: set[int]) -> ByWork:
     return found
 
 
-def last_at_gate(source: Source, fresh: ByWork) -> dict[int, float]:
+def last_at_gate(source: Source, digests: Collection[int]) -> dict[int, float]:
     """The gate's holds are part of a work's timeline, so an event from before one is late too."""
-    holds = Hold.objects.filter(work__source=source, work__digest__in=list(fresh))
+    holds = Hold.objects.filter(work__source=source, work__digest__in=list(digests))
     return dict(holds.values_list("work__digest").annotate(last=Max(Coalesce("ended_at", "since"))))
 
 

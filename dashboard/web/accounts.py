@@ -13,7 +13,7 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from dashboard.access import setup
-from dashboard.ledger import sources
+from dashboard.ledger import deletion, sources
 from dashboard.ledger.models import Source
 
 View = Callable[..., HttpResponse]
@@ -61,5 +61,5 @@ def add_demo(request: HttpRequest) -> HttpResponse:
 def remove_demo(request: HttpRequest) -> HttpResponse:
     for source in Source.objects.all():
         if source.traits.simulated:
-            sources.remove(source.pk)
+            deletion.delete_source(source.pk)
     return redirect("waiting")

@@ -15,6 +15,7 @@ from django.urls import Resolver404, resolve
 
 from dashboard import live
 from dashboard.web.pages import LivePage, Viewer
+from dashboard.web.rendering import renderer
 
 log = logging.getLogger(__name__)
 SHORTEST_GAP = 0.25
@@ -31,6 +32,7 @@ class Broadcast:
         self.arguments = QueryDict(parts.query), viewer, match.kwargs
         self.url = url
         self.latest = b""
+        self.notice = b""  # While an update is overdue, this message says by how much.
         self.watchers: set[asyncio.Event] = set()
         self.task = asyncio.create_task(self.run())
 
@@ -38,23 +40,41 @@ class Broadcast:
         spent = 0.0
         with live.bell("sources", *self.page.topics) as bell:
             while True:
-                began = time.monotonic()
-                self.latest = await live.in_thread(self.render)
-                for watcher in self.watchers:
-                    watcher.set()
+                before = spent
+                self.latest, spent = await self.next_rendering()
+                self.announce()
                 # A page that is slow again and again gets at most half the time. One stall costs nothing more.
-                before, spent = spent, time.monotonic() - began
                 await asyncio.sleep(max(SHORTEST_GAP - spent, min(before, spent)))
                 await live.rung(bell, LONGEST_GAP)
 
+    async def next_rendering(self) -> tuple[bytes, float]:
+        """While it waits for its turn, the viewers are told how old their page is."""
+        result, due_at = renderer.submit(self.render, first=not self.latest), time.monotonic()
+        try:
+            while not (await asyncio.wait([result], timeout=LONGEST_GAP))[0]:
+                self.notice = self.message({}, behind=round(time.monotonic() - due_at))
+                self.announce()
+        finally:
+            result.cancel()
+        self.notice = b""
+        return result.result()
+
+    def announce(self) -> None:
+        for watcher in self.watchers:
+            watcher.set()
+
+    def message(self, fragments: dict[str, str] | None, **more: object) -> bytes:
+        """Returns JSON, compressed here once rather than by each socket."""
+        content = {"url": self.url, "now": time.time(), "fragments": fragments, **more}
+        return zlib.compress(json.dumps(content).encode(), 3)
+
     def render(self) -> bytes:
-        """JSON, compressed here once rather than by each socket."""
         try:
             fragments = self.page.fragments(*self.arguments)
         except Exception as error:
             log.warning("A page could not be updated: %r", error, exc_info=not isinstance(error, DatabaseError))
             fragments = None
-        return zlib.compress(json.dumps({"url": self.url, "now": time.time(), "fragments": fragments}).encode(), 3)
+        return self.message(fragments)
 
 
 broadcasts: dict[tuple[str, Viewer], Broadcast] = {}

@@ -1,7 +1,6 @@
 """The Limits page, and the operator's two buttons."""
 
 import time
-from collections.abc import Sequence
 from itertools import chain
 
 from django.contrib import messages
@@ -10,7 +9,6 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import path
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from dashboard.ledger.models import Source
 from dashboard.ledger.search import MOST_WORDS, containing
 from dashboard.limits import controls, usage
 from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Ending, Limit, Stage, Ticket
@@ -39,7 +37,7 @@ def limits(visit: Visit) -> Context:
         "advertised": [cap for source in sources for cap in usage.advertised_in(source)],
         "stages": dict.fromkeys(OPEN, 0) | dict(stages),
         "share": usage.share_of(chain(*seen.values())),
-        "line": line._replace(rows=with_places(line.rows, sources)),
+        "line": line._replace(rows=with_places(line.rows)),
         **holders(everyone),
         "bypass_count": bypassed.count(),
         "bypasses": bypassed.select_related("work", "node").order_by("-closed_at")[:LATEST],
@@ -47,11 +45,8 @@ def limits(visit: Visit) -> Context:
     }
 
 
-def with_places(waiters: Sequence[Ticket], sources: Sequence[Source]) -> list[tuple[Ticket, Place]]:
-    places: dict[int, Place] = {}
-    for source in sources:
-        if own := [ticket for ticket in waiters if ticket.source_id == source.pk]:
-            places |= places_of(source, own)
+def with_places(waiters: list[Ticket]) -> list[tuple[Ticket, Place]]:
+    places = places_of(waiters)
     return [(ticket, places[ticket.pk]) for ticket in waiters]
 
 

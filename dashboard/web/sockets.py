@@ -64,9 +64,13 @@ class PageSocket(AsyncWebsocketConsumer):
     async def keep_current(self, url: str, viewer: Viewer) -> None:
         try:
             with watching(url, viewer) as (broadcast, news):
+                sent = b""
                 while await news.wait() and await self.still_allowed():
                     news.clear()
-                    await self.send(bytes_data=broadcast.latest)
+                    if broadcast.latest != sent:
+                        await self.send(bytes_data=(sent := broadcast.latest))
+                    if broadcast.notice:
+                        await self.send(bytes_data=broadcast.notice)
             await self.close(RIGHTS_CHANGED)
         except (Http404, SuspiciousOperation, ValueError):
             await self.close(NO_SUCH_PAGE)

@@ -10,16 +10,18 @@ let socket, watchdog, pause = 250, updating = Promise.resolve();
 const here = () => location.pathname + location.search;
 htmx.config.morphIgnore.push("open");
 
-function show(trouble) {
-  link.dataset.state = trouble ? "offline" : "live";
-  link.textContent = trouble ? "Not live" : "Live";
+function show(trouble, state = trouble ? "offline" : "live") {
+  link.dataset.state = state;
+  link.textContent = { live: "Live", behind: "Lagging", offline: "Not live" }[state];
+  offline.className = `notice ${state === "behind" ? "unsure" : "bad"}`;
   offline.hidden = !trouble;
   if (trouble && offline.textContent !== trouble) offline.textContent = trouble;
 }
 
-async function update({ url, now, fragments }) {
+async function update({ url, now, fragments, behind }) {
   if (url !== here()) return;
   setClock(now);
+  if (behind !== undefined) return show(`whywait is busy and serves the gate first, so this page is about ${behind} s behind.`, "behind");
   show(fragments ? "" : "whywait cannot update this page at the moment, so it may be out of date. Trying again.");
   for (const [id, html] of Object.entries(fragments ?? {})) {
     // Times are put right first, so that the morph leaves unchanged text, and any selection of it, alone.

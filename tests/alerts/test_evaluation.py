@@ -2,7 +2,6 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from functools import partial
 
 import pytest
 from django.db import OperationalError, connection
@@ -13,7 +12,7 @@ from dashboard import facts
 from dashboard.alerts import conditions, crowding, evaluation, expiry, outbox
 from dashboard.alerts.models import Alert, Delivery, Rule, Silence
 from dashboard.ingest import ingest
-from dashboard.ledger import sources
+from dashboard.ledger import deletion
 from dashboard.ledger.models import Source
 from dashboard.limits.models import Limit
 from tests.support.alerts import evaluate, rule, webhook
@@ -272,7 +271,7 @@ def test_a_silence_for_something_else_silences_nothing(source, hook):
     [
         (lambda source: Rule.objects.update(enabled=False), "rule_removed"),
         (lambda source: Rule.objects.all().delete(), "rule_removed"),
-        (lambda source: sources.remove(source.pk), "source_removed"),
+        (lambda source: deletion.delete_source(source.pk), "source_removed"),
     ],
 )
 def test_an_alert_whose_rule_or_source_goes_resolves_and_says_so(source, hook, remove, resolution):
@@ -434,7 +433,7 @@ def test_a_worker_that_freezes_in_mid_write_does_not_stop_the_others(transaction
     rule("wait_age", 60, hook)
     ingest(source.pk, [queue(0)])
     with ThreadPoolExecutor(1) as other, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "bounded", partial(evaluation.bounded, silence=3))
+        patch.setattr("dashboard.ledger.transactions.IDLE_TIMEOUT", 3)
         patch.setattr(evaluation, "write", freeze_while_another_evaluates)
         with pytest.raises(OperationalError):
             evaluate()

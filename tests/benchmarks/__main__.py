@@ -10,6 +10,7 @@ NAMES = [
     "pages",
     "viewers",
     "gate",
+    "gate_load",
     "delays",
     "concourse",
     "pushed",

@@ -1,27 +1,38 @@
-"""A long line at the gate: what it costs to hold, and how fast it moves.
+"""A long line at the gate: what it costs to hold and to join, and how fast it moves.
 
 python -m tests.benchmarks.gate [WAITERS]
 
 TEST_DATABASE_URL measures PostgreSQL.
 """
 
+import itertools
 import resource
 import sys
-import tempfile
 from http.client import HTTPConnection, HTTPResponse
-from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 import psutil
 import psycopg
 
+from tests.benchmarks.measuring import report, scratch_product
 from tests.limits.support import open_request
-from tests.support.product import Product
+from tests.support.events import lines, seen
 from tests.support.programs import eventually
 
 ROUNDS = 100
+CROWD = """
+from dashboard.facts import WorkKey
+from dashboard.ledger.bulk import batches
+from dashboard.ledger.models import Source
+from dashboard.limits import gate
+
+works = [WorkKey(f"team-{{n % 7}}", f"job-{{n % 311}}", str(n // 3)) for n in range({number})]
+nodes = [f"n{{n}}" for n in range({nodes})] or [""]
+asks = [gate.Ask(work, f"a{{n}}", nodes[n % len(nodes)], "p", 900, 900) for n, work in enumerate(works)]
+for some in batches(asks):
+    gate.acquire_all(Source.objects.get(name="{source}").pk, some)
+"""
 
 
 def database_connections(product):
@@ -51,7 +62,7 @@ def measure(product, waiters):
     http = HTTPConnection("127.0.0.1", product.port)
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
     plain, handover = [], []
-    for holder, follower in pairwise(order[: ROUNDS + 1]):
+    for holder, follower in itertools.pairwise(order[: ROUNDS + 1]):
         began = perf_counter()
         http.request("GET", "/api/v1/sources/", headers=headers)
         reply = http.getresponse()
@@ -70,16 +81,42 @@ def measure(product, waiters):
     print(f"Ratio: {median(handover) / median(plain):.2f} (the target is 3 at most)")
 
 
-def main():
+def first_asks(product, size):
+    """Times newcomers to a short and a long line, and to a small and a large pool, in turn."""
+    cases = {"line": {"per": "source", "max": 10}, "idle pool": {"per": "node", "max": 2}}
+    cases["full pool"] = {"per": "node", "max": 1}
+    clients = {}
+    for (case, limit), number in itertools.product(cases.items(), (50, size)):
+        source = f"{case.replace(' ', '-')}-{number}"
+        clients[case, number] = client = product.client(product.token("gate", "ingest", source=source))
+        nodes = [seen(0, f"n{n}", pool="p", **({"max_active": 3 + n % 5} if n % 3 else {})) for n in range(number)]
+        client.post("events/", content=lines(*nodes)).raise_for_status()
+        product.api.post("limits/", json={"source": source, "kind": "active", **limit}).raise_for_status()
+        if case != "idle pool":
+            product.python(CROWD.format(source=source, number=number + 10, nodes=number if case == "line" else 0))
+    for case in cases:
+        seconds = {50: [], size: []}
+        for round, number in itertools.product(range(40), seconds):
+            ask = {"job": f"job-{round % 7}", "name": f"new-{round}", "allocation": f"new-{round}", "pool": "p"}
+            ask |= {"node": "n1"} if case == "line" else {}
+            began = perf_counter()
+            reply = clients[case, number].post("gate/acquire/?wait=0", json=ask)
+            seconds[number].append(perf_counter() - began)
+            assert reply.status_code == (200 if case == "idle pool" else 202)
+        small, large = map(median, seconds.values())
+        detail = f"{large * 1000:.1f} ms against {small * 1000:.1f} ms"
+        report(f"first ask, {case} of {size:,} / of 50", large / small, 2, detail=detail)
+
+
+def main(waiters=5000):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with tempfile.TemporaryDirectory() as folder:
-        product = Product(Path(folder))
-        try:
-            measure(product, int(sys.argv[1]) if sys.argv[1:] else 1000)
-        finally:
-            product.close()
+    with scratch_product() as product:
+        measure(product, waiters)
+    with scratch_product() as product:
+        product.start()
+        first_asks(product, waiters)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

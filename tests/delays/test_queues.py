@@ -6,8 +6,8 @@ from dashboard import facts
 from dashboard.delays.models import DAY, HOUR, MINUTE, Depth
 from dashboard.delays.queues import queues
 from dashboard.delays.selection import Selection, Window
+from dashboard.ledger.deletion import delete_source
 from dashboard.ledger.models import Source
-from dashboard.ledger.sources import remove
 from tests.support.delays import measured
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -79,4 +79,4 @@ def test_time_lost_is_the_sum_over_seconds_at_every_scale(db, changes):
             {job: lost for job, (lost, _) in expected.items() if lost}
         )
         assert sum(lost for _, lost in found.reasons) == pytest.approx(sum(lost for lost, _ in expected.values()))
-    remove(source.pk)
+    delete_source(source.pk)

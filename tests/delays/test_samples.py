@@ -14,8 +14,8 @@ from dashboard.delays.models import CROWDS, DAY, HOUR, MINUTE, PHASES, Block, De
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
+from dashboard.ledger.deletion import delete_source
 from dashboard.ledger.models import Allocation, Source, Work
-from dashboard.ledger.sources import remove
 from tests.support.delays import measure, measured, ran
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -135,7 +135,7 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, see
     expected = {name: min(most for most in CROWDS if most >= crowd) for name, crowd in expected.items()}
     assert dict(Sample.objects.filter(source=source).values_list("allocation__key", "crowd")) == expected
     assert_rollups_match_samples(source)
-    remove(source.pk)
+    delete_source(source.pk)
 
 
 def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):

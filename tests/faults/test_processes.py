@@ -33,10 +33,11 @@ FROZEN = """
 from dashboard.site.startup import prepare
 prepare()
 from django.db import OperationalError
-from dashboard.ledger import bulk, sources
+from dashboard.ledger import bulk, sources, transactions
 
+transactions.IDLE_TIMEOUT = 3
 try:
-    with sources.locked(sources.Source.objects.get(name="ci").pk, silence=3) as source:
+    with sources.locked(sources.Source.objects.get(name="ci").pk) as source:
         bulk.update(sources.Source, ["name"], [("undone", source.pk)])
         print("locked", flush=True)
         input()

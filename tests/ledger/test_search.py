@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dashboard.ingest import ingest
-from dashboard.ledger import search, sources
+from dashboard.ledger import deletion, search
 from dashboard.ledger.models import Source, Work
 from tests.support.facts import key, queue
 
@@ -26,7 +26,7 @@ def test_a_search_finds_exactly_the_work_that_contains_every_word(db, common, wo
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "COMMON", common)
         result = found(" ".join(words).replace("a", "A"))
-    sources.remove(source.pk)
+    deletion.delete_source(source.pk)
     assert result == {work for work in works if all(word.lower() in " ".join(work).lower() for word in words)}
 
 
@@ -48,7 +48,7 @@ def test_a_path_finds_work_with_its_team_and_without_its_variables(source, text)
 
 def test_deleted_work_leaves_the_index(source):
     ingest(source.pk, [queue(0, work=key("unit-tests"))])
-    sources.remove(source.pk)
+    deletion.delete_source(source.pk)
     assert found("test") == set()
     if connection.vendor == "sqlite":
         assert connection.cursor().execute(search.CANDIDATES, ["tes"]).fetchall() == []

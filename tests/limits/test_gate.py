@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from api import holding
+from api.gate import answers
 from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Node, Source, Wait
@@ -250,7 +250,7 @@ def test_a_grant_heard_of_as_the_request_ran_out_lasts_in_full(gate, later):
     [gate.ask(name, "n1") for name in "ab"]
     later(1)
     gate.release("a")
-    assert holding.answer_now(Ticket.objects.get(allocation="b").pk) == ({"node": "n1"}, 200)
+    assert answers.current_answers([Ticket.objects.get(allocation="b").pk]) == [({"node": "n1"}, 200)]
     later(299)
     assert gate.stage("b") == "starting"
 

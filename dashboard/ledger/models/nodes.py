@@ -3,9 +3,16 @@ from functools import cached_property
 import msgspec
 from django.db import models
 from django.db.models import F
+from django.db.models.functions import Greatest
 
 from dashboard import facts
 from dashboard.ledger.models.sources import Source
+
+LEAST_BUSY_FIRST = (
+    F("starting") + F("held") + F("running") + F("granted_unplaced"),
+    Greatest("starting", "granted_starting"),
+    F("name"),
+)
 
 
 class Node(models.Model):
@@ -24,6 +31,10 @@ class Node(models.Model):
     starting = models.IntegerField(default=0)
     held = models.IntegerField(default=0)
     running = models.IntegerField(default=0)
+    # On a pushed source the gate counts its grants here, so that it finds a pool's least busy free node by an index.
+    granted = models.IntegerField(default=0, db_default=0)
+    granted_starting = models.IntegerField(default=0, db_default=0)
+    granted_unplaced = models.IntegerField(default=0, db_default=0)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="node_key")]
@@ -31,6 +42,11 @@ class Node(models.Model):
             models.Index(fields=["name", "source"], name="node_name"),
             models.Index(fields=["source", "pool", "name"], name="node_pool"),
             models.Index(F("starting").desc(), F("held").desc(), "name", "id", name="node_busiest"),
+            models.Index(
+                *("source", "pool", "state", *LEAST_BUSY_FIRST),
+                *("granted", "granted_starting", "max_active", "max_starting"),
+                name="node_least_busy",
+            ),
         ]
 
     def __str__(self) -> str:

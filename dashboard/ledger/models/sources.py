@@ -44,6 +44,7 @@ class Source(models.Model):
     reported_detail = models.TextField(blank=True)
     last_heard_at = models.FloatField(null=True)
     frozen_at = models.FloatField(null=True)  # The "now" of an imported source.
+    deleting = models.BooleanField(default=False, db_default=False)  # Its rows are being deleted, a batch at a time.
     follower = models.CharField(max_length=64, blank=True)
     lease_until = models.FloatField(default=time.time)
 
@@ -71,6 +72,8 @@ class Source(models.Model):
 
     @cached_property
     def standing(self) -> tuple[State, str]:
+        if self.deleting:
+            return State.STALE, "It is being deleted."
         if self.frozen_at is not None:
             return State.IMPORTED, self.reported_detail
         now = time.time()

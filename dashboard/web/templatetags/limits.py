@@ -38,7 +38,7 @@ def gate_of(node: Node) -> Context:
         return {}
     return {
         "caps": caps,
-        "line": with_places(line[:ROWS], [node.source]),
+        "line": with_places(line[:ROWS]),
         "longer": len(line) > ROWS,
         "share": usage.share_of(usage.sightings(node.source, node)),
         **holders(here),

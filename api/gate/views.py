@@ -1,6 +1,7 @@
-"""The gate's routes. Each view answers at once; `api.holding` keeps a request open where the answer is "not yet"."""
+"""The gate's routes. A view checks its request, and `api.gate.long_poll` then holds it open."""
 
 import math
+import time
 from typing import Any
 
 import django_filters
@@ -13,10 +14,11 @@ from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
-from api import holding
-from api.auth import rights_of
+from api.auth import bearer_secret, rights_of
 from api.base import PerSource, Time, text
 from api.filters import BySource
+from api.gate import answers
+from api.gate.repeats import Credential
 from dashboard.access.models import Scope
 from dashboard.facts import WorkKey
 from dashboard.ledger.models import Allocation, Source
@@ -26,6 +28,9 @@ from dashboard.limits.turn import tickets
 from dashboard.sources.base import Refused, SourceError
 
 LONGEST_WAIT = 3600
+LEDGER_LAG = 15  # An allocation may be unknown to the ledger for this many seconds before its task is told so.
+TRUST_IDENTITY_FOR = 300  # While a task only keeps its place, its identity is checked again after this many seconds.
+LONG_POLL = "whywait.long_poll"  # The ASGI scope has this key if the request can be held open.
 
 
 class Name(serializers.CharField):
@@ -42,7 +47,7 @@ class Seconds(serializers.FloatField):
         return seconds
 
 
-class Patience(serializers.Serializer[None]):
+class WaitSerializer(serializers.Serializer[None]):
     wait = Seconds(min_value=0, max_value=LONGEST_WAIT, default=30, help_text="Seconds before it answers 202.")
 
 
@@ -110,10 +115,28 @@ def source_id_for(request: Request, name: str | None) -> int:
     return source_for(request, name).pk if name or bound is None else bound
 
 
-def acquire(source_id: int, ask: gate.Ask) -> Response:
-    ticket = gate.acquire(source_id, ask)
-    body, status = holding.answer(ticket)
-    return holding.InLine(body, ticket, ask.wait) if status == 202 and ask.wait else Response(body, status)
+class Admitted(Response):
+    """The request is in order. `api.gate.long_poll` takes it from here, and may hold it open."""
+
+    def __init__(self, source_id: int, ask: gate.Ask, credential: Credential | None) -> None:
+        super().__init__(status=202)
+        self.source_id, self.ask, self.credential = source_id, ask, credential
+
+
+class UnknownAllocation(Response):
+    """The task has asked before the news of its allocation came."""
+
+    def __init__(self, wait: float) -> None:
+        super().__init__({"detail": "whywait has not heard of this allocation from Nomad yet."}, status=503)
+        self.wait = min(wait, LEDGER_LAG)
+        self._has_been_logged = True  # Otherwise Django logs each 503 as a fault of its own.
+
+
+def acquire(request: Request, source_id: int, ask: gate.Ask, credential: Credential | None) -> Response:
+    if LONG_POLL in getattr(request, "scope", ()):
+        return Admitted(source_id, ask, credential)
+    [(_, answer)] = answers.acquire(source_id, [ask])
+    return Response(answer.body, answer.status)
 
 
 class Acquire(APIView):
@@ -122,16 +145,17 @@ class Acquire(APIView):
 
     @extend_schema(
         request=AcquireSerializer,
-        parameters=[Patience],
+        parameters=[WaitSerializer],
         responses={200: GrantSerializer, 202: PlaceSerializer, 409: ProblemSerializer},
     )
     def post(self, request: Request) -> Response:
         """Waits for a slot. Asking again keeps the place in line, or renews the grant."""
-        wait, given = valid(Patience, request.query_params)["wait"], valid(AcquireSerializer, request.data)
+        wait, given = valid(WaitSerializer, request.query_params)["wait"], valid(AcquireSerializer, request.data)
         work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
         node, pool = given.get("node") or "", given.get("pool") or ""
         ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
-        return acquire(source_id_for(request, given.get("source")), ask)
+        credential = Credential(secret, rights_of(request)) if (secret := bearer_secret(request)) else None
+        return acquire(request, source_id_for(request, given.get("source")), ask, credential)
 
 
 class Release(APIView):
@@ -155,20 +179,19 @@ class AcquireAsWorkload(APIView):
     @extend_schema(
         request=None,
         auth=[{"token": []}],  # type: ignore[list-item]
-        parameters=[Patience, OpenApiParameter("source", str, OpenApiParameter.PATH)],
+        parameters=[WaitSerializer, OpenApiParameter("source", str, OpenApiParameter.PATH)],
         responses={200: GrantSerializer, 202: PlaceSerializer} | dict.fromkeys((401, 404, 409, 503), ProblemSerializer),
     )
     def post(self, request: Request, source: str) -> Response:
         """Acquires for a Nomad allocation. The bearer token is its workload identity, with the audience `whywait`."""
-        wait = valid(Patience, request.query_params)["wait"]
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+        wait = valid(WaitSerializer, request.query_params)["wait"]
+        if (token := bearer_secret(request)) is None:
             raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
         found = Source.objects.filter(name=source).first()
         if found is None or found.traits.identify is None or not found.followed:
             raise exceptions.NotFound("whywait follows no Nomad source of that name.")
         try:
-            who = async_to_sync(found.traits.identify)(found.settings, token.strip())
+            who = async_to_sync(found.traits.identify)(found.settings, token)
         except Refused as error:
             raise exceptions.AuthenticationFailed(str(error)) from None
         except SourceError:
@@ -176,8 +199,9 @@ class AcquireAsWorkload(APIView):
             raise NotNow("whywait cannot get Nomad's signing keys.") from None
         allocation = Allocation.objects.filter(source=found, key=who.allocation).select_related("work").first()
         if allocation is None:
-            return holding.Early(wait)
-        return acquire(found.pk, gate.Ask(allocation.work.key, allocation.key, wait=wait))
+            return UnknownAllocation(wait)
+        credential = Credential(trusted_until=time.time() + TRUST_IDENTITY_FOR)
+        return acquire(request, found.pk, gate.Ask(allocation.work.key, allocation.key, wait=wait), credential)
 
 
 class TicketSerializer(serializers.ModelSerializer[Ticket]):
@@ -216,6 +240,5 @@ class Tickets(mixins.ListModelMixin, PerSource[Ticket]):
 
 router = SimpleRouter()
 router.register("gate/tickets", Tickets)
-routes = {"gate/acquire/": Acquire, "gate/release/": Release, "gate/nomad/<str:source>/": AcquireAsWorkload}
-urlpatterns = [*(path(route, view.as_view()) for route, view in routes.items()), *router.urls]
-asgi_routes: list[Any] = [path(f"api/v1/{route}", holding.Door()) for route in routes]  # type: ignore[arg-type]
+ROUTES = {"gate/acquire/": Acquire, "gate/release/": Release, "gate/nomad/<str:source>/": AcquireAsWorkload}
+urlpatterns = [*(path(route, view.as_view()) for route, view in ROUTES.items()), *router.urls]

@@ -1,0 +1,61 @@
+"""What the gate tells a client about its ticket."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dashboard.limits import gate, places
+from dashboard.limits.models import Ending, Stage, Ticket
+from dashboard.limits.places import Place
+
+
+class Answer(NamedTuple):
+    body: dict[str, Any]
+    status: int
+
+
+GIVEN_UP = Answer({"detail": "Its place in line was given up while it waited."}, 409)
+
+
+def granted(ticket: Ticket) -> Answer:
+    return Answer({"node": ticket.node.name if ticket.node else None}, 200)
+
+
+def waiting(place: Place) -> Answer:
+    return Answer({"position": place.position, "summary": place.words().summary}, 202)
+
+
+def busy(rough_position: int) -> Answer:
+    summary = "Waiting for worker capacity: whywait is busy, and has not yet looked for a free slot."
+    return Answer({"position": rough_position, "summary": summary}, 202)
+
+
+def answers_for(tickets: Sequence[Ticket | None]) -> list[Answer]:
+    found = places.places_of([ticket for ticket in tickets if ticket and ticket.pk and ticket.stage == Stage.WAITING])
+
+    def answer(ticket: Ticket | None) -> Answer:
+        if ticket is None or (ticket.granted_at is None and ticket.ending in (Ending.RELEASED, Ending.LAPSED)):
+            return GIVEN_UP
+        if ticket.stage == Stage.WAITING:
+            return waiting(found[ticket.pk] if ticket.pk else places.past_the_end())
+        return granted(ticket)
+
+    return list(map(answer, tickets))
+
+
+def acquire(source_id: int, asks: Sequence[gate.Ask]) -> list[tuple[Ticket, Answer]]:
+    tickets = gate.acquire_all(source_id, asks)
+    return list(zip(tickets, answers_for(tickets), strict=True))
+
+
+def current_answers(ticket_ids: Sequence[int]) -> list[Answer]:
+    """Reads the answers for requests that have been held open."""
+    tickets = gate.collect(ticket_ids)
+    return answers_for([tickets.get(pk) for pk in ticket_ids])
+
+
+def interim_answers(source_id: int, asks: Sequence[gate.Ask]) -> list[Answer]:
+    """Answers without writing, for asks that still wait for the write lock."""
+    tickets = gate.open_tickets(source_id, [ask.allocation for ask in asks])
+    known = dict(zip(tickets, answers_for(list(tickets.values())), strict=True))
+    newcomer = busy(len(places.waiting_ids([source_id])) + 1)
+    return [known.get(ask.allocation, newcomer) for ask in asks]

@@ -1,0 +1,144 @@
+"""Serves the gate's routes with no thread and no database connection for a request that waits.
+
+Django's own ASGI handler keeps a thread for each open request, even for an async view. Here a request passes through
+Django's middleware and its view on one of a few threads, and then waits on the event loop.
+"""
+
+import asyncio
+import io
+import logging
+from collections.abc import Awaitable, Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import msgspec
+from cachetools import TTLCache
+from django.core.exceptions import SuspiciousOperation
+from django.core.handlers.asgi import ASGIRequest
+from django.core.handlers.base import BaseHandler
+from django.db import Error as DatabaseError
+from django.http import HttpResponse, HttpResponseBase, QueryDict
+from django.urls import path
+
+from api.gate import answers, views
+from api.gate.answers import Answer
+from api.gate.repeats import fingerprint
+from api.gate.waiting import OpenRequest, WaitingRoom
+from api.parsing import LARGEST
+from dashboard.ledger.models import Source
+from dashboard.threads import DatabaseThreads
+
+log = logging.getLogger(__name__)
+Message = dict[str, Any]
+Outcome = Answer | HttpResponseBase | None  # There is none if the client has gone.
+RETRY_UNKNOWN_EVERY = 0.25
+STOPPING = Answer({"detail": "whywait is stopping. Try again shortly."}, 503)
+NO_DATABASE = Answer({"detail": "whywait cannot use its database at the moment. Try again shortly."}, 503)
+NO_SOURCE = Answer({"detail": "Its source has been deleted."}, 404)
+JSON_HEADERS = [(b"content-type", b"application/json"), (b"x-content-type-options", b"nosniff")]
+
+room = WaitingRoom()
+
+
+@cache
+def django_handler() -> BaseHandler:
+    handler = BaseHandler()
+    handler.load_middleware()
+    return handler
+
+
+@lru_cache(maxsize=256)
+def wait_in(query: bytes) -> float | None:
+    """Returns None for a query that the view will refuse."""
+    try:
+        options = views.WaitSerializer(data=QueryDict(query.decode()))
+    except (SuspiciousOperation, UnicodeError):
+        return None
+    return float(options.validated_data["wait"]) if options.is_valid() else None
+
+
+class LongPollApp:
+    """The ASGI application for one route. Each has its own threads, so a crowd that arrives delays no release."""
+
+    def __init__(self, name: str) -> None:
+        self.threads = DatabaseThreads(name, 2)
+        self.unread = 0
+        # These Authorization headers were let in a moment ago, which also shows that the database answers.
+        self.known_callers: TTLCache[bytes | None, bool] = TTLCache(10_000, 10)
+
+    async def __call__(
+        self, scope: Any, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]
+    ) -> None:
+        body, more = b"", True
+        while more:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
+            # One byte too many is enough for the parser to refuse it.
+            body += message.get("body", b"")[: LARGEST + 1 - len(body)]
+            more = message.get("more_body", False)
+        request = OpenRequest(fingerprint(scope, body), asyncio.ensure_future(receive()))
+        try:
+            response = await self.respond(scope, body, request)
+        except asyncio.CancelledError:  # uvicorn would answer 500.
+            response = STOPPING
+        except DatabaseError as error:
+            log.debug("The gate cannot use the database: %s", error)
+            response = NO_DATABASE
+        except Source.DoesNotExist:
+            response = NO_SOURCE
+        finally:
+            request.disconnected.cancel()
+        if isinstance(response, Answer):
+            status, headers, content = response.status, JSON_HEADERS, msgspec.json.encode(response.body)
+            headers = [*headers, (b"retry-after", b"5")] if status == 503 else headers
+        elif isinstance(response, HttpResponse):
+            del response["Content-Length"]
+            headers = [(name.encode(), value.encode("latin-1")) for name, value in response.items()]
+            status, content = response.status_code, response.content
+        else:
+            return
+        headers = [*headers, (b"content-length", b"%d" % len(content))]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": content})
+
+    async def respond(self, scope: Any, body: bytes, request: OpenRequest) -> Outcome:
+        wait = wait_in(scope["query_string"])
+        if wait is not None and (answer := await room.ask_again(request, wait)):
+            return answer
+        caller = dict(scope["headers"]).get(b"authorization")
+        response = await self.read(scope, body, request, wait or 0, caller)
+        while isinstance(response, views.UnknownAllocation) and request.seconds_left(response.wait) > 0:
+            await asyncio.sleep(RETRY_UNKNOWN_EVERY)
+            response = await self.read(scope, body, request, wait or 0, caller)
+        if not isinstance(response, views.Admitted):
+            return response
+        source_id, ask, credential = response.source_id, response.ask, response.credential
+        del response  # With Django's request, it weighs several times what a waiter needs.
+        if credential:
+            self.known_callers[caller] = True
+        return await room.ask(request, source_id, ask, credential)
+
+    async def read(self, scope: Any, body: bytes, request: OpenRequest, wait: float, caller: bytes | None) -> Outcome:
+        """Has the view check the request. In a stampede, as after a restart, a known caller is told to ask again."""
+        viewing = asyncio.ensure_future(self.threads.run(call_view, scope, body, request))
+        self.unread += 1
+        try:
+            if not (await asyncio.wait([viewing], timeout=request.patience(wait)))[0] and caller in self.known_callers:
+                return answers.busy(len(room.poller.waiters) + self.unread)
+            return await viewing
+        finally:
+            self.unread -= 1
+
+
+def call_view(scope: Any, body: bytes, request: OpenRequest) -> Outcome:
+    if request.disconnected.done():
+        return None
+    try:
+        django_request = ASGIRequest(scope | {views.LONG_POLL: True}, io.BytesIO(body))
+    except UnicodeError:
+        return Answer({"detail": "The URL is not UTF-8."}, 400)
+    return django_handler().get_response(django_request)
+
+
+routes: list[Any] = [path(f"api/v1/{route}", LongPollApp(route)) for route in views.ROUTES]  # type: ignore[arg-type]

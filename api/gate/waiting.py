@@ -1,0 +1,120 @@
+"""Takes a request that has been let in through the gate: it asks, waits on the event loop, and reads its answer."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from cachetools import TTLCache
+
+from api.gate import answers, repeats
+from api.gate.answers import Answer
+from api.gate.batching import Batcher
+from api.gate.polling import TicketPoller
+from api.gate.repeats import Credential, Repeat
+from dashboard import live
+from dashboard.limits import gate
+from dashboard.limits.models import LONGEST_LINE, Ticket
+from dashboard.limits.turn import PLACE_KEPT
+from dashboard.threads import DatabaseThreads
+
+T = TypeVar("T")
+R = TypeVar("R")
+# Clients give up 5 seconds after their `wait`, and then run without a slot. They are answered before that.
+LONGEST_OVERRUN = 3
+
+
+class OpenRequest:
+    def __init__(self, fingerprint: bytes, disconnected: asyncio.Future[Any]) -> None:
+        self.fingerprint, self.disconnected = fingerprint, disconnected
+        self.began = time.monotonic()
+
+    def seconds_left(self, wait: float) -> float:
+        return self.began + wait - time.monotonic()
+
+    def patience(self, wait: float) -> float:
+        """Returns the seconds for which its next step may take before the client is told that whywait is busy."""
+        return max(self.seconds_left(wait + LONGEST_OVERRUN), 0)
+
+
+class WaitingRoom:
+    """Holds a process's open requests. Each step of theirs that needs the database is done for many at once."""
+
+    def __init__(self) -> None:
+        self.readers, self.writers = DatabaseThreads("gate-reader", 2), DatabaseThreads("gate-writer", 4)
+        self.poller = TicketPoller()
+        # These requests were answered "not yet", and are expected again. The keys are their fingerprints.
+        self.expected: TTLCache[bytes, Repeat] = TTLCache(LONGEST_LINE, PLACE_KEPT)
+        self.checks = Batcher(repeats.still_valid, self.readers, longest_pause=0.2)
+        self.readings = Batcher(answers.current_answers, self.readers, longest_pause=0.25)
+        self.by_source: dict[tuple[object, int], Batcher[Any, Any]] = {}
+
+    def batcher(
+        self,
+        function: Callable[[int, Sequence[T]], Sequence[R]],
+        source_id: int,
+        threads: DatabaseThreads,
+        pause: float,
+    ) -> Batcher[T, R]:
+        """Each source has its own, so that one that is locked holds up no other."""
+        if (function, source_id) not in self.by_source:
+            self.by_source[function, source_id] = Batcher(partial(function, source_id), threads, pause)
+        return self.by_source[function, source_id]
+
+    async def ask(self, request: OpenRequest, source_id: int, ask: gate.Ask, credential: Credential | None) -> Answer:
+        acquisitions = self.batcher(answers.acquire, source_id, self.writers, 0)
+        result = acquisitions.submit(ask)
+        try:
+            either = [result, request.disconnected]
+            await asyncio.wait(either, timeout=request.patience(ask.wait), return_when=asyncio.FIRST_COMPLETED)
+            # A slow gate keeps its clients waiting. One that cannot write at all must let them go.
+            if not result.done() and (request.disconnected.done() or not acquisitions.failing):
+                result.cancel()
+                return await self.batcher(answers.interim_answers, source_id, self.readers, 0.25).submit(ask)
+            ticket, answer = await result
+        finally:
+            result.cancel()
+        if answer.status != 202:
+            return answer
+        if ticket.pk is None:  # The line is full.
+            await asyncio.wait([request.disconnected], timeout=request.seconds_left(ask.wait))
+            return answer
+        if ask.wait:
+            answer = await self.hold(request, ticket, ask.wait, ticket.expires_at or 0, answer)
+        if credential and answer.status == 202:
+            self.expected[request.fingerprint] = Repeat(credential, ticket, answer)
+        return answer
+
+    async def ask_again(self, request: OpenRequest, wait: float) -> Answer | None:
+        """Returns None unless the request repeats one whose ticket still waits."""
+        repeat = self.expected.pop(request.fingerprint, None)
+        if repeat is None or not await self.checks.submit(repeat):
+            return None
+        expires_at = time.time() + max(request.seconds_left(wait), 0) + PLACE_KEPT
+        self.renew_later(repeat.ticket, gate.Renewal(repeat.ticket.pk, expires_at))
+        answer = await self.hold(request, repeat.ticket, wait, expires_at, repeat.last_answer)
+        if answer.status == 202:
+            self.expected[request.fingerprint] = repeat._replace(last_answer=answer)
+        return answer
+
+    async def hold(self, request: OpenRequest, ticket: Ticket, wait: float, expires_at: float, last: Answer) -> Answer:
+        """Waits until the ticket leaves the line, the time is up or the client disconnects."""
+        with live.bell(ticket.topic) as woken, live.bell(ticket.grant_topic) as granted:
+            request.disconnected.add_done_callback(lambda _: woken.set())
+            try:
+                with self.poller.watching(ticket, woken):
+                    await live.rung(woken, request.seconds_left(wait))
+            except asyncio.CancelledError:  # The server is stopping. The place is kept, and any other can serve it.
+                return last
+        if request.disconnected.done():
+            self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, instead_of=expires_at))
+            return last
+        if granted.is_set() and request.seconds_left(wait) > 0:
+            return answers.granted(ticket)
+        return await self.readings.submit(ticket.pk)
+
+    def renew_later(self, ticket: Ticket, renewal: gate.Renewal) -> None:
+        """Nobody waits for this write. If it fails, the place is close to lapsing when its owner next asks in full."""
+        written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 0.5).submit(renewal)
+        written.add_done_callback(lambda result: result.cancelled() or result.exception())

@@ -1,0 +1,73 @@
+"""Bounds what reaches Django, which would take a body of any size and start a thread for every request."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+Application = Callable[[Any, Receive, Send], Awaitable[None]]
+
+LARGEST_BODY = 16 * 1024 * 1024
+READS_AT_ONCE = 3
+PUSHES_AT_ONCE = 6
+NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
+
+
+class BodyLimit:
+    """Django would spool a body of any size to disk before anyone is authenticated."""
+
+    def __init__(self, inner: Application) -> None:
+        self.inner = inner
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size <= LARGEST_BODY:
+                return message
+            headers = [(b"content-type", b"application/json")]
+            body = json.dumps({"detail": "The body is larger than 16 MB."}).encode()
+            await send({"type": "http.response.start", "status": 413, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+            return {"type": "http.disconnect"}
+
+        await self.inner(scope, receive_within_limit, send)
+
+
+class ConcurrencyLimit:
+    """Queues reads and pushes, so that a crowd of them takes neither all the CPU nor all the database connections.
+
+    A request counts from the end of its body to the start of its reply, so a slow client holds up nobody.
+    """
+
+    def __init__(self, inner: Application) -> None:
+        self.inner = inner
+        self.reads, self.pushes = asyncio.Semaphore(READS_AT_ONCE), asyncio.Semaphore(PUSHES_AT_ONCE)
+
+    def queue_for(self, method: str, path: str) -> asyncio.Semaphore | None:
+        if method in ("GET", "HEAD"):
+            return None if path.startswith(NEVER_QUEUED) else self.reads
+        return self.pushes if path == "/api/v1/events/" else None
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        queue, turn = self.queue_for(scope["method"], scope["path"]), AsyncExitStack()
+
+        async def receive_and_queue() -> Message:
+            message = await receive()
+            if queue and message["type"] == "http.request" and not message.get("more_body"):
+                await turn.enter_async_context(queue)
+            return message
+
+        async def leave_and_send(message: Message) -> None:
+            await turn.aclose()
+            await send(message)
+
+        async with turn:
+            await self.inner(scope, receive_and_queue, leave_and_send)

@@ -1,0 +1,48 @@
+"""Gives all the updates of live pages one thread and a share of the time, so that viewers cannot starve the gate."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Any, TypeVar
+
+from dashboard.threads import DatabaseThreads
+
+T = TypeVar("T")
+SHARE = 0.5  # Over time, updates take at most this share of it.
+BURST = 0.5  # After a quiet spell, they may take this many seconds more.
+HEAD_START = 30  # A page that was just opened goes before updates that have waited for fewer seconds than this.
+
+
+class Renderer:
+    def __init__(self) -> None:
+        self.threads = DatabaseThreads("pages", 1)
+        self.queue: list[tuple[float, int, Callable[[], Any], asyncio.Future[Any]]] = []
+        self.serial = count()
+        self.task: asyncio.Task[None] | None = None
+        self.paid_up_at = 0.0  # The time that has been spent is within the share from this moment on.
+
+    def submit(self, render: Callable[[], T], *, first: bool) -> asyncio.Future[tuple[T, float]]:
+        """The result comes with the seconds that rendering took. Cancelling it withdraws the request."""
+        result: asyncio.Future[tuple[T, float]] = asyncio.get_running_loop().create_future()
+        self.queue.append((time.monotonic() - HEAD_START * first, next(self.serial), render, result))
+        if self.task is None or self.task.done():
+            self.task = asyncio.create_task(self.drain())
+        return result
+
+    async def drain(self) -> None:
+        while self.queue:
+            await asyncio.sleep(self.paid_up_at - time.monotonic() - BURST)
+            self.queue.remove(earliest := min(self.queue))
+            *_, render, result = earliest
+            if result.done():
+                continue
+            began = time.monotonic()
+            value = await self.threads.run(render)
+            spent = time.monotonic() - began
+            self.paid_up_at = max(self.paid_up_at, began) + spent / SHARE
+            if not result.done():
+                result.set_result((value, spent))
+
+
+renderer = Renderer()

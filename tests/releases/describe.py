@@ -12,10 +12,9 @@ import inspect
 import json
 import os
 import re
-import runpy
 import typing
 from collections.abc import Callable
-from importlib import import_module
+from importlib import import_module, reload
 from pathlib import Path
 from unittest import mock
 
@@ -82,7 +81,7 @@ def variables():
     """The server's variables are seen as it reads them. The clients would connect if run, so their code is read."""
     addresses = dict.fromkeys(("NOMAD_ADDR", "CONCOURSE_URL"), "https://example.invalid")
     with mock.patch("os.environ", RecordingEnvironment(os.environ | addresses)) as environment:
-        runpy.run_module("dashboard.site.settings")
+        reload(import_module("dashboard.site.settings"))
         for kind in KINDS.values():
             kind.from_environment(environment)
     nodes = (node for path in PACKAGE.glob("client/**/*.py") for node in ast.walk(ast.parse(path.read_text())))

@@ -138,9 +138,14 @@ def differences(old, new, path=""):
         yield f"{path} was {old!r} and is {new!r}"
 
 
+def assert_same(old, new):
+    found = list(differences(old, new))
+    assert not found, "\n".join(found)
+
+
 def assert_kept(api, recorded, *routes):
     shown = {route: api.get(route).raise_for_status().json() for route in routes}
-    assert list(differences({route: recorded["api"][route] for route in routes}, shown)) == []
+    assert_same({route: recorded["api"][route] for route in routes}, shown)
 
 
 def browser_of(installation, recorded, username):
@@ -151,7 +156,7 @@ def assert_data_is_kept(installation, recorded):
     assert_kept(installation.api(recorded["tokens"]["admin"]), recorded, *recorded["api"])
     operator = browser_of(installation, recorded, "operator")
     forms = {path: operator.form(path) for path in recorded["forms"]}
-    assert list(differences(recorded["forms"], forms)) == []
+    assert_same(recorded["forms"], forms)
     families = text_string_to_metric_families(operator.get("/metrics").text)
     samples = [[sample.name, sample.labels, sample.value] for family in families for sample in family.samples]
     assert [sample for sample in recorded["metrics"] if sample not in samples] == []

@@ -76,6 +76,7 @@ def test_up_stops_in_mid_delivery_and_carries_on_when_started_again(product, rec
     assert "Traceback" not in product.log.read_text()
 
 
+@pytest.mark.one_database
 def test_the_page_follows_an_alert_from_firing_through_a_silence_to_resolved(product, receiver, browser):
     product.start(WHYWAIT_WEBHOOK_ALLOW="127.0.0.1")
     _, state = set_up(product, receiver)

@@ -2,6 +2,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.boosting import asking, require_cgroups, set_maximum, start_agent, weight_of
 from tests.support.nomad import job, task
 from tests.support.programs import ROOT, eventually, missing
@@ -21,6 +23,8 @@ def running(cluster, name):
     return allocation
 
 
+@pytest.mark.slow
+@pytest.mark.one_database
 def test_the_weight_rises_at_each_start_and_returns_even_after_a_kill(lab, product):
     require_cgroups()
     cluster = lab(acl=True)
@@ -60,6 +64,7 @@ def test_the_weight_rises_at_each_start_and_returns_even_after_a_kill(lab, produ
     assert product.rows("boosts", job="slow")[0]["ending"] == "agent_stopped"
 
 
+@pytest.mark.one_database
 def test_an_exec_task_is_boosted_while_whywait_is_down(lab, product):
     require_cgroups()
     needed = {"/bin/sleep", *re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/sleep"], text=True))}

@@ -133,6 +133,7 @@ def test_on_nomad_it_holds_the_main_task_and_an_odd_name_stays_text(gate, lab):
     eventually(lambda: cluster.allocations("j")[0]["TaskStates"]["whywait-keep-logs"]["StartedAt"])
 
 
+@pytest.mark.one_database
 def test_kept_logs_outlast_a_client_that_collects_at_once(lab, product):
     cluster = lab(["client { gc_max_allocs = 1 }"])
     product.start(NOMAD_ADDR=cluster.url)

@@ -13,7 +13,8 @@ import pytest
 from tests.support.product import Product
 from tests.support.programs import ROOT, free_port
 
-pytestmark = pytest.mark.xdist_group("resource")  # These tests share one server.
+# These tests share one server. The tests of the gate and of events repeat its side on PostgreSQL.
+pytestmark = [pytest.mark.xdist_group("resource"), pytest.mark.one_database]
 ACQUIRE, RELEASE = json.loads((Path(__file__).parent / "put_calls.json").read_text())
 builds = count(1)
 

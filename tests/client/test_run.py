@@ -18,7 +18,8 @@ import pytest
 from tests.support.product import COMMAND, Product
 from tests.support.programs import eventually, free_port
 
-pytestmark = pytest.mark.xdist_group("run")  # These tests share one server.
+# These tests share one server. The tests of the gate and of events repeat its side on PostgreSQL.
+pytestmark = [pytest.mark.xdist_group("run"), pytest.mark.one_database]
 Result = namedtuple("Result", ["status", "stdout", "stderr"])
 numbers = count()
 
@@ -220,7 +221,6 @@ def test_the_slot_of_a_killed_run_lapses(machine):
         ({"WHYWAIT_TOKEN": "two\nlines"}, b"token holds a character"),
     ],
 )
-@pytest.mark.one_database
 def test_the_command_runs_whatever_is_wrong_with_whywait(machine, env, cause):
     status, out, err = machine.sh("echo ran; exit 4", env=env)
 
@@ -229,7 +229,6 @@ def test_the_command_runs_whatever_is_wrong_with_whywait(machine, env, cause):
     assert err.count(b"\n") == 1
 
 
-@pytest.mark.one_database
 def test_a_short_command_does_not_wait_again_for_a_whywait_that_never_answered(machine):
     routes = []
     with socket.create_server(("127.0.0.1", 0)) as deaf:
@@ -254,7 +253,6 @@ def test_a_run_that_began_while_whywait_was_down_is_reported_when_it_is_back(mac
     assert machine.failure()["exit_code"] == 5
 
 
-@pytest.mark.one_database
 def test_it_starts_without_django():
     code = "import sys, dashboard.site.cli, dashboard.client.run; sys.exit('django' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

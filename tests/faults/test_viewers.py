@@ -25,6 +25,7 @@ def open_socket(product, **options):
 
 
 @pytest.mark.one_database
+@pytest.mark.slow
 def test_viewers_that_stop_reading_hold_bounded_memory_and_hold_up_nobody(product):
     noise = random.Random(1)  # Text that does not compress, to make the updates large.
     client = product.client(product.token("ingest", source="ci"))

@@ -35,6 +35,7 @@ def populate(product):
     product.api.post("alert-rules/", json=rule).raise_for_status()
 
 
+@pytest.mark.one_database
 def test_hostile_names_and_logs_stay_text_on_every_page_and_in_the_terminal(product, browser):
     product.start()
     populate(product)

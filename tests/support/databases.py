@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, program
 
 
 def execute(server, statement):
@@ -67,3 +67,22 @@ def template(server=None):
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             state.write("migrated")
     return folder.name if server else file
+
+
+def run_tool(name, *arguments):
+    subprocess.run([Path(program("postgres")).resolve().with_name(name), *arguments], check=True)
+
+
+def save_dump(url):
+    """The dump is renamed into place, so that no other worker loads half of it."""
+    draft = template_folder() / f"{os.getpid()}.dump"
+    run_tool("pg_dump", "--format=custom", "--file", draft, url)
+    draft.rename(template_folder() / "migrated.dump")
+
+
+def load_dump(url):
+    """Says whether there was a dump to load."""
+    dump = template_folder() / "migrated.dump"
+    if found := dump.exists():
+        run_tool("pg_restore", "--single-transaction", "--dbname", url, dump)
+    return found

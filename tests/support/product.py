@@ -40,10 +40,23 @@ class Product:
             self.sql(f"CREATE DATABASE {self.database} TEMPLATE {template}")
             self.env["DATABASE_URL"] = databases.url_of(self.postgres, self.database)
             if postgres:
-                self.run("migrate")
+                self.create_tables()
         elif not fresh:
             (folder / "data").mkdir()
             shutil.copy(databases.template(), folder / "data")
+
+    def create_tables(self):
+        """Migrates a database on a server of the test's own. After a run's first, a dump of that one is loaded."""
+        if not self.may_take_shortcuts:
+            self.run("migrate")
+        elif not databases.load_dump(self.env["DATABASE_URL"]):
+            self.run("migrate")
+            databases.save_dump(self.env["DATABASE_URL"])
+
+    @property
+    def may_take_shortcuts(self):
+        """A benchmark, or a product that runs other code than this checkout's, starts a process for every command."""
+        return "PYTEST_VERSION" in os.environ and self.env["PYTHONPATH"] == str(ROOT)
 
     def sql(self, statement):
         databases.execute(self.postgres, statement)
@@ -100,8 +113,7 @@ class Product:
 
     def token(self, *scopes, source=None):
         flags = [f"--scope={scope}" for scope in scopes] + ([f"--source={source}"] if source else [])
-        # A benchmark, or a product that runs other code than this checkout's, gets a process of its own.
-        if "PYTEST_VERSION" in os.environ and self.env["PYTHONPATH"] == str(ROOT):
+        if self.may_take_shortcuts:
             return tokens.create(self.env, "test", *flags)
         return self.run("token", "create", "test", *flags).stdout.strip()
 

@@ -65,14 +65,16 @@ def free_port(span=1):
 
 def eventually(check, seconds=45, every=0.1):
     """Returns the first true result of `check`. The deadline only ends a test that would hang: it measures nothing."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while True:
         try:
             result = check()
             assert result, f"still {result!r} after {seconds} s"
         except AssertionError:
-            if time.monotonic() > deadline:
+            waited = time.monotonic() - began
+            if waited > seconds:
                 raise
-            time.sleep(every)
+            # Each check costs a server CPU time, so a long wait checks less often.
+            time.sleep(every + min(waited / 20, 2 * every, 0.2))
         else:
             return result

@@ -147,6 +147,7 @@ def test_plotly_is_compressed_cached_and_only_on_pages_with_a_chart(viewer):
     assert [page for page in ("/delays/", "/", "/nodes/") if "plotly" in viewer.get(page).text] == ["/delays/"]
 
 
+@pytest.mark.one_database
 def test_pushed_events_reach_the_charts_of_an_open_page(product, browser):
     pusher = product.client(product.token("ingest", source="ci"))
     product.start()

@@ -108,6 +108,7 @@ def test_text_stays_text_on_every_page(operator, source):
     assert f'href="{detail}"' in page
 
 
+@pytest.mark.one_database
 def test_a_failure_arrives_live_and_can_be_read_pinned_and_downloaded(product, browser):
     product.token("ingest", source="ci")
     product.start()

@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import signed_in
@@ -29,6 +30,7 @@ def test_a_page_follows_changes_says_when_it_cannot_and_catches_up(product, brow
     assert "Traceback" not in product.log.read_text()
 
 
+@pytest.mark.one_database
 def test_an_update_keeps_focus_selection_and_open_rows(product, browser):
     product.token("ingest", source="ci")
     product.python(INGEST.format("node(shape=facts.Shape(attributes={'meta.rack': 'r7'}))"))
@@ -45,6 +47,7 @@ def test_an_update_keeps_focus_selection_and_open_rows(product, browser):
     assert page.evaluate("getSelection().toString()") == "meta.rack"
 
 
+@pytest.mark.one_database
 def test_typing_filters_the_list_and_the_url(product, browser):
     product.token("ingest", source="ci")
     product.python(INGEST.format("queue(0, work=key('apples')), queue(0, work=key('pears'))"))

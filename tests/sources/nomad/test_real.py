@@ -33,6 +33,7 @@ def watchful(monkeypatch):
     monkeypatch.setattr(follow, "WATCH_EVERY", 0.5)
 
 
+@pytest.mark.one_database
 def test_a_job_that_cannot_be_placed_appears_in_the_browser_and_leaves_by_itself(lab, product, browser):
     nomad = lab()
     nomad.run(job("hog", task(memory=1800)))

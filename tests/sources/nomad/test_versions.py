@@ -76,6 +76,8 @@ def check_gate(nomad, product):
     assert not product.rows("gate/tickets", ending="bypassed")
 
 
+@pytest.mark.slow
+@pytest.mark.one_database
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_cluster_with_long_lists_is_followed_explained_and_gated(lab, product, version):
     program("curl")

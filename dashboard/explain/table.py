@@ -3,6 +3,7 @@
 A column is made when it is first asked for. From then on only the rows that have changed are read again.
 """
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
@@ -136,7 +137,10 @@ class NodeTable:
         """Returns the rows of a mask in the order of their nodes' names."""
         if self.ordered[0] != self.node_version:
             names = self.column(name_of)
-            self.ordered = self.node_version, np.argsort(names.order().argsort()[names.codes()], kind="stable")
+            # NumPy sorts the smallest integers in linear time.
+            ranks = np.empty(len(names.order()), np.min_scalar_type(len(names.values)))
+            ranks[names.order()] = np.arange(len(ranks))
+            self.ordered = self.node_version, np.argsort(ranks.take(names.codes()), kind="stable")
         order = self.ordered[1]
         return order.compress(mask.take(order))
 
@@ -210,9 +214,10 @@ class Column:
     def order(self) -> Rows:
         """Returns the codes in the order of their values, which must be text."""
         self.codes()
-        if len(self._order) != len(self.values):
-            nearly_sorted = [*self._order.tolist(), *range(len(self._order), len(self.values))]
-            self._order = np.array(sorted(nearly_sorted, key=self.values.__getitem__), np.intp)
+        values = self.values
+        if new := sorted(range(len(self._order), len(values)), key=values.__getitem__):
+            places = [bisect(self._order, values[code], key=values.__getitem__) for code in new]
+            self._order = np.insert(self._order, places, new)
         return self._order
 
     def distinct(self, mask: Mask, most: int | None = None) -> tuple[list[str], int]:

@@ -42,9 +42,10 @@ def write(source: Source, stated: Sequence[Fact]) -> Changes:
 
 
 def write_diagnoses(source: Source, stated: dict[str, facts.Diagnosis]) -> None:
-    rows = [Diagnosis(source=source, key=key, time=f.time, fact_json=bulk.encoded(f)) for key, f in stated.items()]
-    Diagnosis.objects.bulk_create(
-        rows, update_conflicts=True, unique_fields=["source", "key"], update_fields=["time", "fact_json"]
+    bulk.execute(
+        f'INSERT INTO {Diagnosis._meta.db_table} (source_id, "key", "time", fact_json) VALUES (%s, %s, %s, %s) '
+        'ON CONFLICT (source_id, "key") DO UPDATE SET "time" = excluded."time", fact_json = excluded.fact_json',
+        [(source.pk, key, fact.time, bulk.encoded(fact)) for key, fact in stated.items()],
     )
 
 

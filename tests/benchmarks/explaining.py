@@ -12,7 +12,6 @@ from pathlib import Path
 import httpx
 import psutil
 
-from dashboard.sources.nomad.follow import SNAPSHOT_EVERY
 from tests.benchmarks.large_nomad import LARGE
 from tests.benchmarks.measuring import report, scratch_product
 from tests.support.programs import eventually, free_port
@@ -99,7 +98,7 @@ def time_to_change(url, product, eligibility, reason):
     return time.perf_counter() - began, query(product, counts)[1]
 
 
-def main(nodes=5000, jobs=2000, steady_for=SNAPSHOT_EVERY + 15):
+def main(nodes=5000, jobs=2000, steady_for=60):
     with gone_live(nodes, jobs, "equal") as (_, product, _, equal_seconds):
         equal_memory, equal_cpu = peak_memory(product.server.pid), cpu(product.server.pid)
     with gone_live(nodes, jobs, "varied") as (url, product, observer, seconds):
@@ -108,10 +107,13 @@ def main(nodes=5000, jobs=2000, steady_for=SNAPSHOT_EVERY + 15):
         detail = f"{seconds:.1f} s against {equal_seconds:.1f} s; of CPU, {before:.1f} s against {equal_cpu:.1f} s"
         report("time to first live, varied / equal needs", seconds / equal_seconds, 1.5, detail=detail)
         report("memory by then", memory / equal_memory, 1.5, detail=f"{memory:.0f} MB against {equal_memory:.0f} MB")
+        httpx.get(f"{url}/v1/purge").raise_for_status()
         time.sleep(steady_for)
+        eventually(lambda: query(product, "SELECT state FROM ledger_node WHERE key = 'spare'") == ("gone",), 120)
         share = 100 * (cpu(pid) - before) / (time.perf_counter() - began)
-        relist = "with a relist" if steady_for > SNAPSHOT_EVERY else "with no relist"
-        report("steady state: CPU", share, 50, "% of a core", f"over {steady_for:.0f} s, {relist}")
+        report(
+            "steady state: CPU", share, 50, "% of a core", f"over {time.perf_counter() - began:.0f} s, with a relist"
+        )
         changes = []
         for eligibility, reason in [("ineligible", "nodes_unavailable"), ("eligible", "capacity")] * 3:
             changes.append(time_to_change(url, product, eligibility, reason))

@@ -1,7 +1,8 @@
 """A simulated Nomad of any size on loopback, whose objects are recorded ones with other names, sizes and rules.
 
 `python -m tests.benchmarks.large_nomad PORT NODES JOBS varied|equal` serves it. Beside Nomad's own routes,
-`/v1/mark/ineligible` and `/v1/mark/eligible` change the class of nodes that most waiting jobs depend on.
+`/v1/mark/ineligible` and `/v1/mark/eligible` change the class of nodes that most waiting jobs depend on, and
+`/v1/purge` removes a spare node with no event, which makes whywait read the lists again.
 """
 
 import gzip
@@ -98,6 +99,7 @@ class LargeNomad(ThreadingHTTPServer):
         for node in self.nodes.values():
             for _ in range(ALLOCATIONS_A_NODE):
                 self.placed.append(self.place(node, self.rng.choice(services)))
+        self.spare = self.set_node(varied_node(recorded["Node"], self.rng, nodes + 1, "spare") | {"Status": "down"})
         blocked = next(row for row in listed["evaluations"] if row["Status"] == "blocked")
         for number in range(jobs):
             large = not varied or number % 2 == 0
@@ -183,6 +185,8 @@ class LargeNomadHandler(BaseHTTPRequestHandler):
                 body = encode(nomad.nodes[key])
             elif route == "job":
                 body = nomad.specs[key]
+            elif route == "purge":
+                body = nomad.lists["nodes"].pop(nomad.set_node(nomad.spare)["ID"])
             elif route == "mark":
                 body = encode(nomad.mark(key))
             else:

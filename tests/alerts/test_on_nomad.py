@@ -5,6 +5,7 @@ from tests.support.programs import eventually
 
 
 @pytest.mark.slow
+@pytest.mark.one_database
 def test_a_stuck_job_stays_firing_through_an_outage_and_resolves_when_it_is_stopped(product, lab, receiver):
     def heard():
         return [(message.json["data"]["kind"], message.json["type"]) for message in receiver.heard]

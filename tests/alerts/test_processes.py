@@ -61,6 +61,7 @@ def test_every_alert_arrives_though_the_worker_is_killed_and_redis_emptied(produ
         assert_all_arrive(product, receiver, secret)
 
 
+@pytest.mark.slow
 def test_up_stops_in_mid_delivery_and_carries_on_when_started_again(product, receiver):
     product.env["WHYWAIT_WEBHOOK_ALLOW"] = "127.0.0.0/8"
     product.start()

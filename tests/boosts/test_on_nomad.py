@@ -65,6 +65,7 @@ def test_the_weight_rises_at_each_start_and_returns_even_after_a_kill(lab, produ
 
 
 @pytest.mark.one_database
+@pytest.mark.slow
 def test_an_exec_task_is_boosted_while_whywait_is_down(lab, product):
     require_cgroups()
     needed = {"/bin/sleep", *re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/sleep"], text=True))}

@@ -48,6 +48,7 @@ def artifacts():
 
 @pytest.mark.timeout(900)
 @pytest.mark.slow
+@pytest.mark.one_database
 def test_an_undrained_node_starts_three_at_a_time_and_nothing_fails(lab, product, artifacts):
     program("curl")
     nomad = lab()

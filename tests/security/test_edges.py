@@ -22,6 +22,8 @@ from dashboard.steering.models import Steering
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.events import ended, placed, push, seen, waiting
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, -(10**40), 1e308]
 WORDS = ["nan", "²", "9" * 5000, "0001-01-01T00:00:00+14:00", "9999-12-31T23:59:59-14:00", "http://[", '%\\"* #']
 TEXTS = [*map(str, NUMBERS), *WORDS]
@@ -122,7 +124,6 @@ def test_query_parameters_of_the_pages(ids, operator, attempt):
 
 
 @pytest.mark.parametrize("route", BODIES)
-@pytest.mark.slow
 def test_fields_of_the_api(ids, api, operator, attempt, route):
     reference = schema()["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     for name in schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]:
@@ -139,7 +140,6 @@ def test_fields_of_the_api(ids, api, operator, attempt, route):
 
 
 @pytest.mark.parametrize("model", admin.site._registry, ids=lambda model: model._meta.label)
-@pytest.mark.slow
 def test_lists_and_forms_of_the_admin(ids, operator, attempt, model):
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     relations = [f"{field.name}__id__exact" for field in model._meta.fields if field.is_relation]

@@ -91,7 +91,7 @@ def callers(source, client_with):
     return signed_in
 
 
-@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize("public", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.one_database])])
 def test_each_route_lets_in_exactly_those_it_should(callers, settings, public):
     settings.PUBLIC = public
     wrong, walked = [], set()

@@ -8,7 +8,7 @@ from tests.support.events import ended, lines
 from tests.support.postgres import Postgres
 from tests.support.product import Product
 
-pytestmark = pytest.mark.one_database  # These tests choose their own databases.
+pytestmark = [pytest.mark.slow, pytest.mark.one_database]  # These tests choose their own databases.
 
 ROUTES = ("waits", "nodes", "work", "allocations", "failures", "limits", "retention", "alert-rules", "webhooks")
 KEY = "the same secret key, wherever the database goes"
@@ -49,7 +49,7 @@ def assert_goes_on(product, reading, pushing, before):
     assert assert_whole(product, [0, 1]) == 40
 
 
-@pytest.mark.parametrize("target", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["sqlite", "postgresql"])
 def test_a_backup_of_a_running_whywait_restores_to_either_database(tmp_path, target):
     backup = tmp_path / "backup.sqlite3"
     with product_in(tmp_path / "old") as old:
@@ -67,7 +67,6 @@ def test_a_backup_of_a_running_whywait_restores_to_either_database(tmp_path, tar
         assert_goes_on(new, *state)
 
 
-@pytest.mark.slow
 def test_pg_dump_and_pg_restore_as_the_docs_give_them(tmp_path):
     dump = tmp_path / "whywait.dump"
     with Postgres() as server:

@@ -23,7 +23,9 @@ def one_line_error(done):
     return line
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=[pytest.mark.slow, pytest.mark.one_database])]
+)
 def test_up_runs_the_demo_and_stops_cleanly(product, number):
     server = product.start("--demo")
     eventually(lambda: product.state("demo") == "live", 120)
@@ -56,6 +58,7 @@ def test_import_takes_plain_gzip_and_standard_input_beside_a_server(product, tmp
     assert [(wait["source"], wait["count"]) for wait in answer["waits"]] == [("gz", 4)]
 
 
+@pytest.mark.slow
 def test_a_file_that_is_not_a_stream_gets_one_line_and_stores_nothing(product, tmp_path):
     cases = {
         b"hello\n": "not a Nomad event stream",
@@ -111,6 +114,7 @@ def test_the_deployment_checks_are_clean_behind_tls(product):
 
 
 @pytest.mark.one_database
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(product, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-pytestmark = pytest.mark.one_database
+pytestmark = [pytest.mark.slow, pytest.mark.one_database]
 
 
 def test_the_database_is_private_and_no_damaged_backup_is_left_or_loaded(product, tmp_path):

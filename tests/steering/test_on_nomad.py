@@ -20,6 +20,7 @@ steering.save()
 
 
 @pytest.mark.slow
+@pytest.mark.one_database
 def test_placements_leave_a_node_with_a_line_unless_it_is_the_only_one(lab, product):
     cluster = lab(["", ""], acl=True)
     first, second = cluster.node_id("client-1"), cluster.node_id("client-2")

@@ -79,6 +79,7 @@ def ledger_after(requests):
 @pytest.mark.django_db
 @settings(max_examples=40)
 @given(st.lists(events, min_size=6, max_size=20), st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_order_batching_and_repeats_make_no_difference(sent, random):
     expected = ledger_after([sent])
 

@@ -51,9 +51,9 @@ class Following(Follower):
         await super().heard(detail)
         self.reports += 1
 
-    def polls(self, count):
+    def polls(self, count, seconds=45):
         until = self.reports + count
-        eventually(lambda: self.reports >= until, every=0.02)
+        eventually(lambda: self.reports >= until, seconds, every=0.02)
 
     def stated(self, kind):
         return [fact for fact in self.sent if isinstance(fact, kind)]
@@ -66,8 +66,8 @@ class Following(Follower):
     def standing(self):
         return Source.objects.get(pk=self.source.pk).standing
 
-    def becomes(self, state):
-        eventually(lambda: self.standing[0] == state)
+    def becomes(self, state, seconds=45):
+        eventually(lambda: self.standing[0] == state, seconds)
         return self.standing[1]
 
     def why(self, job, **filters):

@@ -284,16 +284,17 @@ def test_a_deleted_build_has_ended(watching, replay, follow):
     assert [node["running"] for node in following.rows("nodes")] == [0]
 
 
+@pytest.mark.slow
 def test_500_running_builds_take_a_stream_each_and_few_requests(replay, follow):
     server = replay("capacity", 1)
     crowd(server, 500)
     following = follow(server)
-    following.becomes("live")
-    eventually(lambda: len(following.rows("waits", open="true")) == 250)
+    following.becomes("live", 240)  # This takes several seconds of CPU time, and other workers share the cores.
+    eventually(lambda: len(following.rows("waits", open="true")) == 250, 240)
     assert sum(node["running"] for node in following.rows("nodes")) == 250
     assert len(server.streams) == 500
     assert sum("/config" in request for request in server.requests) < 10
     asked, polled = len(server.requests), following.reports
-    following.polls(5)
+    following.polls(5, 240)
     polls = [request for request in server.requests[asked:] if not request.endswith("/events")]
     assert len(polls) <= 4 * (following.reports - polled + 1)

@@ -46,6 +46,7 @@ def test_each_moment_is_shown_as_it_comes(name, replay, follow):
 
 
 @pytest.mark.parametrize(("name", "number"), LATER)
+@pytest.mark.one_database
 def test_a_first_connection_shows_the_moment(name, number, replay, follow):
     moment = expected(name)[number]
     if name == "failures":

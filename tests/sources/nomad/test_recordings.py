@@ -30,6 +30,7 @@ def test_the_stream_gives_what_is_expected(api, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.one_database
 def test_connecting_afterwards_gives_the_same(transactional_db, api, name):
     with Recorded(name, buffer=stream_of(name)[-15:]) as nomad:
         add_source("nomad", nomad.url)

@@ -87,13 +87,10 @@ class Occupancy:
 
     def copies(self, distinct: Distinct) -> Rows:
         """Returns the row of each copy that a distinct rule counts."""
-        machines, of_job = self.table.machines, self.table.tagged.get((distinct.namespace, distinct.job), {})
-        rows = [
-            row
-            for key, row in of_job.items()
-            if key not in self.gone and distinct.name in (None, machines[row].allocations[key].work.name)
-        ]
-        return np.array(rows, np.intp)
+        job = distinct.namespace, distinct.job
+        placed = self.table.tagged.get(job if distinct.name is None else (*job, distinct.name), {})
+        rows = [row for key, row in placed.items() if key not in self.gone] if self.gone else placed.values()
+        return np.fromiter(rows, np.intp, len(rows))
 
     def holders(self, mask: Mask, most: int, ports: tuple[int, ...] = ()) -> Holders:
         """Counts by job the allocations on these nodes, or only those that hold one of these ports."""

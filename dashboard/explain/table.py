@@ -150,8 +150,8 @@ def name_of(node: Node) -> str:
 
 
 def tags_of(allocation: PlacedAllocation) -> set[Hashable]:
-    """An allocation can be found by its job, by each port number that it holds, and by whether it is stopping."""
-    tags: set[Hashable] = {allocation.work[:2], *(number for _, number in allocation.claim.ports)}
+    """An allocation can be found by its work, its job, each port number that it holds, and whether it is stopping."""
+    tags: set[Hashable] = {allocation.work, allocation.work[:2], *(number for _, number in allocation.claim.ports)}
     return tags | {STOPPING} if allocation.stopping else tags
 
 

@@ -18,6 +18,8 @@ WATCH_EVERY = 5.0
 SNAPSHOT_EVERY = 180.0
 TICK = 1.0
 GATHER_FOR = 0.15  # This pause after a write makes a burst cost only a few transactions a second.
+BURST_STEP = 0.03
+LONGEST_BURST = 10  # This is in steps.
 BACKLOG = 20_000
 LINES_AT_ONCE = 2000
 LONGEST_LAG = 5.0
@@ -131,6 +133,8 @@ class Connection:
         with suppress(TimeoutError):
             async with asyncio.timeout(min(max(self.intake.picture.cluster.next_review - self.api.now, 0.01), TICK)):
                 arrivals.append(await self.inbox.get())
+        if arrivals:
+            await self.let_burst_end()
         while not self.inbox.empty() and len(arrivals) < LINES_AT_ONCE:
             arrivals.append(self.inbox.get_nowait())
         caught_up = self.inbox.empty()
@@ -139,6 +143,14 @@ class Connection:
         await self.lag.stored(until, self.detail())
         if wrote and caught_up:
             await asyncio.sleep(GATHER_FOR)
+
+    async def let_burst_end(self) -> None:
+        """A review in the middle of a change to many nodes would be wasted, and would hold up the one that counts."""
+        for _ in range(LONGEST_BURST):
+            before = self.inbox.qsize()
+            await asyncio.sleep(BURST_STEP)
+            if self.inbox.qsize() < before + 3:
+                return
 
     async def store(self, items: list[Item], now: float | None) -> bool:
         """Returns whether there was anything to write."""

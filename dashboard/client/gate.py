@@ -72,7 +72,8 @@ class Slot:
             try:
                 status, reply = self.link.post("gate/acquire/", self.ask, wait, timeout)
             except Trouble as trouble:
-                silent_since = min(silent_since, time.monotonic())
+                # A restart is followed by a crowd, so the first slow answer starts the clock again.
+                silent_since = min(inf if trouble.slow and not slow else silent_since, time.monotonic())
                 present = said or slow or trouble.slow
                 if not (present and trouble.passing) or time.monotonic() >= min(silent_since + RESTART, deadline):
                     raise
@@ -81,7 +82,7 @@ class Slot:
                 slow = slow or trouble.slow
                 time.sleep(0.5)
                 continue
-            silent_since = inf
+            silent_since, slow = inf, False
             if status != 202:
                 return time.monotonic() - began if said else 0
             summary = printable(str(reply.get("summary") or f"Number {reply.get('position')} in line."))

@@ -33,7 +33,7 @@ def take(source: Source, push: Push) -> None:
             apply(locked, push)
             note_heard(locked)
         return
-    with bulk_batch():
+    with bulk_batch(awaited=True):
         parts = [PendingPush(source=source, push_json=bulk.encoded(part)) for part in parts_of(source, push)]
         with sources.locked(source.pk) as locked:
             PendingPush.objects.bulk_create(parts)
@@ -53,7 +53,7 @@ def finish_abandoned(seconds: float) -> None:
 
 
 def apply_part(source_id: int, part_id: int) -> None:
-    with bulk_batch(), sources.locked(source_id) as source:
+    with bulk_batch(awaited=True), sources.locked(source_id) as source:
         if part := PendingPush.objects.filter(pk=part_id).first():
             apply(source, msgspec.json.decode(part.push_json, type=Push))
             part.delete()

@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import CASCADE, ForeignObjectRel, Model, QuerySet
 
 from dashboard import live
-from dashboard.ledger.bulk import BATCH
+from dashboard.ledger.bulk import SHORT_BATCH
 from dashboard.ledger.models import Source
 from dashboard.ledger.transactions import bounded, bulk_batch
 
@@ -35,7 +35,7 @@ def continue_deletions(seconds: float) -> None:
 
 def delete_batch(source: Source) -> None:
     live.wake("ledger")
-    allowance = BATCH
+    allowance = SHORT_BATCH
     for rows in rows_of(source):
         if ids := list(rows.order_by().values_list("pk", flat=True)[:allowance]):
             rows.model._base_manager.filter(pk__in=ids).only("pk").delete()

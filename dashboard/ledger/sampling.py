@@ -12,6 +12,6 @@ def take(source: Source, model: type[Allocation | Wait], *fields: str) -> list[A
     The rows are named tuples of `id` and these fields, since making models would cost more than measuring them.
     """
     rows = model.objects.filter(source=source, sampled=False)
-    taken = list(rows.values_list("id", *fields, named=True)[: bulk.BATCH])
+    taken = list(rows.values_list("id", *fields, named=True)[: bulk.SHORT_BATCH])
     bulk.update(model, ["sampled"], [(True, row.id) for row in taken])
     return taken

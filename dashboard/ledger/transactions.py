@@ -11,6 +11,7 @@ IDLE_TIMEOUT = 25
 IDLE_TIMEOUT_CODE = "25P03"
 LOCK_TIMEOUT = 20
 HEAD_START = 3  # An urgent writer goes before those that have waited for fewer seconds than this.
+AWAITED_HEAD_START = 1
 BULK_REST = 0.2  # Bulk work pauses for this share of each batch's time.
 
 
@@ -45,6 +46,7 @@ class FairLock:
 # SQLite has one writer and no queue. Those who wait poll, and one that writes back to back would starve them.
 sqlite_writer = FairLock()
 bulk_writer = FairLock()
+stopping = threading.Event()  # The server sets this, so that no long job holds up a restart while the gate is closed.
 
 
 @contextmanager
@@ -67,12 +69,15 @@ def bounded(*, urgent: bool = False, timeout: float = LOCK_TIMEOUT) -> Iterator[
 
 
 @contextmanager
-def bulk_batch() -> Iterator[None]:
+def bulk_batch(*, awaited: bool = False) -> Iterator[None]:
     """Wraps one short transaction of a long job, such as a large push or a sweep.
 
-    All such jobs take turns, so the gate never competes with more than one. The pause lets other processes write.
+    All such jobs take turns, so the gate never competes with more than one. One that a client waits for gets more
+    turns. The pause lets other processes write.
     """
-    with bulk_writer.hold():
+    with bulk_writer.hold(AWAITED_HEAD_START * awaited):
+        if stopping.is_set():
+            raise OperationalError("whywait is stopping")
         began = time.monotonic()
         yield
         time.sleep((time.monotonic() - began) * BULK_REST)

@@ -22,7 +22,7 @@ from django.db.models import BigIntegerField, QuerySet, Value
 
 from dashboard import live
 from dashboard.ledger import sources
-from dashboard.ledger.bulk import BATCH, batches
+from dashboard.ledger.bulk import BATCH, SHORT_BATCH, batches
 from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Source
 from dashboard.ledger.transactions import bounded, bulk_batch
@@ -124,7 +124,7 @@ def purge(choose: Callable[[], Rows]) -> Iterator[int]:
     while chosen := with_sources(choose()):
         total = 0
         for source_id, group in groupby(sorted(chosen, key=lambda pair: pair[0] or 0), itemgetter(0)):
-            for ids in batches([pk for _, pk in group]):
+            for ids in batches([pk for _, pk in group], SHORT_BATCH):
                 count = 0
                 with suppress(Source.DoesNotExist), bulk_batch(), guard(source_id):
                     rows = choose().filter(pk__in=ids).select_related(None).only("pk")

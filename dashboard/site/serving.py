@@ -19,6 +19,7 @@ from django.db import connection
 from dashboard import live
 from dashboard.access import setup
 from dashboard.follow.supervisor import supervise
+from dashboard.ledger import transactions
 from dashboard.ledger.sources import NameTaken, adopt_environment
 from dashboard.sources.base import SourceError
 
@@ -99,6 +100,7 @@ async def run(listener: socket.socket | None, from_environment: set[str] | None)
         if listener:
             tasks.create_task(Server(web_config(), stop).serve([listener]))
         await stop.wait()
+        transactions.stopping.set()
         if following:
             following.cancel()
 

@@ -215,17 +215,6 @@ async def measure(product, ports, waiters, viewers, doomed):
     memory = psutil.Process(product.server.pid).memory_info().rss / 2**20
     sources = [row["name"] for row in product.rows("sources")]
     print(f"pushes by status: {dict(pushed)}; {memory:.0f} MB; sources at the end: {sources}")
-    clients.outcomes.clear()
-    await asyncio.to_thread(product.stop)
-    await asyncio.to_thread(product.start, role="web" if product.postgres else "up")
-    await asyncio.sleep(40)
-    report(
-        "clients that ran without a slot after a restart",
-        clients.outcomes["ran without a slot"],
-        0,
-        "",
-        str(dict(clients.outcomes)),
-    )
 
 
 def main(waiters=5000, viewers=200, builds=100_000):

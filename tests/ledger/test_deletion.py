@@ -16,7 +16,7 @@ def test_a_large_source_stops_at_once_and_goes_a_batch_at_a_time(source, client_
     events.push(client_with("ingest", source=source), events.seen(0), events.waiting(0, "queued"), *builds)
     api.post("/api/v1/gate/acquire/", {"source": "ci", "job": "j", "name": "n", "allocation": "x"}, "application/json")
     measure_batch()
-    monkeypatch.setattr(deletion, "BATCH", 20)
+    monkeypatch.setattr(deletion, "SHORT_BATCH", 20)
 
     deletion.delete_source(source.pk)
     assert Work.objects.filter(source=source).exists()

@@ -9,11 +9,11 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import mixins, serializers
 from rest_framework.routers import SimpleRouter
 
-from api.base import PerSource, Strict, Time, absolute, text
-from api.filters import BySource, Flag, Id
-from api.paging import LARGEST_ID
-from api.webhooks import Authored, Deliveries, Webhooks
-from dashboard.alerts.models import Alert, Example, Kind, Rule, Silence, Webhook
+from api.common.base import SourceScopedViewSet, StrictSerializer, TimeField, absolute, read_only_text
+from api.common.filters import FlagFilter, IdFilter, SourceFilterSet
+from api.common.pagination import LARGEST_ID
+from api.webhooks import AuthoredViewSet, Deliveries, Webhooks
+from dashboard.alerts.models import Alert, AlertExample, AlertRule, RuleKind, Silence, Webhook
 from dashboard.alerts.models.rules import LONGEST_SILENCE, TERMS
 from dashboard.ledger.models import Source
 
@@ -25,7 +25,7 @@ class SourceName(serializers.SlugRelatedField[Source]):
         return super().to_internal_value(serializers.CharField(max_length=64).run_validation(data))
 
 
-class FiltersSerializer(Strict[Any]):
+class FiltersSerializer(StrictSerializer[Any]):
     source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)  # type: ignore[assignment]
 
     class Meta:
@@ -47,22 +47,24 @@ class AlertRuleSerializer(FiltersSerializer):
     )
 
     class Meta(FiltersSerializer.Meta):
-        model = Rule
+        model = AlertRule
         fields = [
             *("id", "name", "kind", "threshold", "window", "hold_for", "repeat_every", "webhooks", "enabled"),
             *("source", *TERMS, "changed_by"),
         ]
 
 
-class Rules(Authored):
+class AlertRules(AuthoredViewSet):
     """When to alert, and whom."""
 
-    queryset = Rule.objects.select_related("source").prefetch_related("webhooks")
+    queryset = AlertRule.objects.select_related("source").prefetch_related("webhooks")
     serializer_class = AlertRuleSerializer
 
 
 class SilenceSerializer(FiltersSerializer):
-    rule = serializers.PrimaryKeyRelatedField(queryset=Rule.objects.all(), pk_field=ID, required=False, allow_null=True)
+    rule = serializers.PrimaryKeyRelatedField(
+        queryset=AlertRule.objects.all(), pk_field=ID, required=False, allow_null=True
+    )
     expires_at = serializers.DateTimeField(required=False)
     duration = serializers.IntegerField(
         min_value=1,
@@ -86,15 +88,15 @@ class SilenceSerializer(FiltersSerializer):
         return super().validate(attrs)
 
 
-class SilenceFilter(BySource):
-    active = Flag(method="in_force")
+class SilenceFilter(SourceFilterSet):
+    active = FlagFilter(method="in_force")
 
     @extend_schema_field(bool)
     def in_force(self, rows: QuerySet[Silence], _: str, wanted: bool) -> QuerySet[Silence]:
         return (rows.filter if wanted else rows.exclude)(expires_at__gt=timezone.now())
 
 
-class Silences(Authored):
+class Silences(AuthoredViewSet):
     """Until it expires, what a silence matches notifies nobody."""
 
     queryset = Silence.objects.select_related("source")
@@ -102,7 +104,7 @@ class Silences(Authored):
     filterset_class = SilenceFilter
 
 
-class AlertExampleSerializer(serializers.Serializer[Example]):
+class AlertExampleSerializer(serializers.Serializer[AlertExample]):
     namespace = serializers.CharField()
     job = serializers.CharField()
     name = serializers.CharField()
@@ -110,31 +112,31 @@ class AlertExampleSerializer(serializers.Serializer[Example]):
     summary = serializers.CharField()
     advice = serializers.CharField()
     count = serializers.IntegerField()
-    since = Time()
+    since = TimeField()
     url = serializers.SerializerMethodField()
 
-    def get_url(self, example: Example) -> str:
+    def get_url(self, example: AlertExample) -> str:
         return absolute(self.context["request"], example.path)
 
 
 class AlertSerializer(serializers.ModelSerializer[Alert]):
-    source = text("source_name")  # type: ignore[assignment]
+    source = read_only_text("source_name")  # type: ignore[assignment]
     state = serializers.CharField(help_text="`firing` or `resolved`.")
     stale = serializers.BooleanField(help_text="Its source has gone silent, so it neither repeats nor resolves.")
-    reason = text("labels.reason", allow_null=True)
-    pool = text("labels.pool", allow_null=True)
-    node = text("labels.node", allow_null=True)
-    verdict = text("details.verdict", allow_null=True)
-    title = text("details.title")
-    summary = text("details.summary")
-    advice = text("details.advice")
+    reason = read_only_text("labels.reason", allow_null=True)
+    pool = read_only_text("labels.pool", allow_null=True)
+    node = read_only_text("labels.node", allow_null=True)
+    verdict = read_only_text("details.verdict", allow_null=True)
+    title = read_only_text("details.title")
+    summary = read_only_text("details.summary")
+    advice = read_only_text("details.advice")
     value = serializers.FloatField(source="details.value")
     count = serializers.IntegerField(source="details.count")
     examples = AlertExampleSerializer(source="details.examples", many=True)
     url = serializers.SerializerMethodField()
-    since = Time()
-    fired_at = Time()
-    resolved_at = Time(allow_null=True)
+    since = TimeField()
+    fired_at = TimeField()
+    resolved_at = TimeField(allow_null=True)
     resolution = serializers.SerializerMethodField()
 
     class Meta:
@@ -152,17 +154,17 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
         return alert.resolution or None
 
 
-class AlertFilter(BySource):
+class AlertFilter(SourceFilterSet):
     state = django_filters.ChoiceFilter(choices=[(s, s) for s in ("firing", "resolved")], method="in_state")
-    kind = django_filters.ChoiceFilter(choices=Kind.choices)
-    rule = Id()
-    silenced = Flag()
+    kind = django_filters.ChoiceFilter(choices=RuleKind.choices)
+    rule = IdFilter()
+    silenced = FlagFilter()
 
     def in_state(self, rows: QuerySet[Alert], _: str, state: str) -> QuerySet[Alert]:
         return rows.filter(resolved_at__isnull=state == "firing")
 
 
-class Alerts(mixins.ListModelMixin, mixins.RetrieveModelMixin, PerSource[Alert]):
+class Alerts(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[Alert]):
     """Alerts that fire, or did."""
 
     queryset = Alert.objects.filter(fired_at__isnull=False).select_related("source")
@@ -172,7 +174,7 @@ class Alerts(mixins.ListModelMixin, mixins.RetrieveModelMixin, PerSource[Alert])
 
 router = SimpleRouter()
 router.register("webhooks", Webhooks)
-router.register("alert-rules", Rules)
+router.register("alert-rules", AlertRules)
 router.register("alerts", Alerts)
 router.register("silences", Silences)
 router.register("deliveries", Deliveries)

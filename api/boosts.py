@@ -13,13 +13,13 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.auth import rights_of
-from api.base import PerSource, Time, text
-from api.filters import BySource, Flag
-from dashboard.access.models import Scope
+from api.common.authentication import rights_of
+from api.common.base import SourceScopedViewSet, TimeField, read_only_text
+from api.common.filters import FlagFilter, SourceFilterSet
+from dashboard.access.models import TokenScope
 from dashboard.boosts import reports
 from dashboard.boosts.models import Boost, Maximum
-from dashboard.ledger.models import Node
+from dashboard.ledger.models import NodeRecord
 
 MOST_IN_A_REPORT = 500
 VALUES = ("usual_weight", "raised_weight", "usual_quota", "raised_quota")
@@ -28,19 +28,19 @@ TIMES = ("started_at", "until", "ended_at", "ending")
 
 
 class BoostSerializer(serializers.ModelSerializer[Boost]):
-    source = text("source.name")  # type: ignore[assignment]
-    node = text("node_name", allow_null=True)
+    source = read_only_text("source.name")  # type: ignore[assignment]
+    node = read_only_text("node_name", allow_null=True)
     state = serializers.ChoiceField(["active", "ended", "unconfirmed"], read_only=True)
-    started_at = Time()
-    until = Time()
-    ended_at = Time(allow_null=True)
+    started_at = TimeField()
+    until = TimeField()
+    ended_at = TimeField(allow_null=True)
 
     class Meta:
         model = Boost
         fields = ["id", "source", "node", "state", *SHARED, *TIMES]
 
 
-class Amount(serializers.FloatField):
+class AmountField(serializers.FloatField):
     def __init__(self, **options: Any) -> None:
         super().__init__(min_value=0, max_value=1e11, **options)
 
@@ -51,12 +51,12 @@ class Amount(serializers.FloatField):
 
 
 class ReportedBoostSerializer(serializers.ModelSerializer[Boost]):
-    factor = Amount()
-    asked_factor = Amount()
-    asked_seconds = Amount()
-    started_at = Amount(help_text="Unix seconds, as are the other times.")
-    until = Amount()
-    ended_at = Amount(allow_null=True, default=None)
+    factor = AmountField()
+    asked_factor = AmountField()
+    asked_seconds = AmountField()
+    started_at = AmountField(help_text="Unix seconds, as are the other times.")
+    until = AmountField()
+    ended_at = AmountField(allow_null=True, default=None)
 
     class Meta:
         model = Boost
@@ -81,23 +81,25 @@ class BoostMaximumSerializer(serializers.Serializer[Any]):
     max_seconds = serializers.IntegerField(allow_null=True)
 
 
-class BoostFilter(BySource):
+class BoostFilter(SourceFilterSet):
     namespace = django_filters.CharFilter()
     job = django_filters.CharFilter()
     allocation = django_filters.CharFilter()
     node = django_filters.CharFilter("node_name")
-    open = Flag("ended_at", lookup_expr="isnull")
+    open = FlagFilter("ended_at", lookup_expr="isnull")
 
 
-class Boosts(mixins.ListModelMixin, PerSource[Boost]):
+class Boosts(mixins.ListModelMixin, SourceScopedViewSet[Boost]):
     """Active and past start-up CPU boosts."""
 
     queryset = Boost.objects.select_related("source").annotate(
-        node_name=Subquery(Node.objects.filter(source=OuterRef("source"), key=OuterRef("node_key")).values("name"))
+        node_name=Subquery(
+            NodeRecord.objects.filter(source=OuterRef("source"), key=OuterRef("node_key")).values("name")
+        )
     )
     serializer_class = BoostSerializer
     filterset_class = BoostFilter
-    write_scope = Scope.GATE
+    write_scope = TokenScope.GATE
 
     @extend_schema(request=BoostReportSerializer, responses=BoostMaximumSerializer)
     @action(detail=False, methods=["post"])

@@ -10,8 +10,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from api.common.selection import name, sources_for
 from api.demand import DemandList
-from api.selecting import name, sources_for
 from dashboard.delays.selection import Selection
 
 UNIX_SECONDS = re.compile(r"[0-9]{9,11}(\.[0-9]+)?|0")
@@ -19,7 +19,7 @@ LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
 
 
 @extend_schema_field(OpenApiTypes.DATETIME)
-class Moment(serializers.DateTimeField):
+class MomentField(serializers.DateTimeField):
     default_error_messages = {"invalid": "Use RFC 3339, as in 2030-01-31T09:00:00Z, or Unix seconds."}
 
     def to_internal_value(self, value: Any) -> datetime:
@@ -36,8 +36,8 @@ class DelaysQuery(serializers.Serializer[None]):
     job = name("A job, with those dispatched or launched from it.")
     pool = name("The pool of the node that it ran on or, without one, that it waited for.")
     node = name("A node's name.")
-    since = Moment(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
-    until = Moment(required=False, help_text="Started before this.")
+    since = MomentField(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
+    until = MomentField(required=False, help_text="Started before this.")
 
     def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
         if "since" in asked and "until" in asked and asked["since"] > asked["until"]:

@@ -7,18 +7,18 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
-from api.paging import Bounds
-from api.selecting import name, sources_for
+from api.common.pagination import PageQuery
+from api.common.selection import name, sources_for
 from dashboard.delays.demand import Demand, demand_of
 from dashboard.ledger.models import Source
-from dashboard.limits import relief
+from dashboard.limits import autoscaling
 
 
 def demand(source: Source) -> list[Demand]:
-    return demand_of(source, relief.waiting_for_a_node(source), relief.slots_per_node(source))
+    return demand_of(source, autoscaling.waiting_for_a_node(source), autoscaling.slots_per_node(source))
 
 
-class DemandQuery(Bounds):
+class DemandQuery(PageQuery):
     source = name("A source's name.")  # type: ignore[assignment]
     pool = name("A pool, which gets a row of zeros if nothing waits for it.")
 

@@ -9,9 +9,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from api.auth import BearerToken, rights_of
-from api.parsing import TooLarge
-from dashboard.access.models import Scope
+from api.common.authentication import BearerToken, rights_of
+from api.common.parsing import TooLarge
+from dashboard.access.models import TokenScope
 from dashboard.follow import pushing
 from dashboard.ledger.models import Source
 from dashboard.sources.pushed import compression, parsing, wire
@@ -69,7 +69,7 @@ class BadEventSerializer(serializers.Serializer[Any]):
 
 class Events(APIView):
     authentication_classes = [BearerToken]
-    write_scope = Scope.INGEST
+    write_scope = TokenScope.INGEST
     per_source = True
 
     @extend_schema(
@@ -82,7 +82,7 @@ class Events(APIView):
     def post(self, request: Request) -> Response:
         """Stores events for the token's source: all of them, or none. Order and repeats make no difference."""
         source = Source.objects.filter(pk=rights_of(request).source_id or 0).first()
-        if source is None or not source.traits.takes_events:
+        if source is None or not source.connector.takes_events:
             raise exceptions.PermissionDenied("This needs a token that is bound to a source of pushed events.")
         try:
             push = parsing.parse(body_of(request), time.time())

@@ -9,17 +9,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.auth import rights_of
-from api.base import PerSource, Time, absolute, text
-from api.filters import BySource, Flag
+from api.common.authentication import rights_of
+from api.common.base import SourceScopedViewSet, TimeField, absolute, read_only_text
+from api.common.filters import FlagFilter, SourceFilterSet
 from api.retention import RetentionRules
-from dashboard.access.models import Scope
-from dashboard.retention import circumstances, keeper, reading
-from dashboard.retention.models import Failure
+from dashboard.access.models import TokenScope
+from dashboard.retention import failure_context, ingestion, queries
+from dashboard.retention.models import FailureRecord
 from dashboard.retention.rules import dated
 
 
-class Name(serializers.CharField):
+class NullableName(serializers.CharField):
     """Null when there is none."""
 
     def __init__(self, **options: Any) -> None:
@@ -29,28 +29,28 @@ class Name(serializers.CharField):
         return super().get_attribute(instance) or None
 
 
-class FailureSerializer(serializers.ModelSerializer[Failure]):
-    source = text("source.name")  # type: ignore[assignment]
-    node = Name()
-    replacement = Name(help_text="The allocation that took its place.")
-    failed_at = Time()
-    expires_at = Time(help_text="When its retention ends. A pinned failure stays beyond it.")
+class FailureSerializer(serializers.ModelSerializer[FailureRecord]):
+    source = read_only_text("source.name")  # type: ignore[assignment]
+    node = NullableName()
+    replacement = NullableName(help_text="The allocation that took its place.")
+    failed_at = TimeField()
+    expires_at = TimeField(help_text="When its retention ends. A pinned failure stays beyond it.")
     url = serializers.SerializerMethodField()
 
     class Meta:
-        model = Failure
+        model = FailureRecord
         fields = [
             *("id", "source", "namespace", "job", "parent", "name", "allocation", "node", "pool", "task", "cause"),
             *("exit_code", "signal", "out_of_memory", "replacement", "failed_at", "expires_at", "pinned", "url"),
         ]
         read_only_fields = fields
 
-    def get_url(self, failure: Failure) -> str:
+    def get_url(self, failure: FailureRecord) -> str:
         return absolute(self.context["request"], failure.get_absolute_url())
 
 
 class TaskEventSerializer(serializers.Serializer[Any]):
-    time = Time()
+    time = TimeField()
     task = serializers.CharField()
     type = serializers.CharField()
     message = serializers.CharField()
@@ -59,8 +59,8 @@ class TaskEventSerializer(serializers.Serializer[Any]):
 class EarlierWaitSerializer(serializers.Serializer[Any]):
     reason = serializers.CharField()
     summary = serializers.CharField()
-    since = Time()
-    until = Time()
+    since = TimeField()
+    until = TimeField()
 
 
 class NeighbourSerializer(serializers.Serializer[Any]):
@@ -75,13 +75,13 @@ class LogTailSerializer(serializers.Serializer[Any]):
     stream = serializers.CharField()
     text = serializers.CharField(help_text="As the task wrote it, colour codes included.")
     truncated = serializers.BooleanField(help_text="Only its last 64 KB are kept.")
-    missing = Name(help_text="Why there is no text.")
+    missing = NullableName(help_text="Why there is no text.")
 
 
 class FailureDetailSerializer(FailureSerializer):
     events = TaskEventSerializer(many=True)
-    placed_at = Time(source="circumstances.placed_at", allow_null=True)
-    started_at = Time(source="circumstances.started_at", allow_null=True)
+    placed_at = TimeField(source="circumstances.placed_at", allow_null=True)
+    started_at = TimeField(source="circumstances.started_at", allow_null=True)
     waits = EarlierWaitSerializer(source="circumstances.waits", many=True)
     others_starting = serializers.IntegerField(
         source="circumstances.others_starting", allow_null=True, help_text="On its node, when it failed."
@@ -90,7 +90,7 @@ class FailureDetailSerializer(FailureSerializer):
     logs = LogTailSerializer(many=True, required=False, help_text="Only with the logs scope.")
 
     class Meta:
-        model = Failure
+        model = FailureRecord
         fields = [
             *FailureSerializer.Meta.fields,
             *("events", "placed_at", "started_at", "waits", "others_starting", "neighbours", "logs"),
@@ -102,7 +102,7 @@ class PinSerializer(serializers.Serializer[Mapping[str, bool]]):
     pinned = serializers.BooleanField()
 
 
-class FailureFilter(BySource):
+class FailureFilter(SourceFilterSet):
     namespace = django_filters.CharFilter()
     job = django_filters.CharFilter()
     name = django_filters.CharFilter()
@@ -110,19 +110,19 @@ class FailureFilter(BySource):
     node = django_filters.CharFilter()
     pool = django_filters.CharFilter()
     allocation = django_filters.CharFilter()
-    pinned = Flag()
+    pinned = FlagFilter()
     q = django_filters.CharFilter(
         method="search", max_length=2000, help_text="Words in its names or cause and, with the logs scope, its logs."
     )
 
-    def search(self, rows: QuerySet[Failure], _: str, words: str) -> QuerySet[Failure]:
-        return reading.search(rows, words, logs=Scope.LOGS in rights_of(self.request).scopes)
+    def search(self, rows: QuerySet[FailureRecord], _: str, words: str) -> QuerySet[FailureRecord]:
+        return queries.search(rows, words, logs=TokenScope.LOGS in rights_of(self.request).scopes)
 
 
-class Failures(mixins.ListModelMixin, PerSource[Failure]):
+class Failures(mixins.ListModelMixin, SourceScopedViewSet[FailureRecord]):
     """Allocations that failed or were lost, kept after their scheduler has forgotten them."""
 
-    queryset = reading.failures()
+    queryset = queries.failures()
     serializer_class = FailureSerializer
     filterset_class = FailureFilter
 
@@ -140,15 +140,15 @@ class Failures(mixins.ListModelMixin, PerSource[Failure]):
         """Pins or unpins it. A pinned failure and its logs are never swept."""
         failure, asked = self.get_object(), PinSerializer(data=request.data)
         asked.is_valid(raise_exception=True)
-        if not keeper.pin(failure, pinned=asked.validated_data["pinned"]):
+        if not ingestion.pin(failure, pinned=asked.validated_data["pinned"]):
             raise exceptions.NotFound("This failure has just expired.")
         return self.in_full(failure)
 
-    def in_full(self, failure: Failure) -> Response:
+    def in_full(self, failure: FailureRecord) -> Response:
         dated([failure])
-        vars(failure)["circumstances"] = circumstances.of(failure)
-        if Scope.LOGS in rights_of(self.request).scopes:
-            vars(failure)["logs"] = reading.tails_of(failure)
+        vars(failure)["circumstances"] = failure_context.of(failure)
+        if TokenScope.LOGS in rights_of(self.request).scopes:
+            vars(failure)["logs"] = queries.tails_of(failure)
         return Response(FailureDetailSerializer(failure, context=self.get_serializer_context()).data)
 
 

@@ -5,16 +5,16 @@ from django.core.exceptions import ValidationError
 from rest_framework import mixins, serializers
 from rest_framework.routers import SimpleRouter
 
-from api.auth import rights_of
-from api.base import PerSource, Strict
-from api.filters import BySource
-from api.gate.views import Name, source_for
-from dashboard.limits import controls
+from api.common.authentication import rights_of
+from api.common.base import SourceScopedViewSet, StrictSerializer
+from api.common.filters import SourceFilterSet
+from api.gate.views import NameField, source_for
+from dashboard.limits import operator_actions
 from dashboard.limits.models import AT_LEAST_ONE, Limit
 
 
-class LimitSerializer(Strict[Limit]):
-    source = Name(help_text="A source's name.")  # type: ignore[assignment]
+class LimitSerializer(StrictSerializer[Limit]):
+    source = NameField(help_text="A source's name.")  # type: ignore[assignment]
 
     class Meta:
         model = Limit
@@ -45,7 +45,7 @@ class LimitSerializer(Strict[Limit]):
 
     def save(self, **kwargs: Any) -> Limit:
         self.instance = self.applied(self.validated_data)
-        controls.save_limit(self.instance, rights_of(self.context["request"]).name)
+        operator_actions.save_limit(self.instance, rights_of(self.context["request"]).name)
         return self.instance
 
 
@@ -55,16 +55,16 @@ class Limits(
     mixins.RetrieveModelMixin,
     mixins.UpdateModelMixin,
     mixins.DestroyModelMixin,
-    PerSource[Limit],
+    SourceScopedViewSet[Limit],
 ):
     """Caps on how much may be starting or active at once. A change acts at once."""
 
     queryset = Limit.objects.select_related("source")
     serializer_class = LimitSerializer
-    filterset_class = BySource
+    filterset_class = SourceFilterSet
 
     def perform_destroy(self, instance: Limit) -> None:
-        controls.delete_limit(instance, rights_of(self.request).name)
+        operator_actions.delete_limit(instance, rights_of(self.request).name)
 
 
 router = SimpleRouter()

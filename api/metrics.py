@@ -16,16 +16,16 @@ from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from api.common.selection import sources_for
 from api.demand import demand
-from api.selecting import sources_for
 from dashboard.delays import totals
 from dashboard.delays.demand import Demand
 from dashboard.delays.models import DelayTotal
 from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.selection import Selection
 from dashboard.facts import GONE, READY, Reason
-from dashboard.ledger.models import Node, Source, Tally
-from dashboard.retention.models import Failure
+from dashboard.ledger.models import NodeRecord, Source, Tally
+from dashboard.retention.models import FailureRecord
 
 MOST_POOLS, MOST_NODES = 200, 500  # For each source.
 GAUGES = {
@@ -50,7 +50,9 @@ def freshness(source: Source) -> Iterator[Reading]:
 def present(source: Source) -> Iterator[Reading]:
     """A pool that has, or had, a node reads zero when idle, so that only a stale source leaves a gap."""
     ready: Counter[str] = Counter()
-    for pool, state, nodes in Node.objects.filter(source=source).values_list("pool", "state").annotate(Count("id")):
+    for pool, state, nodes in (
+        NodeRecord.objects.filter(source=source).values_list("pool", "state").annotate(Count("id"))
+    ):
         ready[pool] += nodes if state == READY else 0
     tallies = list(Tally.objects.filter(source=source).values_list("pool", "reason").annotate(Sum("copies")))
     # Pools with nodes come first, so that a flood of mistyped names cannot push them out.
@@ -74,7 +76,7 @@ def present(source: Source) -> Iterator[Reading]:
     for reason, age in ({Reason.CAPACITY.value: 0.0} | oldest).items():
         yield "oldest_wait_seconds", (reason,), age
     # The sum keeps SQLite on the index that is already in this order.
-    nodes_now = Node.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(state=GONE)
+    nodes_now = NodeRecord.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(state=GONE)
     busiest = nodes_now.order_by("-starting", "-held", "name", "id")[:MOST_NODES]
     for pool, name, starting in busiest.values_list("pool", "name", "starting"):
         yield "node_starting_allocations", (label(pool), name), starting
@@ -110,7 +112,7 @@ def delays(sources: Sequence[Source]) -> Metric:
 def failures(sources: Sequence[Source]) -> Metric:
     family = CounterMetricFamily("whywait_failures", "Allocations that failed or were lost.", labels=["source"])
     for source in sources:
-        family.add_metric([source.name], totals.failures_ever(source, Failure.objects.all()))
+        family.add_metric([source.name], totals.failures_ever(source, FailureRecord.objects.all()))
     return family
 
 
@@ -122,7 +124,7 @@ class Scrape:
         return [*gauges(self.sources), delays(self.sources), failures(self.sources)]
 
 
-class WhateverIsAccepted(BaseContentNegotiation):
+class IgnoreAcceptHeader(BaseContentNegotiation):
     """Scrapers ask for formats that the API's renderer is not, and that renderer is needed only for errors."""
 
     def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
@@ -131,7 +133,7 @@ class WhateverIsAccepted(BaseContentNegotiation):
 
 class Metrics(APIView):
     per_source = True
-    content_negotiation_class = WhateverIsAccepted
+    content_negotiation_class = IgnoreAcceptHeader
 
     @extend_schema(exclude=True)
     def get(self, request: Request) -> HttpResponse:

@@ -2,13 +2,13 @@ from typing import Any
 
 from rest_framework import exceptions, serializers, viewsets
 
-from api.auth import rights_of
-from api.base import PerSource, Strict
-from api.filters import BySource
-from dashboard import live
+from api.common.authentication import rights_of
+from api.common.base import SourceScopedViewSet, StrictSerializer
+from api.common.filters import SourceFilterSet
+from dashboard.common import live
 from dashboard.ledger.models import Source
 from dashboard.retention import rules
-from dashboard.retention.models import LONGEST_NAME, Rule
+from dashboard.retention.models import LONGEST_NAME, RetentionRule
 
 
 class AnyName(serializers.CharField):
@@ -26,13 +26,13 @@ class AnyName(serializers.CharField):
         return super().get_attribute(instance) or None
 
 
-class RetentionRuleSerializer(Strict[Rule]):
+class RetentionRuleSerializer(StrictSerializer[RetentionRule]):
     source = AnyName(help_text="A source's name.")  # type: ignore[assignment]
     namespace = AnyName()
     job = AnyName(help_text="Also covers the jobs dispatched or launched from it.")
 
     class Meta:
-        model = Rule
+        model = RetentionRule
         fields = ["id", "source", "namespace", "job", "keep_failed_for", "changed_by", "changed_at"]
         extra_kwargs = {"keep_failed_for": {"error_messages": {"invalid": "Give a whole number of seconds."}}}
 
@@ -53,19 +53,19 @@ class RetentionRuleSerializer(Strict[Rule]):
         return attrs | bound | {"changed_by": held.name}
 
 
-class RetentionRules(PerSource[Rule], viewsets.ModelViewSet[Rule]):
+class RetentionRules(SourceScopedViewSet[RetentionRule], viewsets.ModelViewSet[RetentionRule]):
     """How long failures are kept. The most specific rule wins, then the longest. Without one it is 14 days."""
 
-    queryset = Rule.objects.select_related("source")
+    queryset = RetentionRule.objects.select_related("source")
     serializer_class = RetentionRuleSerializer
-    filterset_class = BySource
+    filterset_class = SourceFilterSet
 
-    def perform_create(self, serializer: serializers.BaseSerializer[Rule]) -> None:
+    def perform_create(self, serializer: serializers.BaseSerializer[RetentionRule]) -> None:
         serializer.save()
-        live.wake("failures")
+        live.publish("failures")
 
     perform_update = perform_create
 
-    def perform_destroy(self, instance: Rule) -> None:
+    def perform_destroy(self, instance: RetentionRule) -> None:
         instance.delete()
-        live.wake("failures")
+        live.publish("failures")

@@ -8,60 +8,60 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-from api.auth import rights_of
-from api.base import PerSource, Time, absolute, text
-from api.filters import ByWork
+from api.common.authentication import rights_of
+from api.common.base import SourceScopedViewSet, TimeField, absolute, read_only_text
+from api.common.filters import WorkFilterSet
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger import reading
-from dashboard.ledger.models import Source, Wait
+from dashboard.ledger import queries
+from dashboard.ledger.models import Source, WaitRecord
 from dashboard.ledger.search import find_work
-from dashboard.ledger.why import why
-from dashboard.limits.places import explained
+from dashboard.ledger.wait_details import details_of
+from dashboard.limits.queue_positions import explained
 
 NODES_AT_ONCE = 200
 
 
-class WaitSerializer(serializers.ModelSerializer[Wait]):
-    source = text("source.name")  # type: ignore[assignment]
-    namespace = text("work.namespace")
-    job = text("work.job")
-    name = text("work.name")
-    node = text("node.name", allow_null=True)
-    since = Time()
-    waiting_since = Time()
-    last_attempt_at = Time(allow_null=True)
-    ended_at = Time(allow_null=True)
+class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
+    source = read_only_text("source.name")  # type: ignore[assignment]
+    namespace = read_only_text("work.namespace")
+    job = read_only_text("work.job")
+    name = read_only_text("work.name")
+    node = read_only_text("node.name", allow_null=True)
+    since = TimeField()
+    waiting_since = TimeField()
+    last_attempt_at = TimeField(allow_null=True)
+    ended_at = TimeField(allow_null=True)
     stale = serializers.BooleanField(source="source.stale", read_only=True, help_text="Its source has gone silent.")
     url = serializers.SerializerMethodField()
 
     class Meta:
-        model = Wait
+        model = WaitRecord
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "node", "pool", "reason", "verdict", "summary"),
             *("advice", "count", "since", "waiting_since", "at_least", "last_attempt_at", "ended_at", "stale", "url"),
         ]
 
-    def get_url(self, wait: Wait) -> str:
+    def get_url(self, wait: WaitRecord) -> str:
         return absolute(self.context["request"], wait.work.get_absolute_url())
 
 
 class EvidenceSerializer(serializers.Serializer[Any]):
     basis = serializers.ChoiceField(["known", "inferred", "scheduler"])
     text = serializers.CharField()
-    time = Time(allow_null=True)
+    time = TimeField(allow_null=True)
 
 
 class NodeFitSerializer(serializers.Serializer[Any]):
-    name = text("node.name")
+    name = read_only_text("node.name")
     fits = serializers.BooleanField(help_text="It could take a copy now.")
     matches = serializers.BooleanField(help_text="It could take one if it were empty.")
     obstacles = serializers.ListField(child=serializers.CharField())
 
 
 class HolderSerializer(serializers.Serializer[Any]):
-    namespace = text("work.namespace")
-    job = text("work.job")
-    name = text("work.name")
+    namespace = read_only_text("work.namespace")
+    job = read_only_text("work.job")
+    name = read_only_text("work.name")
     node = serializers.CharField()
     count = serializers.IntegerField(source="copies")
     labels = serializers.ListField(child=serializers.CharField(), help_text="Up to 10 of its steps or copies there.")
@@ -85,20 +85,20 @@ class NodesOffset(serializers.Serializer[None]):
     nodes_offset = serializers.IntegerField(min_value=0, max_value=10**9, default=0)
 
 
-class WaitFilter(ByWork):
+class WaitFilter(WorkFilterSet):
     reason = django_filters.ChoiceFilter(choices=[(reason.value, reason.value) for reason in Reason])
     verdict = django_filters.ChoiceFilter(choices=[(verdict.value, verdict.value) for verdict in Verdict])
     pool = django_filters.CharFilter()
     q = django_filters.CharFilter(method="search", max_length=2000, help_text="A job's name, or a scheduler's URL.")
 
-    def search(self, rows: QuerySet[Wait], _: str, words: str) -> QuerySet[Wait]:
+    def search(self, rows: QuerySet[WaitRecord], _: str, words: str) -> QuerySet[WaitRecord]:
         return rows.filter(work__in=find_work(words))
 
 
-class Waits(mixins.ListModelMixin, PerSource[Wait]):
+class Waits(mixins.ListModelMixin, SourceScopedViewSet[WaitRecord]):
     """Spans in which copies of a work stand still for one reason."""
 
-    queryset = reading.waits()
+    queryset = queries.waits()
     serializer_class = WaitSerializer
     filterset_class = WaitFilter
 
@@ -116,7 +116,7 @@ class Waits(mixins.ListModelMixin, PerSource[Wait]):
         asked.is_valid(raise_exception=True)
         offset = asked.validated_data["nodes_offset"]
         [wait] = explained([self.get_object()])
-        found = why(wait, offset, NODES_AT_ONCE)
+        found = details_of(wait, offset, NODES_AT_ONCE)
         following = replace_query_param(request.build_absolute_uri(), "nodes_offset", offset + NODES_AT_ONCE)
         nodes_next = {"nodes_next": following if found.more_nodes else None}
         return Response(self.get_serializer(wait).data | WhySerializer(found).data | nodes_next)

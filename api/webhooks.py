@@ -7,27 +7,27 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from api.auth import rights_of
-from api.base import Time
-from api.filters import Id
-from dashboard import live
-from dashboard.access.models import Scope
+from api.common.authentication import rights_of
+from api.common.base import TimeField
+from api.common.filters import IdFilter
+from dashboard.access.models import TokenScope
 from dashboard.alerts import addresses, outbox
 from dashboard.alerts.models import Delivery, Webhook
+from dashboard.common import live
 
 
-class Authored(viewsets.ModelViewSet[Any]):
+class AuthoredViewSet(viewsets.ModelViewSet[Any]):
     lookup_value_regex = "[0-9]{1,18}"
 
     def perform_create(self, serializer: serializers.BaseSerializer[Any]) -> None:
         serializer.save(changed_by=rights_of(self.request).name[:200])
-        live.wake("alerts")
+        live.publish("alerts")
 
     perform_update = perform_create
 
 
 def is_admin(serializer: serializers.BaseSerializer[Any]) -> bool:
-    return Scope.ADMIN in rights_of(serializer.context["request"]).scopes
+    return TokenScope.ADMIN in rights_of(serializer.context["request"]).scopes
 
 
 class WebhookSerializer(serializers.ModelSerializer[Webhook]):
@@ -36,8 +36,8 @@ class WebhookSerializer(serializers.ModelSerializer[Webhook]):
         validators=[addresses.valid_url],
         help_text="Without the admin scope, only its scheme, host and port are shown.",
     )
-    gone_at = Time(allow_null=True, help_text="When a 410 turned it off.")
-    rotated_at = Time(allow_null=True)
+    gone_at = TimeField(allow_null=True, help_text="When a 410 turned it off.")
+    rotated_at = TimeField(allow_null=True)
 
     class Meta:
         model = Webhook
@@ -57,9 +57,9 @@ class WebhookWithSecretSerializer(WebhookSerializer):
 
 
 class DeliverySerializer(serializers.ModelSerializer[Delivery]):
-    created_at = Time()
-    attempted_at = Time(allow_null=True)
-    next_attempt_at = Time(allow_null=True)
+    created_at = TimeField()
+    attempted_at = TimeField(allow_null=True)
+    next_attempt_at = TimeField(allow_null=True)
     reply = serializers.SerializerMethodField(help_text="Its first 2 KB. Null without the admin scope.")
 
     class Meta:
@@ -73,7 +73,7 @@ class DeliverySerializer(serializers.ModelSerializer[Delivery]):
         return delivery.reply if is_admin(self) else None
 
 
-class Webhooks(Authored):
+class Webhooks(AuthoredViewSet):
     """Where alerts are sent."""
 
     queryset = Webhook.objects.all()
@@ -109,8 +109,8 @@ class Webhooks(Authored):
 
 
 class DeliveryFilter(django_filters.FilterSet):  # type: ignore[misc]
-    webhook = Id()
-    alert = Id()
+    webhook = IdFilter()
+    alert = IdFilter()
     state = django_filters.ChoiceFilter(choices=Delivery.State.choices)
 
 
@@ -120,7 +120,7 @@ class Deliveries(viewsets.ReadOnlyModelViewSet[Delivery]):
     queryset = Delivery.objects.select_related("webhook")
     serializer_class = DeliverySerializer
     filterset_class = DeliveryFilter
-    lookup_value_regex = Authored.lookup_value_regex
+    lookup_value_regex = AuthoredViewSet.lookup_value_regex
 
     @extend_schema(request=None, responses={202: DeliverySerializer})
     @action(["POST"], detail=True)

@@ -7,8 +7,8 @@ from dashboard.facts import Census, Fact
 from dashboard.ledger import census, sources, writer
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Source
-from dashboard.limits import upkeep
-from dashboard.retention import keeper
+from dashboard.limits import reconcile
+from dashboard.retention import ingestion
 
 
 class LeaseLost(Exception):
@@ -35,7 +35,7 @@ def up_to_each_census(facts: Sequence[Fact]) -> Iterator[Sequence[Fact]]:
 
 def store(source: Source, facts: Sequence[Fact]) -> None:
     """The caller holds the source's lock."""
-    facts = keeper.unexpired(source, facts)
+    facts = ingestion.unexpired(source, facts)
     changes = writer.write(source, facts)
-    keeper.keep(source, facts)
-    upkeep.follow_changes(source, changes)
+    ingestion.keep(source, facts)
+    reconcile.follow_changes(source, changes)

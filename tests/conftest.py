@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from dashboard.access import rights
 from dashboard.access.models import Token
-from dashboard.alerts.models import Rule
+from dashboard.alerts.models import AlertRule
 from dashboard.ledger.models import Source
 from tests.support import databases
 from tests.support.browser import chromium
@@ -73,13 +73,13 @@ def django_db_setup(django_test_environment, django_db_blocker):
     else:
         shutil.copy(databases.template(), connection.settings_dict["NAME"])
     with django_db_blocker.unblock():
-        default_rules = list(Rule.objects.all())
+        default_rules = list(AlertRule.objects.all())
 
     def restore_default_rules(**_):
-        Rule.objects.bulk_create(default_rules, ignore_conflicts=True)
+        AlertRule.objects.bulk_create(default_rules, ignore_conflicts=True)
 
     # A transactional test ends by emptying every table, and sending this signal. A migration made these rows.
-    post_migrate.connect(restore_default_rules, sender=Rule._meta.app_config)
+    post_migrate.connect(restore_default_rules, sender=AlertRule._meta.app_config)
     yield
     if server:
         connection.close()

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dashboard.limits import gate, places
-from dashboard.limits.models import Ending, Stage, Ticket
-from dashboard.limits.places import Place
+from dashboard.limits import gate, queue_positions
+from dashboard.limits.models import Stage, Ticket, TicketEnding
+from dashboard.limits.queue_positions import QueuePosition
 
 
 class Answer(NamedTuple):
@@ -20,7 +20,7 @@ def granted(ticket: Ticket) -> Answer:
     return Answer({"node": ticket.node.name if ticket.node else None}, 200)
 
 
-def waiting(place: Place) -> Answer:
+def waiting(place: QueuePosition) -> Answer:
     return Answer({"position": place.position, "summary": place.words().summary}, 202)
 
 
@@ -30,13 +30,17 @@ def busy(rough_position: int) -> Answer:
 
 
 def answers_for(tickets: Sequence[Ticket | None]) -> list[Answer]:
-    found = places.places_of([ticket for ticket in tickets if ticket and ticket.pk and ticket.stage == Stage.WAITING])
+    found = queue_positions.positions_of(
+        [ticket for ticket in tickets if ticket and ticket.pk and ticket.stage == Stage.WAITING]
+    )
 
     def answer(ticket: Ticket | None) -> Answer:
-        if ticket is None or (ticket.granted_at is None and ticket.ending in (Ending.RELEASED, Ending.LAPSED)):
+        if ticket is None or (
+            ticket.granted_at is None and ticket.ending in (TicketEnding.RELEASED, TicketEnding.LAPSED)
+        ):
             return GIVEN_UP
         if ticket.stage == Stage.WAITING:
-            return waiting(found[ticket.pk] if ticket.pk else places.past_the_end())
+            return waiting(found[ticket.pk] if ticket.pk else queue_positions.past_the_end())
         return granted(ticket)
 
     return list(map(answer, tickets))
@@ -57,5 +61,5 @@ def interim_answers(source_id: int, asks: Sequence[gate.Ask]) -> list[Answer]:
     """Answers without writing, for asks that still wait for the write lock."""
     tickets = gate.open_tickets(source_id, [ask.allocation for ask in asks])
     known = dict(zip(tickets, answers_for(list(tickets.values())), strict=True))
-    newcomer = busy(len(places.waiting_ids([source_id])) + 1)
+    newcomer = busy(len(queue_positions.waiting_ids([source_id])) + 1)
     return [known.get(ask.allocation, newcomer) for ask in asks]

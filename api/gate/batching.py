@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from dashboard.threads import DatabaseThreads
+from dashboard.common.threads import DatabaseThreads
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -20,13 +20,13 @@ from django.db import Error as DatabaseError
 from django.http import HttpResponse, HttpResponseBase, QueryDict
 from django.urls import path
 
+from api.common.parsing import LARGEST
 from api.gate import answers, views
 from api.gate.answers import Answer
 from api.gate.repeats import fingerprint
 from api.gate.waiting import OpenRequest, WaitingRoom
-from api.parsing import LARGEST
+from dashboard.common.threads import DatabaseThreads
 from dashboard.ledger.models import Source
-from dashboard.threads import DatabaseThreads
 
 log = logging.getLogger(__name__)
 Message = dict[str, Any]
@@ -51,7 +51,7 @@ def django_handler() -> BaseHandler:
 def wait_in(query: bytes) -> float | None:
     """Returns None for a query that the view will refuse."""
     try:
-        options = views.WaitSerializer(data=QueryDict(query.decode()))
+        options = views.WaitOptionSerializer(data=QueryDict(query.decode()))
     except (SuspiciousOperation, UnicodeError):
         return None
     return float(options.validated_data["wait"]) if options.is_valid() else None

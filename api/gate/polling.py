@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from django.db import Error as DatabaseError
 
-from dashboard.limits import places, upkeep
+from dashboard.common.threads import DatabaseThreads
+from dashboard.limits import queue_positions, reconcile
 from dashboard.limits.models import Ticket
-from dashboard.threads import DatabaseThreads
 
 log = logging.getLogger(__name__)
 POLL_EVERY = 0.5
@@ -47,5 +47,5 @@ class TicketPoller:
 
 
 def still_waiting(source_ids: set[int]) -> set[int]:
-    upkeep.lapse_overdue()
-    return places.waiting_ids(source_ids)
+    reconcile.lapse_overdue()
+    return queue_positions.waiting_ids(source_ids)

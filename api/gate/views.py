@@ -14,17 +14,17 @@ from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
-from api.auth import bearer_secret, rights_of
-from api.base import PerSource, Time, text
-from api.filters import BySource
+from api.common.authentication import bearer_secret, rights_of
+from api.common.base import SourceScopedViewSet, TimeField, read_only_text
+from api.common.filters import SourceFilterSet
 from api.gate import answers
 from api.gate.repeats import Credential
-from dashboard.access.models import Scope
+from dashboard.access.models import TokenScope
 from dashboard.facts import WorkKey
-from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.models import AllocationRecord, Source
 from dashboard.limits import gate
-from dashboard.limits.models import DAY, LONGEST_NAME, Ending, Stage, Ticket
-from dashboard.limits.turn import tickets
+from dashboard.limits.models import DAY, LONGEST_NAME, Stage, Ticket, TicketEnding
+from dashboard.limits.transaction import tickets
 from dashboard.sources.base import Refused, SourceError
 
 LONGEST_WAIT = 3600
@@ -33,13 +33,13 @@ TRUST_IDENTITY_FOR = 300  # While a task only keeps its place, its identity is c
 LONG_POLL = "whywait.long_poll"  # The ASGI scope has this key if the request can be held open.
 
 
-class Name(serializers.CharField):
+class NameField(serializers.CharField):
     def __init__(self, *, optional: bool = False, **options: Any) -> None:
         options |= {"required": not optional, "allow_null": optional, "allow_blank": optional}
         super().__init__(max_length=LONGEST_NAME, **options)
 
 
-class Seconds(serializers.FloatField):
+class SecondsField(serializers.FloatField):
     def to_internal_value(self, data: Any) -> float:
         seconds = super().to_internal_value(data)
         if isinstance(data, bool) or not math.isfinite(seconds):
@@ -47,22 +47,22 @@ class Seconds(serializers.FloatField):
         return seconds
 
 
-class WaitSerializer(serializers.Serializer[None]):
-    wait = Seconds(min_value=0, max_value=LONGEST_WAIT, default=30, help_text="Seconds before it answers 202.")
+class WaitOptionSerializer(serializers.Serializer[None]):
+    wait = SecondsField(min_value=0, max_value=LONGEST_WAIT, default=30, help_text="Seconds before it answers 202.")
 
 
 class ReleaseSerializer(serializers.Serializer[None]):
-    allocation = Name(help_text="Names this copy of the work, uniquely in its source.")
-    source = Name(optional=True, help_text="By default the token's.")  # type: ignore[assignment]
+    allocation = NameField(help_text="Names this copy of the work, uniquely in its source.")
+    source = NameField(optional=True, help_text="By default the token's.")  # type: ignore[assignment]
 
 
 class AcquireSerializer(ReleaseSerializer):
-    namespace = Name(optional=True, help_text="By default `default`.")
-    job = Name()
-    name = Name()
-    node = Name(optional=True, help_text="The name of the node that it will run on.")
-    pool = Name(optional=True, help_text="With no node, a pushed source is given the pool's least busy one.")
-    ttl = Seconds(
+    namespace = NameField(optional=True, help_text="By default `default`.")
+    job = NameField()
+    name = NameField()
+    node = NameField(optional=True, help_text="The name of the node that it will run on.")
+    pool = NameField(optional=True, help_text="With no node, a pushed source is given the pool's least busy one.")
+    ttl = SecondsField(
         min_value=0.1,
         max_value=7 * DAY,
         required=False,
@@ -88,7 +88,7 @@ class ProblemSerializer(serializers.Serializer[None]):
     detail = serializers.CharField()
 
 
-class NotNow(exceptions.APIException):
+class TemporarilyUnavailable(exceptions.APIException):
     status_code = 503
 
 
@@ -140,17 +140,17 @@ def acquire(request: Request, source_id: int, ask: gate.Ask, credential: Credent
 
 
 class Acquire(APIView):
-    write_scope = Scope.GATE
+    write_scope = TokenScope.GATE
     per_source = True
 
     @extend_schema(
         request=AcquireSerializer,
-        parameters=[WaitSerializer],
+        parameters=[WaitOptionSerializer],
         responses={200: GrantSerializer, 202: PlaceSerializer, 409: ProblemSerializer},
     )
     def post(self, request: Request) -> Response:
         """Waits for a slot. Asking again keeps the place in line, or renews the grant."""
-        wait, given = valid(WaitSerializer, request.query_params)["wait"], valid(AcquireSerializer, request.data)
+        wait, given = valid(WaitOptionSerializer, request.query_params)["wait"], valid(AcquireSerializer, request.data)
         work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
         node, pool = given.get("node") or "", given.get("pool") or ""
         ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
@@ -159,7 +159,7 @@ class Acquire(APIView):
 
 
 class Release(APIView):
-    write_scope = Scope.GATE
+    write_scope = TokenScope.GATE
     per_source = True
 
     @extend_schema(request=ReleaseSerializer, responses=ReleasedSerializer)
@@ -179,25 +179,25 @@ class AcquireAsWorkload(APIView):
     @extend_schema(
         request=None,
         auth=[{"token": []}],  # type: ignore[list-item]
-        parameters=[WaitSerializer, OpenApiParameter("source", str, OpenApiParameter.PATH)],
+        parameters=[WaitOptionSerializer, OpenApiParameter("source", str, OpenApiParameter.PATH)],
         responses={200: GrantSerializer, 202: PlaceSerializer} | dict.fromkeys((401, 404, 409, 503), ProblemSerializer),
     )
     def post(self, request: Request, source: str) -> Response:
         """Acquires for a Nomad allocation. The bearer token is its workload identity, with the audience `whywait`."""
-        wait = valid(WaitSerializer, request.query_params)["wait"]
+        wait = valid(WaitOptionSerializer, request.query_params)["wait"]
         if (token := bearer_secret(request)) is None:
             raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
         found = Source.objects.filter(name=source).first()
-        if found is None or found.traits.identify is None or not found.followed:
+        if found is None or found.connector.identify is None or not found.followed:
             raise exceptions.NotFound("whywait follows no Nomad source of that name.")
         try:
-            who = async_to_sync(found.traits.identify)(found.settings, token)
+            who = async_to_sync(found.connector.identify)(found.settings, token)
         except Refused as error:
             raise exceptions.AuthenticationFailed(str(error)) from None
         except SourceError:
             # The cause may name Nomad's address, and the caller is still unknown.
-            raise NotNow("whywait cannot get Nomad's signing keys.") from None
-        allocation = Allocation.objects.filter(source=found, key=who.allocation).select_related("work").first()
+            raise TemporarilyUnavailable("whywait cannot get Nomad's signing keys.") from None
+        allocation = AllocationRecord.objects.filter(source=found, key=who.allocation).select_related("work").first()
         if allocation is None:
             return UnknownAllocation(wait)
         credential = Credential(trusted_until=time.time() + TRUST_IDENTITY_FOR)
@@ -205,15 +205,15 @@ class AcquireAsWorkload(APIView):
 
 
 class TicketSerializer(serializers.ModelSerializer[Ticket]):
-    source = text("source.name")  # type: ignore[assignment]
-    namespace = text("work.namespace")
-    job = text("work.job")
-    name = text("work.name")
-    node = text("node.name", allow_null=True)
-    asked_at = Time()
-    granted_at = Time(allow_null=True)
-    expires_at = Time(allow_null=True)
-    closed_at = Time(allow_null=True)
+    source = read_only_text("source.name")  # type: ignore[assignment]
+    namespace = read_only_text("work.namespace")
+    job = read_only_text("work.job")
+    name = read_only_text("work.name")
+    node = read_only_text("node.name", allow_null=True)
+    asked_at = TimeField()
+    granted_at = TimeField(allow_null=True)
+    expires_at = TimeField(allow_null=True)
+    closed_at = TimeField(allow_null=True)
 
     class Meta:
         model = Ticket
@@ -223,14 +223,14 @@ class TicketSerializer(serializers.ModelSerializer[Ticket]):
         ]
 
 
-class TicketFilter(BySource):
+class TicketFilter(SourceFilterSet):
     allocation = django_filters.CharFilter()
     node = django_filters.CharFilter("node__name")
     stage = django_filters.ChoiceFilter(choices=[(stage.value, stage.value) for stage in Stage])
-    ending = django_filters.ChoiceFilter(choices=[(ending.value, ending.value) for ending in Ending])
+    ending = django_filters.ChoiceFilter(choices=[(ending.value, ending.value) for ending in TicketEnding])
 
 
-class Tickets(mixins.ListModelMixin, PerSource[Ticket]):
+class Tickets(mixins.ListModelMixin, SourceScopedViewSet[Ticket]):
     """Places in line and grants, open or closed in the last week."""
 
     queryset = tickets().select_related("source")

@@ -13,11 +13,11 @@ from api.gate.answers import Answer
 from api.gate.batching import Batcher
 from api.gate.polling import TicketPoller
 from api.gate.repeats import Credential, Repeat
-from dashboard import live
+from dashboard.common import live
+from dashboard.common.threads import DatabaseThreads
 from dashboard.limits import gate
 from dashboard.limits.models import LONGEST_LINE, Ticket
-from dashboard.limits.turn import PLACE_KEPT
-from dashboard.threads import DatabaseThreads
+from dashboard.limits.transaction import PLACE_KEPT
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -100,11 +100,11 @@ class WaitingRoom:
 
     async def hold(self, request: OpenRequest, ticket: Ticket, wait: float, expires_at: float, last: Answer) -> Answer:
         """Waits until the ticket leaves the line, the time is up or the client disconnects."""
-        with live.bell(ticket.topic) as woken, live.bell(ticket.grant_topic) as granted:
+        with live.subscribe(ticket.topic) as woken, live.subscribe(ticket.grant_topic) as granted:
             request.disconnected.add_done_callback(lambda _: woken.set())
             try:
                 with self.poller.watching(ticket, woken):
-                    await live.rung(woken, request.seconds_left(wait))
+                    await live.wait(woken, request.seconds_left(wait))
             except asyncio.CancelledError:  # The server is stopping. The place is kept, and any other can serve it.
                 return last
         if request.disconnected.done():

@@ -10,8 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from dashboard.access import rights
-from dashboard.access.models import Scope, Token
-from dashboard.read_only import ReadOnlyAdmin
+from dashboard.access.models import Token, TokenScope
+from dashboard.common.read_only_admin import ReadOnlyAdmin
 
 admin.site.unregister([Group, User])
 
@@ -75,12 +75,12 @@ class PersonAdmin(auth_admin.UserAdmin[User]):
 
 
 class TokenForm(forms.ModelForm[Token]):
-    scopes = forms.MultipleChoiceField(choices=Scope.choices, widget=forms.CheckboxSelectMultiple)
+    scopes = forms.MultipleChoiceField(choices=TokenScope.choices, widget=forms.CheckboxSelectMultiple)
 
     def clean(self) -> None:
         super().clean()
         source = self.cleaned_data.get("source")
-        if Scope.INGEST in self.cleaned_data.get("scopes", ()) and not (source and source.traits.takes_events):
+        if TokenScope.INGEST in self.cleaned_data.get("scopes", ()) and not (source and source.connector.takes_events):
             self.add_error("source", "The ingest scope needs a source of pushed events.")
 
 
@@ -105,7 +105,7 @@ class TokenAdmin(admin.ModelAdmin[Token]):
 
 
 @admin.register(LogEntry)
-class ChangeAdmin(ReadOnlyAdmin[LogEntry]):
+class LogEntryAdmin(ReadOnlyAdmin[LogEntry]):
     """Who changed what."""
 
     list_display = ["action_time", "user", "content_type", "object_repr", "change"]

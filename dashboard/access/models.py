@@ -3,7 +3,7 @@ from django.db import models
 from dashboard.ledger.models import Source
 
 
-class Scope(models.TextChoices):
+class TokenScope(models.TextChoices):
     READ = "read", "read: everything but logs"
     LOGS = "logs", "logs: the kept log tails, together with read"
     INGEST = "ingest", "ingest: push events to its source"

@@ -11,10 +11,10 @@ from django.contrib.auth.models import AnonymousUser, User
 from django.db import OperationalError
 from django.utils import timezone
 
-from dashboard.access.models import Scope, Token
-from dashboard.ledger.transactions import bounded
+from dashboard.access.models import Token, TokenScope
+from dashboard.ledger.transactions import write_transaction
 
-ADMIN_SCOPES = frozenset({Scope.READ, Scope.LOGS, Scope.GATE, Scope.ADMIN})
+ADMIN_SCOPES = frozenset({TokenScope.READ, TokenScope.LOGS, TokenScope.GATE, TokenScope.ADMIN})
 NOTE_USE_EVERY = timedelta(minutes=5)
 NOTE_USE_TIMEOUT = 0.3
 
@@ -52,14 +52,14 @@ def of_tokens(given: Collection[str]) -> dict[str, Rights]:
         note_use(used, now)
     found = {}
     for token in tokens:
-        scopes = frozenset(token.scopes) | (ADMIN_SCOPES if Scope.ADMIN in token.scopes else frozenset())
+        scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
         found[by_digest[token.digest]] = Rights(f"token {token.name}", scopes, token.source_id)
     return found
 
 
 def note_use(token_ids: list[int], now: datetime) -> None:
     """Neither a busy database nor a full disk may hold up the request. A later one notes the use instead."""
-    with suppress(OperationalError), bounded(urgent=True, timeout=NOTE_USE_TIMEOUT):
+    with suppress(OperationalError), write_transaction(urgent=True, timeout=NOTE_USE_TIMEOUT):
         Token.objects.filter(pk__in=token_ids).update(last_used_at=now)
 
 
@@ -68,5 +68,5 @@ def of_user(user: User | AnonymousUser) -> Rights:
         return Rights()
     if user.is_superuser:
         return Rights(user.get_username(), ADMIN_SCOPES)
-    logs = {Scope.LOGS} if user.has_perm("access.read_logs") else set()
-    return Rights(user.get_username(), frozenset({Scope.READ, *logs}))
+    logs = {TokenScope.LOGS} if user.has_perm("access.read_logs") else set()
+    return Rights(user.get_username(), frozenset({TokenScope.READ, *logs}))

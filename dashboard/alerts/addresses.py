@@ -17,7 +17,7 @@ ISATAP = (b"\0\0\x5e\xfe", b"\2\0\x5e\xfe")
 NOT_PUBLIC = [ip_network("192.0.0.0/24"), ip_network("fec0::/10")]
 
 
-class Forbidden(Exception):
+class ForbiddenAddress(Exception):
     pass
 
 
@@ -53,7 +53,7 @@ def permitted(addresses: list[Address]) -> list[Address]:
     """Those of a host's addresses that may be connected to. There is at least one."""
     if usable := [address for address in addresses if not objection(address)]:
         return usable
-    raise Forbidden(objection(addresses[0]))
+    raise ForbiddenAddress(objection(addresses[0]))
 
 
 def resolve(host: bytes, flags: int = 0) -> list[Address]:
@@ -86,5 +86,5 @@ def valid_url(text: str) -> None:
     try:
         if addresses := literal(url.raw_host):
             permitted(addresses)
-    except Forbidden as error:
+    except ForbiddenAddress as error:
         raise ValidationError(str(error)) from None

@@ -12,24 +12,24 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
-from dashboard import live
 from dashboard.alerts import addresses, outbox
-from dashboard.alerts.models import Delivery, Rule, Silence, Webhook
+from dashboard.alerts.models import AlertRule, Delivery, Silence, Webhook
 from dashboard.alerts.models.rules import TERMS
-from dashboard.read_only import ReadOnlyAdmin
+from dashboard.common import live
+from dashboard.common.read_only_admin import ReadOnlyAdmin
 from dashboard.wording import clipped, clock_time, counted
 
-M = TypeVar("M", Rule, Silence, Webhook)
+M = TypeVar("M", AlertRule, Silence, Webhook)
 FILTERS: Any = ("Filters", {"fields": ["source", *TERMS], "description": "Exact names. An empty one matches any."})
 
 
-class Authored(admin.ModelAdmin[M]):
+class AuthoredAdmin(admin.ModelAdmin[M]):
     readonly_fields = ["changed_by"]
 
     def save_model(self, request: HttpRequest, obj: M, form: Any, change: bool) -> None:
         obj.changed_by = request.user.get_username()
         obj.save()
-        live.wake("alerts")
+        live.publish("alerts")
 
 
 def button(model_admin: admin.ModelAdmin[Any], name: str, view: Callable[..., HttpResponse]) -> URLPattern:
@@ -46,7 +46,7 @@ class WebhookForm(forms.ModelForm[Webhook]):
         help_text="A private address must be covered by WHYWAIT_WEBHOOK_ALLOW. Viewers see only its host.",
     )
     rules = forms.ModelMultipleChoiceField(
-        Rule.objects.all(),
+        AlertRule.objects.all(),
         required=False,
         widget=forms.CheckboxSelectMultiple,
         help_text="The alerts of these rules are sent to it.",
@@ -59,7 +59,7 @@ class WebhookForm(forms.ModelForm[Webhook]):
 
 
 @admin.register(Webhook)
-class WebhookAdmin(Authored[Webhook]):
+class WebhookAdmin(AuthoredAdmin[Webhook]):
     form = WebhookForm
     fields = ["name", "url", "format", "enabled", "rules", "changed_by"]
     list_display = ["name", "origin", "format", "state", "used_by"]
@@ -126,28 +126,35 @@ class WebhookAdmin(Authored[Webhook]):
         return [f"{webhook}, with its log and any messages not yet delivered" for webhook in objs], {}, set(), []
 
 
-@admin.register(Rule)
-class RuleAdmin(Authored[Rule]):
-    fieldsets = [
-        (None, {"fields": ["name", "kind", "threshold", "window", "hold_for", "enabled"]}),
-        ("Notifying", {"fields": ["webhooks", "repeat_every"]}),
-        FILTERS,
-        (None, {"fields": ["changed_by"]}),
-    ]
+class AlertRuleForm(forms.ModelForm[AlertRule]):
+    webhooks = forms.ModelMultipleChoiceField(
+        Webhook.objects.all(), widget=forms.CheckboxSelectMultiple, required=False
+    )
+
+
+@admin.register(AlertRule)
+class AlertRuleAdmin(AuthoredAdmin[AlertRule]):
+    form = AlertRuleForm
     list_display = ["name", "condition", "filters", "tells", "enabled"]
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Rule]:
+    def get_queryset(self, request: HttpRequest) -> QuerySet[AlertRule]:
         return super().get_queryset(request).select_related("source").prefetch_related("webhooks")
 
-    def formfield_for_manytomany(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
-        return super().formfield_for_manytomany(db_field, request, widget=forms.CheckboxSelectMultiple, **kwargs)
+    def get_fieldsets(self, request: HttpRequest, obj: AlertRule | None = None) -> Any:
+        """Django's checks refuse `webhooks` in the attribute `fieldsets`, because its link is a model."""
+        return [
+            (None, {"fields": ["name", "kind", "threshold", "window", "hold_for", "enabled"]}),
+            ("Notifying", {"fields": ["webhooks", "repeat_every"]}),
+            FILTERS,
+            (None, {"fields": ["changed_by"]}),
+        ]
 
-    def tells(self, rule: Rule) -> str:
+    def tells(self, rule: AlertRule) -> str:
         return ", ".join(webhook.name for webhook in rule.webhooks.all()) or "Nobody"
 
 
 @admin.register(Silence)
-class SilenceAdmin(Authored[Silence]):
+class SilenceAdmin(AuthoredAdmin[Silence]):
     fieldsets = [(None, {"fields": ["expires_at", "comment", "rule"]}), FILTERS, (None, {"fields": ["changed_by"]})]
     list_display = ["__str__", "comment", "expires_at", "in_force", "changed_by"]
     list_select_related = ["rule", "source"]

@@ -5,19 +5,28 @@ from functools import partial
 
 from django.db.models import Q, QuerySet
 
-from dashboard.alerts import crowding
-from dashboard.alerts.models import Details, Example, Kind
-from dashboard.alerts.scope import EXAMPLES, LONGEST_TEXT, Finding, Scope, Size, matching, of_waits, size_of
+from dashboard.alerts import node_conditions
+from dashboard.alerts.models import AlertDetails, AlertExample, RuleKind
+from dashboard.alerts.rule_scope import (
+    EXAMPLES,
+    LONGEST_TEXT,
+    QueueSize,
+    RuleMatch,
+    RuleScope,
+    matching,
+    of_waits,
+    size_of,
+)
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger import reading
-from dashboard.ledger.models import Wait
+from dashboard.ledger import queries
+from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.timeline import RANKS
-from dashboard.retention.models import Failure
+from dashboard.retention.models import FailureRecord
 from dashboard.wording import clipped, counted, duration
 
 
-def wait_age(scope: Scope) -> Iterator[Finding]:
+def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
     cutoff = scope.now - scope.rule.threshold
     for reason in sorted({tally.reason for tally in scope.tallies}):
         ranks = {RANKS[Verdict(tally.verdict)] for tally in scope.tallies if tally.reason == reason}
@@ -29,16 +38,16 @@ def wait_age(scope: Scope) -> Iterator[Finding]:
             loud = scope.loud(old, reason=reason)
             silenced = bool(scope.silences(reason=reason)) and not loud.exists()
             describe = partial(describe_age, scope, old if silenced else loud, Reason(reason))
-            yield Finding(
+            yield RuleMatch(
                 reason, since, silenced, describe, {"reason": reason}, moved_since=since + scope.rule.threshold
             )
 
 
-def first_since(waits: QuerySet[Wait]) -> float | None:
+def first_since(waits: QuerySet[WaitRecord]) -> float | None:
     return waits.order_by("rank", "waiting_since").values_list("waiting_since", flat=True).first()
 
 
-def describe_age(scope: Scope, old: QuerySet[Wait], reason: Reason) -> Details:
+def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) -> AlertDetails:
     first = list(old.order_by("rank", "waiting_since")[:EXAMPLES])
     size = size_of(old)
     who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
@@ -47,12 +56,12 @@ def describe_age(scope: Scope, old: QuerySet[Wait], reason: Reason) -> Details:
     return of_waits(title, round(age, 1), size.waits, first)
 
 
-def queue_depth(scope: Scope) -> Iterator[Finding]:
+def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
     """What is starting has left the queue, unless the rule asks for just that."""
     rule = scope.rule
     reasons = {tally.reason for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING}
     tallies = [tally for tally in scope.tallies if tally.reason in reasons]
-    size = Size(sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies))
+    size = QueueSize(sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies))
     queue = scope.waits().filter(reason__in=reasons)
     if size.copies > rule.threshold and rule.terms.keys() & {"namespace", "job", "node"}:
         size = size_of(queue)
@@ -63,35 +72,35 @@ def queue_depth(scope: Scope) -> Iterator[Finding]:
     silenced = loud_size.copies <= rule.threshold
     shown, (waits, copies) = (queue, size) if silenced else (loud, loud_size)
 
-    def describe() -> Details:
+    def describe() -> AlertDetails:
         """The examples are of the reason that holds the most."""
         for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
-            if first := list(shown.filter(reason=reason).order_by(*reading.URGENT_FIRST[:2])[:EXAMPLES]):
+            if first := list(shown.filter(reason=reason).order_by(*queries.URGENT_FIRST[:2])[:EXAMPLES]):
                 break
         title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
         return of_waits(title, copies, waits, first)
 
-    yield Finding("", scope.now, silenced, describe)
+    yield RuleMatch("", scope.now, silenced, describe)
 
 
-def failures(scope: Scope) -> Iterator[Finding]:
+def failures(scope: RuleScope) -> Iterator[RuleMatch]:
     rule = scope.rule
     in_window = Q(source=scope.source, failed_at__gt=scope.now - rule.window)
-    recent = Failure.objects.filter(in_window, matching(Failure, rule.terms)).order_by()
+    recent = FailureRecord.objects.filter(in_window, matching(FailureRecord, rule.terms)).order_by()
 
-    def too_many(rows: QuerySet[Failure]) -> bool:
+    def too_many(rows: QuerySet[FailureRecord]) -> bool:
         return rows[int(rule.threshold) :].exists()
 
     if too_many(recent):
         loud = scope.loud(recent)
         silenced = bool(scope.silences()) and not too_many(loud)
-        yield Finding("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else loud))
+        yield RuleMatch("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else loud))
 
 
-def describe_failures(scope: Scope, recent: QuerySet[Failure]) -> Details:
+def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> AlertDetails:
     advice = "Its page has the task events and the end of the log."
     examples = tuple(
-        Example(
+        AlertExample(
             row.namespace,
             row.job,
             row.name,
@@ -106,25 +115,25 @@ def describe_failures(scope: Scope, recent: QuerySet[Failure]) -> Details:
     count = recent.count()
     title = f"{counted(count, 'failure')} in {duration(scope.rule.window)}"
     summary, path = (f"The latest: {examples[0].summary}", examples[0].path) if examples else ("", "/failures/")
-    return Details(title, summary, advice, path, count, count, examples)
+    return AlertDetails(title, summary, advice, path, count, count, examples)
 
 
-def source_stale(scope: Scope) -> Iterator[Finding]:
+def source_stale(scope: RuleScope) -> Iterator[RuleMatch]:
     """Whoever turned a source off knows that it is silent."""
     source = scope.source
     if source.stale and source.enabled:
         advice = "Check that it is up and that whywait can reach it. Until then its other alerts stand still."
         silent_for = round(scope.now - (source.last_heard_at or scope.now), 1)
         summary = clipped(source.detail, LONGEST_TEXT) or "whywait has no current data from it."
-        details = Details(f"{source.name} is {source.state}", summary, advice, "/", silent_for, 0)
-        yield Finding("", scope.now, scope.covered(), lambda: details, must_last=scope.rule.threshold)
+        details = AlertDetails(f"{source.name} is {source.state}", summary, advice, "/", silent_for, 0)
+        yield RuleMatch("", scope.now, scope.covered(), lambda: details, must_last=scope.rule.threshold)
 
 
-CONDITIONS: Mapping[str, Callable[[Scope], Iterator[Finding]]] = {
-    Kind.WAIT_AGE: wait_age,
-    Kind.QUEUE_DEPTH: queue_depth,
-    Kind.NODE_STARTING: crowding.node_starting,
-    Kind.NODE_LIMITED: crowding.node_limited,
-    Kind.FAILURES: failures,
-    Kind.SOURCE_STALE: source_stale,
+CONDITIONS: Mapping[str, Callable[[RuleScope], Iterator[RuleMatch]]] = {
+    RuleKind.WAIT_AGE: wait_age,
+    RuleKind.QUEUE_DEPTH: queue_depth,
+    RuleKind.NODE_STARTING: node_conditions.node_starting,
+    RuleKind.NODE_LIMITED: node_conditions.node_limited,
+    RuleKind.FAILURES: failures,
+    RuleKind.SOURCE_STALE: source_stale,
 }

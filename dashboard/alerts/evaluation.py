@@ -13,13 +13,13 @@ from django.db import IntegrityError, InterfaceError, OperationalError
 from django.db.models import Q
 from django.utils import timezone
 
-from dashboard import live
 from dashboard.alerts import outbox
 from dashboard.alerts.conditions import CONDITIONS
-from dashboard.alerts.models import Alert, Kind, Resolution, Rule, Silence, Webhook
-from dashboard.alerts.scope import Finding, Scope
+from dashboard.alerts.models import Alert, AlertRule, Resolution, RuleKind, Silence, Webhook
+from dashboard.alerts.rule_scope import RuleMatch, RuleScope
+from dashboard.common import live
 from dashboard.ledger.models import Source, Tally
-from dashboard.ledger.transactions import bounded
+from dashboard.ledger.transactions import write_transaction
 
 log = logging.getLogger(__name__)
 HEARTBEAT = 60  # A rule is touched at least this often, so that the page can tell when no worker is running.
@@ -27,7 +27,7 @@ HEARTBEAT = 60  # A rule is touched at least this often, so that the page can te
 REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
 
 
-class Change(NamedTuple):
+class AlertChange(NamedTuple):
     alert: Alert
     tell: Sequence[Webhook] = ()  # That it fires.
 
@@ -35,18 +35,18 @@ class Change(NamedTuple):
 def evaluate(now: float | None = None) -> None:
     now = time.time() if now is None else now
     # Rules are read first: whatever is written after that voids the work on them.
-    rules = list(Rule.objects.filter(enabled=True))
+    rules = list(AlertRule.objects.filter(enabled=True))
     alerts = list(Alert.objects.filter(resolved_at=None))
     sources = list(Source.objects.filter(frozen_at=None, deleting=False))
     tallies = list(Tally.objects.filter(source__frozen_at=None)) if sources else []
     silences = list(Silence.objects.filter(expires_at__gt=timezone.now())) if sources else []
     for rule in rules:
-        changes: list[Change] = []
+        changes: list[AlertChange] = []
         ours = [alert for alert in alerts if alert.rule_id == rule.pk]
         try:
             for source in sources:
                 known = {alert.key: alert for alert in ours if alert.source_id == source.pk}
-                changes += changes_in(Scope(rule, source, now, tallies, silences, frozenset(known)), known)
+                changes += changes_in(RuleScope(rule, source, now, tallies, silences, frozenset(known)), known)
             commit(rule, changes)
         except IntegrityError:
             log.debug("A source or webhook of %s was deleted meanwhile. The next pass does without it.", rule)
@@ -58,18 +58,18 @@ def evaluate(now: float | None = None) -> None:
         resolve_orphans(now)
 
 
-def changes_in(scope: Scope, known: dict[str, Alert]) -> Iterator[Change]:
+def changes_in(scope: RuleScope, known: dict[str, Alert]) -> Iterator[AlertChange]:
     rule, source = scope.rule, scope.source
     watched = rule.source_id in (None, source.pk)
-    if watched and source.stale and rule.kind != Kind.SOURCE_STALE:
+    if watched and source.stale and rule.kind != RuleKind.SOURCE_STALE:
         # Nobody knows whether a condition holds. What fires stays so, and what was pending starts again.
-        yield from (Change(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
+        yield from (AlertChange(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
         return
     found = {f"{rule.kind}/{finding.key}": finding for finding in CONDITIONS[rule.kind](scope)} if watched else {}
     gone = [alert for key, alert in known.items() if key not in found]
     for alert in gone:
         checked = watched and alert.kind == rule.kind
-        yield Change(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
+        yield AlertChange(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
     # Work takes its hold along to its new group. Otherwise one whose reason keeps changing would never fire.
     held_since = min((a.seen_at for a in gone if a.fired_at is None and a.kind == rule.kind), default=scope.now)
     webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
@@ -80,14 +80,14 @@ def changes_in(scope: Scope, known: dict[str, Alert]) -> Iterator[Change]:
             yield change
 
 
-def advance(scope: Scope, alert: Alert, finding: Finding, webhooks: list[Webhook]) -> Change | None:
+def advance(scope: RuleScope, alert: Alert, finding: RuleMatch, webhooks: list[Webhook]) -> AlertChange | None:
     rule, now = scope.rule, scope.now
     alert.rule_name, alert.kind, alert.threshold = rule.name, rule.kind, rule.threshold
     alert.source_name = scope.source.name
     alert.reason, alert.pool, alert.node = (finding.labels.get(name, "") for name in ("reason", "pool", "node"))
     true_since = max(alert.seen_at, alert.since + finding.must_last) if finding.must_last else alert.seen_at
     if alert.fired_at is None and now < true_since + rule.hold_for:
-        return None if alert.pk else Change(alert)
+        return None if alert.pk else AlertChange(alert)
     tell = [] if finding.silenced else [webhook for webhook in webhooks if is_owed(scope, alert, webhook)]
     if alert.fired_at is not None and not tell and alert.silenced == finding.silenced:
         kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
@@ -95,10 +95,10 @@ def advance(scope: Scope, alert: Alert, finding: Finding, webhooks: list[Webhook
             return None
     alert.fired_at, alert.silenced = alert.fired_at or now, finding.silenced
     alert.details, alert.described_at = finding.describe(), now
-    return Change(alert, tell)
+    return AlertChange(alert, tell)
 
 
-def is_owed(scope: Scope, alert: Alert, webhook: Webhook) -> bool:
+def is_owed(scope: RuleScope, alert: Alert, webhook: Webhook) -> bool:
     """An alert that comes out of silence is news again. Reminders do not pile up behind an undelivered message."""
     told_at, every = alert.told.get(str(webhook.pk)), scope.rule.repeat_every
     if told_at is None:
@@ -112,19 +112,19 @@ def end(alert: Alert, now: float, resolution: Resolution = Resolution.CLEARED) -
     return alert
 
 
-def commit(rule: Rule, changes: list[Change]) -> None:
+def commit(rule: AlertRule, changes: list[AlertChange]) -> None:
     now = timezone.now()
     if not changes and (now - rule.touched_at).total_seconds() < HEARTBEAT:
         return
-    with bounded():
-        if Rule.objects.filter(pk=rule.pk, touched_at=rule.touched_at).update(touched_at=now):
+    with write_transaction():
+        if AlertRule.objects.filter(pk=rule.pk, touched_at=rule.touched_at).update(touched_at=now):
             for change in changes:
                 write(change)
 
 
-def write(change: Change) -> None:
+def write(change: AlertChange) -> None:
     alert, tell = change
-    live.wake("alerts")
+    live.publish("alerts")
     if alert.resolved_at is not None and alert.fired_at is None:
         alert.delete()
         return
@@ -142,8 +142,8 @@ def resolve_orphans(now: float) -> None:
     orphans = Alert.objects.filter(ruleless | Q(source=None) | Q(source__frozen_at__isnull=False), resolved_at=None)
     if not orphans.exists():
         return
-    with bounded():
+    with write_transaction():
         for alert in orphans.select_for_update(of=["self"]).order_by("pk"):
             # Deleting a source also deletes the rules that name it.
             rule_removed = alert.source_id is not None and not (alert.rule and alert.rule.enabled)
-            write(Change(end(alert, now, Resolution.RULE_REMOVED if rule_removed else Resolution.SOURCE_REMOVED)))
+            write(AlertChange(end(alert, now, Resolution.RULE_REMOVED if rule_removed else Resolution.SOURCE_REMOVED)))

@@ -12,11 +12,11 @@ import msgspec
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
-from dashboard import live
 from dashboard.alerts import payloads
-from dashboard.alerts.models import Alert, Delivery, Details, Kind, Webhook
-from dashboard.alerts.sending import DEADLINE, Answer
-from dashboard.ledger.transactions import bounded
+from dashboard.alerts.models import Alert, AlertDetails, Delivery, RuleKind, Webhook
+from dashboard.alerts.sending import DEADLINE, AttemptResult
+from dashboard.common import live
+from dashboard.ledger.transactions import write_transaction
 
 CLAIM = DEADLINE + 5
 PAUSES = (3, 20, 60, 300, 900, 1800, 3600, 7200)  # After each failed attempt. The last is repeated.
@@ -35,7 +35,7 @@ def pending() -> QuerySet[Delivery]:
 def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
     """Call it in the transaction that changes the alert. An unsaved alert is a test, and is tried once."""
     render = payloads.slack if webhook.format == Webhook.Format.SLACK else payloads.standard
-    live.wake("alerts")
+    live.publish("alerts")
     return Delivery.objects.create(
         webhook=webhook,
         alert_id=alert.pk,
@@ -48,9 +48,9 @@ def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
 
 def post_test(webhook: Webhook) -> Delivery:
     now = time.time()
-    alert = Alert(rule_name="Test", source_name="whywait", kind=Kind.WAIT_AGE, threshold=0)
+    alert = Alert(rule_name="Test", source_name="whywait", kind=RuleKind.WAIT_AGE, threshold=0)
     alert.since = alert.fired_at = alert.described_at = now
-    alert.details = Details("A test from whywait", "This webhook works.", "Nothing needs doing.", "/alerts/", 0, 0)
+    alert.details = AlertDetails("A test from whywait", "This webhook works.", "Nothing needs doing.", "/alerts/", 0, 0)
     return post(alert, webhook)
 
 
@@ -67,7 +67,7 @@ def resend(delivery: Delivery) -> None:
         give_up_at=now + (KEEP_TRYING if delivery.alert_id else 0),
         claimed_until=F("claimed_until") + 0.001,  # An attempt that is under way no longer counts.
     )
-    live.wake("alerts")
+    live.publish("alerts")
 
 
 def next_in_line(until: float) -> QuerySet[Delivery]:
@@ -85,7 +85,7 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
     chosen = [(pk, seen) for pk, webhook, place, seen in firsts if place + under_way[webhook] <= most]
     if not chosen:
         return []
-    with bounded():
+    with write_transaction():
         until = time.time() + CLAIM
         # In the order of their ids, so that two workers cannot deadlock.
         won = [
@@ -99,7 +99,7 @@ def pause_after(attempts: int, retry_after: float) -> float:
     return max(pause, min(retry_after, LONGEST_RETRY_AFTER))
 
 
-def record(delivery: Delivery, answer: Answer) -> None:
+def record(delivery: Delivery, answer: AttemptResult) -> None:
     """Ends a claim. If it has passed to another worker, that one's answer counts."""
     now, attempts = time.time(), delivery.attempts + 1
     if answer.accepted:
@@ -108,7 +108,7 @@ def record(delivery: Delivery, answer: Answer) -> None:
         state = Delivery.State.FAILED
     else:
         state = Delivery.State.PENDING
-    with bounded():
+    with write_transaction():
         if answer.status == GONE:
             # Unless it has been given another URL since.
             webhook = Webhook.objects.filter(pk=delivery.webhook_id, sealed_url=delivery.webhook.sealed_url)
@@ -123,4 +123,4 @@ def record(delivery: Delivery, answer: Answer) -> None:
             reply=answer.reply,
             error=answer.error,
         )
-        live.wake("alerts")
+        live.publish("alerts")

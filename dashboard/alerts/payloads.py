@@ -7,7 +7,7 @@ from typing import Any
 
 from django.conf import settings
 
-from dashboard.alerts.models import Alert, Example
+from dashboard.alerts.models import Alert, AlertExample
 from dashboard.client.server import DEFAULT_URL
 from dashboard.wording import clipped, printable
 
@@ -60,7 +60,7 @@ def standard(alert: Alert, repeat: bool) -> dict[str, Any]:
     return {"type": type_of(alert), "timestamp": stamp(alert.resolved_at or alert.described_at), "data": data}
 
 
-def example_data(example: Example) -> dict[str, Any]:
+def example_data(example: AlertExample) -> dict[str, Any]:
     plain = ("namespace", "job", "name", "node", "summary", "advice", "count")
     return {name: getattr(example, name) for name in plain} | {"since": stamp(example.since), "url": link(example.path)}
 

@@ -25,7 +25,7 @@ REPLY_BYTES = 2048
 UNREADABLE = "Its URL and secret were encrypted with another secret key. Enter the URL again and rotate the secret."
 
 
-class Answer(NamedTuple):
+class AttemptResult(NamedTuple):
     status: int | None = None
     reply: str = ""
     error: str = ""
@@ -36,20 +36,20 @@ class Answer(NamedTuple):
         return self.status is not None and 200 <= self.status < 300
 
 
-async def send(delivery: Delivery) -> Answer:
+async def send(delivery: Delivery) -> AttemptResult:
     url, secrets = delivery.webhook.url, delivery.webhook.secrets
     if not url or not secrets:
-        return Answer(error=UNREADABLE)
+        return AttemptResult(error=UNREADABLE)
     # Never past the claim, however late the attempt begins.
     deadline = asyncio.get_running_loop().time() + min(DEADLINE, delivery.claimed_until - time.time())
     try:
         return await post(httpx.URL(url), signed(delivery, secrets), delivery.body.encode(), deadline)
-    except addresses.Forbidden as error:
-        return Answer(error=f"Refused: {error}")
+    except addresses.ForbiddenAddress as error:
+        return AttemptResult(error=f"Refused: {error}")
     except TimeoutError:
-        return Answer(error=f"No answer within {DEADLINE} s.")
+        return AttemptResult(error=f"No answer within {DEADLINE} s.")
     except (httpx.HTTPError, OSError) as error:
-        return Answer(error=cause_of(error))
+        return AttemptResult(error=cause_of(error))
 
 
 def signed(delivery: Delivery, secrets: list[str]) -> dict[str, str]:
@@ -70,7 +70,7 @@ def tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: float) -> Answer:
+async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: float) -> AttemptResult:
     # With a transport of its own and no `trust_env`, the client uses no proxy.
     transport = httpx.AsyncHTTPTransport(verify=tls())
     async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
@@ -86,7 +86,7 @@ async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: f
                         break
         await response.aclose()
     status = response.status_code
-    return Answer(
+    return AttemptResult(
         status,
         printable(reply[:REPLY_BYTES].decode(errors="replace")).strip(),
         f"HTTP {status}: redirects are not followed." if 300 <= status < 400 else "",

@@ -3,7 +3,7 @@ import time
 
 from celery import shared_task
 
-from dashboard.alerts import courier, evaluation
+from dashboard.alerts import dispatcher, evaluation
 
 REST, LONGEST_REST = 4, 5  # After an evaluation: so many times as long as it took, up to so many seconds.
 evaluating = threading.Lock()
@@ -23,7 +23,7 @@ def check_alerts() -> None:
                 rested_at = time.monotonic() + min(REST * (time.monotonic() - began), LONGEST_REST)
                 evaluating.release()
     finally:
-        courier.wake()
+        dispatcher.wake()
 
 
 SCHEDULE = {check_alerts: 3}

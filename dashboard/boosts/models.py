@@ -4,7 +4,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.db.models import Q
 
-from dashboard.ledger.models import Source, Work
+from dashboard.ledger.models import Source, WorkRecord
 
 GRACE = 15  # Seconds past a boost's end within which its agent should have reported it.
 
@@ -34,7 +34,7 @@ class Maximum(models.Model):
         return f"{self.source}: {self.max_factor:g} times for {self.max_seconds} s"
 
 
-class Ending(models.TextChoices):
+class BoostEnding(models.TextChoices):
     ELAPSED = "elapsed", "Restored"
     TASK_ENDED = "task_ended", "Task ended"
     OVERWRITTEN = "overwritten", "Reset by something else"
@@ -65,9 +65,9 @@ class Boost(models.Model):
     started_at = models.FloatField(db_index=True)
     until = models.FloatField()
     ended_at = models.FloatField(null=True)
-    ending = models.CharField(max_length=16, blank=True, choices=Ending)
+    ending = models.CharField(max_length=16, blank=True, choices=BoostEnding)
 
-    work: Work | None = None  # Set by `reading.of_node`.
+    work: WorkRecord | None = None  # Set by `reading.of_node`.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="boost_key")]

@@ -12,9 +12,9 @@ import platformdirs
 from dashboard.client import server
 from dashboard.client.boosting import docker, loops
 from dashboard.client.boosting.booster import Booster
-from dashboard.client.boosting.cgroups import Tree
+from dashboard.client.boosting.cgroups import CgroupTree
 from dashboard.client.boosting.journal import Journal
-from dashboard.client.boosting.nomad import Nomad
+from dashboard.client.boosting.nomad import LocalNomad
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -35,6 +35,6 @@ def agent(state_dir: Path | None, cgroup_root: Path) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("dashboard").setLevel(logging.INFO)
     data = Path(os.environ.get("WHYWAIT_DATA_DIR", "").strip() or platformdirs.user_data_dir("whywait"))
-    tree, nomad, containers = Tree(cgroup_root), Nomad(), docker.client()
+    tree, nomad, containers = CgroupTree(cgroup_root), LocalNomad(), docker.client()
     with server.connect(timeout=5) as whywait, closing(Journal(state_dir or data.expanduser() / "agent")) as journal:
         asyncio.run(loops.serve(Booster(tree, journal), nomad, containers, whywait))

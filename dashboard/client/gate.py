@@ -16,7 +16,7 @@ ASK_EVERY = 10  # Seconds for which each request stays open, and so how soon a n
 RESTART = 15  # Seconds for which a waiter bears with a silent whywait, so that a restart does not empty the line.
 
 
-class Trouble(Exception):
+class GateError(Exception):
     """whywait did not do what it was asked."""
 
     def __init__(self, message: str, *, passing: bool, slow: bool = False) -> None:
@@ -24,7 +24,7 @@ class Trouble(Exception):
         self.passing, self.slow = passing, slow
 
 
-class Link:
+class ServerConnection:
     def __init__(self, url: str = "", token: str = "") -> None:
         self.url, self.token = url, token
         self.client: httpx.Client | None = None
@@ -37,25 +37,25 @@ class Link:
             params = {} if wait is None else {"wait": f"{wait:.1f}"}
             reply = self.client.post(route, json=body, params=params, timeout=timeout + (wait or 0))
         except httpx.LocalProtocolError:  # Its message would show the token.
-            raise Trouble("whywait's token holds a character that it cannot have", passing=False) from None
+            raise GateError("whywait's token holds a character that it cannot have", passing=False) from None
         except httpx.ReadTimeout:
-            raise Trouble("whywait took the request and did not answer in time", passing=True, slow=True) from None
+            raise GateError("whywait took the request and did not answer in time", passing=True, slow=True) from None
         except httpx.HTTPError as error:
             cause = printable(clipped(str(error) or type(error).__name__, 200))
-            raise Trouble(f"whywait cannot be reached: {cause}", passing=True) from None
+            raise GateError(f"whywait cannot be reached: {cause}", passing=True) from None
         except (click.ClickException, OSError, ValueError) as error:
-            raise Trouble(f"whywait cannot be asked: {printable(str(error))}", passing=False) from None
+            raise GateError(f"whywait cannot be asked: {printable(str(error))}", passing=False) from None
         if not reply.is_success:
             passing = reply.is_server_error or reply.status_code in (409, 429)
-            raise Trouble(server.complaint(reply), passing=passing, slow=reply.status_code == 504)
+            raise GateError(server.complaint(reply), passing=passing, slow=reply.status_code == 504)
         try:
             return reply.status_code, dict(reply.json())
         except (ValueError, TypeError):
-            raise Trouble("What answers at whywait's address is not whywait", passing=False) from None
+            raise GateError("What answers at whywait's address is not whywait", passing=False) from None
 
 
 class Slot:
-    def __init__(self, link: Link, ask: Mapping[str, object]) -> None:
+    def __init__(self, link: ServerConnection, ask: Mapping[str, object]) -> None:
         self.link = link
         self.ask = {field: value for field, value in ask.items() if value not in (None, "")}
 
@@ -71,7 +71,7 @@ class Slot:
             timeout = max(min(RESTART, deadline - time.monotonic()), TIMEOUT) if slow else TIMEOUT
             try:
                 status, reply = self.link.post("gate/acquire/", self.ask, wait, timeout)
-            except Trouble as trouble:
+            except GateError as trouble:
                 # A restart is followed by a crowd, so the first slow answer starts the clock again.
                 silent_since = min(inf if trouble.slow and not slow else silent_since, time.monotonic())
                 present = said or slow or trouble.slow
@@ -89,7 +89,7 @@ class Slot:
             if summary != said:
                 say(said := summary)
             if time.monotonic() >= deadline:
-                raise Trouble(f"No slot came free within {duration(deadline - began + 0.001)}", passing=False)
+                raise GateError(f"No slot came free within {duration(deadline - began + 0.001)}", passing=False)
 
     def renew(self) -> None:
         self.link.post("gate/acquire/", self.ask, 0)

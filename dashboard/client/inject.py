@@ -10,7 +10,7 @@ import click
 import httpx
 
 from dashboard.client import job_file, job_parts, server
-from dashboard.client.job_file import BadJob, Block
+from dashboard.client.job_file import BadJob, JobBlock
 from dashboard.client.job_parts import GATE, KEEP_LOGS, SECOND
 from dashboard.wording import clipped, duration, listed, printable
 
@@ -78,7 +78,7 @@ def gate_url(source: str) -> str:
     return f"{base.scheme}://{host}{quote(base.path.rstrip('/'))}/api/v1/gate/nomad/{name}/"
 
 
-def add_affinity(job: Block) -> Iterator[str]:
+def add_affinity(job: JobBlock) -> Iterator[str]:
     if job.text("Type") in ("system", "sysbatch"):
         yield f"A {job.text('Type')} job runs on every node and Nomad rejects its affinities, so none was added."
     else:
@@ -86,7 +86,7 @@ def add_affinity(job: Block) -> Iterator[str]:
 
 
 def add_tasks(
-    job: Block, group: Block, url: str | None, max_wait: int | None, retry_for: int, keep_logs: bool
+    job: JobBlock, group: JobBlock, url: str | None, max_wait: int | None, retry_for: int, keep_logs: bool
 ) -> Iterator[str]:
     """Yields what the user should know about the group."""
     own = own_tasks(group)
@@ -111,11 +111,11 @@ def add_tasks(
         group.put("Tasks", job_parts.keep_logs_task(), identified_by="Name")
 
 
-def hook(task: Block) -> str:
+def hook(task: JobBlock) -> str:
     return task.block("Lifecycle").text("Hook")
 
 
-def own_tasks(group: Block) -> list[Block]:
+def own_tasks(group: JobBlock) -> list[JobBlock]:
     hooks = {GATE: "prestart", KEEP_LOGS: "poststop"}
     tasks = group.blocks("Tasks")
     for task in tasks:
@@ -126,7 +126,7 @@ def own_tasks(group: Block) -> list[Block]:
     raise BadJob(f"{group.path}Tasks is empty.")
 
 
-def on_windows(*blocks: Block) -> bool:
+def on_windows(*blocks: JobBlock) -> bool:
     return any(
         rule.text("LTarget") == "${attr.kernel.name}"
         and rule.text("Operand") in ("", "=", "==", "is")
@@ -136,7 +136,7 @@ def on_windows(*blocks: Block) -> bool:
     )
 
 
-def safe_wait(job: Block, group: Block) -> int | None:
+def safe_wait(job: JobBlock, group: JobBlock) -> int | None:
     """Half the time that an allocation has to become healthy. The other half is left for pulling and booting."""
     if job.text("Type") in ("batch", "sysbatch"):
         return None
@@ -153,7 +153,7 @@ def safe_wait(job: Block, group: Block) -> int | None:
     return max(int(min(spans) / 2), 1) if spans else None
 
 
-def gate_gaps(group: Block, tasks: list[Block], url: str) -> Iterator[str]:
+def gate_gaps(group: JobBlock, tasks: list[JobBlock], url: str) -> Iterator[str]:
     early = [task.text("Name") for task in tasks if hook(task) == "prestart"]
     if any(s.block("Connect").get("SidecarService", dict) is not None for s in group.blocks("Services")):
         early.append("the Connect proxy")

@@ -16,7 +16,7 @@ class BadJob(Exception):
 
 
 @dataclass
-class Block:
+class JobBlock:
     """One JSON object, and the path by which a message names it."""
 
     fields: dict[str, Any]
@@ -35,14 +35,14 @@ class Block:
     def text(self, name: str) -> str:
         return self.get(name, str) or ""
 
-    def block(self, name: str) -> "Block":
-        return Block(self.get(name, dict) or {}, f"{self.path}{name}.")
+    def block(self, name: str) -> "JobBlock":
+        return JobBlock(self.get(name, dict) or {}, f"{self.path}{name}.")
 
-    def blocks(self, name: str) -> list["Block"]:
+    def blocks(self, name: str) -> list["JobBlock"]:
         items = self.get(name, list) or []
         if not all(isinstance(item, dict) for item in items):
             raise BadJob(f"{self.path}{name} must be a list of objects.")
-        return [Block(item, f"{self.path}{name}[{index}].") for index, item in enumerate(items)]
+        return [JobBlock(item, f"{self.path}{name}[{index}].") for index, item in enumerate(items)]
 
     def put(self, name: str, item: dict[str, Any], identified_by: str) -> None:
         """Adds `item` to a list, in the place of its earlier self if that is there."""
@@ -57,7 +57,7 @@ def not_json(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON value")
 
 
-def read(data: bytes) -> tuple[Block, Block]:
+def read(data: bytes) -> tuple[JobBlock, JobBlock]:
     """The whole document, and the job in it."""
     if len(data) > LARGEST:
         raise BadJob(f"The job is larger than {LARGEST >> 20} MB.")
@@ -70,14 +70,14 @@ def read(data: bytes) -> tuple[Block, Block]:
         raise BadJob("The job is nested too deeply.") from None
     except ValueError as error:
         raise BadJob(f"Standard input is not JSON ({error}). {HINT}") from None
-    document = Block(fields if isinstance(fields, dict) else {})
+    document = JobBlock(fields if isinstance(fields, dict) else {})
     job = document.block("Job") if document.get("Job", dict) else document
     if not job.blocks("TaskGroups"):
         raise BadJob(f"Standard input is not a Nomad job: it has no TaskGroups. {HINT}")
     return document, job
 
 
-def written(document: Block) -> bytes:
+def written(document: JobBlock) -> bytes:
     try:
         return msgspec.json.format(msgspec.json.encode(document.fields), indent=4)
     except RecursionError:

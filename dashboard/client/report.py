@@ -3,11 +3,11 @@
 import time
 from collections.abc import Mapping
 
-from dashboard.client.gate import Link
+from dashboard.client.gate import ServerConnection
 
 
 class Report:
-    def __init__(self, link: Link, about: Mapping[str, object], node: Mapping[str, object]) -> None:
+    def __init__(self, link: ServerConnection, about: Mapping[str, object], node: Mapping[str, object]) -> None:
         self.link, self.about = link, about
         self.node = {field: value for field, value in node.items() if value is not None}
         self.unsent: list[dict[str, object]] = []

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from dashboard.client.concourse_names import job_name
-from dashboard.client.gate import Link, Slot, Trouble
+from dashboard.client.gate import GateError, ServerConnection, Slot
 from dashboard.wording import duration, printable
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ Seconds = Annotated[float, Meta(ge=0, le=7 * 86_400)]
 Lease = Annotated[float, Meta(ge=1, le=7 * 86_400)]
 
 
-class Source(Struct):
+class ResourceSource(Struct):
     url: Annotated[str, Meta(pattern=r"(?i)^\s*https?://")]
     token: Annotated[str, Meta(pattern=r"\S")]
     source: str = ""
@@ -45,7 +45,7 @@ class Params(Struct, forbid_unknown_fields=True):
 
 
 class Put(Struct):
-    source: Source
+    source: ResourceSource
     params: Params
 
 
@@ -81,14 +81,14 @@ def get(folder: str | None) -> None:
 def put(folder: str | None) -> None:
     sent = sys.stdin.buffer.read()
     request = read(sent, Put)
-    for key in sorted(read(sent, Keys).source.keys() - set(Source.__struct_fields__)):
+    for key in sorted(read(sent, Keys).source.keys() - set(ResourceSource.__struct_fields__)):
         say(f"Warning: source.{printable(key)} is not a key of this resource, and is ignored.")
     source, params = request.source, request.params
     action = params.action.strip().lower()
     if action not in ("acquire", "release"):
         raise click.ClickException(f"params.action is {params.action!r}, and must be acquire or release.")
     ask = this_build() | {"source": source.source, "pool": params.pool or source.pool, "ttl": params.ttl or source.ttl}
-    slot = Slot(Link(source.url.strip(), source.token), ask)
+    slot = Slot(ServerConnection(source.url.strip(), source.token), ask)
     with tempfile.NamedTemporaryFile("w") as authority:
         if source.ca_cert:
             print(source.ca_cert, file=authority, flush=True)
@@ -97,7 +97,7 @@ def put(folder: str | None) -> None:
     answer({"build": os.environ["BUILD_ID"], "action": action}, metadata)
 
 
-def acquire(slot: Slot, source: Source, params: Params) -> dict[str, str]:
+def acquire(slot: Slot, source: ResourceSource, params: Params) -> dict[str, str]:
     def abort(number: int, frame: FrameType | None) -> NoReturn:
         sys.exit(128 + number)
 
@@ -108,7 +108,7 @@ def acquire(slot: Slot, source: Source, params: Params) -> dict[str, str]:
     except SystemExit:
         leave_line(slot)
         raise
-    except Trouble as trouble:
+    except GateError as trouble:
         if not trouble.passing:
             leave_line(slot)
         if source.fail_closed:
@@ -120,14 +120,14 @@ def acquire(slot: Slot, source: Source, params: Params) -> dict[str, str]:
 
 
 def leave_line(slot: Slot) -> None:
-    with suppress(Trouble):
+    with suppress(GateError):
         slot.release()
 
 
 def release(slot: Slot) -> dict[str, str]:
     try:
         slot.release()
-    except Trouble as trouble:
+    except GateError as trouble:
         say(f"{trouble}. The slot will be freed when whywait sees the build end.")
         return {"slot": "not released", "cause": str(trouble)}
     say("Released the slot.")

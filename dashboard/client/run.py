@@ -16,7 +16,7 @@ from pathlib import PurePath
 import click
 
 from dashboard.client.child import Child, Stopped
-from dashboard.client.gate import RESTART, Link, Slot, Trouble
+from dashboard.client.gate import RESTART, GateError, ServerConnection, Slot
 from dashboard.client.report import Report
 from dashboard.wording import clipped, duration, printable
 
@@ -77,7 +77,7 @@ def run(
     key = secrets.token_hex(10)
     made_up = f"{clipped(as_text(PurePath(command[0]).name), 40)}-{key[:8]}"
     about = {"namespace": namespace, "job": job, "name": name or made_up, "allocation": f"run-{key}", "node": node}
-    link = Link()
+    link = ServerConnection()
     report = Report(link, about, {"node": node, "pool": pool, "max_active": max_active})
     this = Run(report, Slot(link, {**about, "pool": pool, "ttl": ttl}), ends_its_work=name is None)
     try:
@@ -102,11 +102,11 @@ class Run:
     def take_slot(self, max_wait: float | None) -> None:
         self.report.note("allocation.placed", time.time())
         self.child.interruptible = True
-        with suppress(Trouble):  # If it lasts, it is told at the end.
+        with suppress(GateError):  # If it lasts, it is told at the end.
             self.report.send()
         try:
             waited = self.slot.acquire(say, max_wait)
-        except Trouble as trouble:
+        except GateError as trouble:
             self.warned = not self.report.begun
             say(f"{trouble}. Running without a slot.")
         else:
@@ -144,11 +144,11 @@ class Run:
         # A whywait that has never answered is left alone at first, or a short command would wait for it again.
         pause = 0 if self.report.begun else every
         while not self.over.wait(pause):
-            with suppress(Trouble):
+            with suppress(GateError):
                 self.report.send()
             # One that ran without a slot takes a free one too, but only once the gate knows not to put it in line.
             if self.granted or not self.report.unsent:
-                with suppress(Trouble):
+                with suppress(GateError):
                     self.slot.renew()
             pause = every
 
@@ -163,11 +163,11 @@ class Run:
             self.child.interruptible = True
             try:
                 self.send_end()
-            except Trouble as trouble:
+            except GateError as trouble:
                 if not self.warned:
                     say(f"{trouble}. The end of this run was not reported.")
                 if not trouble.passing:
-                    with suppress(Trouble):
+                    with suppress(GateError):
                         self.slot.release()
             self.child.interruptible = False
 
@@ -176,7 +176,7 @@ class Run:
         while True:
             try:
                 return self.report.send()
-            except Trouble as trouble:
+            except GateError as trouble:
                 if not trouble.passing or time.monotonic() >= deadline:
                     raise
                 time.sleep(0.5)

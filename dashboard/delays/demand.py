@@ -12,7 +12,7 @@ from django.db.models import F, Max
 
 from dashboard.explain.fit import copies_held
 from dashboard.facts import RELIEVABLE, Need, Room
-from dashboard.ledger.models import Diagnosis, Node, Source, Tally
+from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source, Tally
 
 Slots = Sequence[tuple[str, int]]
 
@@ -26,7 +26,7 @@ class Demand(NamedTuple):
     nodes_wanted: int | None = 0
 
 
-class Part(NamedTuple):
+class DemandPart(NamedTuple):
     pool: str
     copies: int
     need: Need | None = None
@@ -41,32 +41,32 @@ class DiagnosedNeed(msgspec.Struct, gc=False):
     copies_per_node: int | None = None
 
 
-def queued(source: Source) -> Iterator[Part]:
+def queued(source: Source) -> Iterator[DemandPart]:
     tallies = Tally.objects.filter(source=source)
-    diagnoses = Diagnosis.objects.filter(source=source, key__in=tallies.values("diagnosis_key"))
+    diagnoses = DiagnosisRecord.objects.filter(source=source, key__in=tallies.values("diagnosis_key"))
     decode = msgspec.json.Decoder(DiagnosedNeed).decode
     known = {key: decode(fact) for key, fact in diagnoses.values_list("key", "fact_json")}
     for pool, reason, key, copies in tallies.values_list("pool", "reason", "diagnosis_key", "copies"):
         if key in known:
             if known[key].relievable:
-                yield Part(pool, copies, known[key].need, known[key].copies_per_node)
+                yield DemandPart(pool, copies, known[key].need, known[key].copies_per_node)
         elif reason in RELIEVABLE:
-            yield Part(pool, copies)
+            yield DemandPart(pool, copies)
 
 
-def newest_nodes(source: Source, pools: Collection[str]) -> dict[str, Node]:
+def newest_nodes(source: Source, pools: Collection[str]) -> dict[str, NodeRecord]:
     """What a new node of each pool would be like. One that has gone will do, so an emptied pool is sized too."""
     # Only a described node has a pool, so the index on pools is enough to find these.
-    ids = Node.objects.filter(source=source, pool__in=set(pools) - {""}).values("pool").annotate(last=Max("id"))
-    nodes = {node.pool: node for node in Node.objects.filter(pk__in=ids.values("last"))}
+    ids = NodeRecord.objects.filter(source=source, pool__in=set(pools) - {""}).values("pool").annotate(last=Max("id"))
+    nodes = {node.pool: node for node in NodeRecord.objects.filter(pk__in=ids.values("last"))}
     # The sum keeps SQLite reading back from the last id, rather than sorting the source's nodes.
-    described = Node.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(stated_at=None)
+    described = NodeRecord.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(stated_at=None)
     if "" in pools and (newest := described.order_by("-id").first()):
         nodes[""] = newest
     return nodes
 
 
-def size_for(part: Part, node: Node | None, slots: Slots) -> int | None:
+def size_for(part: DemandPart, node: NodeRecord | None, slots: Slots) -> int | None:
     if part.need and part.need.room != Room():
         return copies_held(part.need, node.shape) if node else None
     bounds = [node.max_active if node else None, *(most for pool, most in slots if pool in ("", part.pool))]
@@ -75,7 +75,7 @@ def size_for(part: Part, node: Node | None, slots: Slots) -> int | None:
 
 def demand_of(source: Source, gated: Mapping[str, int], slots: Slots) -> list[Demand]:
     """Only pools that have some. `gated` and `slots` come from `limits.relief`."""
-    parts = [part for part in (*queued(source), *starmap(Part, gated.items())) if part.copies > 0]
+    parts = [part for part in (*queued(source), *starmap(DemandPart, gated.items())) if part.copies > 0]
     nodes = newest_nodes(source, {part.pool for part in parts if not part.per_node})
     pools = defaultdict(list)
     for part in parts:
@@ -83,7 +83,7 @@ def demand_of(source: Source, gated: Mapping[str, int], slots: Slots) -> list[De
     return [summed(source, pool, sized) for pool, sized in sorted(pools.items())]
 
 
-def summed(source: Source, pool: str, parts: Sequence[Part]) -> Demand:
+def summed(source: Source, pool: str, parts: Sequence[DemandPart]) -> Demand:
     shares = [Fraction(part.copies, part.per_node) for part in parts if part.per_node]
     return Demand(
         source.name,

@@ -11,7 +11,7 @@ import msgspec
 from dashboard.delays.models import KEPT_FOR, Depth, Loss
 from dashboard.delays.samples import horizon
 from dashboard.ledger import bulk, sampling
-from dashboard.ledger.models import Source, Wait
+from dashboard.ledger.models import Source, WaitRecord
 
 PRESENT = 0  # The span of the rows that have the present number.
 LAST = 2**62  # Their start: after any window's, so that one range of the index finds them with the changes.
@@ -63,7 +63,7 @@ def steps(loss: Loss) -> Iterator[tuple[float, float]]:
 
 def catch_up(source: Source) -> None:
     """Does one batch. The caller holds the source's lock."""
-    waits = sampling.take(source, Wait, *NEEDED, *OF_WORK)
+    waits = sampling.take(source, WaitRecord, *NEEDED, *OF_WORK)
     new = [loss_of(source, wait) for wait in waits]
     old = list(Loss.objects.filter(wait__in=[wait.id for wait in waits]))
     old += Loss.objects.filter(source=source, wait=None)[: bulk.BATCH]

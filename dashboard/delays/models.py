@@ -1,7 +1,7 @@
 from django.db import models
 from django.db.models import Q
 
-from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord, WorkRecord
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 PHASES = ("queued", "held", "starting", "total")
@@ -17,9 +17,9 @@ class Sample(models.Model):
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     # Null from when the ledger drops the allocation until the sample has been taken out of its roll-ups.
-    allocation = models.OneToOneField(Allocation, models.SET_NULL, null=True)
-    work = models.ForeignKey(Work, models.CASCADE, db_index=False)
-    node = models.ForeignKey(Node, models.CASCADE, db_index=False)
+    allocation = models.OneToOneField(AllocationRecord, models.SET_NULL, null=True)
+    work = models.ForeignKey(WorkRecord, models.CASCADE, db_index=False)
+    node = models.ForeignKey(NodeRecord, models.CASCADE, db_index=False)
     pool = models.TextField(blank=True)
     started_at = models.FloatField()
     queued = models.FloatField(null=True)
@@ -79,7 +79,7 @@ class Loss(models.Model):
     """A wait as it was last added to `Depth`, so that it can be taken out again when it changes."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    wait = models.OneToOneField(Wait, models.SET_NULL, null=True)
+    wait = models.OneToOneField(WaitRecord, models.SET_NULL, null=True)
     pool = models.TextField(blank=True)
     reason = models.CharField(max_length=32)
     namespace = models.TextField()

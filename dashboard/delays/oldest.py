@@ -5,22 +5,22 @@ from typing import NamedTuple
 
 from dashboard.delays.selection import Selection
 from dashboard.facts import Verdict
-from dashboard.ledger.models import Tally, Wait
+from dashboard.ledger.models import Tally, WaitRecord
 from dashboard.ledger.timeline import RANKS
 
 
-class Old(NamedTuple):
+class OldestWait(NamedTuple):
     age: float  # By its source's clock.
     id: int
     reason: str
 
 
-def oldest_waits(selection: Selection, most: int) -> Iterator[Old]:
+def oldest_waits(selection: Selection, most: int) -> Iterator[OldestWait]:
     """That many of each source, reason and verdict in use, since the index is in order of age only within those."""
     tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
-    waits = Wait.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
+    waits = WaitRecord.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
     clocks = {source.pk: source.now for source in selection.sources}
     for source, reason, verdict in tallies.values_list("source", "reason", "verdict").distinct():
         group = waits.filter(source=source, reason=reason, rank=RANKS[Verdict(verdict)])
         for since, pk in group.values_list("waiting_since", "id")[:most]:
-            yield Old(max(clocks[source] - since, 0), pk, reason)
+            yield OldestWait(max(clocks[source] - since, 0), pk, reason)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from dashboard.ledger.bulk import batches
-from dashboard.ledger.models import Allocation, Hold, Source
+from dashboard.ledger.models import AllocationRecord, HoldRecord, Source
 
 Span = tuple[float, float]
 
@@ -25,7 +25,7 @@ def overlap(spans: Sequence[Span], since: float, until: float) -> float:
     return sum(max(min(end, until) - max(start, since), 0) for start, end in spans)
 
 
-def split(allocation: Allocation, holds: Sequence[Span], until: float) -> Phases:
+def split(allocation: AllocationRecord, holds: Sequence[Span], until: float) -> Phases:
     """Time at the gate is `held` wherever it lies, and comes out of the phase that it lies in."""
     wanted, placed = allocation.wanted_at, allocation.placed_at
     on_node = max(until - placed, 0)
@@ -37,15 +37,15 @@ def split(allocation: Allocation, holds: Sequence[Span], until: float) -> Phases
     return Phases(None if queued is None else round(queued, 6), round(held, 6), round(starting, 6), total)
 
 
-def holds_of(source: Source, allocations: Sequence[Allocation]) -> defaultdict[str, list[Span]]:
+def holds_of(source: Source, allocations: Sequence[AllocationRecord]) -> defaultdict[str, list[Span]]:
     """The spans at the gate that belong to each allocation, by its key."""
     spans: defaultdict[str, list[Span]] = defaultdict(list)
-    if not Hold.objects.filter(source=source).exists():
+    if not HoldRecord.objects.filter(source=source).exists():
         return spans
     for some in batches(allocations):
-        holds = Hold.objects.filter(work__in={allocation.work_id for allocation in some})
+        holds = HoldRecord.objects.filter(work__in={allocation.work_id for allocation in some})
         keys = {allocation.key for allocation in some}
-        if source.traits.places_before_gate:
+        if source.connector.places_before_gate:
             found = list(holds.filter(allocation__in=keys).values_list("allocation", "since", "ended_at"))
         else:
             found = [hold for hold in given_to_next(holds) if hold[0] in keys]
@@ -54,11 +54,11 @@ def holds_of(source: Source, allocations: Sequence[Allocation]) -> defaultdict[s
     return spans
 
 
-def given_to_next(holds: QuerySet[Hold]) -> Iterator[tuple[str, float, float | None]]:
+def given_to_next(holds: QuerySet[HoldRecord]) -> Iterator[tuple[str, float, float | None]]:
     """Work that asks the gate as a whole gives its time there to the first allocation placed afterwards."""
     ended = list(holds.exclude(ended_at=None).values_list("work", "since", "ended_at"))
     placements = defaultdict(list)
-    rows = Allocation.objects.filter(work__in={work for work, *_ in ended}).order_by("placed_at", "key")
+    rows = AllocationRecord.objects.filter(work__in={work for work, *_ in ended}).order_by("placed_at", "key")
     for work, placed_at, key in rows.values_list("work", "placed_at", "key"):
         placements[work].append((placed_at, key))
     for work, since, ended_at in ended:

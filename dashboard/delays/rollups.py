@@ -49,7 +49,7 @@ def merged(packed: bytes, changes: Cells) -> bytes:
     return bytes(result)
 
 
-class Changes:
+class RollupChanges:
     """Samples that come and go, gathered so that each roll-up is written once."""
 
     def __init__(self, source: Source) -> None:

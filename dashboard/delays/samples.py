@@ -8,10 +8,10 @@ from typing import Any
 
 from django.db.models import Q
 
-from dashboard.delays import blocks, crowds, phases, rollups, totals
+from dashboard.delays import blocks, concurrent_starts, phases, rollups, totals
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
 from dashboard.ledger import bulk, sampling
-from dashboard.ledger.models import Allocation, Source, Wait
+from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 
 NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
 
@@ -27,7 +27,7 @@ def pools_wanted(allocations: list[Any]) -> dict[int, str]:
     if not asking:
         return {}
     times = [row.placed_at for row in asking]
-    waits = Wait.objects.filter(work__in={row.work_id for row in asking}, derived=False, since__lte=max(times))
+    waits = WaitRecord.objects.filter(work__in={row.work_id for row in asking}, derived=False, since__lte=max(times))
     waits = waits.filter(Q(ended_at=None) | Q(ended_at__gte=min(times))).exclude(pool="").order_by("since", "id")
     stated = defaultdict(list)
     for work, since, until, pool in waits.values_list("work", "since", "ended_at", "pool"):
@@ -61,7 +61,7 @@ def measure(source: Source, allocations: list[Any]) -> list[Sample]:
 
 def catch_up(source: Source) -> None:
     """Does one batch. The caller holds the source's lock."""
-    allocations = sampling.take(source, Allocation, *NEEDED)
+    allocations = sampling.take(source, AllocationRecord, *NEEDED)
     new = measure(source, allocations)
     old = list(Sample.objects.filter(allocation__in=[row.id for row in allocations]))
     old += Sample.objects.filter(source=source, allocation=None)[: bulk.BATCH]
@@ -71,13 +71,13 @@ def catch_up(source: Source) -> None:
     oldest = horizon(source)
     withdrawn = [sample for sample in old if sample.started_at >= oldest]
 
-    crowd_of = crowds.recount(withdrawn, new)
+    crowd_of = concurrent_starts.recount(withdrawn, new)
     moved = Sample.objects.in_bulk(crowd_of).values()
     bulk.update(Sample, ["crowd"], [(crowd, pk) for pk, crowd in crowd_of.items()])
     bulk.insert(Sample, new)
     blocks.save(source, withdrawn, new)
 
-    changes = rollups.Changes(source)
+    changes = rollups.RollupChanges(source)
     for sample in withdrawn:
         changes.count(sample, -1)
     for sample in new:

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeVar
 from django.db.models import F, Q, QuerySet
 
 from dashboard.delays.models import DAY, HOUR, MINUTE, Sample
-from dashboard.ledger.models import Node, Source, Wait, Work
-from dashboard.ledger.reading import of_job
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
+from dashboard.ledger.queries import of_job
 
-Row = TypeVar("Row", Sample, Wait)
+Row = TypeVar("Row", Sample, WaitRecord)
 
 
 class Selection(NamedTuple):
@@ -37,9 +37,9 @@ class Selection(NamedTuple):
         if self.namespace:
             test &= Q(work__namespace=self.namespace)
         if self.job:
-            test &= Q(work__in=Work.objects.filter(of_job(self.job)))
+            test &= Q(work__in=WorkRecord.objects.filter(of_job(self.job)))
         if self.node:
-            test &= Q(node__in=Node.objects.filter(name=self.node))
+            test &= Q(node__in=NodeRecord.objects.filter(name=self.node))
         return rows.filter(test)
 
     def samples(self, since: float | None = None, until: float | None = None) -> QuerySet[Sample]:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 from dashboard.delays import phases
 from dashboard.delays.models import DAY
 from dashboard.delays.selection import Window
-from dashboard.ledger.models import Node, Phase
+from dashboard.ledger.models import NodeRecord, Phase
 
 MOST = 10_000  # Allocations read. On a busier node the chart begins later.
 NEEDED = ("node", "work_id", "key", "phase", "wanted_at", "placed_at", "started_at", "ended_at", "held")
 
 
-class Starts(NamedTuple):
+class StartingSeries(NamedTuple):
     peaks: list[int | None]  # The most at once in each step; None where it was not read.
     started: list[int | None]
 
 
-def starts_on(node: Node, window: Window) -> Starts:
+def starts_on(node: NodeRecord, window: Window) -> StartingSeries:
     """Unlike samples, this counts those that never ran, and those that are starting now."""
     rows = node.allocations.only(*NEEDED)
     recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST])
@@ -32,7 +32,7 @@ def starts_on(node: Node, window: Window) -> Starts:
             changes += [(round(until - starting, 3), 1), (round(until, 3), -1)]
     changes.sort(reverse=True)
     started = Counter(row.started_at // window.step * window.step for row in allocations if row.started_at)
-    level, found = 0, Starts([], [])
+    level, found = 0, StartingSeries([], [])
     for start in window.starts:
         while changes and changes[-1][0] <= start:
             level += changes.pop()[1]

@@ -5,10 +5,10 @@ from contextlib import suppress
 from celery import shared_task
 from django.db.models import Exists, OuterRef, QuerySet
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.delays import losses, rankings, samples
 from dashboard.delays.models import Loss, Sample
-from dashboard.ledger.models import Allocation, Source, Wait
+from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 from dashboard.ledger.sources import locked
 from dashboard.ledger.transactions import bulk_batch
 
@@ -20,8 +20,8 @@ def behind() -> QuerySet[Source]:
     """The sources that have something unmeasured."""
     its = {"source": OuterRef("pk")}
     return Source.objects.filter(
-        Exists(Allocation.objects.filter(sampled=False, **its))
-        | Exists(Wait.objects.filter(sampled=False, **its))
+        Exists(AllocationRecord.objects.filter(sampled=False, **its))
+        | Exists(WaitRecord.objects.filter(sampled=False, **its))
         | Exists(Sample.objects.filter(allocation=None, **its))
         | Exists(Loss.objects.filter(wait=None, **its)),
         deleting=False,
@@ -46,7 +46,7 @@ def measure_delays() -> None:
     try:
         deadline = time.monotonic() + TURN
         while time.monotonic() < deadline and measure_batch():
-            live.wake("delays")
+            live.publish("delays")
     finally:
         running.release()
 
@@ -56,7 +56,7 @@ def rank_jobs() -> None:
     for source in Source.objects.filter(deleting=False):
         with suppress(Source.DoesNotExist):
             if rankings.refresh(source):
-                live.wake("delays")
+                live.publish("delays")
 
 
 SCHEDULE = {measure_delays: 3, rank_jobs: 15}

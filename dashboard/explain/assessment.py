@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dashboard.explain import fit
-from dashboard.explain.checks import Check, Matcher, sift
+from dashboard.explain.checks import Matcher, NodeCheck, sift
 from dashboard.explain.fit import Machine, Obstacle, ObstacleKind
 from dashboard.explain.table import Mask, Rows
 from dashboard.facts import Node, Rule
@@ -28,7 +28,7 @@ class Assessment:
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher, self.need, self.table = matcher, matcher.need, matcher.table
-        self.passing_checks: list[Check] = []
+        self.passing_checks: list[NodeCheck] = []
         self.usable_groups: dict[ObstacleKind, Mask] = {}
         self.sorted_rows: dict[ObstacleKind, Rows] = {}
         if matcher.version != self.table.node_version:
@@ -55,7 +55,7 @@ class Assessment:
         return after.gone != self.occupancy.gone and self.matcher.fits_any(self.usable_groups[self.kind], after)
 
     @cached_property
-    def when_empty(self) -> tuple[list[Check], dict[ObstacleKind, Mask]]:
+    def when_empty(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
         return self.matcher.sift_empty()
 
     @cached_property
@@ -81,7 +81,7 @@ class Assessment:
         rows = self.rows(kind)
         return listed([node.name for node in self.nodes(rows[:3])], total=len(rows))
 
-    def checks(self, kind: ObstacleKind) -> list[Check]:
+    def checks(self, kind: ObstacleKind) -> list[NodeCheck]:
         """Returns all the checks that a node of this group can fail."""
         checks = self.when_empty[0] if kind <= ObstacleKind.STATE else self.passing_checks
         return [check for check in checks if check.kind >= kind]
@@ -100,7 +100,7 @@ class Assessment:
             causes[cause.wanted] = same._replace(nodes=same.nodes + cause.nodes) if same else cause
         return sorted(causes.values(), key=lambda cause: -cause.nodes)
 
-    def wordings(self, check: Check, failing: Mask) -> Iterator[tuple[int, str, int]]:
+    def wordings(self, check: NodeCheck, failing: Mask) -> Iterator[tuple[int, str, int]]:
         """Yields each wording of a check, with the first row that gets it and the number that do."""
         if isinstance(check.wanted, str):
             if count := int(np.count_nonzero(failing)):
@@ -115,7 +115,7 @@ class Assessment:
             yield first, check.wanted(self.table.machines[first].node), len(rows) - int(np.count_nonzero(others))
             rows, variants = rows.compress(others), variants.compress(others)
 
-    def ranked(self, kind: ObstacleKind, checks: list[Check], most: int) -> Rows:
+    def ranked(self, kind: ObstacleKind, checks: list[NodeCheck], most: int) -> Rows:
         """Returns the rows of a group that fail the fewest of these checks, then by the least, and then by name."""
         rows = self.rows(kind)
         if len(rows) == 1 or len(checks) == 0 or (len(checks) == 1 and checks[0].amounts is None):

@@ -14,7 +14,7 @@ from dashboard.explain.table import Mask, NodeTable, ValueTest
 from dashboard.facts import READY, Need, Node, Rule
 
 
-class Check(NamedTuple):
+class NodeCheck(NamedTuple):
     """One thing that a need asks, and the nodes that fail it. Rows that have no node may read as either."""
 
     kind: ObstacleKind
@@ -43,7 +43,7 @@ class Matcher:
             self.sift_empty()
         return self._usable, self._furthest
 
-    def sift_empty(self) -> tuple[list[Check], dict[ObstacleKind, Mask]]:
+    def sift_empty(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
         """Returns the lasting checks and the groups that they make. They are too large to keep for every need."""
         checks = list(self.lasting_checks())
         groups = sift(self.table.present, checks)
@@ -61,23 +61,23 @@ class Matcher:
         """Says whether one of these usable nodes has room while `taken` stands on the nodes."""
         return ObstacleKind.NONE in sift(among, self.passing_checks(taken))
 
-    def lasting_checks(self) -> Iterator[Check]:
+    def lasting_checks(self) -> Iterator[NodeCheck]:
         """Yields the checks that an empty node can fail."""
         for kind, test, wanted, subject in self.tests:
-            yield Check(kind, test.failing(), wanted, subject)
+            yield NodeCheck(kind, test.failing(), wanted, subject)
         for device, count in self.need.devices:
             total, wanted = (
                 self.occupancy.column(Measure(occupancy.total_devices, (device,))),
                 fit.of_device(count, device),
             )
             short = total < as_float(count)
-            yield Check(ObstacleKind.RULE, short & (total == 0), wanted)
-            yield Check(ObstacleKind.SIZE, short & (total != 0), wanted, amounts=total)
+            yield NodeCheck(ObstacleKind.RULE, short & (total == 0), wanted)
+            yield NodeCheck(ObstacleKind.SIZE, short & (total != 0), wanted, amounts=total)
         for test, wanted in self.network_tests():
-            yield Check(ObstacleKind.RULE, test.failing(), wanted)
+            yield NodeCheck(ObstacleKind.RULE, test.failing(), wanted)
         yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
         ready: ValueTest = self.table.shared(state_test)
-        yield Check(ObstacleKind.STATE, ready.failing(), state_of, variants=ready.column.codes())
+        yield NodeCheck(ObstacleKind.STATE, ready.failing(), state_of, variants=ready.column.codes())
 
     def network_tests(self) -> Iterator[tuple[ValueTest, str]]:
         if mode := self.need.network_mode:
@@ -85,7 +85,7 @@ class Matcher:
         for network in self.need.networks:
             yield self.table.shared(property_test, has_network, network), f"host network {network}"
 
-    def passing_checks(self, taken: Occupancy) -> Iterator[Check]:
+    def passing_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
         """Yields the checks that other allocations cause a node to fail. They hold only for the usable nodes."""
         for distinct in dict.fromkeys(self.need.distinct):
             rows = taken.copies(distinct)
@@ -95,24 +95,24 @@ class Matcher:
                 counts = np.bincount(codes.take(rows), minlength=len(values.values)).take(codes)
             else:
                 counts = np.bincount(rows, minlength=len(self.table.present))
-            yield Check(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.of_distinct(distinct))
+            yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.of_distinct(distinct))
         for port, reserved in zip(self.need.ports, self.reserved, strict=True):
             held = taken.column(Measure(occupancy.port_is_held, (port,), bool, tags=(port.number,)))
-            yield Check(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
+            yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
         for device, count in self.need.devices:
             free = taken.column(Measure(occupancy.free_devices, (device,)))
-            yield Check(ObstacleKind.ROOM, free < as_float(count), fit.of_device(count, device), amounts=free)
-        yield Check(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
+            yield NodeCheck(ObstacleKind.ROOM, free < as_float(count), fit.of_device(count, device), amounts=free)
+        yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
 
-    def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[Check]:
+    def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
         for name, measure in measures.items():
             if name == "cpu" and self.need.room.cores:
                 has, asked = taken.column(measure), self.cpu_with_cores()
-                yield Check(kind, (has < asked) & (asked != 0), self.cpu_wanted_of, name, has, asked)
+                yield NodeCheck(kind, (has < asked) & (asked != 0), self.cpu_wanted_of, name, has, asked)
             elif amount := getattr(self.need.room, name):
                 has = taken.column(measure)
-                yield Check(kind, has < as_float(amount), fit.of_dimension(name, amount), name, has)
+                yield NodeCheck(kind, has < as_float(amount), fit.of_dimension(name, amount), name, has)
 
     def cpu_with_cores(self) -> Amounts:
         """Whole cores also use up their speed out of the CPU of a node that has that many."""
@@ -148,7 +148,7 @@ class Matcher:
         return None if most is None else int(most)
 
 
-def sift(among: Mask, checks: Iterable[Check]) -> dict[ObstacleKind, Mask]:
+def sift(among: Mask, checks: Iterable[NodeCheck]) -> dict[ObstacleKind, Mask]:
     """Groups nodes by the most fundamental kind of check that they fail. No group is empty."""
     failing: dict[ObstacleKind, Mask] = {}
     for check in checks:

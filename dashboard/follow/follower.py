@@ -8,16 +8,16 @@ from contextlib import suppress
 
 from django.db import Error as DatabaseError
 
+from dashboard.common.live import in_thread
 from dashboard.facts import Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import LeaseLost, ingest
 from dashboard.ledger.bulk import batches
-from dashboard.ledger.models import Source, State
+from dashboard.ledger.models import Source, SourceState
 from dashboard.limits import gate
 from dashboard.limits.models import Stage
-from dashboard.live import in_thread
-from dashboard.retention import keeper
-from dashboard.retention.models import Failure
+from dashboard.retention import ingestion
+from dashboard.retention.models import FailureRecord
 from dashboard.sources.base import Refused, SourceError
 from dashboard.wording import clipped, printable
 
@@ -32,11 +32,11 @@ class Follower:
         self.source = source
         self.name = name
         self.in_order = asyncio.Lock()
-        self.reported: tuple[State, str] | None = None
+        self.reported: tuple[SourceState, str] | None = None
         self.reported_at = 0.0
 
     async def run(self) -> None:
-        follow, pause = self.source.traits.follow, 0.5
+        follow, pause = self.source.connector.follow, 0.5
         while follow:
             began = time.monotonic()
             try:
@@ -47,7 +47,7 @@ class Follower:
                     return
                 with suppress(DatabaseError):
                     await self.report(
-                        State.REFUSED if isinstance(error, Refused) else State.STALE, self.describe(error)
+                        SourceState.REFUSED if isinstance(error, Refused) else SourceState.STALE, self.describe(error)
                     )
             pause = 0.5 if time.monotonic() - began > 30 else min(pause * 2, LONGEST_PAUSE)
             await asyncio.sleep(pause)
@@ -76,28 +76,28 @@ class Follower:
                     raise
 
     async def heard(self, detail: str = "") -> None:
-        await self.report(State.LIVE, detail)
+        await self.report(SourceState.LIVE, detail)
 
     async def behind(self, detail: str) -> None:
-        await self.report(State.STALE, detail)
+        await self.report(SourceState.STALE, detail)
 
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
-        return await in_thread(keeper.kept_logs, self.source, allocations)
+        return await in_thread(ingestion.kept_logs, self.source, allocations)
 
     async def has_failure(self, work: WorkKey, since: float) -> bool:
-        kept = Failure.objects.filter(source=self.source, failed_at__gte=since, **work._asdict())
+        kept = FailureRecord.objects.filter(source=self.source, failed_at__gte=since, **work._asdict())
         return await in_thread(kept.exists)
 
     async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
         ticket = await in_thread(gate.acquire, self.source.pk, gate.Ask(work, allocation))
         return ticket.stage != Stage.WAITING
 
-    async def report(self, state: State, detail: str) -> None:
+    async def report(self, state: SourceState, detail: str) -> None:
         changed = (state, detail) != self.reported
         if not changed and time.monotonic() < self.reported_at + REPORT_EVERY:
             return
         await in_thread(leases.report, self.source.pk, self.name, state, detail, changed=changed)
-        if changed and not (self.reported and self.reported[0] is state is State.LIVE):
+        if changed and not (self.reported and self.reported[0] is state is SourceState.LIVE):
             log.info("%s is %s. %s", self.source, state, printable(detail))
         self.reported, self.reported_at = (state, detail), time.monotonic()
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.facts import Allocation, Census, Fact, Node, Queue
 from dashboard.follow.forking import forked
 from dashboard.ingest import ingest
@@ -81,5 +81,5 @@ def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes], 
             raise
         skipped = f"{counted(reader.skipped, 'malformed event')} skipped." if reader.skipped else ""
         flush(f"{skipped} {getattr(reader, 'caveat', '')}".strip())
-    live.wake("sources")
+    live.publish("sources")
     return Source.objects.get(name=name)

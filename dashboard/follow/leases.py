@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from django.db.models import Q, QuerySet
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.ledger.bulk import storable
-from dashboard.ledger.models import Source, State
-from dashboard.ledger.transactions import bounded
+from dashboard.ledger.models import Source, SourceState
+from dashboard.ledger.transactions import write_transaction
 
 LEASE = 15
 RENEW_AFTER = 4
@@ -26,7 +26,7 @@ def renew(follower: str, from_environment: Collection[str]) -> list[Source]:
             held = fresh or update(row.filter(follower=follower), lease_until=now + LEASE)
         elif not source.follower or source.lease_until < now:
             free = row.filter(Q(follower="") | Q(lease_until__lt=now))
-            taken = {"follower": follower, "reported_state": State.CONNECTING, "reported_detail": ""}
+            taken = {"follower": follower, "reported_state": SourceState.CONNECTING, "reported_detail": ""}
             held = update(free, lease_until=now + LEASE, **taken)
         else:
             held = False
@@ -36,7 +36,7 @@ def renew(follower: str, from_environment: Collection[str]) -> list[Source]:
 
 
 def update(rows: QuerySet[Source], **values: object) -> bool:
-    with bounded(urgent=True):
+    with write_transaction(urgent=True):
         return rows.update(**values) > 0
 
 
@@ -46,9 +46,9 @@ def release(follower: str | None = None) -> None:
     (held.filter(follower=follower) if follower else held).update(follower="", lease_until=time.time())
 
 
-def report(source_id: int, follower: str, state: State, detail: str, *, changed: bool) -> None:
-    heard = {"last_heard_at": time.time()} if state is State.LIVE else {}
+def report(source_id: int, follower: str, state: SourceState, detail: str, *, changed: bool) -> None:
+    heard = {"last_heard_at": time.time()} if state is SourceState.LIVE else {}
     row = Source.objects.filter(pk=source_id, follower=follower)
     update(row, reported_state=state, reported_detail=storable(detail), **heard)
     if changed:
-        live.wake("sources")
+        live.publish("sources")

@@ -9,9 +9,9 @@ from django.db.models import Exists, OuterRef, Q
 from dashboard.follow import pushing
 from dashboard.ledger import sources
 from dashboard.ledger.bulk import batches
-from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.models import AllocationRecord, Source
 from dashboard.ledger.transactions import bulk_batch
-from dashboard.limits.models import DAY, Ending, Ticket
+from dashboard.limits.models import DAY, Ticket, TicketEnding
 from dashboard.sources.pushed.allocations import presumed_end
 from dashboard.sources.pushed.events import Push, WorkEvent
 
@@ -30,13 +30,13 @@ def end_orphans(now: float) -> None:
                 pushing.apply(source, Push(works=list(some)))
 
 
-def orphans(now: float) -> Iterator[tuple[Allocation, float]]:
+def orphans(now: float) -> Iterator[tuple[AllocationRecord, float]]:
     """Each with the time at which it is taken to have ended."""
-    pushed = [source.pk for source in Source.objects.all() if source.traits.takes_events]
+    pushed = [source.pk for source in Source.objects.all() if source.connector.takes_events]
     if not pushed:
         return
     at_gate = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("key"), closed_at=None)
-    unattended = Allocation.objects.filter(~Exists(at_gate), source__in=pushed, ended_at=None)
+    unattended = AllocationRecord.objects.filter(~Exists(at_gate), source__in=pushed, ended_at=None)
     unattended = unattended.select_related("work", "node")
     for row in unattended.filter(work__ended_at__lt=now - AFTER_WORK):
         yield row, row.work.ended_at or now
@@ -52,12 +52,14 @@ def broken_promises(now: float) -> Iterator[tuple[tuple[int, str], float]]:
     """Clients that gave a `ttl` and have stopped asking, by source and allocation, with the time when it ran out."""
     recent = Q(closed_at__gt=now - 3 * DAY) | Q(asked_at__gt=now - 3 * DAY)
     later = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("allocation"), pk__gt=OuterRef("pk"))
-    slotless = Ticket.objects.filter(ending__in=(Ending.LAPSED, Ending.BYPASSED, Ending.FREED), placed=True)
+    slotless = Ticket.objects.filter(
+        ending__in=(TicketEnding.LAPSED, TicketEnding.BYPASSED, TicketEnding.FREED), placed=True
+    )
     for ticket in slotless.filter(recent, ~Exists(later), ttl__isnull=False):
         if not (ticket.ttl and ticket.closed_at):
             continue
         # One that left the line and never asked again may be running all the same.
         goes_on_asking = ticket.asked_at >= ticket.closed_at
         ran_out = ticket.asked_at + ticket.ttl if goes_on_asking else ticket.closed_at
-        if (goes_on_asking or ticket.ending == Ending.LAPSED) and ran_out + ticket.ttl + GRACE < now:
+        if (goes_on_asking or ticket.ending == TicketEnding.LAPSED) and ran_out + ticket.ttl + GRACE < now:
             yield (ticket.source_id, ticket.allocation), ran_out

@@ -13,7 +13,8 @@ from operator import attrgetter
 
 import msgspec
 
-from dashboard import ingest, live
+from dashboard import ingest
+from dashboard.common import live
 from dashboard.facts import WorkKey
 from dashboard.ledger import bulk, sources
 from dashboard.ledger.models import Source
@@ -73,7 +74,7 @@ def apply(source: Source, push: Push) -> None:
 
 def note_heard(source: Source) -> None:
     if source.stale or source.last_heard_at is None:
-        live.wake("ledger")
+        live.publish("ledger")
     Source.objects.filter(pk=source.pk).update(last_heard_at=time.time())
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from django.db import Error as DatabaseError
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.follow import leases
 from dashboard.follow.follower import Follower
 from dashboard.ledger.models import Source
@@ -27,7 +27,7 @@ async def supervise(from_environment: set[str]) -> None:
     name, read_at = f"{os.getpid()}-{uuid.uuid4().hex}", time.monotonic()
     running: Running = {}
     try:
-        with live.bell("sources") as bell:
+        with live.subscribe("sources") as bell:
             while True:
                 try:
                     await match(running, await live.in_thread(leases.renew, name, from_environment), name)
@@ -36,7 +36,7 @@ async def supervise(from_environment: set[str]) -> None:
                         await live.in_thread(adopt_environment, os.environ)
                 except (DatabaseError, SourceError, NameTaken) as error:
                     log.warning("Sources could not be looked after: %s", error)
-                await live.rung(bell, LOOK_EVERY)
+                await live.wait(bell, LOOK_EVERY)
     finally:
         await match(running, [], name)
         with suppress(DatabaseError):

@@ -8,7 +8,7 @@ from django.shortcuts import redirect, render
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.ledger import deletion
 from dashboard.ledger.forms import SourceForm, form_for
 from dashboard.ledger.models import Source
@@ -29,7 +29,7 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         return render(request, "admin/ledger/source/choose_kind.html", context)
 
     def kind_of(self, request: HttpRequest, source: Source | None) -> Kind:
-        return source.traits if source else KINDS[request.GET["kind"]]
+        return source.connector if source else KINDS[request.GET["kind"]]
 
     def get_form(self, request: HttpRequest, obj: Source | None = None, *args: Any, **kwargs: Any) -> type[SourceForm]:
         return form_for(self.kind_of(request, obj), obj)
@@ -43,7 +43,7 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         obj.kind = self.kind_of(request, obj if change else None).name
         # The follower writes the other columns meanwhile.
         obj.save(update_fields=["sealed_options", *(form._meta.fields or ())] if change else None)
-        live.wake("sources")
+        live.publish("sources")
 
     def response_add(self, request: HttpRequest, obj: Source, post_url_continue: str | None = None) -> HttpResponse:
         return self.tested(request, obj) or super().response_add(request, obj, post_url_continue)
@@ -68,11 +68,11 @@ class SourceAdmin(admin.ModelAdmin[Source]):
     @admin.action(description="Test connection")
     def test_connection(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
         for source in queryset:
-            if source.traits.probe is None or not source.followed:
+            if source.connector.probe is None or not source.followed:
                 messages.info(request, f"{source}: whywait does not connect to it.")
                 continue
             try:
-                messages.success(request, f"{source}: {async_to_sync(source.traits.probe)(source.settings)}")
+                messages.success(request, f"{source}: {async_to_sync(source.connector.probe)(source.settings)}")
             except SourceError as error:
                 messages.error(request, f"{source}: {error}")
 

@@ -4,10 +4,8 @@ The ORM's `bulk_create` prepares each value in Python and `bulk_update` builds a
 parsing the events did. These functions pass values as they are, so they suit only text, number and boolean columns.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -19,8 +17,6 @@ M = TypeVar("M", bound=Model)
 T = TypeVar("T")
 BATCH = 500
 SHORT_BATCH = 200  # Background work takes this many rows at a time, since the gate may be waiting for the lock.
-ROWS_AT_ONCE = 25
-VALUES = re.compile(r"VALUES (\([%s, ]+\))")
 
 
 def batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
@@ -39,14 +35,8 @@ def execute(statement: str, rows: Sequence[Sequence[Any]]) -> None:
         if connection.vendor == "postgresql":
             # `executemany` opens a pipeline, during and after which PostgreSQL never times out a silent client.
             cursor.execute(";".join(cursor.mogrify(statement, row) for row in rows))
-        elif len(rows) < ROWS_AT_ONCE or not (values := VALUES.search(statement)):
-            cursor.executemany(statement, rows)
         else:
-            # Python gives up the GIL for each statement, and under load has to wait to get it back.
-            whole = len(rows) - len(rows) % ROWS_AT_ONCE
-            longer = statement.replace(values[0], f"VALUES {', '.join([values[1]] * ROWS_AT_ONCE)}")
-            cursor.executemany(longer, [list(chain(*some)) for some in batches(rows[:whole], ROWS_AT_ONCE)])
-            cursor.executemany(statement, rows[whole:])
+            cursor.executemany(statement, rows)
 
 
 def insert(model: type[M], rows: Iterable[M]) -> None:

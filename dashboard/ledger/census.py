@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dashboard import facts
 from dashboard.facts import GONE, Fact, Outcome, WorkKey
 from dashboard.ledger.bulk import batches
-from dashboard.ledger.models import Allocation, Node, Wait, Work
+from dashboard.ledger.models import AllocationRecord, NodeRecord, WaitRecord, WorkRecord
 
 
 def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
     time = census.time
-    unfinished = Allocation.objects.filter(source=source_id, ended_at=None)
+    unfinished = AllocationRecord.objects.filter(source=source_id, ended_at=None)
     for ids in batches([pk for pk, key in unfinished.values_list("id", "key") if key not in census.allocations]):
-        for row in Allocation.objects.filter(pk__in=ids).select_related("work", "node"):
+        for row in AllocationRecord.objects.filter(pk__in=ids).select_related("work", "node"):
             yield facts.Allocation(
                 row.work.key,
                 row.key,
@@ -24,15 +24,15 @@ def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
                 label=row.label,
                 claim=row.claim,
             )
-    queued = Wait.objects.filter(source=source_id, ended_at=None, derived=False)
+    queued = WaitRecord.objects.filter(source=source_id, ended_at=None, derived=False)
     keys = map(WorkKey._make, queued.values_list("work__namespace", "work__job", "work__name"))
     for key in sorted(set(keys) - census.queues):
         yield facts.Queue(key, time)
     if census.works is not None:
-        for work in Work.objects.filter(source=source_id, ended_at=None, reference__gt=""):
+        for work in WorkRecord.objects.filter(source=source_id, ended_at=None, reference__gt=""):
             if work.key not in census.works:
                 yield facts.Work(work.key, time, work.parent, work.reference, ended=True)
-    listed = Node.objects.filter(source=source_id).exclude(state=GONE)
+    listed = NodeRecord.objects.filter(source=source_id).exclude(state=GONE)
     for ids in batches([pk for pk, key in listed.values_list("id", "key") if key not in census.nodes]):
-        for node in Node.objects.filter(pk__in=ids):
+        for node in NodeRecord.objects.filter(pk__in=ids):
             yield facts.Node(node.key, node.name, time, node.pool, GONE, node.shape)

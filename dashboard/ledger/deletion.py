@@ -7,21 +7,21 @@ from typing import Any
 
 from django.db.models import CASCADE, ForeignObjectRel, Model, QuerySet
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.ledger.bulk import SHORT_BATCH
 from dashboard.ledger.models import Source
-from dashboard.ledger.transactions import bounded, bulk_batch
+from dashboard.ledger.transactions import bulk_batch, write_transaction
 
 
 def delete_source(source_id: int) -> None:
     """Ends all writing to the source and frees its name. `continue_deletions` deletes what one batch does not."""
-    with bounded():
+    with write_transaction():
         source = Source.objects.select_for_update().filter(pk=source_id, deleting=False).first()
         if source:
             name = f"{source.name[:32]}.deleted-{source.pk}"
             Source.objects.filter(pk=source_id).update(deleting=True, enabled=False, name=name)
             delete_batch(source)
-            live.wake("sources")
+            live.publish("sources")
 
 
 def continue_deletions(seconds: float) -> None:
@@ -29,12 +29,12 @@ def continue_deletions(seconds: float) -> None:
     for source_id in Source.objects.filter(deleting=True).values_list("id", flat=True):
         with suppress(Source.DoesNotExist):
             while time.monotonic() < deadline:
-                with bulk_batch(), bounded():
+                with bulk_batch(), write_transaction():
                     delete_batch(Source.objects.select_for_update().get(pk=source_id))
 
 
 def delete_batch(source: Source) -> None:
-    live.wake("ledger")
+    live.publish("ledger")
     allowance = SHORT_BATCH
     for rows in rows_of(source):
         if ids := list(rows.order_by().values_list("pk", flat=True)[:allowance]):
@@ -43,7 +43,7 @@ def delete_batch(source: Source) -> None:
         if not allowance:
             return
     source.delete()
-    live.wake("sources")
+    live.publish("sources")
 
 
 def rows_of(source: Source) -> list[QuerySet[Any]]:

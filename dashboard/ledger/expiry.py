@@ -6,7 +6,17 @@ from typing import Any
 from django.db.models import CASCADE, Exists, Model, OuterRef, Q, QuerySet
 
 from dashboard.facts import GONE
-from dashboard.ledger.models import Allocation, Diagnosis, Hold, Node, NodeChange, Source, Tally, Wait, Work
+from dashboard.ledger.models import (
+    AllocationRecord,
+    DiagnosisRecord,
+    HoldRecord,
+    NodeChange,
+    NodeRecord,
+    Source,
+    Tally,
+    WaitRecord,
+    WorkRecord,
+)
 
 KEEP_HISTORY = 30 * 86400
 KEEP_UNUSED_DIAGNOSIS = 3600
@@ -17,17 +27,20 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     for source in Source.objects.all():
         clock = now if source.frozen_at is None else source.frozen_at
         cutoff = clock - KEEP_HISTORY
-        yield "waits", Wait.objects.filter(source=source, ended_at__lt=cutoff)
-        yield "allocations", Allocation.objects.filter(source=source, ended_at__lt=cutoff)
-        yield "holds", Hold.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "waits", WaitRecord.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "allocations", AllocationRecord.objects.filter(source=source, ended_at__lt=cutoff)
+        yield "holds", HoldRecord.objects.filter(source=source, ended_at__lt=cutoff)
         yield "node changes", NodeChange.objects.filter(node__source=source, time__lt=cutoff)
-        diagnoses = Diagnosis.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_DIAGNOSIS)
+        diagnoses = DiagnosisRecord.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_DIAGNOSIS)
         yield "diagnoses", diagnoses.exclude(Exists(Tally.objects.filter(source=source, diagnosis_key=OuterRef("key"))))
-        works = Work.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
-        yield "works", works.filter(unused(Work, cutoff))
+        works = WorkRecord.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
+        yield "works", works.filter(unused(WorkRecord, cutoff))
         # Nobody says that a node which pushes its own events has gone: it is last seen down.
-        left = Q(state__in=[GONE, "down"] if source.traits.takes_events else [GONE], stated_at__lt=cutoff)
-        yield "nodes", Node.objects.filter(left | Q(stated_at=None), source=source).filter(unused(Node, cutoff))
+        left = Q(state__in=[GONE, "down"] if source.connector.takes_events else [GONE], stated_at__lt=cutoff)
+        yield (
+            "nodes",
+            NodeRecord.objects.filter(left | Q(stated_at=None), source=source).filter(unused(NodeRecord, cutoff)),
+        )
 
 
 def unused(model: type[Model], cutoff: float) -> Q:
@@ -38,7 +51,7 @@ def unused(model: type[Model], cutoff: float) -> Q:
         if getattr(relation, "on_delete", None) is not CASCADE or not isinstance(other, type):
             continue
         rows = other._base_manager.filter(**{relation.remote_field.name: OuterRef("pk")})  # type: ignore[union-attr]
-        if other in (Wait, Allocation, Hold):
+        if other in (WaitRecord, AllocationRecord, HoldRecord):
             rows = rows.filter(Q(ended_at=None) | Q(ended_at__gte=cutoff))
         elif other is NodeChange:
             rows = rows.filter(time__gte=cutoff)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from django import forms
 
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 from dashboard.sources.base import Kind, Option, Refused
 
@@ -18,7 +18,7 @@ class SourceForm(forms.ModelForm[Source]):
         super().__init__(*args, **kwargs)
         self.stored: dict[str, str] = {}
         with suppress(Refused):
-            self.stored = vault.unseal(self.instance.sealed_options)
+            self.stored = encryption.decrypt(self.instance.sealed_options)
         for option in self.options:
             if not option.secret:
                 self.initial[option.name] = self.stored.get(option.name, "")
@@ -56,7 +56,7 @@ class SourceForm(forms.ModelForm[Source]):
                     self.add_error(option.name, "Enter it again for the new address, or forget the stored secrets.")
             if value:
                 values[option.name] = str(value)
-        self.instance.sealed_options = vault.seal(values)
+        self.instance.sealed_options = encryption.encrypt(values)
 
 
 class SecretText(forms.Textarea):

@@ -4,30 +4,30 @@ from collections.abc import Collection, Sequence
 
 from dashboard import facts
 from dashboard.ledger import bulk, tallies
-from dashboard.ledger.models import Allocation, Node, NodeChange, Source, Wait
+from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Source, WaitRecord
 
 
 def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, str]]:
     """Each key's id and pool. A node that nobody has described yet is named by its key."""
 
     def find(wanted: Collection[str]) -> dict[str, tuple[int, str]]:
-        rows = Node.objects.filter(source=source, key__in=wanted).values_list("key", "id", "pool")
+        rows = NodeRecord.objects.filter(source=source, key__in=wanted).values_list("key", "id", "pool")
         return {key: (pk, pool) for key, pk, pool in rows}
 
     found = find(keys)
     missing = sorted(set(keys) - found.keys())
-    bulk.insert(Node, [Node(source_id=source.pk, key=key, name=key) for key in missing])
+    bulk.insert(NodeRecord, [NodeRecord(source_id=source.pk, key=key, name=key) for key in missing])
     return found | find(missing) if missing else found
 
 
-def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[Node]:
+def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[NodeRecord]:
     """Returns the nodes that changed."""
     if not stated:
         return []  # Django takes as long to build a query that can match nothing as to run one.
     keys = {fact.key for fact in stated}
     ensure_nodes(source, keys)
-    table = bulk.Table(Node, fixed=("source_id", "key", "starting", "held", "running"))
-    nodes = {node.key: node for node in table.track(Node.objects.filter(source=source, key__in=keys))}
+    table = bulk.Table(NodeRecord, fixed=("source_id", "key", "starting", "held", "running"))
+    nodes = {node.key: node for node in table.track(NodeRecord.objects.filter(source=source, key__in=keys))}
     pools = {key: node.pool for key, node in nodes.items()}
     changes = []
     for fact in stated:
@@ -49,14 +49,14 @@ def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[Node]:
     return changed
 
 
-def repool(source: Source, nodes: Sequence[Node]) -> None:
+def repool(source: Source, nodes: Sequence[NodeRecord]) -> None:
     """What stands on a node follows it to its pool, which may be told only after the allocations were."""
     pools = {node.pk: node.pool for node in nodes}
-    table = bulk.Table(Wait, fixed=("source_id", "work_id"))
-    waits = table.track(Wait.objects.filter(node__in=pools, derived=True))
+    table = bulk.Table(WaitRecord, fixed=("source_id", "work_id"))
+    waits = table.track(WaitRecord.objects.filter(node__in=pools, derived=True))
     before = tallies.of_waits(waits)
     for wait in waits:
         wait.pool, wait.sampled = pools[wait.node_id or 0], False
     table.save()
     tallies.adjust_waits(source, before, tallies.of_waits(waits))
-    Allocation.objects.filter(node__in=pools, sampled=True).update(sampled=False)
+    AllocationRecord.objects.filter(node__in=pools, sampled=True).update(sampled=False)

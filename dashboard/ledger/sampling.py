@@ -3,10 +3,10 @@
 from typing import Any
 
 from dashboard.ledger import bulk
-from dashboard.ledger.models import Allocation, Source, Wait
+from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 
 
-def take(source: Source, model: type[Allocation | Wait], *fields: str) -> list[Any]:
+def take(source: Source, model: type[AllocationRecord | WaitRecord], *fields: str) -> list[Any]:
     """Marks a batch as sampled. The caller holds the source's lock, so no change falls between reading and marking.
 
     The rows are named tuples of `id` and these fields, since making models would cost more than measuring them.

@@ -7,8 +7,8 @@ from django.db import connection
 from django.db.models import Q, QuerySet
 from django.db.models.expressions import RawSQL
 
-from dashboard.ledger.models import Allocation, Source, Work
-from dashboard.ledger.reading import of_job
+from dashboard.ledger.models import AllocationRecord, Source, WorkRecord
+from dashboard.ledger.queries import of_job
 from dashboard.sources.kinds import KINDS
 
 MOST_WORDS, MOST_TRIGRAMS = 8, 64
@@ -43,9 +43,9 @@ def matching(text: str, prefix: str = "") -> Q:
     return containing(text, prefix) & (Q() if common else Q((f"{prefix}pk__in", RawSQL(CANDIDATES, [query]))))
 
 
-def find_work(text: str) -> QuerySet[Work]:
+def find_work(text: str) -> QuerySet[WorkRecord]:
     """The work that a pasted URL or a typed name means: exact names if there are any, else all that contain it."""
-    everything = Work.objects.select_related("source").order_by("-id")
+    everything = WorkRecord.objects.select_related("source").order_by("-id")
     text = text.strip()
     if is_url(text):
         return located(text, everything)
@@ -53,7 +53,7 @@ def find_work(text: str) -> QuerySet[Work]:
     return exact if exact.exists() else everything.filter(matching(text))
 
 
-def located(url: str, everything: QuerySet[Work]) -> QuerySet[Work]:
+def located(url: str, everything: QuerySet[WorkRecord]) -> QuerySet[WorkRecord]:
     found = everything.none()
     for kind in KINDS.values():
         try:
@@ -67,7 +67,7 @@ def located(url: str, everything: QuerySet[Work]) -> QuerySet[Work]:
         sources = [s for s in sources if s.address and url.startswith(s.address.rstrip("/") + "/")] or sources
         rows = everything.filter(source__in=sources)
         if locator.allocation:
-            placed = Allocation.objects.filter(source__in=sources, key=locator.allocation)
+            placed = AllocationRecord.objects.filter(source__in=sources, key=locator.allocation)
             rows = rows.filter(pk__in=placed.values("work"))
         if locator.job:
             rows = rows.filter(of_job(locator.job))

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from dashboard import live
-from dashboard.ledger import vault
+from dashboard.common import live
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
-from dashboard.ledger.transactions import bounded
+from dashboard.ledger.transactions import write_transaction
 from dashboard.sources.base import Refused
 from dashboard.sources.kinds import KINDS
 
@@ -18,7 +18,7 @@ class NameTaken(Exception):
 @contextmanager
 def locked(source_id: int, *, urgent: bool = False) -> Iterator[Source]:
     """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
-    with bounded(urgent=urgent):
+    with write_transaction(urgent=urgent):
         yield Source.objects.select_for_update(no_key=True).get(pk=source_id, deleting=False)
 
 
@@ -36,7 +36,7 @@ def adopt_environment(environment: Mapping[str, str]) -> set[str]:
             stored = source.settings
             if source.from_environment and (stored.address, stored.options) == (settings.address, settings.options):
                 continue
-        sealed = vault.seal(settings.options)
+        sealed = encryption.encrypt(settings.options)
         Source.objects.filter(pk=source.pk).update(
             address=settings.address, sealed_options=sealed, from_environment=True
         )
@@ -48,5 +48,5 @@ def add_demo() -> Source:
     source, _ = Source.objects.get_or_create(name=kind.name, defaults={"kind": kind.name})
     if source.kind != kind.name:
         raise NameTaken(f"A source named {kind.name} exists and is not the demo. Rename it first.")
-    live.wake("sources")
+    live.publish("sources")
     return source

@@ -4,18 +4,18 @@ from collections import Counter
 from collections.abc import Iterable
 
 from dashboard.ledger import bulk
-from dashboard.ledger.models import Allocation, Node, Phase, Source, Tally, Wait
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, Tally, WaitRecord
 
 Group = tuple[str, str, str, str]  # pool, reason, verdict, diagnosis
 Sums = tuple[Counter[Group], Counter[Group]]  # waits, copies
 PHASES = [Phase.STARTING.value, Phase.HELD.value, Phase.RUNNING.value]
 
 
-def group_of(row: Wait | Tally) -> Group:
+def group_of(row: WaitRecord | Tally) -> Group:
     return row.pool, row.reason, row.verdict, row.diagnosis_key
 
 
-def of_waits(rows: Iterable[Wait]) -> Sums:
+def of_waits(rows: Iterable[WaitRecord]) -> Sums:
     waits: Counter[Group] = Counter()
     copies: Counter[Group] = Counter()
     for wait in rows:
@@ -45,11 +45,11 @@ def adjust_waits(source: Source, before: Sums, after: Sums) -> None:
     table.save()
 
 
-def of_allocations(rows: Iterable[Allocation]) -> Counter[tuple[int, str]]:
+def of_allocations(rows: Iterable[AllocationRecord]) -> Counter[tuple[int, str]]:
     return Counter((row.node_id, row.phase) for row in rows if row.ended_at is None)
 
 
 def adjust_nodes(before: Counter[tuple[int, str]], after: Counter[tuple[int, str]]) -> None:
     nodes = sorted({node for node, _ in before.keys() | after.keys()})
     steps = [(*(after[node, phase] - before[node, phase] for phase in PHASES), node) for node in nodes]
-    bulk.update(Node, PHASES, [step for step in steps if any(step[:-1])], add=True)
+    bulk.update(NodeRecord, PHASES, [step for step in steps if any(step[:-1])], add=True)

@@ -6,29 +6,29 @@ from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Explanation, Reason, Verdict
 from dashboard.ledger.bulk import Table, encoded, storable
-from dashboard.ledger.models import Allocation, Hold, Phase, Wait, Work
+from dashboard.ledger.models import AllocationRecord, HoldRecord, Phase, WaitRecord, WorkRecord
 
 Slot = tuple[bool, int | None, str]  # derived, node, reason: a work has one open wait for each.
 RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 AT_THE_GATE = usual(Reason.LIMIT, "held at whywait's gate")
 
 
-def slot_of(wait: Wait) -> Slot:
+def slot_of(wait: WaitRecord) -> Slot:
     return wait.derived, wait.node_id, wait.reason
 
 
 class Timeline:
-    def __init__(self, work: Work, waits: Table[Wait], pools: dict[int, str]) -> None:
+    def __init__(self, work: WorkRecord, waits: Table[WaitRecord], pools: dict[int, str]) -> None:
         self.work = work
         self.waits = waits
         self.pools = pools
-        self.open: dict[Slot, Wait] = {}
-        self.members: dict[Slot, dict[str, Allocation | Hold]] = {}
+        self.open: dict[Slot, WaitRecord] = {}
+        self.members: dict[Slot, dict[str, AllocationRecord | HoldRecord]] = {}
         self.unloaded: dict[Slot, int] = {}  # Members that the batch does not touch, and so has not read.
-        self.holds: dict[str, Hold] = {}
-        self.spare: dict[tuple[Slot, float], list[Wait]] = {}
+        self.holds: dict[str, HoldRecord] = {}
+        self.spare: dict[tuple[Slot, float], list[WaitRecord]] = {}
 
-    def forget(self, waits: Iterable[Wait]) -> None:
+    def forget(self, waits: Iterable[WaitRecord]) -> None:
         """Starts again from nothing. A wait that comes out the same as before keeps its id."""
         for wait in waits:
             self.spare.setdefault((slot_of(wait), wait.since), []).append(wait)
@@ -46,13 +46,13 @@ class Timeline:
             wait.last_attempt_at = stated.last_attempt_at
             wait.holders_json = encoded(stated.holders)
 
-    def slot_for(self, allocation: Allocation) -> Slot | None:
+    def slot_for(self, allocation: AllocationRecord) -> Slot | None:
         """A starting allocation that the gate holds is counted through its hold."""
         if not allocation.reason or (allocation.reason == Reason.STARTING and allocation.key in self.holds):
             return None
         return True, allocation.node_id, allocation.reason
 
-    def phase_of(self, allocation: Allocation) -> Phase:
+    def phase_of(self, allocation: AllocationRecord) -> Phase:
         if allocation.ended_at is not None:
             return Phase.ENDED
         if not allocation.reason:
@@ -61,7 +61,7 @@ class Timeline:
             Phase.STARTING if allocation.reason == Reason.STARTING and allocation.key not in self.holds else Phase.HELD
         )
 
-    def enrol(self, slot: Slot | None, key: str, member: Allocation | Hold) -> None:
+    def enrol(self, slot: Slot | None, key: str, member: AllocationRecord | HoldRecord) -> None:
         if slot:
             self.members.setdefault(slot, {})[key] = member
 
@@ -74,7 +74,7 @@ class Timeline:
     def move(
         self,
         key: str,
-        member: Allocation | Hold,
+        member: AllocationRecord | HoldRecord,
         old: Slot | None,
         new: Slot | None,
         time: float,
@@ -100,13 +100,13 @@ class Timeline:
     def restate(self, slot: Slot, time: float, words: Explanation | None) -> None:
         first = next(iter(self.members[slot].values()))
         wait = self.open.get(slot) or self.begin(slot, time)
-        if isinstance(first, Hold):
+        if isinstance(first, HoldRecord):
             wait.pool = self.pools.get(slot[1] or 0) or (wait.pool if wait.count else first.pool)
         else:
             wait.pool, words = self.pools.get(slot[1] or 0, ""), words or first.waiting
         self.describe(wait, words or AT_THE_GATE, self.size(slot), time)
 
-    def begin(self, slot: Slot, time: float, since: float | None = None, at_least: bool = False) -> Wait:
+    def begin(self, slot: Slot, time: float, since: float | None = None, at_least: bool = False) -> WaitRecord:
         work, until = self.work, self.work.waited_until
         since = time if since is None else min(time, max(since, until or since))
         unbroken = bool(self.open) or (until is not None and since <= until)
@@ -117,7 +117,7 @@ class Timeline:
             wait.ended_at = None
         else:
             derived, node, reason = slot
-            wait = Wait(source_id=work.source_id, work_id=work.pk, derived=derived, node_id=node, reason=reason)
+            wait = WaitRecord(source_id=work.source_id, work_id=work.pk, derived=derived, node_id=node, reason=reason)
             self.waits.add(wait)
         wait.since = wait.counted_at = since
         wait.waiting_since, wait.at_least = work.waiting_since, work.at_least
@@ -131,18 +131,18 @@ class Timeline:
         wait.ended_at = wait.counted_at
         self.work.waited_until = max(wait.ended_at, self.work.waited_until or 0)
 
-    def describe(self, wait: Wait, words: Explanation, count: int, time: float) -> None:
+    def describe(self, wait: WaitRecord, words: Explanation, count: int, time: float) -> None:
         wait.verdict, wait.rank = words.verdict.value, RANKS[words.verdict]
         wait.summary, wait.advice = storable(words.summary), storable(words.advice)
         wait.evidence_json = encoded(words.evidence)
         self.recount(wait, count, time)
 
-    def recount(self, wait: Wait, count: int, time: float) -> None:
+    def recount(self, wait: WaitRecord, count: int, time: float) -> None:
         if wait.count and wait.count != count:
             self.accrue(wait, time)
         wait.count = count
 
-    def accrue(self, wait: Wait, time: float) -> None:
+    def accrue(self, wait: WaitRecord, time: float) -> None:
         if time > wait.counted_at:
             wait.lost += wait.count * (time - wait.counted_at)
             wait.counted_at = time

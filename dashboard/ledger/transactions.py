@@ -50,7 +50,7 @@ stopping = threading.Event()  # The server sets this, so that no long job holds 
 
 
 @contextmanager
-def bounded(*, urgent: bool = False, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
+def write_transaction(*, urgent: bool = False, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
     """Opens a write transaction. An urgent one is short, and the gate or a follower's lease depends on it.
 
     PostgreSQL ends it if this process freezes or vanishes. Its locks would otherwise last until TCP notices.

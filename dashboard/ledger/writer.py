@@ -6,30 +6,40 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import F, QuerySet
 
-from dashboard import facts, live
+from dashboard import facts
+from dashboard.common import live
 from dashboard.facts import Fact, Outcome, Reason, WorkKey
 from dashboard.ledger import bulk, tallies
-from dashboard.ledger.models import Allocation, Diagnosis, Hold, Node, Phase, Source, Wait, Work
+from dashboard.ledger.models import (
+    AllocationRecord,
+    DiagnosisRecord,
+    HoldRecord,
+    NodeRecord,
+    Phase,
+    Source,
+    WaitRecord,
+    WorkRecord,
+)
 from dashboard.ledger.models.work import digest_of
 from dashboard.ledger.nodes import ensure_nodes, write_nodes
 from dashboard.ledger.timeline import Timeline, slot_of
 
 WorkFact = facts.Work | facts.Queue | facts.Allocation | facts.Hold | facts.History
-Row = TypeVar("Row", Wait, Allocation, Hold)
+Row = TypeVar("Row", WaitRecord, AllocationRecord, HoldRecord)
 TIMES = attrgetter("wanted_at", "placed_at", "started_at", "held", "node_id")
 SPAN = attrgetter("pool", "since", "counted_at", "ended_at", "count", "lost")
 LIMIT = Reason.LIMIT.value
 
 
-class Changes(NamedTuple):
+class LedgerChanges(NamedTuple):
     """The rows that a batch changed. A new allocation has no id here."""
 
-    nodes: list[Node]
-    works: list[Work]
-    allocations: list[Allocation]
+    nodes: list[NodeRecord]
+    works: list[WorkRecord]
+    allocations: list[AllocationRecord]
 
 
-def write(source: Source, stated: Sequence[Fact]) -> Changes:
+def write(source: Source, stated: Sequence[Fact]) -> LedgerChanges:
     """The caller holds `ledger.sources.locked`."""
     nodes = write_nodes(source, [fact for fact in stated if isinstance(fact, facts.Node)])
     write_diagnoses(source, {fact.key: fact for fact in stated if isinstance(fact, facts.Diagnosis)})
@@ -37,13 +47,13 @@ def write(source: Source, stated: Sequence[Fact]) -> Changes:
     batch = Batch(source, about_work)
     for fact in about_work:
         batch.apply(fact)
-    live.wake("ledger")
-    return Changes(nodes, *batch.save())
+    live.publish("ledger")
+    return LedgerChanges(nodes, *batch.save())
 
 
 def write_diagnoses(source: Source, stated: dict[str, facts.Diagnosis]) -> None:
     bulk.execute(
-        f'INSERT INTO {Diagnosis._meta.db_table} (source_id, "key", "time", fact_json) VALUES (%s, %s, %s, %s) '
+        f'INSERT INTO {DiagnosisRecord._meta.db_table} (source_id, "key", "time", fact_json) VALUES (%s, %s, %s, %s) '
         'ON CONFLICT (source_id, "key") DO UPDATE SET "time" = excluded."time", fact_json = excluded.fact_json',
         [(source.pk, key, fact.time, bulk.encoded(fact)) for key, fact in stated.items()],
     )
@@ -57,9 +67,9 @@ def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
     return groups
 
 
-def neighbours(works: Collection[int], nodes: Collection[int]) -> QuerySet[Allocation]:
+def neighbours(works: Collection[int], nodes: Collection[int]) -> QuerySet[AllocationRecord]:
     """Those that share a wait, and may have to speak for it. The gate's waits always say the same."""
-    waiting = Allocation.objects.filter(work__in=works, phase__in=[Phase.STARTING, Phase.HELD])
+    waiting = AllocationRecord.objects.filter(work__in=works, phase__in=[Phase.STARTING, Phase.HELD])
     # Adding zero keeps the planner off the index by node, which holds each node's whole history.
     return waiting.alias(on=F("node_id") + 0).filter(on__in=nodes).exclude(phase=Phase.HELD, reason=Reason.STARTING)
 
@@ -69,20 +79,20 @@ class Batch:
 
     def __init__(self, source: Source, stated: Sequence[WorkFact]) -> None:
         self.source = source
-        self.works = bulk.Table(Work, fixed=("source_id", "digest", "namespace", "job", "name"))
-        self.waits = bulk.Table(Wait, fixed=("source_id", "work_id", "node_id", "derived", "reason"))
-        self.allocations = bulk.Table(Allocation, fixed=("source_id", "work_id", "key"))
-        self.holds = bulk.Table(Hold, fixed=("source_id", "work_id", "allocation"))
+        self.works = bulk.Table(WorkRecord, fixed=("source_id", "digest", "namespace", "job", "name"))
+        self.waits = bulk.Table(WaitRecord, fixed=("source_id", "work_id", "node_id", "derived", "reason"))
+        self.allocations = bulk.Table(AllocationRecord, fixed=("source_id", "work_id", "key"))
+        self.holds = bulk.Table(HoldRecord, fixed=("source_id", "work_id", "allocation"))
         flat = [inner for fact in stated for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
         self.pools: dict[int, str] = {}
         self.node_ids: dict[str, int] = {}
         self.load_nodes(flat)
         self.timelines = self.load_works({fact.work: 0.0 for fact in stated} | {f.work: f.time for f in flat})
         self.by_id = {timeline.work.pk: timeline for timeline in self.timelines.values()}
-        self.by_key: dict[str, Allocation] = {}
+        self.by_key: dict[str, AllocationRecord] = {}
         # Rows that a history no longer has, deleted together when the batch is saved.
-        self.untold: list[Allocation] = []
-        self.undone: list[Wait] = []
+        self.untold: list[AllocationRecord] = []
+        self.undone: list[WaitRecord] = []
         self.retold = [self.timelines[fact.work].work.pk for fact in stated if isinstance(fact, facts.History)]
         keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
         self.load_rows(keys | {fact.allocation for fact in flat if isinstance(fact, facts.Hold)})
@@ -99,17 +109,17 @@ class Batch:
 
     def load_works(self, times: dict[WorkKey, float]) -> dict[WorkKey, Timeline]:
         keys = {digest_of(key): key for key in times}
-        stored = Work.objects.filter(source=self.source)
+        stored = WorkRecord.objects.filter(source=self.source)
         found = self.works.track(stored.filter(digest__in=keys))
         self.old_works = [work.pk for work in found]
         known = {work.digest for work in found}
         new = {
-            digest: Work(source_id=self.source.pk, digest=digest, seen_at=times[key], **key._asdict())
+            digest: WorkRecord(source_id=self.source.pk, digest=digest, seen_at=times[key], **key._asdict())
             for digest, key in keys.items()
             if digest not in known
         }
         if new:
-            bulk.insert(Work, new.values())
+            bulk.insert(WorkRecord, new.values())
             for digest, pk in stored.filter(digest__in=new).values_list("digest", "id"):
                 new[digest].pk = pk
         found += self.works.track(new.values())
@@ -117,22 +127,22 @@ class Batch:
 
     def load_rows(self, keys: Collection[str]) -> None:
         """The named allocations with their holds and neighbours, each work's open waits, and all of a retold work."""
-        waits = self.waits.track(Wait.objects.filter(work__in=self.old_works, ended_at=None))
-        found: list[Allocation] = []
-        holds: list[Hold] = []
+        waits = self.waits.track(WaitRecord.objects.filter(work__in=self.old_works, ended_at=None))
+        found: list[AllocationRecord] = []
+        holds: list[HoldRecord] = []
         for some in bulk.batches(list(keys), 5000):
-            found += self.allocations.track(Allocation.objects.filter(source=self.source, key__in=some))
+            found += self.allocations.track(AllocationRecord.objects.filter(source=self.source, key__in=some))
             if any(wait.reason == LIMIT for wait in waits):
-                named = Hold.objects.filter(source=self.source, allocation__in=some, ended_at=None)
+                named = HoldRecord.objects.filter(source=self.source, allocation__in=some, ended_at=None)
                 holds += self.holds.track(hold for hold in named if hold.work_id in self.by_id)
         nodes = {*self.pools, *(allocation.node_id for allocation in found)}
         sharing = {wait.work_id for wait in waits if wait.derived and wait.reason != LIMIT and wait.node_id in nodes}
         if sharing:
             found += self.allocations.track(neighbours(sharing, nodes))
         if self.retold:
-            waits += self.waits.track(Wait.objects.filter(work__in=self.retold))
-            holds += self.holds.track(Hold.objects.filter(work__in=self.retold).order_by("id"))
-            found += self.allocations.track(Allocation.objects.filter(work__in=self.retold))
+            waits += self.waits.track(WaitRecord.objects.filter(work__in=self.retold))
+            holds += self.holds.track(HoldRecord.objects.filter(work__in=self.retold).order_by("id"))
+            found += self.allocations.track(AllocationRecord.objects.filter(work__in=self.retold))
         for wait in waits:
             if wait.ended_at is None:
                 self.by_id[wait.work_id].open[slot_of(wait)] = wait
@@ -169,7 +179,9 @@ class Batch:
     def state_allocation(self, timeline: Timeline, fact: facts.Allocation) -> None:
         row = self.by_key.get(fact.key)
         if row is None:
-            row = Allocation(source_id=self.source.pk, work_id=timeline.work.pk, key=fact.key, reason_since=fact.time)
+            row = AllocationRecord(
+                source_id=self.source.pk, work_id=timeline.work.pk, key=fact.key, reason_since=fact.time
+            )
             self.by_key[fact.key] = self.allocations.add(row)
         elif row.work_id != timeline.work.pk or (row.ended_at is not None and row.outcome != Outcome.GONE):
             return  # A key belongs to its first work, and an end is final.
@@ -199,14 +211,16 @@ class Batch:
             return
         node = self.node_ids.get(fact.node)
         if hold is None:
-            hold = Hold(source_id=self.source.pk, work_id=timeline.work.pk, allocation=fact.allocation, since=fact.time)
+            hold = HoldRecord(
+                source_id=self.source.pk, work_id=timeline.work.pk, allocation=fact.allocation, since=fact.time
+            )
             hold.node_id, hold.pool = node, fact.pool
             self.switch_hold(timeline, self.holds.add(hold), fact.time, holding=True)
         else:
             old, hold.node_id, hold.pool = hold.node_id, node, fact.pool
             timeline.move(hold.allocation, hold, (True, old, LIMIT), (True, node, LIMIT), fact.time, None)
 
-    def switch_hold(self, timeline: Timeline, hold: Hold, time: float, *, holding: bool) -> None:
+    def switch_hold(self, timeline: Timeline, hold: HoldRecord, time: float, *, holding: bool) -> None:
         row = self.by_key.get(hold.allocation)
         row = row if row and row.work_id == hold.work_id and row.reason else None
         old, slot = timeline.slot_for(row) if row else None, (True, hold.node_id, LIMIT)
@@ -241,7 +255,7 @@ class Batch:
         self.undone += [wait for unused in timeline.spare.values() for wait in unused]
         timeline.spare = {}
 
-    def save(self) -> tuple[list[Work], list[Allocation]]:
+    def save(self) -> tuple[list[WorkRecord], list[AllocationRecord]]:
         self.allocations.drop(self.untold)
         self.waits.drop(self.undone)
         for key, before in self.times_before.items():

@@ -3,9 +3,9 @@ from django.db.models import QuerySet
 from django.forms import ModelForm
 from django.http import HttpRequest
 
-from dashboard.limits import controls
+from dashboard.common.read_only_admin import ReadOnlyAdmin
+from dashboard.limits import operator_actions
 from dashboard.limits.models import Change, Limit
-from dashboard.read_only import ReadOnlyAdmin
 from dashboard.wording import clock_time
 
 
@@ -27,10 +27,10 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
         return ["source"] if obj else []
 
     def save_model(self, request: HttpRequest, obj: Limit, form: ModelForm[Limit], change: bool) -> None:
-        controls.save_limit(obj, request.user.get_username())
+        operator_actions.save_limit(obj, request.user.get_username())
 
     def delete_model(self, request: HttpRequest, obj: Limit) -> None:
-        controls.delete_limit(obj, request.user.get_username())
+        operator_actions.delete_limit(obj, request.user.get_username())
 
     def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Limit]) -> None:
         for limit in queryset:
@@ -38,7 +38,7 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
 
 
 @admin.register(Change)
-class ChangeAdmin(ReadOnlyAdmin[Change]):
+class LimitChangeAdmin(ReadOnlyAdmin[Change]):
     list_display = ["when", "source", "author", "text"]
     list_display_links = None
     list_filter = ["source"]

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dashboard import facts, live
+from dashboard import facts
+from dashboard.common import live
 from dashboard.facts import GONE, READY, WorkKey
 from dashboard.ledger import writer
-from dashboard.ledger.models import Allocation, Node, Work
+from dashboard.ledger.models import AllocationRecord, NodeRecord, WorkRecord
 from dashboard.ledger.models.work import digest_of
 from dashboard.ledger.nodes import ensure_nodes
 from dashboard.limits import models
-from dashboard.limits.board import Board
-from dashboard.limits.models import Ending, Kind, Stage, Ticket
-from dashboard.limits.turn import PLACE_KEPT, Turn
+from dashboard.limits.models import LimitKind, Stage, Ticket, TicketEnding
+from dashboard.limits.slot_usage import SlotUsage
+from dashboard.limits.transaction import PLACE_KEPT, GateTransaction
 
 
 class Ask(NamedTuple):
@@ -24,56 +25,69 @@ class Ask(NamedTuple):
     wait: float = 0  # The request stays open for this many seconds.
 
 
-def arrive(turn: Turn, asks: Sequence[Ask]) -> dict[str, Ticket]:
+def arrive(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, Ticket]:
     """Returns a ticket for each allocation. No waiter can be granted at this point, so a newcomer overtakes nobody."""
     if not asks:
         return {}
-    found = Allocation.objects.filter(source=turn.source, key__in=[ask.allocation for ask in asks])
+    found = AllocationRecord.objects.filter(source=transaction.source, key__in=[ask.allocation for ask in asks])
     allocations = {row.key: row for row in found.select_related("node").defer("node__shape_json", "node__notes_json")}
-    tickets = blank_tickets(turn, asks, allocations)
-    board, new = Board(turn.source), []
-    board.survey(list(tickets.values()))
-    board.find_free_nodes(list(tickets.values()))
-    places_left = models.LONGEST_LINE - Ticket.objects.filter(source=turn.source, stage=Stage.WAITING).count()
+    tickets = blank_tickets(transaction, asks, allocations)
+    usage, new = SlotUsage(transaction.source), []
+    usage.survey(list(tickets.values()))
+    usage.find_free_nodes(list(tickets.values()))
+    places_left = models.LONGEST_LINE - Ticket.objects.filter(source=transaction.source, stage=Stage.WAITING).count()
     for ask in asks:
         ticket, allocation = tickets[ask.allocation], allocations.get(ask.allocation)
-        asks_as_a_whole = not turn.source.traits.places_before_gate
+        asks_as_a_whole = not transaction.source.connector.places_before_gate
         if (allocation and allocation.ended_at is not None) or (asks_as_a_whole and ticket.work.ended_at is not None):
-            ticket.stage, ticket.ending = Stage.CLOSED.value, Ending.ENDED.value
-        elif allocation and allocation.started_at is not None and board.full(ticket.node, ticket.pool, [Kind.ACTIVE]):
-            record_bypass(turn, ticket)
+            ticket.stage, ticket.ending = Stage.CLOSED.value, TicketEnding.ENDED.value
+        elif (
+            allocation
+            and allocation.started_at is not None
+            and usage.full(ticket.node, ticket.pool, [LimitKind.ACTIVE])
+        ):
+            record_bypass(transaction, ticket)
         elif allocation and allocation.started_at is not None:
-            turn.grant(ticket, ticket.node, board)
+            transaction.grant(ticket, ticket.node, usage)
             ticket.stage, ticket.start_by = Stage.ACTIVE.value, None
-            board.take(ticket)
+            usage.take(ticket)
             new.append(ticket)
-        elif opening := board.opening(ticket):
-            turn.grant(ticket, opening.node, board)
-            board.take(ticket)
+        elif opening := usage.opening(ticket):
+            transaction.grant(ticket, opening.node, usage)
+            usage.take(ticket)
             new.append(ticket)
         elif places_left > 0:
             places_left -= 1
-            ticket.expires_at = turn.now + ask.wait + PLACE_KEPT
-            turn.hold(ticket)
+            ticket.expires_at = transaction.now + ask.wait + PLACE_KEPT
+            transaction.hold(ticket)
             new.append(ticket)
     if new:
         Ticket.objects.bulk_create(new)
-        live.wake("limits")
+        live.publish("limits")
     return tickets
 
 
-def blank_tickets(turn: Turn, asks: Sequence[Ask], allocations: dict[str, Allocation]) -> dict[str, Ticket]:
+def blank_tickets(
+    transaction: GateTransaction, asks: Sequence[Ask], allocations: dict[str, AllocationRecord]
+) -> dict[str, Ticket]:
     homes = {
         ask.allocation: placed.node
         for ask in asks
         if (placed := allocations.get(ask.allocation)) and ask.node in ("", placed.node.name)
     }
-    works, named = works_of(turn, asks), nodes_named(turn, [ask for ask in asks if ask.allocation not in homes])
+    works, named = (
+        works_of(transaction, asks),
+        nodes_named(transaction, [ask for ask in asks if ask.allocation not in homes]),
+    )
     tickets = {}
     for ask in asks:
-        node = homes.get(ask.allocation) or named.get(ask.node) if turn.source.traits.places_before_gate else None
+        node = (
+            homes.get(ask.allocation) or named.get(ask.node)
+            if transaction.source.connector.places_before_gate
+            else None
+        )
         tickets[ask.allocation] = Ticket(
-            source=turn.source,
+            source=transaction.source,
             work=works[ask.work],
             node=node,
             allocation=ask.allocation,
@@ -81,45 +95,47 @@ def blank_tickets(turn: Turn, asks: Sequence[Ask], allocations: dict[str, Alloca
             placed=ask.allocation in allocations,
             ttl=ask.ttl,
             earlier_end=works[ask.work].ended_at,
-            asked_at=turn.now,
+            asked_at=transaction.now,
         )
     return tickets
 
 
-def works_of(turn: Turn, asks: Sequence[Ask]) -> dict[WorkKey, Work]:
+def works_of(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[WorkKey, WorkRecord]:
     keys = {ask.work for ask in asks}
-    stored = Work.objects.filter(source=turn.source, digest__in=[digest_of(key) for key in keys])
+    stored = WorkRecord.objects.filter(source=transaction.source, digest__in=[digest_of(key) for key in keys])
     works = {work.key: work for work in stored}
     if unknown := keys - works.keys():
         # Any fact makes its work known to the ledger, and this one says nothing else.
-        writer.write(turn.source, [facts.Hold(key, "", turn.now, holding=False) for key in sorted(unknown)])
+        writer.write(
+            transaction.source, [facts.Hold(key, "", transaction.now, holding=False) for key in sorted(unknown)]
+        )
         works = {work.key: work for work in stored.all()}
     return works
 
 
-def nodes_named(turn: Turn, asks: Sequence[Ask]) -> dict[str, Node]:
+def nodes_named(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, NodeRecord]:
     """Returns the nodes that the asks name, and adds those that the ledger does not know."""
     names = {ask.node for ask in asks} - {""}
-    if not (names and turn.source.traits.places_before_gate):
+    if not (names and transaction.source.connector.places_before_gate):
         return {}
-    nodes = Node.objects.filter(source=turn.source).defer("shape_json", "notes_json")
+    nodes = NodeRecord.objects.filter(source=transaction.source).defer("shape_json", "notes_json")
     # A machine that was set up again leaves an old node of the same name behind. The live one sorts last.
     alike = sorted(nodes.filter(name__in=names), key=lambda node: (node.state == READY, node.state != GONE, node.pk))
     found = {node.name: node for node in alike}
     if keys := names - found.keys():
-        ensure_nodes(turn.source, keys)
+        ensure_nodes(transaction.source, keys)
         found |= {node.key: node for node in nodes.filter(key__in=keys)}
     return found
 
 
-def record_bypass(turn: Turn, ticket: Ticket) -> None:
+def record_bypass(transaction: GateTransaction, ticket: Ticket) -> None:
     """The allocation runs already, so it cannot be held, and there is no slot to give it. That is counted once."""
-    ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, Ending.BYPASSED.value, turn.now
+    ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, TicketEnding.BYPASSED.value, transaction.now
     alike = Ticket.objects.filter(allocation=ticket.allocation).values_list("id", "source", "ending")
     earlier = {pk: ending for pk, source, ending in alike if source == ticket.source_id}
-    if {Ending.BYPASSED, Ending.FREED}.intersection(earlier.values()):
+    if {TicketEnding.BYPASSED, TicketEnding.FREED}.intersection(earlier.values()):
         # With no grant to renew, this is the only sign that its client lives.
-        Ticket.objects.filter(pk=max(earlier)).update(asked_at=turn.now, ttl=ticket.ttl)
+        Ticket.objects.filter(pk=max(earlier)).update(asked_at=transaction.now, ttl=ticket.ttl)
     else:
         ticket.save()
-        live.wake("limits")
+        live.publish("limits")

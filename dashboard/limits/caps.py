@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
-from dashboard.ledger.models import Node, Source
-from dashboard.limits.models import Kind, Limit, Mode, Per
+from dashboard.ledger.models import NodeRecord, Source
+from dashboard.limits.models import Limit, LimitKind, Mode, Per
 
 
-class Scope(NamedTuple):
+class SlotScope(NamedTuple):
     """What shares slots, and so one line."""
 
     per: str
@@ -17,14 +17,14 @@ class Scope(NamedTuple):
     pool: str = ""
 
     @classmethod
-    def of(cls, per: str, node: int | None, pool: str) -> "Scope":
+    def of(cls, per: str, node: int | None, pool: str) -> "SlotScope":
         return cls(per, node if per == Per.NODE else None, pool if per == Per.POOL else "")
 
 
-def within(scopes: Iterable[Scope]) -> Q:
+def within(scopes: Iterable[SlotScope]) -> Q:
     """Selects, among a source's tickets, those in any of the scopes."""
     scopes = set(scopes)
-    if Scope(Per.SOURCE) in scopes:
+    if SlotScope(Per.SOURCE) in scopes:
         return Q(pk__isnull=False)
     on_nodes = Q(node__in=[scope.node for scope in scopes if scope.per == Per.NODE and scope.node])
     pools = [scope.pool for scope in scopes if scope.per == Per.POOL]
@@ -35,29 +35,29 @@ class Cap(NamedTuple):
     kind: str
     max: int
     mode: str
-    scope: Scope
+    scope: SlotScope
     limit: Limit | None = None  # None for what a node advertises.
 
     def __str__(self) -> str:
         return f"the limit of {self.limit}" if self.limit else f"its own cap of {self.max:,} {self.kind}"
 
 
-def applying(source: Source, limits: Iterable[Limit], node: Node | None, pool: str) -> list[Cap]:
+def applying(source: Source, limits: Iterable[Limit], node: NodeRecord | None, pool: str) -> list[Cap]:
     """Every cap on work that is bound for this node and pool, given the source's limits."""
     caps = [
-        Cap(limit.kind, limit.max, limit.mode, Scope.of(limit.per, node.pk if node else None, pool), limit)
+        Cap(limit.kind, limit.max, limit.mode, SlotScope.of(limit.per, node.pk if node else None, pool), limit)
         for limit in limits
         if limit.covers(node, pool)
     ]
     if node:
-        mode = Mode.ENFORCE if source.traits.places_before_gate else Mode.WATCH
-        own = {Kind.STARTING: node.max_starting, Kind.ACTIVE: node.max_active}
-        scope = Scope(Per.NODE, node.pk)
+        mode = Mode.ENFORCE if source.connector.places_before_gate else Mode.WATCH
+        own = {LimitKind.STARTING: node.max_starting, LimitKind.ACTIVE: node.max_active}
+        scope = SlotScope(Per.NODE, node.pk)
         caps += [Cap(kind.value, most, mode.value, scope) for kind, most in own.items() if most is not None]
     return caps
 
 
-def caps_of(nodes: Iterable[Node]) -> dict[int, dict[str, Cap]]:
+def caps_of(nodes: Iterable[NodeRecord]) -> dict[int, dict[str, Cap]]:
     """Each node's lowest per-node cap of each kind that it has one of. Of two that are equal, the enforced one."""
     nodes = list(nodes)
     sources = Source.objects.in_bulk({node.source_id for node in nodes})

@@ -8,12 +8,12 @@ from django.db.models import Count, F, Max, Min, Q, QuerySet
 
 from dashboard.facts import GONE, READY
 from dashboard.ledger import bulk
-from dashboard.ledger.models import Node, Source
+from dashboard.ledger.models import NodeRecord, Source
 from dashboard.ledger.models.nodes import LEAST_BUSY_FIRST
-from dashboard.limits.caps import Cap, Scope
-from dashboard.limits.models import GRANTED, Kind, Limit, Mode, Per, Stage, Ticket
+from dashboard.limits.caps import Cap, SlotScope
+from dashboard.limits.models import GRANTED, Limit, LimitKind, Mode, Per, Stage, Ticket
 
-GRANT_COLUMNS = {Kind.STARTING.value: "granted_starting", Kind.ACTIVE.value: "granted"}
+GRANT_COLUMNS = {LimitKind.STARTING.value: "granted_starting", LimitKind.ACTIVE.value: "granted"}
 
 
 class ReadyNodes(NamedTuple):
@@ -21,19 +21,19 @@ class ReadyNodes(NamedTuple):
     caps: set[str]  # These are the words for each per-node cap that some of them have.
 
 
-def ready_nodes(source: Source, pool: str) -> QuerySet[Node]:
-    return Node.objects.filter(source=source, pool=pool, state=READY)
+def ready_nodes(source: Source, pool: str) -> QuerySet[NodeRecord]:
+    return NodeRecord.objects.filter(source=source, pool=pool, state=READY)
 
 
 def per_node_limits(limits: Iterable[Limit], pool: str) -> list[Limit]:
     return [limit for limit in limits if limit.per == Per.NODE and limit.pool in ("", pool)]
 
 
-def least_busy(nodes: QuerySet[Node], most: int) -> list[Node]:
+def least_busy(nodes: QuerySet[NodeRecord], most: int) -> list[NodeRecord]:
     return list(nodes.defer("shape_json", "notes_json").order_by(*LEAST_BUSY_FIRST)[:most])
 
 
-def free_nodes(source: Source, pool: str, limits: Iterable[Limit]) -> QuerySet[Node]:
+def free_nodes(source: Source, pool: str, limits: Iterable[Limit]) -> QuerySet[NodeRecord]:
     """Selects the ready nodes that are below their own caps and the enforced `limits`."""
     nodes = ready_nodes(source, pool)
     for kind, used in GRANT_COLUMNS.items():
@@ -46,16 +46,18 @@ def free_nodes(source: Source, pool: str, limits: Iterable[Limit]) -> QuerySet[N
 
 def is_only_a_name(source: Source, pool: str, limits: Iterable[Limit]) -> bool:
     """A pool may be just something to count under, with no nodes to choose from."""
-    nodes = Node.objects.filter(source=source, pool=pool).exclude(state=GONE)
+    nodes = NodeRecord.objects.filter(source=source, pool=pool).exclude(state=GONE)
     return not (per_node_limits(limits, pool) or nodes.exists())
 
 
 def describe_ready_nodes(source: Source, pool: str, limits: Iterable[Limit]) -> ReadyNodes:
-    bounds = {f"{kind}_{bound.name}": bound(f"max_{kind}") for kind in Kind.values for bound in (Min, Max)}
+    bounds = {f"{kind}_{bound.name}": bound(f"max_{kind}") for kind in LimitKind.values for bound in (Min, Max)}
     found = ready_nodes(source, pool).aggregate(number=Count("*"), **bounds)
-    caps = [Cap(limit.kind, limit.max, limit.mode, Scope(Per.NODE), limit) for limit in per_node_limits(limits, pool)]
+    caps = [
+        Cap(limit.kind, limit.max, limit.mode, SlotScope(Per.NODE), limit) for limit in per_node_limits(limits, pool)
+    ]
     own = [(name.partition("_")[0], found[name]) for name in bounds if found[name] is not None]
-    caps += [Cap(kind, most, Mode.ENFORCE, Scope(Per.NODE)) for kind, most in own]
+    caps += [Cap(kind, most, Mode.ENFORCE, SlotScope(Per.NODE)) for kind, most in own]
     return ReadyNodes(found["number"], set(map(str, caps)))
 
 
@@ -69,4 +71,4 @@ def recount_grants(node_ids: Collection[int]) -> None:
             starting[node] += count * (stage == Stage.STARTING)
             unplaced[node] += count * (not placed)
         rows = [(granted[pk], starting[pk], unplaced[pk], pk) for pk in ids]
-        bulk.update(Node, ["granted", "granted_starting", "granted_unplaced"], rows)
+        bulk.update(NodeRecord, ["granted", "granted_starting", "granted_unplaced"], rows)

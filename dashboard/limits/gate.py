@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dashboard.ledger import bulk, sources
-from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.models import AllocationRecord, Source
 from dashboard.ledger.models.work import digest_of, second_key
 from dashboard.limits import arrivals
 from dashboard.limits.arrivals import Ask
-from dashboard.limits.models import Ending, Stage, Ticket
-from dashboard.limits.turn import PLACE_KEPT, Turn, tickets, visiting
+from dashboard.limits.models import Stage, Ticket, TicketEnding
+from dashboard.limits.transaction import PLACE_KEPT, GateTransaction, gate_transaction, tickets
 
 __all__ = ["Ask", "Renewal"]
 
@@ -34,22 +34,22 @@ def acquire_all(source_id: int, asks: Sequence[Ask]) -> list[Ticket]:
 
     A closed ticket has nothing to wait for and holds nothing. A waiting one with no id found the line full.
     """
-    with visiting(source_id) as turn:
+    with gate_transaction(source_id) as transaction:
         known = open_tickets(source_id, [ask.allocation for ask in asks])
-        if reused := reused_names(turn.source, [ask for ask in asks if ask.allocation not in known]):
+        if reused := reused_names(transaction.source, [ask for ask in asks if ask.allocation not in known]):
             asks = [ask._replace(allocation=reused.get(ask, ask.allocation)) for ask in asks]
             known = open_tickets(source_id, [ask.allocation for ask in asks])
         newcomers: dict[str, Ask] = {}
         for ask in asks:
             if ticket := known.get(ask.allocation):
-                renew(turn, ticket, ask)
+                renew(transaction, ticket, ask)
             else:
                 newcomers[ask.allocation] = max(newcomers.get(ask.allocation, ask), ask, key=lambda ask: ask.wait)
         bulk.update(Ticket, ["ttl", "expires_at"], [(t.ttl, t.expires_at, t.pk) for t in known.values()])
-        if turn.eased:
-            turn.advance()
+        if transaction.freed_places:
+            transaction.advance()
             known = open_tickets(source_id, known)
-        known |= arrivals.arrive(turn, list(newcomers.values()))
+        known |= arrivals.arrive(transaction, list(newcomers.values()))
         return [known[ask.allocation] for ask in asks]
 
 
@@ -60,23 +60,23 @@ def open_tickets(source_id: int, allocations: Collection[str]) -> dict[str, Tick
 
 def reused_names(source: Source, asks: Sequence[Ask]) -> dict[Ask, str]:
     """Returns the keys that pushed events give to allocations whose name an ended allocation of another work had."""
-    if not (asks and source.traits.takes_events):
+    if not (asks and source.connector.takes_events):
         return {}
-    ended = Allocation.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
+    ended = AllocationRecord.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
     owners = {key: work for key, work, end in ended.values_list("key", "work__digest", "ended_at") if end is not None}
     digests = {ask: digest_of(ask.work) for ask in asks if ask.allocation in owners}
     return {ask: second_key(ask.allocation, work) for ask, work in digests.items() if owners[ask.allocation] != work}
 
 
-def renew(turn: Turn, ticket: Ticket, ask: Ask) -> None:
+def renew(transaction: GateTransaction, ticket: Ticket, ask: Ask) -> None:
     ticket.ttl = ask.ttl or ticket.ttl
     if ticket.stage == Stage.WAITING:
-        ticket.expires_at = max(turn.now + ask.wait + PLACE_KEPT, ticket.expires_at or 0)
+        ticket.expires_at = max(transaction.now + ask.wait + PLACE_KEPT, ticket.expires_at or 0)
         moved = ask.node and (ticket.node is None or ask.node != ticket.node.name)
-        node = arrivals.nodes_named(turn, [ask]).get(ask.node) if moved else ticket.node
-        turn.move(ticket, node, ask.pool or ticket.pool)
+        node = arrivals.nodes_named(transaction, [ask]).get(ask.node) if moved else ticket.node
+        transaction.move(ticket, node, ask.pool or ticket.pool)
     else:
-        ticket.expires_at = turn.lease_end(ticket)
+        ticket.expires_at = transaction.lease_end(ticket)
 
 
 def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
@@ -103,7 +103,7 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
                 continue
             if ticket.stage != Stage.WAITING:
                 if renewal.instead_of is None:  # It was granted as if no request were open.
-                    ticket.expires_at = Turn(source).lease_end(ticket)
+                    ticket.expires_at = GateTransaction(source).lease_end(ticket)
             elif renewal.instead_of is None:
                 ticket.expires_at = max(renewal.expires_at, ticket.expires_at or 0)
             elif (ticket.expires_at or 0) <= renewal.instead_of:  # Otherwise its owner has asked again since.
@@ -121,19 +121,21 @@ def collect(ticket_ids: Collection[int]) -> dict[int, Ticket]:
     for ticket in found.values():
         if ticket.granted_at and ticket.expires_at and ticket.expires_at <= ticket.granted_at + PLACE_KEPT:
             with sources.locked(ticket.source_id, urgent=True) as source:
-                Ticket.objects.filter(pk=ticket.pk, closed_at=None).update(expires_at=Turn(source).lease_end(ticket))
+                Ticket.objects.filter(pk=ticket.pk, closed_at=None).update(
+                    expires_at=GateTransaction(source).lease_end(ticket)
+                )
     return found
 
 
 def release(source_id: int, allocation: str) -> bool:
     """Frees the allocation's slots or its place, and says whether it had any."""
-    with visiting(source_id) as turn:
-        if ticket := open_tickets(source_id, [allocation]).get(allocation) or reuser_of(turn, allocation):
-            turn.close(ticket, Ending.RELEASED)
+    with gate_transaction(source_id) as transaction:
+        if ticket := open_tickets(source_id, [allocation]).get(allocation) or reuser_of(transaction, allocation):
+            transaction.close(ticket, TicketEnding.RELEASED)
         return ticket is not None
 
 
-def reuser_of(turn: Turn, name: str) -> Ticket | None:
+def reuser_of(transaction: GateTransaction, name: str) -> Ticket | None:
     """Returns the oldest ticket that was asked for under this name and given another key."""
-    alike = turn.open_tickets().filter(allocation__startswith=f"{name}~").order_by("id")
+    alike = transaction.open_tickets().filter(allocation__startswith=f"{name}~").order_by("id")
     return next((ticket for ticket in alike if ticket.allocation == second_key(name, ticket.work.digest)), None)

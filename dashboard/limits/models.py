@@ -5,7 +5,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.db.models import Q
 
-from dashboard.ledger.models import Node, Source, Work
+from dashboard.ledger.models import NodeRecord, Source, WorkRecord
 
 START_TIMEOUT = 600
 DAY = 86400
@@ -15,7 +15,7 @@ LONGEST_LINE = 100_000  # A source has at most this many waiters.
 AT_LEAST_ONE = "Give at least 1. To have no limit, delete it. To keep work off a node, drain it in its scheduler."
 
 
-class Kind(models.TextChoices):
+class LimitKind(models.TextChoices):
     STARTING = "starting", "Starting: from the grant until the main tasks run, so downloads and image pulls"
     ACTIVE = "active", "Active: from the grant until the work ends"
 
@@ -33,7 +33,7 @@ class Mode(models.TextChoices):
 
 class Limit(models.Model):
     source = models.ForeignKey(Source, models.CASCADE)
-    kind = models.CharField(max_length=16, choices=Kind, help_text="What is counted.")
+    kind = models.CharField(max_length=16, choices=LimitKind, help_text="What is counted.")
     per = models.CharField(max_length=16, choices=Per, help_text="Who shares the slots.")
     pool = models.CharField(
         max_length=LONGEST_NAME, blank=True, help_text="Only this pool, or only its nodes. Leave empty for every pool."
@@ -77,16 +77,16 @@ class Limit(models.Model):
         if self.pool and self.per == Per.SOURCE:
             errors["pool"] = "A limit per source covers every pool. To limit one pool, choose per pool."
         if self.source_id and self.per == Per.NODE and self.mode == Mode.ENFORCE:
-            traits = self.source.traits
-            if not traits.places_before_gate:
+            connector = self.source.connector
+            if not connector.places_before_gate:
                 errors["mode"] = (
-                    f"{traits.label} chooses the worker after the gate, so a limit per node cannot be enforced. "
+                    f"{connector.label} chooses the worker after the gate, so a limit per node cannot be enforced. "
                     "Choose watch, or a limit per pool or source."
                 )
         if errors:
             raise ValidationError(errors)
 
-    def covers(self, node: Node | None, pool: str) -> bool:
+    def covers(self, node: NodeRecord | None, pool: str) -> bool:
         if self.per == Per.NODE and (node is None or self.node not in ("", node.name)):
             return False
         return self.pool in ("", pool)
@@ -103,7 +103,7 @@ GRANTED = (Stage.STARTING.value, Stage.ACTIVE.value)
 OPEN = (Stage.WAITING.value, *GRANTED)
 
 
-class Ending(StrEnum):
+class TicketEnding(StrEnum):
     RELEASED = "released"
     ENDED = "ended"
     LAPSED = "lapsed"
@@ -115,8 +115,8 @@ class Ticket(models.Model):
     """A place in line, which becomes a grant. Its id is its place."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    work = models.ForeignKey(Work, models.CASCADE, related_name="tickets", db_index=False)
-    node = models.ForeignKey(Node, models.CASCADE, related_name="tickets", null=True, db_index=False)
+    work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="tickets", db_index=False)
+    node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="tickets", null=True, db_index=False)
     allocation = models.TextField()
     pool = models.TextField(blank=True)
     placed = models.BooleanField(default=False)  # The ledger has its allocation.

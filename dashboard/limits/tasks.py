@@ -1,11 +1,11 @@
 from celery import shared_task
 
-from dashboard.limits import upkeep
+from dashboard.limits import reconcile
 
 
 @shared_task
 def lapse_overdue() -> None:
-    upkeep.lapse_overdue()
+    reconcile.lapse_overdue()
 
 
 SCHEDULE = {lapse_overdue: 5}

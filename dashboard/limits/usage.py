@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 from django.db.models import Count, F, Q, QuerySet, Sum, Value
 
 from dashboard.facts import GONE
-from dashboard.ledger.models import Allocation, Node, Source
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
 from dashboard.limits.caps import Cap, applying
-from dashboard.limits.models import DAY, GRANTED, OPEN, Kind, Limit, Mode, Per, Stage, Ticket
+from dashboard.limits.models import DAY, GRANTED, OPEN, Limit, LimitKind, Mode, Per, Stage, Ticket
 
 BUSIEST = 6
 SAMPLE = 200
-SEEN: dict[str, Any] = {Kind.STARTING.value: F("starting"), Kind.ACTIVE.value: F("starting") + F("held") + F("running")}
+SEEN: dict[str, Any] = {
+    LimitKind.STARTING.value: F("starting"),
+    LimitKind.ACTIVE.value: F("starting") + F("held") + F("running"),
+}
 
 
 class Gauge(NamedTuple):
@@ -29,21 +32,21 @@ class Share(NamedTuple):
     of: int
 
 
-class Sighting(NamedTuple):
+class ObservedStart(NamedTuple):
     node: str
     pool: str
     asked: bool
 
 
 def counts(kind: str) -> dict[str, Count]:
-    stages = [Stage.STARTING.value] if kind == Kind.STARTING else GRANTED
+    stages = [Stage.STARTING.value] if kind == LimitKind.STARTING else GRANTED
     return {"used": Count("id", filter=Q(stage__in=stages)), "waiting": Count("id", filter=Q(stage=Stage.WAITING))}
 
 
 def gauges_of(limit: Limit) -> list[Gauge]:
     """Its busiest nodes or pools. An enforced limit counts grants, and a watched one all that the scheduler runs."""
     enforced = limit.mode == Mode.ENFORCE
-    rows: QuerySet[Any] = Node.objects.filter(source=limit.source_id).exclude(state=GONE)
+    rows: QuerySet[Any] = NodeRecord.objects.filter(source=limit.source_id).exclude(state=GONE)
     if enforced:
         rows = Ticket.objects.filter(source=limit.source_id, stage__in=OPEN)
     if limit.pool:
@@ -82,10 +85,10 @@ class Advertised(NamedTuple):
 
 
 def advertised_in(source: Source) -> list[Advertised]:
-    nodes = Node.objects.filter(source=source).exclude(state=GONE)
+    nodes = NodeRecord.objects.filter(source=source).exclude(state=GONE)
     found = []
-    for kind, count in nodes.aggregate(**{kind: Count(f"max_{kind}") for kind in Kind.values}).items():
-        if count and source.traits.places_before_gate:
+    for kind, count in nodes.aggregate(**{kind: Count(f"max_{kind}") for kind in LimitKind.values}).items():
+        if count and source.connector.places_before_gate:
             rows = Ticket.objects.filter(source=source, stage__in=OPEN, **{f"node__max_{kind}__isnull": False})
             found.append(Advertised(source, kind, Mode.ENFORCE, count, node_gauges(rows, kind, None)))
         elif count:
@@ -94,26 +97,26 @@ def advertised_in(source: Source) -> list[Advertised]:
     return found
 
 
-def caps_on(node: Node) -> list[tuple[Cap, Gauge]]:
+def caps_on(node: NodeRecord) -> list[tuple[Cap, Gauge]]:
     """The node's own slots against each per-node cap on it."""
     caps = applying(node.source, Limit.objects.filter(source=node.source_id, per=Per.NODE), node, node.pool)
     found = []
-    for cap in sorted(caps, key=lambda cap: (cap.kind != Kind.STARTING, cap.max)):
+    for cap in sorted(caps, key=lambda cap: (cap.kind != LimitKind.STARTING, cap.max)):
         label = str(cap.limit or f"{cap.max:,} {cap.kind}, advertised by the node")
         if cap.mode == Mode.ENFORCE:
             used = node.tickets.filter(stage__in=OPEN).aggregate(**counts(cap.kind))["used"]
         else:
-            used = node.starting if cap.kind == Kind.STARTING else node.active
+            used = node.starting if cap.kind == LimitKind.STARTING else node.active
         found.append((cap, Gauge(label, used, cap.max)))
     return found
 
 
-def sightings(source: Source, node: Node | None = None) -> list[Sighting]:
+def observed_starts(source: Source, node: NodeRecord | None = None) -> list[ObservedStart]:
     """The latest allocations that ran, and whether each had asked the gate."""
     if node:
         samples = [node.allocations.order_by("-placed_at")]
     else:
-        rows = Allocation.objects.filter(source=source)
+        rows = AllocationRecord.objects.filter(source=source)
         samples = [
             rows.filter(ended_at=None).order_by("-id"),
             rows.filter(ended_at__isnull=False).order_by("-ended_at"),
@@ -122,12 +125,12 @@ def sightings(source: Source, node: Node | None = None) -> list[Sighting]:
     since = time.time() - DAY
     ran = [row for sample in samples for row in sample.values_list(*columns)[:SAMPLE] if (row[4] or 0) > since]
     # A build that asks as a whole does so under a name that none of its steps has.
-    field, column = ("allocation", 0) if source.traits.places_before_gate else ("work", 1)
+    field, column = ("allocation", 0) if source.connector.places_before_gate else ("work", 1)
     tickets = Ticket.objects.filter(**{f"{field}__in": {row[column] for row in ran}}).values_list("source", field)
     asked = {name for source_id, name in tickets if source_id == source.pk}
-    return list({row[column]: Sighting(row[2], row[3], row[column] in asked) for row in ran}.values())
+    return list({row[column]: ObservedStart(row[2], row[3], row[column] in asked) for row in ran}.values())
 
 
-def share_of(seen: Iterable[Sighting], limit: Limit | None = None) -> Share:
+def share_of(seen: Iterable[ObservedStart], limit: Limit | None = None) -> Share:
     covered = [one for one in seen if limit is None or (limit.node in ("", one.node) and limit.pool in ("", one.pool))]
     return Share(sum(one.asked for one in covered), len(covered))

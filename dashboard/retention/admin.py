@@ -6,17 +6,17 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.template.defaultfilters import filesizeformat
 
-from dashboard import live
-from dashboard.read_only import ReadOnlyAdmin
-from dashboard.retention import preview, tails
-from dashboard.retention.forms import RuleForm
-from dashboard.retention.models import LogAllowance, Rule, Sweep, Tail
+from dashboard.common import live
+from dashboard.common.read_only_admin import ReadOnlyAdmin
+from dashboard.retention import log_tails, preview
+from dashboard.retention.forms import RetentionRuleForm
+from dashboard.retention.models import LogAllowance, RetentionRule, Sweep, Tail
 from dashboard.wording import duration
 
 
-@admin.register(Rule)
-class RuleAdmin(admin.ModelAdmin[Rule]):
-    form = RuleForm
+@admin.register(RetentionRule)
+class RetentionRuleAdmin(admin.ModelAdmin[RetentionRule]):
+    form = RetentionRuleForm
     fields = ["source", "namespace", "job", ("amount", "unit")]
     list_display = ["keeps_failures_for", "source", "namespace", "job", "changed_by", "changed_at"]
     list_select_related = ["source"]
@@ -24,7 +24,7 @@ class RuleAdmin(admin.ModelAdmin[Rule]):
     empty_value_display = "any"
 
     @admin.display(ordering="keep_failed_for")
-    def keeps_failures_for(self, rule: Rule) -> str:
+    def keeps_failures_for(self, rule: RetentionRule) -> str:
         return duration(rule.keep_failed_for)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
@@ -41,19 +41,23 @@ class RuleAdmin(admin.ModelAdmin[Rule]):
         """Shows what the rule would delete, when asked to, and before saving one that would delete anything."""
         if request.method != "POST" or "_confirmed" in request.POST or not self.has_change_permission(request):
             return None
-        form = RuleForm(request.POST, instance=self.get_object(request, unquote(object_id)) if object_id else None)
+        form = RetentionRuleForm(
+            request.POST, instance=self.get_object(request, unquote(object_id)) if object_id else None
+        )
         if not form.is_valid():
             return None
         loss = preview.loss(saving=[form.instance])
         if not loss.failures and "_preview" not in request.POST:
             return None
         context = {"title": f"Keep failures {form.instance}?", "form": form, "loss": loss, "opts": self.opts}
-        return render(request, "admin/retention/rule/preview.html", self.admin_site.each_context(request) | context)
+        return render(
+            request, "admin/retention/retentionrule/preview.html", self.admin_site.each_context(request) | context
+        )
 
-    def save_model(self, request: HttpRequest, obj: Rule, form: RuleForm, change: bool) -> None:
+    def save_model(self, request: HttpRequest, obj: RetentionRule, form: RetentionRuleForm, change: bool) -> None:
         obj.changed_by = request.user.get_username()
         obj.save()
-        live.wake("failures")
+        live.publish("failures")
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
         listed, counts, needed, protected = super().get_deleted_objects(objs, request)
@@ -68,16 +72,16 @@ class LogAllowanceAdmin(admin.ModelAdmin[LogAllowance]):
     readonly_fields = ["in_use", "of_which_pinned"]
 
     def in_use(self, allowance: LogAllowance) -> str:
-        return filesizeformat(tails.size_of(Tail.objects.all()))
+        return filesizeformat(log_tails.size_of(Tail.objects.all()))
 
     def of_which_pinned(self, allowance: LogAllowance) -> str:
-        return filesizeformat(tails.size_of(Tail.objects.filter(failure__pinned=True)))
+        return filesizeformat(log_tails.size_of(Tail.objects.filter(failure__pinned=True)))
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return redirect("admin:retention_logallowance_change", 1)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> LogAllowance:
-        return tails.allowance()
+        return log_tails.allowance()
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -3,12 +3,12 @@ from typing import Any
 from django import forms
 
 from dashboard.retention import rules
-from dashboard.retention.models import DAY, LONGEST_KEEP, Rule
+from dashboard.retention.models import DAY, LONGEST_KEEP, RetentionRule
 
 UNITS = {"days": DAY, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
-class RuleForm(forms.ModelForm[Rule]):
+class RetentionRuleForm(forms.ModelForm[RetentionRule]):
     amount = forms.FloatField(
         label="Keep failures for",
         min_value=0,
@@ -18,7 +18,7 @@ class RuleForm(forms.ModelForm[Rule]):
     unit = forms.ChoiceField(choices=[(unit, unit) for unit in UNITS])
 
     class Meta:
-        model = Rule
+        model = RetentionRule
         fields = ["source", "namespace", "job"]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

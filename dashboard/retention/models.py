@@ -16,7 +16,7 @@ LONGEST_NAME = 600  # Even in four-byte characters it fits a PostgreSQL index en
 PORTABLE_SIGNALS = {1, 2, 3, 4, 6, 8, 9, 11, 13, 14, 15}
 
 
-class Failure(models.Model):
+class FailureRecord(models.Model):
     """A copy that refers to nothing but its source, so that it outlives its allocation, work and node."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
@@ -46,6 +46,7 @@ class Failure(models.Model):
     expires_at: float  # Set by `rules.dated`. It is not stored, so a change of rule holds at once for every failure.
 
     class Meta:
+        db_table = "retention_failure"
         constraints = [models.UniqueConstraint(fields=["source", "allocation"], name="failure_allocation")]
         indexes = [
             models.Index(fields=["source", "failed_at"], name="failure_source"),
@@ -88,7 +89,7 @@ class Failure(models.Model):
 class Tail(models.Model):
     """The end of one stream of one task, or why it is not here."""
 
-    failure = models.ForeignKey(Failure, models.CASCADE, related_name="tails", db_index=False)
+    failure = models.ForeignKey(FailureRecord, models.CASCADE, related_name="tails", db_index=False)
     task = models.TextField(blank=True)
     stream = models.TextField()
     size = models.IntegerField(default=0)  # Bytes of `text`.
@@ -112,7 +113,7 @@ class Tail(models.Model):
         return self.size > facts.LOG_TAIL_BYTES - 4
 
 
-class Rule(models.Model):
+class RetentionRule(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, null=True, blank=True, help_text="Leave empty for any source.")
     namespace = models.CharField(
         max_length=LONGEST_NAME, blank=True, help_text="A Nomad namespace or a Concourse team. Leave empty for any."
@@ -129,6 +130,7 @@ class Rule(models.Model):
     changed_at = models.DateTimeField(auto_now=True)
 
     class Meta:
+        db_table = "retention_rule"
         verbose_name = "retention rule"
 
     def __str__(self) -> str:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from django.template.defaultfilters import filesizeformat
 
 from dashboard.ledger.models import Source
-from dashboard.retention import tails
-from dashboard.retention.models import Rule, Tail
-from dashboard.retention.rules import Policy
+from dashboard.retention import log_tails
+from dashboard.retention.models import RetentionRule, Tail
+from dashboard.retention.rules import RetentionPolicy
 from dashboard.wording import counted
 
 
-class Loss(NamedTuple):
+class DeletionPreview(NamedTuple):
     failures: int
     log_bytes: int
 
@@ -22,14 +22,16 @@ class Loss(NamedTuple):
         return counted(self.failures, "failure") + logs
 
 
-def loss(*, saving: Collection[Rule] = (), deleting: Collection[Rule] = ()) -> Loss:
+def loss(*, saving: Collection[RetentionRule] = (), deleting: Collection[RetentionRule] = ()) -> DeletionPreview:
     """What would be past keeping at once, and is not under the present rules."""
-    now, present = time.time(), list(Rule.objects.all())
+    now, present = time.time(), list(RetentionRule.objects.all())
     touched = {rule.pk for rule in (*saving, *deleting)}
     proposed = [*(rule for rule in present if rule.pk not in touched), *saving]
     failures = log_bytes = 0
     for source in Source.objects.all():
-        going = Policy(source, proposed).expired(now).exclude(pk__in=Policy(source, present).expired(now))
+        going = (
+            RetentionPolicy(source, proposed).expired(now).exclude(pk__in=RetentionPolicy(source, present).expired(now))
+        )
         failures += going.count()
-        log_bytes += tails.size_of(Tail.objects.filter(failure__in=going))
-    return Loss(failures, log_bytes)
+        log_bytes += log_tails.size_of(Tail.objects.filter(failure__in=going))
+    return DeletionPreview(failures, log_bytes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.db.models import BigIntegerField, Case, Q, QuerySet, Value, When
 
 from dashboard.ledger.models import Source
-from dashboard.retention.models import DAY, Failure, Rule
+from dashboard.retention.models import DAY, FailureRecord, RetentionRule
 
 DEFAULT_KEEP = 14 * DAY
 MOST_RULES = 500
@@ -20,13 +20,13 @@ class Clause(NamedTuple):
     keep: int
 
 
-class Policy:
+class RetentionPolicy:
     """The rules as they bear on one source, in the order in which they are tried."""
 
-    def __init__(self, source: Source, rules: Iterable[Rule] | None = None) -> None:
+    def __init__(self, source: Source, rules: Iterable[RetentionRule] | None = None) -> None:
         self.source = source
         ranked = []
-        for rule in Rule.objects.all() if rules is None else rules:
+        for rule in RetentionRule.objects.all() if rules is None else rules:
             if rule.source_id not in (None, source.pk):
                 continue
             fields = {"namespace": rule.namespace} if rule.namespace else {}
@@ -40,31 +40,31 @@ class Policy:
         self.clauses = [clause for clause in clauses if clause.fields]
         self.otherwise = next((clause.keep for clause in clauses if not clause.fields), DEFAULT_KEEP)
 
-    def expiry_of(self, failure: Failure) -> float:
+    def expiry_of(self, failure: FailureRecord) -> float:
         for fields, keep in self.clauses:
             if all(getattr(failure, name) == value for name, value in fields.items()):
                 return failure.failed_at + keep
         return failure.failed_at + self.otherwise
 
-    def expired(self, now: float) -> QuerySet[Failure]:
+    def expired(self, now: float) -> QuerySet[FailureRecord]:
         """The source's unpinned failures that are past keeping. An imported source goes by its own clock."""
         now = now if self.source.frozen_at is None else self.source.frozen_at
         whens = [When(Q(**fields), then=Value(keep)) for fields, keep in self.clauses]
         keep = Case(*whens, default=Value(self.otherwise), output_field=BigIntegerField())
         shortest = min([self.otherwise, *(clause.keep for clause in self.clauses)])
-        candidates = Failure.objects.filter(source=self.source, pinned=False, failed_at__lte=now - shortest)
+        candidates = FailureRecord.objects.filter(source=self.source, pinned=False, failed_at__lte=now - shortest)
         return candidates.filter(failed_at__lte=Value(now) - keep)
 
 
-def dated(failures: Iterable[Failure]) -> list[Failure]:
+def dated(failures: Iterable[FailureRecord]) -> list[FailureRecord]:
     """Gives each its `expires_at`. Select their sources with them."""
     failures = list(failures)
-    rules = list(Rule.objects.all()) if failures else []
-    policies = {source: Policy(source, rules) for source in {failure.source for failure in failures}}
+    rules = list(RetentionRule.objects.all()) if failures else []
+    policies = {source: RetentionPolicy(source, rules) for source in {failure.source for failure in failures}}
     for failure in failures:
         failure.expires_at = policies[failure.source].expiry_of(failure)
     return failures
 
 
 def is_full() -> bool:
-    return Rule.objects.count() >= MOST_RULES
+    return RetentionRule.objects.count() >= MOST_RULES

@@ -20,15 +20,15 @@ from typing import Any
 from django.apps import apps
 from django.db.models import BigIntegerField, QuerySet, Value
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.ledger import sources
 from dashboard.ledger.bulk import BATCH, SHORT_BATCH, batches
 from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import Source
-from dashboard.ledger.transactions import bounded, bulk_batch
-from dashboard.retention import circumstances, tails
-from dashboard.retention.models import DAY, Failure, Sweep, Tail
-from dashboard.retention.rules import Policy
+from dashboard.ledger.transactions import bulk_batch, write_transaction
+from dashboard.retention import failure_context, log_tails
+from dashboard.retention.models import DAY, FailureRecord, Sweep, Tail
+from dashboard.retention.rules import RetentionPolicy
 from dashboard.wording import clipped
 
 Rows = QuerySet[Any]
@@ -69,7 +69,9 @@ def sweep(*, dry_run: bool = False) -> dict[str, int]:
 
 def foresee(now: float) -> dict[str, int]:
     failures = [expired_failures(source, now) for source in Source.objects.all()]
-    counts = Counter({"failures": sum(rows.count() for rows in failures), "log tails": len(tails.surplus(failures))})
+    counts = Counter(
+        {"failures": sum(rows.count() for rows in failures), "log tails": len(log_tails.surplus(failures))}
+    )
     for name in swept_apps():
         for label, rows in import_module(f"{name}.expiry").expired(now):
             counts[label] += rows.count()
@@ -83,7 +85,7 @@ def swept_apps() -> list[str]:
 
 
 def expired_failures(source: Source, now: float) -> Rows:
-    return Policy(source).expired(now)
+    return RetentionPolicy(source).expired(now)
 
 
 def sweep_failures(now: float, deleted: Counter[str]) -> None:
@@ -91,26 +93,28 @@ def sweep_failures(now: float, deleted: Counter[str]) -> None:
         # The rules are read again for each batch, so taking back a mistaken one saves what is left.
         for count in purge(partial(expired_failures, source, now)):
             deleted["failures"] += count
-            live.wake("failures")
+            live.publish("failures")
 
 
 def sweep_tails(now: float, deleted: Counter[str]) -> None:
-    for ids in batches(tails.surplus()):
+    for ids in batches(log_tails.surplus()):
         chosen = Tail.objects.filter(pk__in=ids, failure__pinned=False)
         for source_id in set(chosen.values_list("failure__source", flat=True)):
             with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source_id):
-                deleted["log tails"] += tails.discard(chosen.filter(failure__source=source_id), tails.OVER_ALLOWANCE)
-                live.wake("failures")
+                deleted["log tails"] += log_tails.discard(
+                    chosen.filter(failure__source=source_id), log_tails.OVER_ALLOWANCE
+                )
+                live.publish("failures")
 
 
 def copy_circumstances(now: float, deleted: Counter[str]) -> None:
     for source in Source.objects.all():
         # A day early, since a wait that led up to an allocation may have ended a little before it was wanted.
-        soon = Failure.objects.filter(source=source, began_at__lt=source.now - KEEP_HISTORY + DAY)
+        soon = FailureRecord.objects.filter(source=source, began_at__lt=source.now - KEEP_HISTORY + DAY)
         for ids in batches(list(soon.values_list("id", flat=True)), COPIED_AT_ONCE):
             with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source.pk):
                 for failure in soon.filter(pk__in=ids):
-                    circumstances.copy(failure)
+                    failure_context.copy(failure)
 
 
 def sweep_app(name: str, now: float, deleted: Counter[str]) -> None:
@@ -141,13 +145,13 @@ def with_sources(rows: Rows) -> list[tuple[int | None, Any]]:
 
 
 def guard(source_id: int | None) -> AbstractContextManager[object]:
-    return bounded() if source_id is None else sources.locked(source_id)
+    return write_transaction() if source_id is None else sources.locked(source_id)
 
 
 def record(began: float, deleted: Counter[str], errors: list[Exception]) -> None:
     """Keeps the last sweep, and the latest that did anything."""
     trouble = clipped("; ".join(map(repr, errors)), 2000)
-    with bounded():
+    with write_transaction():
         last = Sweep.objects.create(
             started_at=began, finished_at=time.time(), deleted=deleted, trouble=trouble, idle=not (deleted or errors)
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponseBadRequest
+from django.urls import include, path
 
 ID = re.compile("[0-9]{1,18}")
 SECTIONS = {
@@ -14,6 +15,8 @@ SECTIONS = {
     "Alerts": ["alerts"],
     "People, tokens and changes": ["auth", "access", "admin"],
 }
+# These pages keep their released addresses, which Django would make from their models' names.
+RELEASED_PATHS = {"alerts/alertrule/": "alerts/rule/", "retention/retentionrule/": "retention/rule/"}
 
 
 class Site(admin.AdminSite):
@@ -31,6 +34,13 @@ class Site(admin.AdminSite):
             return HttpResponseBadRequest("An id in the request is not a number, or is too large.")
 
         return super().admin_view(checked, cacheable)
+
+    def get_urls(self) -> list[Any]:
+        urls: list[Any] = super().get_urls()
+        return [
+            path(route, include(url.url_patterns)) if (route := RELEASED_PATHS.get(str(url.pattern))) else url
+            for url in urls
+        ]
 
     def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
         """Grouped by what an operator comes for, rather than by app."""

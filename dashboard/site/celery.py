@@ -26,7 +26,7 @@ class Scheduler(beat.Scheduler):
         return n
 
 
-class Patient(Task):  # type: ignore[type-arg]
+class DatabaseTolerantTask(Task):  # type: ignore[type-arg]
     """A task that finds the database away leaves its work to the next run."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -37,7 +37,7 @@ class Patient(Task):  # type: ignore[type-arg]
 
 
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")
-app = Celery("whywait", task_cls=Patient)
+app = Celery("whywait", task_cls=DatabaseTolerantTask)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
 app.conf.beat_schedule = {

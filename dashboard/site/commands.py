@@ -135,8 +135,8 @@ def create(name: str, scopes: tuple[str, ...], source: str | None) -> None:
         raise click.UsageError("The ingest scope needs --source.")
     pushed = next(kind for kind in KINDS.values() if kind.takes_events)
     bound = Source.objects.get_or_create(name=source, defaults={"kind": pushed.name})[0] if source else None
-    if "ingest" in scopes and bound and not bound.traits.takes_events:
-        raise click.ClickException(f"{bound} is a {bound.traits.label} source, and takes no pushed events.")
+    if "ingest" in scopes and bound and not bound.connector.takes_events:
+        raise click.ClickException(f"{bound} is a {bound.connector.label} source, and takes no pushed events.")
     click.echo(rights.mint(Token(name=name, scopes=sorted(set(scopes)), source=bound)))
 
 

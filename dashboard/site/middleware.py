@@ -24,17 +24,17 @@ def unavailable() -> HttpResponse:
     return JsonResponse(body, status=503, headers={"Retry-After": "5"})
 
 
-class SameRequest(HttpResponsePermanentRedirect):
+class MethodPreservingRedirect(HttpResponsePermanentRedirect):
     status_code = 308
 
 
 class AddSlash(CommonMiddleware):
     """After Django's usual 301, clients repeat a POST as a GET, which would answer 200 and save nothing."""
 
-    response_redirect_class = SameRequest
+    response_redirect_class = MethodPreservingRedirect
 
 
-class Guard:
+class RequestGuard:
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self.get_response = get_response
 

@@ -16,8 +16,8 @@ import uvicorn
 from django.conf import settings
 from django.db import connection
 
-from dashboard import live
 from dashboard.access import setup
+from dashboard.common import live
 from dashboard.follow.supervisor import supervise
 from dashboard.ledger import transactions
 from dashboard.ledger.sources import NameTaken, adopt_environment

@@ -59,7 +59,7 @@ INSTALLED_APPS = [
     "rest_framework",
 ]
 MIDDLEWARE = [
-    "dashboard.site.middleware.Guard",
+    "dashboard.site.middleware.RequestGuard",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -134,11 +134,14 @@ CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 WEBHOOK_ALLOW = environment.networks("WHYWAIT_WEBHOOK_ALLOW")
 
 REST_FRAMEWORK = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["api.auth.BearerToken", "rest_framework.authentication.SessionAuthentication"],
-    "DEFAULT_PERMISSION_CLASSES": ["api.auth.HasScope"],
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "api.common.authentication.BearerToken",
+        "rest_framework.authentication.SessionAuthentication",
+    ],
+    "DEFAULT_PERMISSION_CLASSES": ["api.common.authentication.HasScope"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_PARSER_CLASSES": ["api.parsing.StrictJSON"],
-    "DEFAULT_PAGINATION_CLASS": "api.paging.ByCursor",
+    "DEFAULT_PARSER_CLASSES": ["api.common.parsing.StrictJSON"],
+    "DEFAULT_PAGINATION_CLASS": "api.common.pagination.IdCursorPagination",
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
     "URL_FORMAT_OVERRIDE": None,

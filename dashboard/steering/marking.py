@@ -7,12 +7,12 @@ import time
 
 from django.db.models import Min, QuerySet
 
-from dashboard import live
 from dashboard.client.job_parts import BUSY_KEY, BUSY_VALUE
+from dashboard.common import live
 from dashboard.facts import GONE
 from dashboard.ledger.bulk import Table
-from dashboard.ledger.models import Hold, Node
-from dashboard.ledger.transactions import bounded
+from dashboard.ledger.models import HoldRecord, NodeRecord
+from dashboard.ledger.transactions import write_transaction
 from dashboard.sources.base import Refused, Unreachable
 from dashboard.steering.models import Line, Steering
 
@@ -45,8 +45,8 @@ def lines_of(steering: Steering) -> QuerySet[Line]:
     return Line.objects.filter(node__source=steering.source_id)
 
 
-def holds_of(steering: Steering) -> QuerySet[Hold]:
-    return Hold.objects.filter(source=steering.source_id, ended_at=None, node__isnull=False)
+def holds_of(steering: Steering) -> QuerySet[HoldRecord]:
+    return HoldRecord.objects.filter(source=steering.source_id, ended_at=None, node__isnull=False)
 
 
 def has_work(steering: Steering, now: float) -> bool:
@@ -75,7 +75,7 @@ def decide(steering: Steering, now: float) -> None:
             line.since, line.emptied_at = None, now
         if (busy := should_be_busy(steering, line, now)) != line.busy:
             line.busy, line.told, line.tried_at = busy, False, 0
-    with bounded():
+    with write_transaction():
         table.save()
         lines_of(steering).filter(since=None, busy=False, told=True).delete()
         if comparing:
@@ -91,13 +91,13 @@ def should_be_busy(steering: Steering, line: Line, now: float) -> bool:
 
 
 def shown_busy(steering: Steering) -> set[int]:
-    nodes = Node.objects.filter(source=steering.source_id, shape_json__contains=MARK).exclude(state=GONE)
+    nodes = NodeRecord.objects.filter(source=steering.source_id, shape_json__contains=MARK).exclude(state=GONE)
     return {node.pk for node in nodes if node.shape.attributes.get(MARK) == BUSY_VALUE}
 
 
 def tell(steering: Steering, now: float) -> None:
     source, deadline = steering.source, time.monotonic() + PASS_FOR
-    mark_busy, token = source.traits.mark_busy, steering.token
+    mark_busy, token = source.connector.mark_busy, steering.token
     untold = lines_of(steering).filter(told=False, tried_at__lte=now - RETRY_AFTER)
     for pk, node_key, busy in untold.order_by("tried_at").values_list("pk", "node__key", "busy"):
         if mark_busy is None or time.monotonic() > deadline:
@@ -113,4 +113,4 @@ def tell(steering: Steering, now: float) -> None:
         else:
             row.update(tried_at=now, told=True, problem="")
         finally:
-            live.wake("limits")
+            live.publish("limits")

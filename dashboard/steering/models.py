@@ -1,8 +1,8 @@
 from django.core.validators import MaxValueValidator
 from django.db import models
 
-from dashboard.ledger import vault
-from dashboard.ledger.models import Node, Source
+from dashboard.ledger import encryption
+from dashboard.ledger.models import NodeRecord, Source
 from dashboard.sources.base import Refused
 
 
@@ -32,12 +32,12 @@ class Steering(models.Model):
         return f"Steering of {self.source}"
 
     def keep_token(self, token: str) -> None:
-        self.sealed_token = vault.seal({"token": token, "address": self.source.address} if token else {})
+        self.sealed_token = encryption.encrypt({"token": token, "address": self.source.address} if token else {})
 
     @property
     def token(self) -> str:
         """Only for the address that it was entered for: whoever changes the address must not be sent it."""
-        stored = vault.unseal(self.sealed_token)
+        stored = encryption.decrypt(self.sealed_token)
         if stored and stored["address"] != self.source.address:
             raise Refused("The source's address has changed. Enter the steering token again.")
         return stored.get("token", "")
@@ -46,7 +46,7 @@ class Steering(models.Model):
 class Line(models.Model):
     """A node that has a line at the gate, or may still carry the mark that it got for one."""
 
-    node = models.OneToOneField(Node, models.CASCADE, related_name="+")
+    node = models.OneToOneField(NodeRecord, models.CASCADE, related_name="+")
     since = models.FloatField(null=True)  # The start of the unbroken line; null while there is none.
     emptied_at = models.FloatField(null=True)
     busy = models.BooleanField(default=False)  # What the node should show.

@@ -11,9 +11,9 @@ from django.db.models.functions import Coalesce, RowNumber
 
 from dashboard.facts import GONE
 from dashboard.ledger.expiry import KEEP_HISTORY, unused
-from dashboard.ledger.models import Allocation, Node, Source, Wait
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord
 from dashboard.sources.pushed.nodes import DOWN
-from dashboard.transitions.models import Bookmark, NodeRecord, Sighting, Transition
+from dashboard.transitions.models import Bookmark, PushedNode, Sighting, Transition
 
 DAY = 86_400
 QUIET_NODES_PER_POOL, QUIET_NODES_PER_SOURCE = 100, 5000
@@ -22,35 +22,37 @@ QUIET_NODES_PER_POOL, QUIET_NODES_PER_SOURCE = 100, 5000
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     cutoff = now - KEEP_HISTORY
     kept = Q(ended_at=None) | Q(ended_at__gte=cutoff)
-    of_work = Wait.objects.filter(kept, work__source=OuterRef("source"), work__digest=OuterRef("work"))
+    of_work = WaitRecord.objects.filter(kept, work__source=OuterRef("source"), work__digest=OuterRef("work"))
     old = Transition.objects.filter(~Exists(of_work.filter(waiting_since__lte=OuterRef("time"))), time__lt=cutoff)
     # Statements of a queue go first: without the placements that emptied it, it would fill again.
     yield "pushed work events", old.filter(key="")
-    allocation = Allocation.objects.filter(kept, source=OuterRef("source"), key=OuterRef("key"))
+    allocation = AllocationRecord.objects.filter(kept, source=OuterRef("source"), key=OuterRef("key"))
     yield "pushed allocation events", old.filter(~Exists(allocation)).exclude(key="")
     events = Transition.objects.filter(source=OuterRef("source"), work=OuterRef("work"))
     yield "bookmarks of pushed work", Bookmark.objects.filter(~Exists(events), until__lt=cutoff)
 
     for source in Source.objects.all():
-        if source.traits.takes_events:
+        if source.connector.takes_events:
             yield "nodes", surplus_quiet_nodes(source, cutoff)
-    forgotten = ~Exists(Node.objects.filter(source=OuterRef("source"), key=OuterRef("node")))
+    forgotten = ~Exists(NodeRecord.objects.filter(source=OuterRef("source"), key=OuterRef("node")))
     yield "repeated node sightings", repeated_sightings().filter(time__lt=now - DAY)
     later = Sighting.objects.filter(source=OuterRef("source"), node=OuterRef("node"), time__gt=OuterRef("time"))
     over = Exists(later.filter(down__in=[False], time__lt=cutoff))
     yield "node sightings", Sighting.objects.filter(over | forgotten, time__lt=cutoff)
-    yield "records of pushed nodes", NodeRecord.objects.filter(forgotten, seen_at__lt=cutoff)
+    yield "records of pushed nodes", PushedNode.objects.filter(forgotten, seen_at__lt=cutoff)
 
 
-def surplus_quiet_nodes(source: Source, cutoff: float) -> QuerySet[Node]:
+def surplus_quiet_nodes(source: Source, cutoff: float) -> QuerySet[NodeRecord]:
     """Returns the nodes that have been neither heard of nor used since the cutoff, except the first few of each pool.
 
     A runner that has vanished looks just like a lasting node that was announced once, whose sender still relies on its
     pool and caps. Lasting nodes are few and come early, so keeping the earliest means that no later runner evicts one.
     """
-    heard = NodeRecord.objects.filter(source=source, node=OuterRef("key"), seen_at__gte=cutoff)
-    silent = Node.objects.filter(~Exists(heard), source=source, stated_at__lt=cutoff).exclude(state__in=[DOWN, GONE])
-    quiet = silent.filter(unused(Node, cutoff))
+    heard = PushedNode.objects.filter(source=source, node=OuterRef("key"), seen_at__gte=cutoff)
+    silent = NodeRecord.objects.filter(~Exists(heard), source=source, stated_at__lt=cutoff).exclude(
+        state__in=[DOWN, GONE]
+    )
+    quiet = silent.filter(unused(NodeRecord, cutoff))
     ranked = quiet.alias(uncapped=Q(max_starting=None, max_active=None)).order_by("uncapped", "pk")
     ranked = ranked.alias(place=Window(RowNumber(), partition_by="pool", order_by=["uncapped", "pk"]))
     kept = ranked.filter(place__lte=QUIET_NODES_PER_POOL).values_list("pk", flat=True)[:QUIET_NODES_PER_SOURCE]

@@ -70,7 +70,7 @@ class Sighting(models.Model):
         return self.node
 
 
-class NodeRecord(models.Model):
+class PushedNode(models.Model):
     """The latest word on each of a node's fields."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
@@ -79,6 +79,7 @@ class NodeRecord(models.Model):
     standing_json = models.TextField()
 
     class Meta:
+        db_table = "transitions_noderecord"
         constraints = [models.UniqueConstraint(fields=["source", "node"], name="node_record_node")]
 
     def __str__(self) -> str:

@@ -10,25 +10,25 @@ from django.db.models import OuterRef, Q, Subquery
 from dashboard import facts
 from dashboard.facts import WorkKey
 from dashboard.ledger import bulk
-from dashboard.ledger.models import Allocation, Source
+from dashboard.ledger.models import AllocationRecord, Source
 from dashboard.sources.pushed import nodes
 from dashboard.sources.pushed.events import Seen
-from dashboard.sources.pushed.nodes import DOWN, Outage, Standing
-from dashboard.transitions.models import NodeRecord, Sighting
+from dashboard.sources.pushed.nodes import DOWN, NodeStatus, Outage
+from dashboard.transitions.models import PushedNode, Sighting
 
 
 def hear(source: Source, sightings: Sequence[Seen]) -> list[facts.Node]:
     """Returns how each node stands now, after any states that it passed through."""
-    table = bulk.Table(NodeRecord, fixed=("source_id", "node"))
-    stored = NodeRecord.objects.filter(source=source, node__in={seen.node for seen in sightings})
+    table = bulk.Table(PushedNode, fixed=("source_id", "node"))
+    stored = PushedNode.objects.filter(source=source, node__in={seen.node for seen in sightings})
     records = {record.node: record for record in table.track(stored)}
     by_node: dict[str, list[Seen]] = defaultdict(list)
     for seen in sorted(sightings, key=attrgetter("time")):
         by_node[seen.node].append(seen)
     stated: list[facts.Node] = []
     for node, heard in by_node.items():
-        record = records.get(node) or table.add(NodeRecord(source_id=source.pk, node=node, standing_json="{}"))
-        standing, passed = msgspec.json.decode(record.standing_json, type=Standing), {}
+        record = records.get(node) or table.add(PushedNode(source_id=source.pk, node=node, standing_json="{}"))
+        standing, passed = msgspec.json.decode(record.standing_json, type=NodeStatus), {}
         for seen in heard:
             standing.hear(seen)
             passed[standing.seen_at] = standing.fact(node)
@@ -52,7 +52,7 @@ def note_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
     changed = {node: min(spans).since for node, spans in differing.items() if spans}
     if not changed:
         return set()
-    there = Allocation.objects.filter(node__source=source, node__key__in=changed)
+    there = AllocationRecord.objects.filter(node__source=source, node__key__in=changed)
     there = there.filter(Q(ended_at=None) | Q(ended_at__gte=min(changed.values())))
     return {WorkKey(*names) for names in there.values_list("work__namespace", "work__job", "work__name")}
 

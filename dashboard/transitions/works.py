@@ -12,17 +12,17 @@ from msgspec.structs import replace
 
 from dashboard.facts import Fact, WorkKey
 from dashboard.ledger import bulk
-from dashboard.ledger.models import Hold, Source
+from dashboard.ledger.models import HoldRecord, Source
 from dashboard.ledger.models.work import digest_of, second_key
 from dashboard.ledger.nodes import ensure_nodes
 from dashboard.sources.pushed import works
 from dashboard.sources.pushed.events import AllocationEvent, WorkEvent
-from dashboard.sources.pushed.queue import Queue
+from dashboard.sources.pushed.queue import QueueState
 from dashboard.transitions import nodes
 from dashboard.transitions.models import Bookmark, Transition
 
 EVENT: msgspec.json.Decoder[WorkEvent] = msgspec.json.Decoder(WorkEvent)
-QUEUE = msgspec.json.Decoder(Queue)
+QUEUE = msgspec.json.Decoder(QueueState)
 RECENT = 86_400  # Retention judges older news best from a whole history.
 ByWork = dict[int, list[WorkEvent]]
 
@@ -44,26 +44,29 @@ def hear(
     stated: list[Fact] = []
     again = {digest for digest, work in keys.items() if work in upset}
     queues = {
-        digest: QUEUE.decode(marks[digest].queue_json) if digest in marks else Queue() for digest in {*fresh, *again}
+        digest: QUEUE.decode(marks[digest].queue_json) if digest in marks else QueueState()
+        for digest in {*fresh, *again}
     }
     for digest in [digest for digest in fresh if digest not in again]:
         queue = queues[digest]
         after = max(queue.until, gated.get(digest, 0), recently)
-        told = works.go_on(keys[digest], queue, past[digest], fresh[digest], outages, after)
+        told = works.advance(keys[digest], queue, past[digest], fresh[digest], outages, after)
         if told is None:
             again.add(digest)
         stated += told or ()
     histories = everything(source, again)
     outages = nodes.outages(source, nodes_of(histories))
     for digest, events in histories.items():
-        queues[digest], told = works.retell(keys[digest], events, outages, queues[digest].ended_at)
+        queues[digest], told = works.replay(keys[digest], events, outages, queues[digest].ended_at)
         stated += told
     for digest, queue in queues.items():
         mark = marks.get(digest) or table.add(Bookmark(source_id=source.pk, work=digest))
         mark.until, mark.queue_json = queue.until, bulk.encoded(queue)
     table.save()
     for digest, events in fresh.items():
-        stated += [fact for life in works.lives_of([*past[digest], *events]).values() for fact in life.failure(logs)]
+        stated += [
+            fact for life in works.histories_of([*past[digest], *events]).values() for fact in life.failure(logs)
+        ]
     return stated
 
 
@@ -123,7 +126,7 @@ def everything(source: Source, digests: set[int]) -> ByWork:
 
 def last_at_gate(source: Source, digests: Collection[int]) -> dict[int, float]:
     """The gate's holds are part of a work's timeline, so an event from before one is late too."""
-    holds = Hold.objects.filter(work__source=source, work__digest__in=list(digests))
+    holds = HoldRecord.objects.filter(work__source=source, work__digest__in=list(digests))
     return dict(holds.values_list("work__digest").annotate(last=Max(Coalesce("ended_at", "since"))))
 
 

@@ -60,6 +60,6 @@ def add_demo(request: HttpRequest) -> HttpResponse:
 @operator_action
 def remove_demo(request: HttpRequest) -> HttpResponse:
     for source in Source.objects.all():
-        if source.traits.simulated:
+        if source.connector.simulated:
             deletion.delete_source(source.pk)
     return redirect("waiting")

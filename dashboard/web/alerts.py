@@ -8,12 +8,12 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import path
 from django.utils import timezone
 
-from dashboard import live
 from dashboard.alerts import outbox
 from dashboard.alerts.evaluation import HEARTBEAT
-from dashboard.alerts.models import Alert, Delivery, Rule, Silence, Webhook
+from dashboard.alerts.models import Alert, AlertRule, Delivery, Silence, Webhook
+from dashboard.common import live
 from dashboard.web.accounts import operator_action
-from dashboard.web.pages import ROWS, Context, Visit, live_page, paged
+from dashboard.web.pages import ROWS, Context, PageRequest, live_page, paged
 
 SPANS = {"1 h": 3600, "1 d": 86400, "7 d": 7 * 86400}
 RECENT = 10
@@ -21,12 +21,12 @@ MOST_COUNTED = 1000
 
 
 @live_page("alerts", "alerts")
-def alerts(visit: Visit) -> Context:
+def alerts(visit: PageRequest) -> Context:
     fired = Alert.objects.filter(fired_at__isnull=False).select_related("source")
     if visit.text("source"):
         fired = fired.filter(source__in=visit.chosen_sources)
     firing = fired.filter(resolved_at=None)
-    rules = list(Rule.objects.select_related("source").prefetch_related("webhooks"))
+    rules = list(AlertRule.objects.select_related("source").prefetch_related("webhooks"))
     running = [rule for rule in rules if rule.enabled]
     last_run = min((rule.touched_at.timestamp() for rule in running), default=time.time())
     undelivered = outbox.pending()[: MOST_COUNTED + 1].count()
@@ -62,7 +62,7 @@ def silence(request: HttpRequest, pk: int) -> HttpResponse:
             changed_by=request.user.get_username(),
             **{name: value for name, value in alert.labels.items() if len(value) <= 500},
         )
-        live.wake("alerts")
+        live.publish("alerts")
     return redirect("alerts")
 
 
@@ -70,7 +70,7 @@ def silence(request: HttpRequest, pk: int) -> HttpResponse:
 def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
     now = timezone.now()
     Silence.objects.filter(pk=pk, expires_at__gt=now).update(expires_at=now, changed_by=request.user.get_username())
-    live.wake("alerts")
+    live.publish("alerts")
     return redirect("alerts")
 
 

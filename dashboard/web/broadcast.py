@@ -13,7 +13,7 @@ from django.db import Error as DatabaseError
 from django.http import QueryDict
 from django.urls import Resolver404, resolve
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.web.pages import LivePage, Viewer
 from dashboard.web.rendering import renderer
 
@@ -38,14 +38,14 @@ class Broadcast:
 
     async def run(self) -> None:
         spent = 0.0
-        with live.bell("sources", *self.page.topics) as bell:
+        with live.subscribe("sources", *self.page.topics) as bell:
             while True:
                 before = spent
                 self.latest, spent = await self.next_rendering()
                 self.announce()
                 # A page that is slow again and again gets at most half the time. One stall costs nothing more.
                 await asyncio.sleep(max(SHORTEST_GAP - spent, min(before, spent)))
-                await live.rung(bell, LONGEST_GAP)
+                await live.wait(bell, LONGEST_GAP)
 
     async def next_rendering(self) -> tuple[bytes, float]:
         """While it waits for its turn, the viewers are told how old their page is."""

@@ -10,13 +10,13 @@ from dashboard.delays.models import CROWDS, DAY, HOUR, PHASES, SAMPLE_DAYS
 from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queues import MOST_ROWS, queues
 from dashboard.delays.selection import RANGES, Selection
-from dashboard.ledger import reading
+from dashboard.ledger import queries
 from dashboard.ledger.bulk import encoded
-from dashboard.ledger.models import Allocation, Node, Tally, Wait
-from dashboard.limits.places import explained
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Tally, WaitRecord
+from dashboard.limits.queue_positions import explained
 from dashboard.web import node_chart, plotly_script
 from dashboard.web.formats import reason_label
-from dashboard.web.pages import Context, Visit, live_page
+from dashboard.web.pages import Context, PageRequest, live_page
 from dashboard.wording import duration
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def ranking(title: str, rows: list[tuple[str, float]], **more: Any) -> Context:
 
 
 @live_page("delays", "delays")
-def delays(visit: Visit) -> Context:
+def delays(visit: PageRequest) -> Context:
     from dashboard.delays import percentiles
 
     selection = Selection(visit.chosen_sources, *map(visit.text, ("pool", "namespace", "job")))
@@ -81,7 +81,7 @@ def delays(visit: Visit) -> Context:
     ]
     jobs = [(job_label(names, waited.jobs), seconds) for names, seconds in waited.jobs]
     reasons = waited.reasons[:MOST_ROWS]
-    unmeasured = Allocation.objects.filter(source__in=selection.sources, sampled=False)
+    unmeasured = AllocationRecord.objects.filter(source__in=selection.sources, sampled=False)
     return {
         "ranges": RANGES,
         "range": range_name,
@@ -106,7 +106,7 @@ def delays(visit: Visit) -> Context:
         "unknown_source": bool(visit.text("source")) and not selection.sources,
         "unsure": any(source.stale for source in selection.sources),
         "behind": unmeasured.filter(started_at__lt=time.time() - OVERDUE).exists(),
-        "pools": Node.objects.exclude(pool="").order_by("pool").values_list("pool", flat=True).distinct()[:200],
+        "pools": NodeRecord.objects.exclude(pool="").order_by("pool").values_list("pool", flat=True).distinct()[:200],
         **still_waiting(selection),
     }
 
@@ -131,14 +131,14 @@ def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str
 def still_waiting(selection: Selection) -> Context:
     """These have no sample yet, and may be the worst of all."""
     if selection.names_work:
-        waits = selection.among(Wait.objects.filter(ended_at=None))
+        waits = selection.among(WaitRecord.objects.filter(ended_at=None))
         copies = waits.aggregate(copies=Sum("count"))["copies"]
         oldest = list(waits.order_by("waiting_since", "id").values_list("id", flat=True)[:5])
     else:
         tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
         copies = tallies.aggregate(copies=Sum("copies"))["copies"]
         oldest = [old.id for old in sorted(oldest_waits(selection, 5), key=lambda old: (-old.age, old.id))[:5]]
-    rows = explained(reading.waits().filter(pk__in=oldest).order_by("waiting_since", "id"))
+    rows = explained(queries.waits().filter(pk__in=oldest).order_by("waiting_since", "id"))
     clocks = {source.pk: source.now for source in selection.sources}
     return {"copies": copies or 0, "oldest": sorted(rows, key=lambda wait: wait.waiting_since - clocks[wait.source_id])}
 

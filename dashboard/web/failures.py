@@ -8,13 +8,13 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import path
 
-from dashboard.ledger.models import Node, Work
-from dashboard.ledger.reading import of_job
-from dashboard.retention import circumstances, keeper, reading
-from dashboard.retention.models import Failure
+from dashboard.ledger.models import NodeRecord, WorkRecord
+from dashboard.ledger.queries import of_job
+from dashboard.retention import failure_context, ingestion, queries
+from dashboard.retention.models import FailureRecord
 from dashboard.retention.rules import dated
 from dashboard.web.accounts import operator_action
-from dashboard.web.pages import ROWS, Context, Paged, Visit, live_page
+from dashboard.web.pages import ROWS, Context, Paged, PageRequest, live_page
 
 GROUPED_AT_ONCE = 2000  # So that the page costs the same however many are kept.
 MOST_ALIKE = 5
@@ -23,7 +23,7 @@ POSITION = re.compile(r"(-?[0-9]{1,12}(?:\.[0-9]{1,20})?)_([0-9]{1,18})")
 
 
 @dataclass
-class Group:
+class FailureGroup:
     """Failures that are alike, shown by the latest."""
 
     latest_id: int
@@ -32,25 +32,25 @@ class Group:
     pinned: int = 0
     names: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
-    latest: Failure | None = None
+    latest: FailureRecord | None = None
 
 
 @live_page("failures", "failures")
-def failures(visit: Visit) -> Context:
+def failures(visit: PageRequest) -> Context:
     columns = "id", "failed_at", "likeness", "pinned", "name", "node"
-    window = list(chosen(visit).order_by(*reading.NEWEST_FIRST).values_list(*columns)[: GROUPED_AT_ONCE + 1])
+    window = list(chosen(visit).order_by(*queries.NEWEST_FIRST).values_list(*columns)[: GROUPED_AT_ONCE + 1])
     one_by_one = bool(visit.text("like") or visit.text("pinned"))
-    groups: dict[int, Group] = {}
+    groups: dict[int, FailureGroup] = {}
     for pk, failed_at, likeness, pinned, name, node in window[:GROUPED_AT_ONCE]:
         if (key := pk if one_by_one else likeness) not in groups:
-            groups[key] = Group(pk)
+            groups[key] = FailureGroup(pk)
         group = groups[key]
         group.since, group.count, group.pinned = failed_at, group.count + 1, group.pinned + pinned
         group.names.add(name)
         group.nodes.update([node] if node else [])
     start = (visit.page() - 1) * ROWS
     shown = {group.latest_id: group for group in list(groups.values())[start : start + ROWS]}
-    for latest in dated(reading.failures().filter(pk__in=shown).defer("events_json", "circumstances_json")):
+    for latest in dated(queries.failures().filter(pk__in=shown).defer("events_json", "circumstances_json")):
         shown[latest.pk].latest = latest
     filters = [(name, visit.text(name)) for name in ("job", *EXACT) if visit.text(name)]
     return {
@@ -64,11 +64,11 @@ def failures(visit: Visit) -> Context:
     }
 
 
-def chosen(visit: Visit) -> QuerySet[Failure]:
-    rows = Failure.objects.filter(**{name: visit.text(name) for name in EXACT if visit.text(name)})
+def chosen(visit: PageRequest) -> QuerySet[FailureRecord]:
+    rows = FailureRecord.objects.filter(**{name: visit.text(name) for name in EXACT if visit.text(name)})
     if visit.text("source"):
         narrower = any(map(visit.text, ("job", "node", "like", "pinned")))
-        rows = rows.alias(of=reading.unindexed("source") if narrower else F("source"))
+        rows = rows.alias(of=queries.unindexed("source") if narrower else F("source"))
         rows = rows.filter(of__in=[source.pk for source in visit.chosen_sources])
     if visit.text("job"):
         rows = rows.filter(of_job(visit.text("job")))
@@ -79,16 +79,16 @@ def chosen(visit: Visit) -> QuerySet[Failure]:
     if position := POSITION.fullmatch(visit.text("from")):
         time, pk = float(position[1]), int(position[2])
         rows = rows.filter(Q(failed_at__lt=time) | Q(pk__lte=pk), failed_at__lte=time)
-    return reading.search(rows, visit.text("q"), logs=visit.viewer.logs)
+    return queries.search(rows, visit.text("q"), logs=visit.viewer.logs)
 
 
 @live_page("failure", "failures")
-def failure(visit: Visit, pk: int) -> Context:
-    [failure] = dated([get_object_or_404(reading.failures(), pk=pk)])
-    source, around = failure.source, circumstances.of(failure)
-    kept = Failure.objects.filter(source=source).defer("events_json", "circumstances_json")
-    alike = kept.filter(likeness=failure.likeness).exclude(pk=pk).order_by(*reading.NEWEST_FIRST)
-    tails = reading.tails_of(failure) if visit.viewer.logs else []
+def failure(visit: PageRequest, pk: int) -> Context:
+    [failure] = dated([get_object_or_404(queries.failures(), pk=pk)])
+    source, around = failure.source, failure_context.of(failure)
+    kept = FailureRecord.objects.filter(source=source).defer("events_json", "circumstances_json")
+    alike = kept.filter(likeness=failure.likeness).exclude(pk=pk).order_by(*queries.NEWEST_FIRST)
+    tails = queries.tails_of(failure) if visit.viewer.logs else []
     start = min((wait.since for wait in around.waits), default=0)
     return {
         "failure": failure,
@@ -100,23 +100,23 @@ def failure(visit: Visit, pk: int) -> Context:
         "has_text": any(tail.text for tail in tails),
         "alike": list(alike[:MOST_ALIKE]),
         "replacement": kept.filter(allocation=failure.replacement).first() if failure.replacement else None,
-        "work": Work.objects.filter(source=source, digest=failure.work_digest).first(),
-        "node": Node.objects.filter(source=source, key=failure.node_key).defer("shape_json").first(),
+        "work": WorkRecord.objects.filter(source=source, digest=failure.work_digest).first(),
+        "node": NodeRecord.objects.filter(source=source, key=failure.node_key).defer("shape_json").first(),
     }
 
 
 @operator_action
 def pin(request: HttpRequest, pk: int, pinned: bool) -> HttpResponse:
-    failure = get_object_or_404(Failure, pk=pk)
-    if not keeper.pin(failure, pinned=pinned):
+    failure = get_object_or_404(FailureRecord, pk=pk)
+    if not ingestion.pin(failure, pinned=pinned):
         raise Http404
     return redirect(failure)
 
 
 @operator_action
 def delete_logs(request: HttpRequest, pk: int) -> HttpResponse:
-    failure = get_object_or_404(Failure, pk=pk)
-    keeper.discard_logs(failure, request.user.get_username())
+    failure = get_object_or_404(FailureRecord, pk=pk)
+    ingestion.discard_logs(failure, request.user.get_username())
     return redirect(failure)
 
 

@@ -10,28 +10,28 @@ from django.urls import path
 from django.utils.http import url_has_allowed_host_and_scheme
 
 from dashboard.ledger.search import MOST_WORDS, containing
-from dashboard.limits import controls, usage
-from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Ending, Limit, Stage, Ticket
-from dashboard.limits.places import Place, places_of
-from dashboard.limits.turn import tickets
+from dashboard.limits import operator_actions, usage
+from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Limit, Stage, Ticket, TicketEnding
+from dashboard.limits.queue_positions import QueuePosition, positions_of
+from dashboard.limits.transaction import tickets
 from dashboard.web.accounts import operator_action
-from dashboard.web.pages import Context, Visit, live_page, paged
+from dashboard.web.pages import Context, PageRequest, live_page, paged
 
 MOST_HOLDERS = 25
 LATEST = 10
 
 
 @live_page("limits", "limits", "ledger")
-def limits(visit: Visit) -> Context:
+def limits(visit: PageRequest) -> Context:
     sources = visit.chosen_sources
     everyone = tickets().select_related("source").filter(source__in=sources)
     for word in visit.text("q").split()[:MOST_WORDS]:
         everyone = everyone.filter(containing(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
     line = paged(everyone.filter(stage=Stage.WAITING).order_by("id"), visit)
     stages = Ticket.objects.filter(source__in=sources, stage__in=OPEN).values_list("stage").annotate(Count("id"))
-    seen = {source.pk: usage.sightings(source) for source in sources}
+    seen = {source.pk: usage.observed_starts(source) for source in sources}
     found = Limit.objects.filter(source__in=sources).select_related("source").order_by("source__name", "id")
-    bypassed = Ticket.objects.filter(ending=Ending.BYPASSED, closed_at__gt=time.time() - DAY, source__in=sources)
+    bypassed = Ticket.objects.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY, source__in=sources)
     return {
         "limits": [(limit, usage.gauges_of(limit), usage.share_of(seen[limit.source_id], limit)) for limit in found],
         "advertised": [cap for source in sources for cap in usage.advertised_in(source)],
@@ -45,8 +45,8 @@ def limits(visit: Visit) -> Context:
     }
 
 
-def with_places(waiters: list[Ticket]) -> list[tuple[Ticket, Place]]:
-    places = places_of(waiters)
+def with_places(waiters: list[Ticket]) -> list[tuple[Ticket, QueuePosition]]:
+    places = positions_of(waiters)
     return [(ticket, places[ticket.pk]) for ticket in waiters]
 
 
@@ -66,7 +66,7 @@ def back(request: HttpRequest) -> HttpResponse:
 @operator_action
 def free(request: HttpRequest, pk: int) -> HttpResponse:
     ticket = Ticket.objects.filter(pk=pk).first()
-    if not (ticket and controls.free(ticket, request.user.get_username())):
+    if not (ticket and operator_actions.free(ticket, request.user.get_username())):
         messages.error(request, "That slot is free already.")
     return back(request)
 
@@ -74,7 +74,7 @@ def free(request: HttpRequest, pk: int) -> HttpResponse:
 @operator_action
 def let_through(request: HttpRequest, pk: int) -> HttpResponse:
     ticket = Ticket.objects.filter(pk=pk).first()
-    if not (ticket and controls.let_through(ticket, request.user.get_username())):
+    if not (ticket and operator_actions.let_through(ticket, request.user.get_username())):
         messages.error(request, "It was not let through: it has left the line, or its pool has no ready node.")
     return back(request)
 

@@ -8,10 +8,10 @@ from django.db.models import Case, Q, When
 from django.shortcuts import get_object_or_404
 
 from dashboard.facts import GONE, Claim, Room
-from dashboard.ledger.models import Allocation, Node, Phase
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase
 from dashboard.ledger.search import MOST_WORDS
 from dashboard.web.formats import percent
-from dashboard.web.pages import Context, Visit, live_page, paged
+from dashboard.web.pages import Context, PageRequest, live_page, paged
 
 
 class Meter(NamedTuple):
@@ -31,12 +31,12 @@ class NodeSize(msgspec.Struct):
     room: Room = Room()
 
 
-def meters(nodes: Sequence[Node]) -> dict[int, list[Meter]]:
+def meters(nodes: Sequence[NodeRecord]) -> dict[int, list[Meter]]:
     """Reserved against capacity, for the nodes whose scheduler tells their size."""
     rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
     sized = {pk: room for pk, room in rooms.items() if room.memory}
     used = {pk: [0, 0, 0] for pk in sized}
-    for pk, claim in Allocation.objects.filter(node__in=sized, ended_at=None).values_list("node", "claim_json"):
+    for pk, claim in AllocationRecord.objects.filter(node__in=sized, ended_at=None).values_list("node", "claim_json"):
         room = msgspec.json.decode(claim, type=Claim).room
         used[pk] = [used[pk][0] + room.cpu, used[pk][1] + room.memory, used[pk][2] + room.disk]
     return {
@@ -50,8 +50,8 @@ def meters(nodes: Sequence[Node]) -> dict[int, list[Meter]]:
 
 
 @live_page("nodes", "ledger", "limits")
-def nodes(visit: Visit) -> Context:
-    rows = Node.objects.exclude(state=GONE).select_related("source")
+def nodes(visit: PageRequest) -> Context:
+    rows = NodeRecord.objects.exclude(state=GONE).select_related("source")
     if visit.text("source"):
         rows = rows.filter(source__in=visit.chosen_sources)
     if visit.text("pool"):
@@ -64,7 +64,7 @@ def nodes(visit: Visit) -> Context:
     return {"nodes": found, "rows": [(node, links[node.pool], by_node.get(node.pk, [])[:2]) for node in found.rows]}
 
 
-def pool_link(visit: Visit, pool: str) -> str:
+def pool_link(visit: PageRequest, pool: str) -> str:
     query = visit.query.copy()
     query["pool"] = pool
     query.pop("page", None)
@@ -72,8 +72,8 @@ def pool_link(visit: Visit, pool: str) -> str:
 
 
 @live_page("node", "ledger", "limits", "boosts")
-def node(visit: Visit, pk: int) -> Context:
-    node = get_object_or_404(Node.objects.select_related("source"), pk=pk)
+def node(visit: PageRequest, pk: int) -> Context:
+    node = get_object_or_404(NodeRecord.objects.select_related("source"), pk=pk)
     stuck_first = Case(When(phase=Phase.HELD, then=0), When(phase=Phase.STARTING, then=1), default=2)
     allocations = node.allocations.filter(ended_at=None).select_related("work").order_by(stuck_first, "placed_at", "id")
     return {

@@ -20,7 +20,7 @@ from django.urls import register_converter
 from django.urls.converters import IntConverter
 
 from dashboard.access import rights
-from dashboard.access.models import Scope
+from dashboard.access.models import TokenScope
 from dashboard.ledger.models import Source
 
 T = TypeVar("T")
@@ -28,12 +28,12 @@ Context = dict[str, Any]
 ROWS = 50
 
 
-class Id(IntConverter):
+class IdConverter(IntConverter):
     regex = "[0-9]{1,18}"
 
 
 # Here, because template tags import modules that have routes, possibly before `urls` is loaded.
-register_converter(Id, "id")
+register_converter(IdConverter, "id")
 
 
 class Viewer(NamedTuple):
@@ -43,10 +43,10 @@ class Viewer(NamedTuple):
 
 def viewer_of(user: User | AnonymousUser) -> Viewer | None:
     scopes = rights.of_user(user).scopes
-    return Viewer(Scope.ADMIN in scopes, Scope.LOGS in scopes) if scopes or settings.PUBLIC else None
+    return Viewer(TokenScope.ADMIN in scopes, TokenScope.LOGS in scopes) if scopes or settings.PUBLIC else None
 
 
-class Visit(NamedTuple):
+class PageRequest(NamedTuple):
     query: QueryDict
     viewer: Viewer
     sources: list[Source]
@@ -71,7 +71,7 @@ class Paged(NamedTuple, Generic[T]):
     more: bool
 
 
-def paged(rows: QuerySet[Any], visit: Visit, name: str = "page") -> Paged[Any]:
+def paged(rows: QuerySet[Any], visit: PageRequest, name: str = "page") -> Paged[Any]:
     start = (visit.page(name) - 1) * ROWS
     found = list(rows[start : start + ROWS + 1])
     return Paged(found[:ROWS], visit.page(name), len(found) > ROWS)
@@ -84,7 +84,7 @@ class LivePage:
     topics: tuple[str, ...]  # Wake-ups that may change it.
 
     def context(self, query: QueryDict, viewer: Viewer, arguments: dict[str, Any]) -> Context:
-        visit = Visit(query, viewer, list(Source.objects.all()))
+        visit = PageRequest(query, viewer, list(Source.objects.all()))
         stale = [source for source in visit.sources if source.stale]
         shared = {"query": query, "viewer": viewer, "sources": visit.sources, "stale_sources": stale, "page": self.name}
         return shared | self.build(visit, **arguments)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-from dashboard.threads import DatabaseThreads
+from dashboard.common.threads import DatabaseThreads
 
 T = TypeVar("T")
 SHARE = 0.5  # Over time, updates take at most this share of it.

@@ -16,7 +16,7 @@ from django.db import Error as DatabaseError
 from django.http import Http404, HttpRequest
 from django.http.request import split_domain_port, validate_host
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.web.broadcast import watching
 from dashboard.web.pages import Viewer, viewer_of
 

@@ -5,20 +5,20 @@ from collections import Counter
 from django.db.models import QuerySet, Sum
 
 from dashboard.facts import Verdict
-from dashboard.ledger import reading
-from dashboard.ledger.models import Tally, Wait
+from dashboard.ledger import queries
+from dashboard.ledger.models import Tally, WaitRecord
 from dashboard.ledger.search import find_work, is_url, matching
 from dashboard.ledger.timeline import RANKS
-from dashboard.limits.places import explained
-from dashboard.web.pages import Context, Visit, live_page, paged
+from dashboard.limits.queue_positions import explained
+from dashboard.web.pages import Context, PageRequest, live_page, paged
 
 FILTERS = {"reason": "reason", "pool": "pool", "namespace": "work__namespace", "job": "work__job"}
 
 
 @live_page("waiting", "ledger")
-def waiting(visit: Visit) -> Context:
+def waiting(visit: PageRequest) -> Context:
     search = visit.text("q")
-    waits = paged(chosen_waits(visit).order_by(*reading.URGENT_FIRST), visit)
+    waits = paged(chosen_waits(visit).order_by(*queries.URGENT_FIRST), visit)
     context: Context = {
         "waits": waits._replace(rows=explained(waits.rows)),
         "filtered": any(map(visit.text, ("q", "verdict", *FILTERS))),
@@ -32,8 +32,8 @@ def waiting(visit: Visit) -> Context:
     return context
 
 
-def chosen_waits(visit: Visit) -> QuerySet[Wait]:
-    waits = reading.open_waits().filter(**{field: visit.text(n) for n, field in FILTERS.items() if visit.text(n)})
+def chosen_waits(visit: PageRequest) -> QuerySet[WaitRecord]:
+    waits = queries.open_waits().filter(**{field: visit.text(n) for n, field in FILTERS.items() if visit.text(n)})
     if visit.text("source"):
         waits = waits.filter(source__in=visit.chosen_sources)
     if visit.text("verdict") in RANKS:
@@ -43,7 +43,7 @@ def chosen_waits(visit: Visit) -> QuerySet[Wait]:
     return waits.filter(matching(search, "work__"))
 
 
-def totals(visit: Visit) -> Context:
+def totals(visit: PageRequest) -> Context:
     tallies = Tally.objects.filter(source__in=visit.chosen_sources)
     pools = sorted(filter(None, tallies.values_list("pool", flat=True).distinct()))
     if visit.text("pool"):

@@ -55,7 +55,7 @@ def test_a_bound_token_sees_only_its_source(source, client_with):
     client = client_with("read", source=source)
     assert [row["source"] for row in client.get("/api/v1/waits/").json()["results"]] == ["ci"]
     assert [row["name"] for row in client.get("/api/v1/sources/").json()["results"]] == ["ci"]
-    assert client.get(f"/api/v1/waits/{other.wait_set.get().pk}/").status_code == 404
+    assert client.get(f"/api/v1/waits/{other.waitrecord_set.get().pk}/").status_code == 404
 
 
 def test_roles_are_set_in_the_admin_and_the_last_operator_stays(operator):

@@ -2,7 +2,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from dashboard.alerts.models import Rule
+from dashboard.alerts.models import AlertRule
 from tests.support.alerts import webhook
 from tests.support.receiver import Receiver
 
@@ -10,7 +10,7 @@ from tests.support.receiver import Receiver
 @pytest.fixture
 def hook(db):
     """A webhook that nothing is really sent to, in an install without the default rules."""
-    Rule.objects.all().delete()
+    AlertRule.objects.all().delete()
     return webhook()
 
 

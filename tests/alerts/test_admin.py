@@ -1,6 +1,6 @@
 import re
 
-from dashboard.alerts.models import Delivery, Rule, Silence, Webhook
+from dashboard.alerts.models import AlertRule, Delivery, Silence, Webhook
 from tests.support.alerts import rule
 
 ADMIN = "/admin/alerts"
@@ -48,7 +48,7 @@ def test_rules_and_silences_are_made_in_the_admin(operator, hook):
     form = {"name": "r", "kind": "failures", "threshold": 3, "window": 60, "hold_for": 0, "webhooks": hook.pk}
     assert "can be filtered only by" in operator.post(f"{ADMIN}/rule/add/", form | {"reason": "port"}).text
     assert "More than 3 failures in 1 min" in operator.post(f"{ADMIN}/rule/add/", form, follow=True).text
-    assert Rule.objects.get().webhooks.get() == hook
+    assert AlertRule.objects.get().webhooks.get() == hook
     assert operator.get(f"{ADMIN}/silence/add/").status_code == 200
     operator.post(f"{ADMIN}/silence/add/", {"expires_at_0": "2100-01-01", "expires_at_1": "00:00"}, follow=True)
     assert str(Silence.objects.get()) == "Every alert"

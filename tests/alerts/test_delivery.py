@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 from django.utils.http import http_date
 
-from dashboard.alerts import addresses, courier, outbox, sending
+from dashboard.alerts import addresses, dispatcher, outbox, sending
 from dashboard.alerts.models import Delivery, Webhook
 from dashboard.ingest import ingest
 from tests.support.alerts import evaluate, rule, webhook
@@ -26,7 +26,7 @@ from tests.support.receiver import Receiver, answer, endless, hang
 
 @pytest.fixture(autouse=True)
 def no_lingering(monkeypatch):
-    monkeypatch.setattr(courier, "STAY_FOR", 0)
+    monkeypatch.setattr(dispatcher, "STAY_FOR", 0)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def resolve(source):
 
 def carry():
     """Makes every attempt that is due, and returns the first delivery as it then stands."""
-    courier.carry()
+    dispatcher.deliver()
     return Delivery.objects.earliest("pk")
 
 
@@ -187,7 +187,7 @@ def test_hanging_receivers_do_not_hold_up_a_healthy_one(transactional_db, fire, 
     for hanging in fire(*["/hang"] * 30):
         for _ in range(5):
             outbox.post_test(hanging)
-    courier.wake()
+    dispatcher.wake()
     try:
         eventually(lambda: len(receiver.heard) == 30 * outbox.AT_ONCE_PER_WEBHOOK)
         healthy = outbox.post_test(webhook(receiver.url))
@@ -196,7 +196,7 @@ def test_hanging_receivers_do_not_hold_up_a_healthy_one(transactional_db, fire, 
     finally:
         Webhook.objects.update(enabled=False)
         receiver.closing.set()
-        eventually(lambda: not courier.on_duty.locked())
+        eventually(lambda: not dispatcher.on_duty.locked())
 
 
 def test_a_claim_is_exclusive_until_it_runs_out(fire):
@@ -205,8 +205,8 @@ def test_a_claim_is_exclusive_until_it_runs_out(fire):
     assert outbox.claim(Counter()) == []
     Delivery.objects.update(claimed_until=time.time() - 1)
     [second] = outbox.claim(Counter())
-    outbox.record(second, sending.Answer(200))
-    outbox.record(first, sending.Answer(500))
+    outbox.record(second, sending.AttemptResult(200))
+    outbox.record(first, sending.AttemptResult(500))
     assert Delivery.objects.get().state == "delivered"
 
 

@@ -9,8 +9,8 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard import facts
-from dashboard.alerts import conditions, crowding, evaluation, expiry, outbox
-from dashboard.alerts.models import Alert, Delivery, Rule, Silence
+from dashboard.alerts import conditions, evaluation, expiry, node_conditions, outbox
+from dashboard.alerts.models import Alert, AlertRule, Delivery, Silence
 from dashboard.ingest import ingest
 from dashboard.ledger import deletion
 from dashboard.ledger.models import Source
@@ -60,7 +60,7 @@ def test_an_alert_fires_once_after_its_hold_and_resolves_once(source, hook, sett
     [data] = sent()
     assert data["summary"].startswith("Waiting for worker capacity")
     assert data["advice"] == "Clears when running work ends."
-    assert data["url"] == f"https://whywait.example/work/{source.work_set.get().pk}/"
+    assert data["url"] == f"https://whywait.example/work/{source.workrecord_set.get().pk}/"
     ingest(source.pk, [queue(10, count=0)])
     evaluate(4001)
     evaluate(4002)
@@ -269,8 +269,8 @@ def test_a_silence_for_something_else_silences_nothing(source, hook):
 @pytest.mark.parametrize(
     ("remove", "resolution"),
     [
-        (lambda source: Rule.objects.update(enabled=False), "rule_removed"),
-        (lambda source: Rule.objects.all().delete(), "rule_removed"),
+        (lambda source: AlertRule.objects.update(enabled=False), "rule_removed"),
+        (lambda source: AlertRule.objects.all().delete(), "rule_removed"),
         (lambda source: deletion.delete_source(source.pk), "source_removed"),
     ],
 )
@@ -346,7 +346,7 @@ def test_many_crowded_nodes_make_no_storm(source, hook):
     evaluate()
     ingest(source.pk, starting(9, "worst"))
     evaluate(20)
-    assert states() == ["firing"] * (crowding.MOST_APART + 1)
+    assert states() == ["firing"] * (node_conditions.MOST_APART + 1)
     assert Alert.objects.latest("pk").details.title.startswith("11 more nodes")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from api.base import rfc3339
+from api.common.base import rfc3339
 from dashboard import facts
 from dashboard.delays.models import DAY
 from dashboard.ledger.models import Source

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from dashboard import ingest
-from dashboard.ledger.models import Source, Wait, Work
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.sources.pushed import parsing
 from dashboard.transitions.models import Transition
 from tests.support.events import START, ended, lines, push, seen, waiting
@@ -52,7 +52,7 @@ def test_a_body_as_people_save_it_is_the_same_as_a_clean_one(pusher, body):
     push(pusher, *EVENTS)
 
     assert Transition.objects.count() == 2
-    assert sorted(Wait.objects.values_list("work__name", "count")) == [("1", 2), ("2", 1)]
+    assert sorted(WaitRecord.objects.values_list("work__name", "count")) == [("1", 2), ("2", 1)]
 
 
 def test_one_object_may_span_lines(pusher):
@@ -73,7 +73,7 @@ def test_one_object_may_span_lines(pusher):
 )
 def test_every_spelling_of_a_time_is_the_same_time(pusher, time):
     push(pusher, waiting(0) | {"time": time})
-    assert Wait.objects.get().since == START + 0.25
+    assert WaitRecord.objects.get().since == START + 0.25
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_bad_event_is_named_with_its_field_and_nothing_is_stored(pusher, write
 
     assert (reply.status_code, reply.json()["line"], reply.json()["field"]) == (400, 3, field)
     assert cause in reply.json()["detail"]
-    assert not Work.objects.exists()
+    assert not WorkRecord.objects.exists()
     assert Source.objects.get().last_heard_at is None
 
 
@@ -155,7 +155,7 @@ def test_too_much_is_refused_and_the_limit_counts_what_gzip_expands_to(pusher):
     assert post(pusher, gzip.compress(full, 1)[:-9], **zipped).status_code == 400
     assert post(pusher, CLEAN, **zipped).status_code == 400
     assert post(pusher, CLEAN, **{"Content-Encoding": "br"}).status_code == 415
-    assert not Work.objects.exists()
+    assert not WorkRecord.objects.exists()
     assert post(pusher, gzip.compress(full, 1), **zipped).json() == {"accepted": 2}
     assert post(pusher, lines(*EVENTS[:1] * 10_000)).json() == {"accepted": 10_000}
 
@@ -231,8 +231,9 @@ def test_a_request_that_fails_half_way_stores_nothing(pusher, monkeypatch):
     monkeypatch.setattr(ingest, "store", lambda *arguments: store(*arguments) if next(calls) else 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
-        post(pusher, lines(*(waiting(0, name=str(number)) for number in range(600))))
-    assert not Work.objects.exists()
+        post(pusher, lines(seen(0), *(waiting(0, name=str(number)) for number in range(100))))
+    assert not NodeRecord.objects.exists()
+    assert not WorkRecord.objects.exists()
     assert not Transition.objects.exists()
 
 

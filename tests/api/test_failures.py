@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Source
 from dashboard.retention import rules
-from dashboard.retention.models import Failure, Rule
+from dashboard.retention.models import FailureRecord, RetentionRule
 from tests.retention.support import DAY, event, failure, tail
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -30,7 +30,7 @@ def url(source):
     stated = [node(pool="big"), queue(0), queue(4, 0), allocation("a", 4, wanted=0), allocation("b", 5)]
     ended = allocation("a", 9, None, placed=4, ended=9, outcome="failed")
     ingest(source.pk, [*stated, ended, failure(at=9, exit_code=3, events=(event(9),)), tail(text="hunter2\n")])
-    return f"{FAILURES}{Failure.objects.get().pk}/"
+    return f"{FAILURES}{FailureRecord.objects.get().pk}/"
 
 
 def test_a_failure_is_served_with_what_led_up_to_it(api, url):
@@ -122,12 +122,12 @@ def test_making_changing_and_deleting_a_rule_moves_the_expiry_of_existing_failur
 def test_a_bad_rule_is_refused_by_the_name_of_its_field(api, field, value):
     reply = api.post(RULES, {"keep_failed_for": 60, field: value}, JSON)
     assert (reply.status_code, list(reply.json())) == (400, [field])
-    assert not Rule.objects.exists()
+    assert not RetentionRule.objects.exists()
 
 
 def test_rules_are_limited_in_number_and_need_an_admin(api, client_with):
     assert client_with("read").post(RULES, {"keep_failed_for": 1}, JSON).status_code == 403
-    Rule.objects.bulk_create(Rule(job=str(n), keep_failed_for=1) for n in range(rules.MOST_RULES))
+    RetentionRule.objects.bulk_create(RetentionRule(job=str(n), keep_failed_for=1) for n in range(rules.MOST_RULES))
     assert "at most 500" in api.post(RULES, {"keep_failed_for": 1}, JSON).text
 
 

@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from api import metrics
 from dashboard import facts
 from dashboard.delays import totals
-from dashboard.ledger.models import Source, Work
-from dashboard.retention.models import Failure
+from dashboard.ledger.models import Source, WorkRecord
+from dashboard.retention.models import FailureRecord
 from tests.support.delays import measure, measured, ran
 from tests.support.facts import T, allocation, key, node, queue
 from tests.support.programs import program
@@ -70,8 +70,8 @@ def test_counters_neither_fall_nor_count_twice(api, source):
     assert series(api, "delay_seconds_count") == counts
     buckets = series(api, "delay_seconds_bucket")
     assert {le: buckets[le, "total", "", "ci"] for le in ("2.5", "5.0", "+Inf")} == {"2.5": 0, "5.0": 1, "+Inf": 1}
-    Failure.objects.all().delete()
-    Work.objects.all().delete()
+    FailureRecord.objects.all().delete()
+    WorkRecord.objects.all().delete()
     measure()
     assert series(api, "delay_seconds_bucket") == buckets
     measured(source, failure("z"))

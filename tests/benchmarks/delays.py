@@ -21,14 +21,14 @@ def fill(name, size):
     from dashboard.delays.tasks import measure_batch, rank_jobs
     from dashboard.ingest import ingest
     from dashboard.ledger import bulk
-    from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
+    from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord, WorkRecord
     from dashboard.ledger.sources import locked
     from tests.support.facts import T, queue
 
     source, dice = Source.objects.create(name=name, kind="pushed"), Variety()
     ingest(source.pk, [dice.node(n, T) for n in range(size // SAMPLES_PER_NODE + 1)])
     ingest(source.pk, [queue(0, work=work(n)) for n in range(size // SAMPLES_PER_JOB + 1)])
-    nodes, works = list(Node.objects.filter(source=source)), list(Work.objects.filter(source=source))
+    nodes, works = list(NodeRecord.objects.filter(source=source)), list(WorkRecord.objects.filter(source=source))
     length = (DAYS - 0.1) * 86400
     first = time.time() - length - 3600
     for numbers in bulk.batches(range(size), 5000):
@@ -39,12 +39,14 @@ def fill(name, size):
             wanted, started = placed - dice.lognormvariate(2, 1.5), placed + dice.lognormvariate(2, 1)
             owner = {"source_id": source.pk, "work_id": job.pk, "ended_at": placed}
             times = {"wanted_at": wanted, "placed_at": placed, "started_at": started, "reason_since": started}
-            allocations.append(Allocation(key=str(n), node_id=where.pk, **owner | {"ended_at": started}, **times))
+            allocations.append(AllocationRecord(key=str(n), node_id=where.pk, **owner | {"ended_at": started}, **times))
             span = {"since": wanted, "waiting_since": wanted, "counted_at": placed, "lost": placed - wanted}
-            waits.append(Wait(pool=where.pool, reason=dice.reason(), derived=False, rank=2, count=1, **owner, **span))
+            waits.append(
+                WaitRecord(pool=where.pool, reason=dice.reason(), derived=False, rank=2, count=1, **owner, **span)
+            )
         with locked(source.pk):
-            bulk.insert(Allocation, allocations)
-            bulk.insert(Wait, waits)
+            bulk.insert(AllocationRecord, allocations)
+            bulk.insert(WaitRecord, waits)
     began = time.perf_counter()
     while measure_batch():
         pass

@@ -46,7 +46,7 @@ def fill(builds):
     from dashboard import facts
     from dashboard.ingest import ingest
     from dashboard.ledger.bulk import batches
-    from dashboard.ledger.models import Allocation, Source
+    from dashboard.ledger.models import AllocationRecord, Source
 
     now = time.time() - 3600
     for name, number in (("doomed", builds), ("old", builds // 2)):
@@ -55,7 +55,7 @@ def fill(builds):
             done = {"started_at": now, "ended_at": now + 9, "outcome": facts.Outcome.SUCCEEDED}
             works = {n: facts.WorkKey(f"team-{n % 7}", f"job-{n % 311}", str(n)) for n in numbers}
             ingest(source.pk, [facts.Allocation(w, f"a{n}", f"n{n % 97}", now, now, **done) for n, w in works.items()])
-    Allocation.objects.update(sampled=True)
+    AllocationRecord.objects.update(sampled=True)
 
 
 class Clients:
@@ -163,7 +163,8 @@ def push_until(stop, client, pushed):
 
 def delete_and_sweep(product, doomed):
     product.python(
-        "from dashboard.ledger.models import Allocation as A; A.objects.filter(source__name='old').update(ended_at=1e9)"
+        "from dashboard.ledger.models import AllocationRecord\n"
+        "AllocationRecord.objects.filter(source__name='old').update(ended_at=1e9)"
     )
     product.spawn("sweep")
     with httpx.Client(base_url=product.url, cookies={"whywait_session": product.cookie}, timeout=120) as admin:

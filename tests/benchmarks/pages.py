@@ -109,13 +109,18 @@ def answer():
     from django.db import connection
     from django.test.utils import CaptureQueriesContext
 
-    from dashboard.ledger.models import Node, Wait
-    from dashboard.retention.models import Failure
+    from dashboard.ledger.models import NodeRecord, WaitRecord
+    from dashboard.retention.models import FailureRecord
     from tests.support.people import client_of
 
     client = client_of(User.objects.get_or_create(username="bench", is_superuser=True)[0])
-    wait = Wait.objects.filter(ended_at=None, work__job=work(0, "queued").job).get()
-    ids = {"work": wait.work_id, "wait": wait.pk, "node": Node.objects.first().pk, "failure": Failure.objects.last().pk}
+    wait = WaitRecord.objects.filter(ended_at=None, work__job=work(0, "queued").job).get()
+    ids = {
+        "work": wait.work_id,
+        "wait": wait.pk,
+        "node": NodeRecord.objects.first().pk,
+        "failure": FailureRecord.objects.last().pk,
+    }
     for path in sys.stdin:
         with CaptureQueriesContext(connection) as queries:
             began = time.perf_counter()

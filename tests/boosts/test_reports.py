@@ -6,7 +6,7 @@ import pytest
 from dashboard.boosts.expiry import expired
 from dashboard.boosts.models import Boost, Maximum
 from dashboard.ledger.expiry import KEEP_HISTORY
-from dashboard.ledger.models import Node, Source, Work
+from dashboard.ledger.models import NodeRecord, Source, WorkRecord
 from dashboard.ledger.writer import write
 from tests.support.facts import T, allocation, node
 
@@ -87,7 +87,7 @@ def test_a_report_is_bounded_and_costs_no_query_for_each_boost(agent, django_ass
 
 
 def test_the_node_page_tells_active_from_past_from_unreported(agent, viewer):
-    url = Node.objects.get().get_absolute_url()
+    url = NodeRecord.objects.get().get_absolute_url()
     assert "CPU boosts" not in viewer.get(url).text
     report(agent, boost("on", started_at=time.time(), until=time.time() + 600), boost("silent"), ended("past"))
     report(agent, ended("elsewhere", task="on-another-node"), node="n2")
@@ -99,7 +99,7 @@ def test_the_node_page_tells_active_from_past_from_unreported(agent, viewer):
 
 def test_the_timeline_shows_the_works_own_boosts(agent, viewer):
     report(agent, ended(), ended("b2", job="another"))
-    page = viewer.get(Work.objects.get().get_absolute_url()).text
+    page = viewer.get(WorkRecord.objects.get().get_absolute_url()).text
     assert page.count("CPU boost 4") == 1
     assert "margin-left:25.0%;width:75.0%" in page
 

@@ -5,7 +5,7 @@ import subprocess
 import httpx
 import pytest
 
-from dashboard.client.boosting.nomad import Nomad, NomadError
+from dashboard.client.boosting.nomad import LocalNomad, NomadError
 from tests.support.programs import program
 
 TLS = """
@@ -39,7 +39,7 @@ def test_the_agent_reaches_its_client_over_mutual_tls(lab, tmp_path, monkeypatch
         with monkeypatch.context() as patch:
             for name, value in (given | variables).items():
                 patch.setenv(f"NOMAD_{name}", str(value))
-            return asyncio.run(ask(Nomad()))
+            return asyncio.run(ask(LocalNomad()))
 
     assert node(CACERT=ca, TLS_SERVER_NAME="server.global.nomad") == node(SKIP_VERIFY="True") == cluster.node_id()
     for wrong in ({}, {"CACERT": ca, "TLS_SERVER_NAME": "other.global.nomad"}):

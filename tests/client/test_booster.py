@@ -14,14 +14,14 @@ from click.testing import CliRunner
 from dashboard.client.agent import agent
 from dashboard.client.boosting import booster as booster_module
 from dashboard.client.boosting import cgroups, docker, loops
-from dashboard.client.boosting.asks import Ask, BadAsk, Size, Task, size_in
 from dashboard.client.boosting.booster import REST, Booster
-from dashboard.client.boosting.cgroups import Tree
+from dashboard.client.boosting.cgroups import CgroupTree
 from dashboard.client.boosting.journal import Journal
-from dashboard.client.boosting.nomad import Allocation, asks_in
+from dashboard.client.boosting.nomad import LocalAllocation, asks_in
+from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize, InvalidBoostRequest, size_in
 
 ALLOCATION, CONTAINER = "0a1b2c3d-0000-4000-8000-000000000001", "ab" * 32
-TASK = Task(ALLOCATION, "main")
+TASK = BoostableTask(ALLOCATION, "main")
 V1, V2 = f"cpu/nomad/{ALLOCATION}.main", f"nomad.slice/share.slice/{ALLOCATION}.main.scope"
 LIMITED = {1: {"cpu.shares": "200", "cpu.cfs_quota_us": "20000"}, 2: {"cpu.weight": "8", "cpu.max": "20000 100000"}}
 RAISED = {1: {"cpu.shares": "800", "cpu.cfs_quota_us": "80000"}, 2: {"cpu.weight": "32", "cpu.max": "80000 100000"}}
@@ -31,15 +31,15 @@ class Machine:
     def __init__(self, folder, place, values, in_docker):
         self.root, self.state_dir, self.values = folder / "cgroup", folder / "state", values
         self.cgroup, self.process = self.root / place, None
-        self.asks = {TASK: Ask("default", "web", "g", in_docker, Size(4, 1000))}
+        self.asks = {TASK: BoostRequest("default", "web", "g", in_docker, CpuSize(4, 1000))}
         self.cgroup.mkdir(parents=True)
         if "cpu.weight" in values:
             (self.root / "cgroup.controllers").write_text("cpu")
         self.start_agent()
-        self.booster.state.maximum = Size(10, 3600)
+        self.booster.state.maximum = CpuSize(10, 3600)
 
     def start_agent(self):
-        self.booster = Booster(Tree(self.root), Journal(self.state_dir))
+        self.booster = Booster(CgroupTree(self.root), Journal(self.state_dir))
         self.booster.node = "n1"
         self.booster.watch(self.asks)
 
@@ -139,13 +139,13 @@ def test_the_operators_maximum_caps_it_and_ends_it(machine, clock):
     node = machine()
     node.booster.state.maximum = None
     assert node.settle() == LIMITED[1]
-    node.booster.state.maximum = Size(2, 500)
+    node.booster.state.maximum = CpuSize(2, 500)
     assert node.settle()["cpu.shares"] == "400"
-    node.booster.state.maximum = Size(3, 500)
+    node.booster.state.maximum = CpuSize(3, 500)
     assert node.settle()["cpu.shares"] == "600"
     node.booster.state.maximum = None
     assert node.settle() == LIMITED[1]
-    node.booster.state.maximum, clock.ahead = Size(3, 500), 501
+    node.booster.state.maximum, clock.ahead = CpuSize(3, 500), 501
     assert node.settle() == LIMITED[1]
     assert node.endings == ["withdrawn", "withdrawn"]
 
@@ -203,7 +203,7 @@ def test_a_cgroup_that_has_gone_is_not_made_again(machine):
 
 def test_names_cannot_lead_out_of_a_tasks_cgroup(machine):
     tree = machine().booster.tree
-    assert tree.of_task(Task(ALLOCATION, "x/../../other")) == tree.of_task(Task("..", "main")) == []
+    assert tree.of_task(BoostableTask(ALLOCATION, "x/../../other")) == tree.of_task(BoostableTask("..", "main")) == []
     assert tree.of_container("..") == []
 
 
@@ -220,7 +220,7 @@ def test_only_containers_that_nomad_labelled_and_named_are_found():
     ]
     transport = httpx.MockTransport(lambda request: httpx.Response(200, json=listed))
     found = asyncio.run(docker.containers(httpx.AsyncClient(base_url="http://docker", transport=transport)))
-    assert found == {Task(ALLOCATION, "my-task"): CONTAINER}
+    assert found == {BoostableTask(ALLOCATION, "my-task"): CONTAINER}
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_meta_is_read_as_people_write_it(given, size):
 
 @pytest.mark.parametrize("given", [("0.5", "1s"), ("2,5", "1s"), ("nan", "1s"), ("4", "-1s"), ("4", "1:30"), ("4", "")])
 def test_meta_that_cannot_be_read_names_its_key(given):
-    with pytest.raises(BadAsk, match="whywait_boost_"):
+    with pytest.raises(InvalidBoostRequest, match="whywait_boost_"):
         size_in(meta(*given))
 
 
@@ -277,7 +277,7 @@ def test_a_tasks_meta_overrides_its_groups_and_its_jobs():
     groups = [{"Name": "g", "Meta": {"whywait_boost_duration": "9s"}, "Tasks": tasks}, {"Name": "h", "Tasks": tasks}]
     fields = {"ID": ALLOCATION, "Namespace": "n", "JobID": "j", "TaskGroup": "g", "ClientStatus": "running"}
     fields |= {"Job": {"Meta": meta("2", "1s"), "TaskGroups": groups}, "TaskStates": {"finished": {"State": "dead"}}}
-    asks = list(asks_in(msgspec.convert(fields, Allocation)))
+    asks = list(asks_in(msgspec.convert(fields, LocalAllocation)))
     assert [(task.name, ask.size._asdict()) for task, ask in asks] == [
         ("inherits", {"factor": 2, "seconds": 9}),
         ("own", {"factor": 8, "seconds": 9}),

@@ -239,7 +239,7 @@ def test_a_short_command_does_not_wait_again_for_a_whywait_that_never_answered(m
             with suppress(TimeoutError), deaf.accept()[0] as connection:
                 routes.append(connection.recv(200).split()[1].split(b"/")[3])
 
-    assert (process.stdout.read(), routes) == (b"ran\n", [b"events", b"gate", b"gate", b"events"])
+    assert (process.stdout.read(), routes) == (b"ran\n", [b"events", b"gate", b"events"])
 
 
 def test_a_run_that_began_while_whywait_was_down_is_reported_when_it_is_back(machine):

@@ -16,7 +16,7 @@ def acquire(*replies):
             raise reply
         return httpx.Response(reply, json={"node": None})
 
-    link = gate.Link()
+    link = gate.ServerConnection()
     link.client = httpx.Client(base_url="http://127.0.0.1/", transport=httpx.MockTransport(serve))
     gate.Slot(link, {"allocation": "a"}).acquire(said.append)
     return timeouts, said
@@ -31,5 +31,5 @@ def test_a_first_ask_that_times_out_is_tried_again_with_more_patience(slow):
 
 @pytest.mark.parametrize("absent", [httpx.ConnectError("refused"), httpx.ConnectTimeout("timed out"), 502])
 def test_an_absent_server_opens_the_gate_at_once(absent):
-    with pytest.raises(gate.Trouble):
+    with pytest.raises(gate.GateError):
         acquire(absent, 200)

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dashboard import facts
-from dashboard.delays import crowds, expiry, percentiles, rollups
+from dashboard.delays import concurrent_starts, expiry, percentiles, rollups
 from dashboard.delays.models import CROWDS, DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
 from dashboard.ledger.deletion import delete_source
-from dashboard.ledger.models import Allocation, Source, Work
+from dashboard.ledger.models import AllocationRecord, Source, WorkRecord
 from tests.support.delays import measure, measured, ran
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -141,14 +141,18 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, see
 def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):
     measured(source, ran("slow", -50 * HOUR, 0), *(ran(f"a{n}", -n * HOUR, 9 - n * HOUR) for n in range(100)))
     late = [Sample(node_id=Sample.objects.first().node_id, started_at=T - n * HOUR + 5, starting=1) for n in (2, 98)]
-    seconds_to_start = [starting for _, _, _, starting, _ in crowds.overlapping(crowds.reach_of(late))]
+    seconds_to_start = [
+        starting for _, _, _, starting, _ in concurrent_starts.overlapping(concurrent_starts.reach_of(late))
+    ]
     assert sorted(seconds_to_start) == [9, 9, 50 * HOUR]
 
 
 @pytest.mark.skipif(connection.vendor != "sqlite", reason="PostgreSQL plans by statistics")
 def test_slow_neighbours_are_found_by_their_own_index(db):
     with connection.cursor() as cursor:
-        cursor.execute(f"EXPLAIN QUERY PLAN WITH reach (node, since, until) AS (VALUES (1, 2, 3)) {crowds.OVERLAPPING}")
+        cursor.execute(
+            f"EXPLAIN QUERY PLAN WITH reach (node, since, until) AS (VALUES (1, 2, 3)) {concurrent_starts.OVERLAPPING}"
+        )
         assert "sample_slow" in str(cursor.fetchall())
 
 
@@ -184,7 +188,7 @@ def test_rollups_outlive_samples_and_a_swept_sample_is_not_counted_again(source,
     measured(source, node(pool="moved"))
     assert not Block.objects.exists()
     assert not Sample.objects.exists()
-    Work.objects.all().delete()
+    WorkRecord.objects.all().delete()
     measure()
     assert not Loss.objects.exists()
     [rollup] = Rollup.objects.all()
@@ -199,4 +203,4 @@ def test_an_old_import_is_measured_and_kept_by_its_own_clock(db):
     source = Source.objects.create(name="old", kind="nomad", frozen_at=T - 500 * DAY + 20)
     measured(source, ran("a", -500 * DAY, -500 * DAY + 20))
     assert not sweep(time.time())
-    assert Selection([source]).samples().count() == Allocation.objects.count() == 1
+    assert Selection([source]).samples().count() == AllocationRecord.objects.count() == 1

@@ -4,7 +4,7 @@ from django.apps import apps
 from dashboard.delays.tasks import measure_batch
 from dashboard.ingest import ingest
 from dashboard.ledger import deletion
-from dashboard.ledger.models import Source, Wait, Work
+from dashboard.ledger.models import Source, WaitRecord, WorkRecord
 from tests.support import events
 from tests.support.facts import queue
 
@@ -19,7 +19,7 @@ def test_a_large_source_stops_at_once_and_goes_a_batch_at_a_time(source, client_
     monkeypatch.setattr(deletion, "SHORT_BATCH", 20)
 
     deletion.delete_source(source.pk)
-    assert Work.objects.filter(source=source).exists()
+    assert WorkRecord.objects.filter(source=source).exists()
     assert Source.objects.get(pk=source.pk).detail == "It is being deleted."
     assert api.get("/api/v1/demand/").status_code == 200
     with pytest.raises(Source.DoesNotExist):
@@ -30,4 +30,4 @@ def test_a_large_source_stops_at_once_and_goes_a_batch_at_a_time(source, client_
     assert set(Source.objects.all()) == {other, successor}
     owned = [model for model in apps.get_models() if any(field.related_model is Source for field in model._meta.fields)]
     assert [model for model in owned if model.objects.filter(source=source.pk).exists()] == []
-    assert Wait.objects.get().source == other
+    assert WaitRecord.objects.get().source == other

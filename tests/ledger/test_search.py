@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from dashboard.ingest import ingest
 from dashboard.ledger import deletion, search
-from dashboard.ledger.models import Source, Work
+from dashboard.ledger.models import Source, WorkRecord
 from tests.support.facts import key, queue
 
 NAMES = st.text('abB-_%"*\\é漢😀', min_size=1, max_size=6)
 
 
 def found(text):
-    return {work.key for work in Work.objects.filter(search.matching(text))}
+    return {work.key for work in WorkRecord.objects.filter(search.matching(text))}
 
 
 @pytest.mark.parametrize("common", [1, search.COMMON])
@@ -34,7 +34,7 @@ def test_part_of_a_name_is_found_by_the_index(source):
     ingest(source.pk, [queue(0, work=key("unit-tests")), queue(0, work=key("compile"))])
     if connection.vendor == "postgresql":
         connection.cursor().execute("SET LOCAL enable_seqscan = off; SET LOCAL enable_indexscan = off")
-    plan = Work.objects.filter(search.matching("test")).explain()
+    plan = WorkRecord.objects.filter(search.matching("test")).explain()
     assert "work_trigrams" in plan
     assert found("test") == {key("unit-tests")}
 

@@ -9,19 +9,19 @@ from hypothesis import strategies as st
 from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.bulk import Table
-from dashboard.ledger.models import Allocation, Node, Source, Tally, Wait
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, Tally, WaitRecord
 from tests.support.facts import T, allocation, key, node, queue
 
 Span = namedtuple("Span", ["reason", "since", "until", "count", "waiting_since"])
 
 
 def spans(source):
-    waits = Wait.objects.filter(source=source).order_by("since", "reason", "node__key", "ended_at")
+    waits = WaitRecord.objects.filter(source=source).order_by("since", "reason", "node__key", "ended_at")
     return [Span(w.reason, w.since - T, w.ended_at and w.ended_at - T, w.count, w.waiting_since - T) for w in waits]
 
 
 def counts(name="n1"):
-    return Node.objects.values("starting", "held", "running").get(name=name)
+    return NodeRecord.objects.values("starting", "held", "running").get(name=name)
 
 
 def test_a_new_reason_ends_a_wait_and_keeps_the_run(source):
@@ -31,7 +31,7 @@ def test_a_new_reason_ends_a_wait_and_keeps_the_run(source):
         Span("port", since=10, until=20, count=2, waiting_since=0),
         Span("capacity", since=30, until=None, count=1, waiting_since=30),
     ]
-    assert Wait.objects.get(since=T).lost == 3 * 5 + 2 * 5
+    assert WaitRecord.objects.get(since=T).lost == 3 * 5 + 2 * 5
 
 
 def test_allocations_on_one_node_share_a_wait(source):
@@ -45,7 +45,7 @@ def test_allocations_on_one_node_share_a_wait(source):
         Span("template", since=8, until=None, count=1, waiting_since=0),
     ]
     ingest(source.pk, [allocation("b", 12, None, placed=5, started=12)])
-    assert Allocation.objects.get(key="b").held == 4
+    assert AllocationRecord.objects.get(key="b").held == 4
 
 
 def test_an_end_is_final(source):
@@ -59,7 +59,7 @@ def test_the_gate_overrides_starting(source, hold_first):
     for fact in pair if hold_first else reversed(pair):
         ingest(source.pk, [fact])
     assert counts() == {"starting": 0, "held": 1, "running": 0}
-    assert list(Wait.objects.filter(ended_at=None).values_list("reason", "count")) == [("limit", 1)]
+    assert list(WaitRecord.objects.filter(ended_at=None).values_list("reason", "count")) == [("limit", 1)]
     ingest(source.pk, [facts.Hold(key(), "a", T + 9, False)])
     assert counts() == {"starting": 1, "held": 0, "running": 0}
     assert spans(source)[-1] == Span("starting", since=9, until=None, count=1, waiting_since=0)
@@ -67,13 +67,13 @@ def test_the_gate_overrides_starting(source, hold_first):
 
 def test_a_history_told_again_keeps_the_ids_of_unchanged_waits(source):
     ingest(source.pk, [facts.History(key(), (queue(0),))])
-    first = Wait.objects.get().pk
+    first = WaitRecord.objects.get().pk
     ingest(source.pk, [facts.History(key(), (queue(0), queue(4, 1, "port")))])
     assert spans(source) == [
         Span("capacity", since=0, until=4, count=1, waiting_since=0),
         Span("port", since=4, until=None, count=1, waiting_since=0),
     ]
-    assert Wait.objects.get(reason="capacity").pk == first
+    assert WaitRecord.objects.get(reason="capacity").pk == first
 
 
 def test_a_census_closes_what_it_does_not_name(source):
@@ -81,12 +81,12 @@ def test_a_census_closes_what_it_does_not_name(source):
         source.pk, [node(), node("n2"), queue(0), queue(0, work=key("kept")), allocation("a", 1), allocation("b", 1)]
     )
     ingest(source.pk, [facts.Census(T + 5, frozenset({"n1"}), frozenset({"b"}), frozenset({key("kept")}))])
-    assert set(Wait.objects.filter(ended_at=None).values_list("work__job", "reason", "count")) == {
+    assert set(WaitRecord.objects.filter(ended_at=None).values_list("work__job", "reason", "count")) == {
         ("kept", "capacity", 1),
         ("build", "starting", 1),
     }
-    assert Allocation.objects.get(key="a").outcome == "gone"
-    assert Node.objects.get(name="n2").state == "gone"
+    assert AllocationRecord.objects.get(key="a").outcome == "gone"
+    assert NodeRecord.objects.get(name="n2").state == "gone"
 
 
 def test_queries_do_not_grow_with_the_batch(source):
@@ -131,11 +131,11 @@ def test_batching_changes_nothing_and_the_sums_stay_true(db, told):
     for fact in stated:
         ingest(apart.pk, [fact, fact])
     assert spans(together) == spans(apart)
-    for row in Node.objects.all():
+    for row in NodeRecord.objects.all():
         phases = Counter(row.allocations.values_list("phase", flat=True))
         assert (row.starting, row.held, row.running) == (phases["starting"], phases["held"], phases["running"])
     copies = Counter()
-    for wait in Wait.objects.filter(ended_at=None):
+    for wait in WaitRecord.objects.filter(ended_at=None):
         copies[wait.source_id, wait.reason] += wait.count
     assert {(tally.source_id, tally.reason): tally.copies for tally in Tally.objects.all()} == copies
 
@@ -146,12 +146,12 @@ def test_a_change_reads_only_its_own_rows_however_many_copies_wait(source, monke
     read, track = [], Table.track
     monkeypatch.setattr(Table, "track", lambda table, rows: read.extend(fresh := track(table, rows)) or fresh)
     ingest(source.pk, [facts.Hold(key(), "held-0", T + 1, False), allocation("a1", 1, None, placed=0, started=1)])
-    assert sum(not isinstance(row, Wait) for row in read) < 10
-    waits = Wait.objects.filter(node__name="n1", ended_at=None)
+    assert sum(not isinstance(row, WaitRecord) for row in read) < 10
+    waits = WaitRecord.objects.filter(node__name="n1", ended_at=None)
     assert dict(waits.values_list("reason", "count")) == {"limit": 199, "starting": 3}
 
 
 def test_a_census_says_nothing_of_what_comes_after_it(source):
     ingest(source.pk, [facts.Census(T, frozenset(), frozenset(), frozenset()), queue(1), allocation("a", 1)])
     assert counts() == {"starting": 1, "held": 0, "running": 0}
-    assert Wait.objects.filter(ended_at=None).count() == 2
+    assert WaitRecord.objects.filter(ended_at=None).count() == 2

@@ -7,8 +7,8 @@ import pytest
 from api.gate import answers
 from dashboard import facts
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Node, Source, Wait
-from dashboard.limits import upkeep
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord
+from dashboard.limits import reconcile
 from dashboard.limits.caps import caps_of
 from dashboard.limits.models import Ticket
 from tests.limits.support import Caller, granted, in_line
@@ -29,7 +29,7 @@ def later(monkeypatch):
 
     def move(seconds):
         now[0] += seconds
-        upkeep.lapse_overdue()
+        reconcile.lapse_overdue()
 
     return move
 
@@ -37,7 +37,7 @@ def later(monkeypatch):
 def test_without_a_limit_everything_passes_and_nothing_waits(gate):
     assert gate.ask("a", node="n1") == granted(node="n1")
     assert gate.ask("b") == granted(node=None)
-    assert not Wait.objects.exists()
+    assert not WaitRecord.objects.exists()
 
 
 def test_first_come_first_served_and_asking_again_keeps_the_place(gate):
@@ -102,8 +102,8 @@ def test_the_lower_of_the_limit_and_the_nodes_own_cap_wins(gate, source):
     assert gate.ask("c", "n2") == granted(node="n2")
     assert gate.ask("d", "n2") == granted(node="n2")
     assert gate.ask("e", "n2") == in_line(position=1)
-    caps = caps_of(Node.objects.all())
-    assert {one.name: caps[one.pk]["active"].max for one in Node.objects.all()} == {"n1": 1, "n2": 2}
+    caps = caps_of(NodeRecord.objects.all())
+    assert {one.name: caps[one.pk]["active"].max for one in NodeRecord.objects.all()} == {"n1": 1, "n2": 2}
     ingest(source.pk, [node("n1", at=1, max_active=2)])
     assert gate.stage("b") == "starting"
 
@@ -160,7 +160,7 @@ def test_a_name_that_another_work_has_finished_with_is_held_like_any_other(gate,
     assert gate.ask("a", "n1", name="1") == granted(node="n1")
     assert gate.ask("a", "n1", name="2") == in_line(position=1)
     events.push(farm, events.placed(1, "a", name="2"))
-    assert Node.objects.get().held == 1
+    assert NodeRecord.objects.get().held == 1
     assert gate.ask("b", "n1") == in_line(position=2)
     assert gate.ask("a", "n1", name="2") == in_line(position=1)
     gate.release("first")
@@ -357,9 +357,9 @@ def test_held_work_is_a_wait_with_its_place_and_holders(gate, api, source):
     )
     holders = api.get(f"/api/v1/waits/{wait['id']}/").json()["holders"]
     assert [(holder["job"], holder["node"]) for holder in holders] == [("first", "n1")]
-    assert Node.objects.get().held == 2
+    assert NodeRecord.objects.get().held == 2
     [gate.release(name) for name in "abc"]
-    assert not Wait.objects.filter(reason="limit", ended_at=None).exists()
+    assert not WaitRecord.objects.filter(reason="limit", ended_at=None).exists()
 
 
 def test_explaining_a_long_line_takes_no_more_queries(gate, api, django_assert_max_num_queries):
@@ -372,7 +372,7 @@ def test_explaining_a_long_line_takes_no_more_queries(gate, api, django_assert_m
 
 def test_ingest_pays_one_query_while_nobody_is_at_the_gate(source, django_assert_num_queries):
     with django_assert_num_queries(1):
-        upkeep.follow_changes(source, upkeep.Changes([Node()], [], []))
+        reconcile.follow_changes(source, reconcile.LedgerChanges([NodeRecord()], [], []))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 
 from api.gate import answers
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Node
+from dashboard.ledger.models import NodeRecord
 from dashboard.limits import gate, models
 from dashboard.limits.models import Ticket
 from tests.limits.support import Caller
@@ -56,7 +56,7 @@ def test_a_crowd_is_spread_over_the_least_busy_free_nodes_of_a_large_pool(caller
     assert given == {"a": "x", "b": "y", "c": "z", "d": "x", "e": None}
     caller.release("b")
     assert Ticket.objects.get(allocation="e").node.name == "y"
-    assert dict(Node.objects.filter(granted__gt=0).values_list("name", "granted")) == {"x": 2, "y": 1, "z": 1}
+    assert dict(NodeRecord.objects.filter(granted__gt=0).values_list("name", "granted")) == {"x": 2, "y": 1, "z": 1}
 
 
 def test_past_the_longest_line_a_newcomer_waits_without_a_place(caller, monkeypatch):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Node, Source
+from dashboard.ledger.models import NodeRecord, Source
 from dashboard.limits import expiry
 from dashboard.limits.models import Change, Limit, Ticket
 from tests.limits.support import Caller
@@ -99,7 +99,7 @@ def test_the_pages_show_use_the_line_the_share_that_asks_and_bypasses(gate, sour
     assert "1 of 1 · <b>2 in line</b>" in page
     assert all(use in page for use in ("3 of 11", "3 of 12", "3 of 13", "1 of 21", "1 of 22", "1 of 23", "0 of 7"))
     assert "<strong>1</strong>bypass in" in page
-    of_node = operator.get(Node.objects.get().get_absolute_url()).text
+    of_node = operator.get(NodeRecord.objects.get().get_absolute_url()).text
     for text in (page, of_node):
         assert "2 of the last 3 to run asked the gate" in text
         assert text.count("Node n1 is at the limit of 1 active per node") == 2

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Hold, Source, Wait
-from dashboard.limits import controls, gate, upkeep
+from dashboard.ledger.models import HoldRecord, NodeRecord, Source, WaitRecord
+from dashboard.limits import gate, operator_actions, reconcile
 from dashboard.limits.models import Limit, Ticket
 from tests.support.facts import allocation, key, node
 
@@ -27,6 +27,7 @@ WHERE = [
     ("source", "", ""),
 ]
 LIMITS = st.tuples(st.sampled_from(["starting", "active"]), st.sampled_from(WHERE), st.integers(1, 3))
+ARRIVALS = st.tuples(NODES, st.booleans())
 SOMEONE = st.integers(0, 11)
 TTL, START_TIMEOUT = 200, 130
 
@@ -91,9 +92,11 @@ class Gate(RuleBasedStateMachine):
                 if entry.expires == self.now + 60:
                     entry.expires = self.now + TTL
         assert {n: t.stage for n, t in tickets.items()} == {n: entry.stage for n, entry in self.entries.items()}
+        grants = Counter(entry.node for entry in self.entries.values() if entry.stage != "waiting")
+        assert Counter(dict(NodeRecord.objects.values_list("name", "granted"))) == grants
         waiting = {name for name, entry in self.entries.items() if entry.stage == "waiting"}
-        assert set(Hold.objects.filter(ended_at=None).values_list("allocation", flat=True)) == waiting
-        assert sum(wait.count for wait in Wait.objects.filter(reason="limit", ended_at=None)) == len(waiting)
+        assert set(HoldRecord.objects.filter(ended_at=None).values_list("allocation", flat=True)) == waiting
+        assert sum(wait.count for wait in WaitRecord.objects.filter(reason="limit", ended_at=None)) == len(waiting)
 
     def pick(self, number):
         return list(self.entries)[number % len(self.entries)] if self.entries else None
@@ -101,28 +104,33 @@ class Gate(RuleBasedStateMachine):
     def ask(self, name, node="", pool=""):
         gate.acquire(self.source.pk, gate.Ask(key(job=name[-1]), name, node, pool, TTL))
 
-    @initialize(limits=st.lists(LIMITS, min_size=1, max_size=3))
-    def begin(self, limits):
+    @initialize(limits=st.lists(LIMITS, min_size=1, max_size=3), crowd=st.lists(ARRIVALS, min_size=6, max_size=6))
+    def begin(self, limits, crowd):
+        """Hypothesis turns rules off at random, so each run begins with a line that moves."""
         for limit in limits:
             self.add_limit(limit)
+        self.arrive(crowd)
+        for _ in range(3):
+            self.release(0)
+            self.the_oldest_that_can_go_have_gone_and_nobody_else()
 
     @rule(limit=LIMITS)
     def add_limit(self, limit):
         kind, (per, pool, node), most = limit
         self.limits.append(Limit(source=self.source, kind=kind, per=per, pool=pool, node=node, max=most))
         self.limits[-1].start_timeout = START_TIMEOUT
-        controls.save_limit(self.limits[-1], "test")
+        operator_actions.save_limit(self.limits[-1], "test")
 
     @rule(number=SOMEONE, most=st.integers(0, 5))
     def change_limit(self, number, most):
         if self.limits and most:
             limit = self.limits[number % len(self.limits)]
             limit.max = most
-            controls.save_limit(limit, "test")
+            operator_actions.save_limit(limit, "test")
         elif self.limits:
-            controls.delete_limit(self.limits.pop(number % len(self.limits)), "test")
+            operator_actions.delete_limit(self.limits.pop(number % len(self.limits)), "test")
 
-    @rule(crowd=st.lists(st.tuples(NODES, st.booleans()), min_size=1, max_size=6))
+    @rule(crowd=st.lists(ARRIVALS, min_size=1, max_size=6))
     def arrive(self, crowd):
         for name, only_pool in crowd:
             self.made += 1
@@ -167,7 +175,7 @@ class Gate(RuleBasedStateMachine):
         for entry in self.entries.values():
             if entry.stage == "starting" and entry.start_by <= self.now:
                 entry.stage = "active"
-        upkeep.lapse_overdue()
+        reconcile.lapse_overdue()
 
 
 def test_no_cap_is_exceeded_no_slot_leaks_and_nobody_waits_needlessly(db):

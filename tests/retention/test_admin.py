@@ -1,8 +1,8 @@
 import pytest
 
 from dashboard.ingest import ingest
-from dashboard.retention import keeper, tails
-from dashboard.retention.models import Failure, Rule
+from dashboard.retention import ingestion, log_tails
+from dashboard.retention.models import FailureRecord, RetentionRule
 from dashboard.retention.sweeping import sweep
 from tests.retention.support import DAY, failure, tail
 from tests.support.facts import key
@@ -13,12 +13,12 @@ RULES = "/admin/retention/rule/"
 def test_a_rule_that_deletes_is_saved_only_once_its_cost_has_been_shown(operator, source):
     stated = [failure(name, -2 * DAY) for name in ("a", "b", "pinned")]
     ingest(source.pk, [*stated, failure("new"), failure("other", -2 * DAY, work=key("x")), tail("a", "x" * 2048)])
-    keeper.pin(Failure.objects.get(allocation="pinned"), pinned=True)
+    ingestion.pin(FailureRecord.objects.get(allocation="pinned"), pinned=True)
     form = {"job": "build", "amount": "36", "unit": "hours"}
     assert "2 failures, with 2.0\xa0KB of logs" in operator.post(f"{RULES}add/", form).text
-    assert not Rule.objects.exists()
+    assert not RetentionRule.objects.exists()
     assert operator.post(f"{RULES}add/", form | {"_confirmed": "1"}).status_code == 302
-    assert Rule.objects.values_list("keep_failed_for", "changed_by").get() == (36 * 3600, "operator")
+    assert RetentionRule.objects.values_list("keep_failed_for", "changed_by").get() == (36 * 3600, "operator")
     assert sweep() == {"failures": 2}
     assert "Deleted failures: 2." in operator.get(RULES).text
     assert "Deleted failures: 2." in operator.get("/admin/retention/sweep/").text
@@ -27,27 +27,27 @@ def test_a_rule_that_deletes_is_saved_only_once_its_cost_has_been_shown(operator
 def test_a_harmless_rule_is_saved_at_once_unless_a_preview_is_asked_for(operator):
     form = {"amount": "1.5", "unit": "days"}
     assert "deletes nothing" in operator.post(f"{RULES}add/", form | {"_preview": "1"}).text
-    assert not Rule.objects.exists()
+    assert not RetentionRule.objects.exists()
     operator.post(f"{RULES}add/", form)
-    initial = operator.get(f"{RULES}{Rule.objects.get().pk}/change/").context["adminform"].form.initial
+    initial = operator.get(f"{RULES}{RetentionRule.objects.get().pk}/change/").context["adminform"].form.initial
     assert (initial["amount"], initial["unit"]) == (36, "hours")
 
 
 def test_shortening_or_deleting_a_long_rule_shows_its_cost_too(operator, source):
-    rule = Rule.objects.create(keep_failed_for=60 * DAY)
+    rule = RetentionRule.objects.create(keep_failed_for=60 * DAY)
     ingest(source.pk, [failure(at=-20 * DAY)])
     assert "1 failure<" in operator.post(f"{RULES}{rule.pk}/change/", {"amount": 19, "unit": "days"}).text
     assert "At the next sweep: 1 failure," in operator.get(f"{RULES}{rule.pk}/delete/").text
     chosen = {"action": "delete_selected", "_selected_action": rule.pk}
     assert "At the next sweep: 1 failure," in operator.post(RULES, chosen).text
-    assert Rule.objects.get().keep_failed_for == 60 * DAY
+    assert RetentionRule.objects.get().keep_failed_for == 60 * DAY
 
 
 @pytest.mark.parametrize("amount", ["", "-1", "nan", "1e308", "a week", "1,5"])
 def test_a_bad_length_is_named_and_not_saved(operator, amount):
     reply = operator.post(f"{RULES}add/", {"amount": amount, "unit": "days"})
     assert list(reply.context["adminform"].form.errors) == ["amount"]
-    assert not Rule.objects.exists()
+    assert not RetentionRule.objects.exists()
 
 
 def test_the_size_for_logs_can_be_seen_and_set(operator, source):
@@ -55,7 +55,7 @@ def test_the_size_for_logs_can_be_seen_and_set(operator, source):
     page = operator.get("/admin/retention/logallowance/", follow=True)
     assert "1.0\xa0KB" in page.text
     assert operator.post(page.request["PATH_INFO"], {"megabytes": 5}).status_code == 302
-    assert tails.allowance().megabytes == 5
+    assert log_tails.allowance().megabytes == 5
 
 
 def test_a_viewer_gets_no_preview(viewer):

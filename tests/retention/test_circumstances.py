@@ -4,8 +4,8 @@ from itertools import permutations
 from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Source
-from dashboard.retention import circumstances
-from dashboard.retention.models import Failure
+from dashboard.retention import failure_context
+from dashboard.retention.models import FailureRecord
 from tests.retention.support import ended, failure
 from tests.support.facts import T, allocation, key, queue
 
@@ -14,7 +14,7 @@ Span = namedtuple("Span", ["reason", "since", "until"])
 
 def around(source, stated):
     ingest(source.pk, stated)
-    return circumstances.of(Failure.objects.get(source=source))
+    return failure_context.of(FailureRecord.objects.get(source=source))
 
 
 def spans(found):

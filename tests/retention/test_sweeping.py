@@ -15,9 +15,9 @@ from dashboard.access import expiry as access_expiry
 from dashboard.explain.reasons import usual
 from dashboard.ingest import ingest
 from dashboard.ledger import sources
-from dashboard.ledger.models import Allocation, Diagnosis, Node, Source, Wait, Work
-from dashboard.retention import circumstances, keeper, sweeping, tails
-from dashboard.retention.models import Failure, LogAllowance, Rule, Sweep, Tail
+from dashboard.ledger.models import AllocationRecord, DiagnosisRecord, NodeRecord, Source, WaitRecord, WorkRecord
+from dashboard.retention import failure_context, ingestion, log_tails, sweeping
+from dashboard.retention.models import FailureRecord, LogAllowance, RetentionRule, Sweep, Tail
 from dashboard.retention.sweeping import sweep
 from tests.retention.support import DAY, ended, failure, tail
 from tests.support.facts import T, allocation, key, node, queue
@@ -31,7 +31,7 @@ def skip_days(monkeypatch):
 
 
 def kept():
-    return set(Failure.objects.values_list("allocation", flat=True))
+    return set(FailureRecord.objects.values_list("allocation", flat=True))
 
 
 def before_each_lock(monkeypatch, action):
@@ -52,8 +52,8 @@ def before_each_lock(monkeypatch, action):
 def test_retention_counts_from_the_failure_and_spares_the_pinned(source):
     long_run = [allocation("long run", -99 * DAY, None, started=-99 * DAY), ended("long run", 0), failure("long run")]
     ingest(source.pk, [*long_run, failure("old", -2 * DAY), tail("old", "x"), failure("pinned", -2 * DAY)])
-    keeper.pin(Failure.objects.get(allocation="pinned"), pinned=True)
-    Rule.objects.create(keep_failed_for=DAY)
+    ingestion.pin(FailureRecord.objects.get(allocation="pinned"), pinned=True)
+    RetentionRule.objects.create(keep_failed_for=DAY)
     assert sweep(dry_run=True) == {"failures": 1}
     assert (len(kept()), Sweep.objects.count()) == (3, 0)
     assert sweep() == {"failures": 1}
@@ -73,9 +73,9 @@ def test_finished_history_goes_and_what_is_open_stays(source, skip_days):
     skip_days(31)
     foreseen = sweep(dry_run=True)
     assert sweep() == foreseen == {"waits": 4, "allocations": 1, "holds": 1, "node changes": 2, "works": 1, "nodes": 1}
-    assert set(Work.objects.values_list("job", flat=True)) == {"waits", "runs", "held"}
-    assert dict(Node.objects.values_list("key", "running")) == {"n2": 1, "idle": 0}
-    assert list(Wait.objects.values_list("ended_at", flat=True)) == [None, None]
+    assert set(WorkRecord.objects.values_list("job", flat=True)) == {"waits", "runs", "held"}
+    assert dict(NodeRecord.objects.values_list("key", "running")) == {"n2": 1, "idle": 0}
+    assert list(WaitRecord.objects.values_list("ended_at", flat=True)) == [None, None]
 
 
 def test_an_old_work_with_recent_history_stays(source, skip_days):
@@ -91,20 +91,20 @@ def test_a_diagnosis_stays_while_it_is_used_and_for_an_hour(source):
     stated = [facts.Diagnosis(name, at, facts.Need(), words) for name, at in times.items()]
     ingest(source.pk, [*stated, queue(0, diagnosis="used")])
     assert sweep() == {"diagnoses": 1}
-    assert set(Diagnosis.objects.values_list("key", flat=True)) == {"used", "fresh"}
+    assert set(DiagnosisRecord.objects.values_list("key", flat=True)) == {"used", "fresh"}
 
 
 def test_a_failure_outlives_its_allocation_work_and_node(source, skip_days, api, operator):
     stated = [queue(0), queue(2, 0), allocation("a", 2, wanted=0), allocation("b", 3), ended("a", 5, placed=2)]
     ingest(source.pk, [*stated, failure(at=5), tail(text="boom"), ended("b", 6, placed=3), node(at=7, state="gone")])
-    row = Failure.objects.get()
+    row = FailureRecord.objects.get()
     url = f"/api/v1/failures/{row.pk}/"
     before = api.patch(url, {"pinned": True}, "application/json").json()
     assert (len(before["waits"]), before["others_starting"]) == (2, 1)
     Session.objects.update(expire_date=timezone.now() + timedelta(days=999))
     skip_days(45)
     sweep()
-    assert [model.objects.count() for model in (Work, Allocation, Wait, Node)] == [0] * 4
+    assert [model.objects.count() for model in (WorkRecord, AllocationRecord, WaitRecord, NodeRecord)] == [0] * 4
     ingest(source.pk, [failure(at=5)])
     sweep()
     assert api.get(url).json() == before
@@ -112,13 +112,13 @@ def test_a_failure_outlives_its_allocation_work_and_node(source, skip_days, api,
 
 
 def test_the_ledger_is_not_swept_until_the_failures_have_their_copies(source, skip_days, monkeypatch):
-    Rule.objects.create(keep_failed_for=99 * DAY)
+    RetentionRule.objects.create(keep_failed_for=99 * DAY)
     ingest(source.pk, [ended("a", 0), failure()])
     skip_days(45)
-    monkeypatch.setattr(circumstances, "copy", lambda failure: 1 / 0)
+    monkeypatch.setattr(failure_context, "copy", lambda failure: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sweep()
-    assert Allocation.objects.exists()
+    assert AllocationRecord.objects.exists()
 
 
 def test_an_import_does_not_age(source, skip_days):
@@ -131,42 +131,42 @@ def test_an_import_does_not_age(source, skip_days):
 def test_the_oldest_unpinned_tails_go_when_all_are_too_large(source):
     names = [f"{n:02}" for n in range(20)]
     ingest(source.pk, [fact for n in names[::-1] for fact in (failure(n, int(n)), tail(n, "x" * 65536))])
-    keeper.pin(Failure.objects.get(allocation="00"), pinned=True)
+    ingestion.pin(FailureRecord.objects.get(allocation="00"), pinned=True)
     LogAllowance.objects.create(pk=1, megabytes=1)
     assert sweep(dry_run=True) == sweep() == {"log tails": 4}
     ingest(source.pk, [tail("01", "fetched again")])
-    gone = Tail.objects.filter(text="", missing=tails.OVER_ALLOWANCE)
+    gone = Tail.objects.filter(text="", missing=log_tails.OVER_ALLOWANCE)
     assert set(gone.values_list("failure__allocation", flat=True)) == {"01", "02", "03", "04"}
-    assert (kept(), keeper.kept_logs(source, names), sweep()) == (set(names), set(names), {})
+    assert (kept(), ingestion.kept_logs(source, names), sweep()) == (set(names), set(names), {})
 
 
 def test_what_is_pinned_or_used_again_during_a_sweep_stays(source, skip_days, monkeypatch):
     ingest(source.pk, [failure(), facts.Work(key(), T)])
     skip_days(31)
-    actions = [lambda: keeper.pin(Failure.objects.get(), pinned=True), lambda: None]
+    actions = [lambda: ingestion.pin(FailureRecord.objects.get(), pinned=True), lambda: None]
     actions.append(lambda: ingest(source.pk, [queue(31 * DAY)]))
     before_each_lock(monkeypatch, lambda: actions.pop(0)())
     assert (sweep(), actions) == ({}, [])
-    assert (kept(), Wait.objects.count()) == ({"a"}, 1)
+    assert (kept(), WaitRecord.objects.count()) == ({"a"}, 1)
 
 
 def test_an_interrupted_sweep_is_finished_by_the_next(source, monkeypatch):
     ingest(source.pk, [failure(str(n)) for n in range(1200)])
-    Rule.objects.create(keep_failed_for=1)
+    RetentionRule.objects.create(keep_failed_for=1)
     turns = iter([1])
     with monkeypatch.context() as patch:
         before_each_lock(patch, lambda: 1 / next(turns, 0))
         with pytest.raises(ZeroDivisionError):
             sweep()
-    assert (Failure.objects.count(), Sweep.objects.get().deleted) == (700, {"failures": 500})
+    assert (FailureRecord.objects.count(), Sweep.objects.get().deleted) == (1000, {"failures": 200})
     monkeypatch.setattr(sweeping, "CHOSEN_AT_ONCE", 300)
-    assert sweep() == {"failures": 700}
+    assert sweep() == {"failures": 1000}
 
 
 def test_two_sweeps_at_once_delete_each_row_once(transactional_db):
     source = Source.objects.create(name="ci", kind="pushed")
     ingest(source.pk, [failure(str(n)) for n in range(1100)])
-    Rule.objects.create(keep_failed_for=1)
+    RetentionRule.objects.create(keep_failed_for=1)
     counts = []
 
     def run():
@@ -183,7 +183,7 @@ def test_two_sweeps_at_once_delete_each_row_once(transactional_db):
 
 def test_one_app_s_trouble_is_recorded_and_stops_no_other(source, monkeypatch, operator):
     ingest(source.pk, [failure()])
-    Rule.objects.create(keep_failed_for=1)
+    RetentionRule.objects.create(keep_failed_for=1)
     monkeypatch.setattr(access_expiry, "expired", lambda now: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sweep()
@@ -209,11 +209,11 @@ def test_beat_and_the_command_both_sweep(product):
     product.token("ingest", source="ci")
     add = """
 from dashboard.ingest import ingest
-from dashboard.retention.models import Rule, Source
+from dashboard.retention.models import RetentionRule, Source
 from tests.retention.support import failure
-Rule.objects.all().delete()
+RetentionRule.objects.all().delete()
 ingest(Source.objects.get().pk, [failure()])
-Rule.objects.create(keep_failed_for=60)
+RetentionRule.objects.create(keep_failed_for=60)
 """
     product.python(add)
     assert product.run("sweep", "--dry-run").stdout == "Would delete failures: 1\n"

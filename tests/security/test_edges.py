@@ -15,9 +15,9 @@ from drf_spectacular.generators import SchemaGenerator
 
 from dashboard.alerts.models import Delivery
 from dashboard.boosts.models import Maximum
-from dashboard.ledger.models import Node, Source, Wait, Work
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.retention import sweeping
-from dashboard.retention.models import Failure
+from dashboard.retention.models import FailureRecord
 from dashboard.steering.models import Steering
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.events import ended, placed, push, seen, waiting
@@ -70,7 +70,10 @@ def ids(source, api, client_with):
     Maximum.objects.create(source=nomad)
     Steering.objects.create(source=nomad)
     assert Delivery.objects.exists()
-    return {model.__name__.lower(): model.objects.earliest("pk").pk for model in (Work, Node, Wait, Failure)}
+    return {
+        model.__name__.lower(): model.objects.earliest("pk").pk
+        for model in (WorkRecord, NodeRecord, WaitRecord, FailureRecord)
+    }
 
 
 @pytest.fixture

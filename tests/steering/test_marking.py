@@ -6,7 +6,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from dashboard import facts
-from dashboard.ledger.models import Node, Source
+from dashboard.ledger.models import NodeRecord, Source
 from dashboard.ledger.writer import write
 from dashboard.sources.base import Refused, Unreachable
 from dashboard.sources.kinds import KINDS
@@ -55,7 +55,7 @@ def cluster(db, monkeypatch, operator):
 
 
 def test_a_lasting_line_marks_its_node_once_and_a_lasting_calm_clears_it(cluster, viewer):
-    page = Node.objects.get(key="n1").get_absolute_url()
+    page = NodeRecord.objects.get(key="n1").get_absolute_url()
     cluster.hold("a", 0)
     assert cluster.steer(29) == []
     assert "Marked busy" not in viewer.get(page).text
@@ -130,7 +130,7 @@ def test_one_unreachable_node_holds_up_no_other_and_is_tried_later(cluster, view
     cluster.hold("b", 0, node="n2")
     cluster.failing["n1"] = Unreachable("<b>No path to node")
     assert cluster.steer(30) == [("n2", True)]
-    assert "&lt;b&gt;No path to node" in viewer.get(Node.objects.get(key="n1").get_absolute_url()).text
+    assert "&lt;b&gt;No path to node" in viewer.get(NodeRecord.objects.get(key="n1").get_absolute_url()).text
     assert "n1: &lt;b&gt;No path" in operator.get("/admin/steering/steering/").text
     cluster.failing.clear()
     assert cluster.steer(33) == []

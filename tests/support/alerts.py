@@ -3,7 +3,7 @@
 import time
 
 from dashboard.alerts import evaluation
-from dashboard.alerts.models import Rule, Webhook
+from dashboard.alerts.models import AlertRule, Webhook
 
 
 def webhook(url="https://hooks.example/a", name="ops", **more):
@@ -14,7 +14,7 @@ def webhook(url="https://hooks.example/a", name="ops", **more):
 
 
 def rule(kind, threshold, *webhooks, **more):
-    made = Rule.objects.create(name=f"{kind} rule", kind=kind, threshold=threshold, **more)
+    made = AlertRule.objects.create(name=f"{kind} rule", kind=kind, threshold=threshold, **more)
     made.webhooks.set(webhooks)
     return made
 

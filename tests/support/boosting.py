@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from dashboard.client.boosting.asks import Task
-from dashboard.client.boosting.cgroups import Tree
+from dashboard.client.boosting.cgroups import CgroupTree
+from dashboard.client.boosting.task_meta import BoostableTask
 from tests.support.programs import eventually, missing
 
 
@@ -34,6 +34,6 @@ def start_agent(product, cluster, token, nomad_token=""):
 
 
 def weight_of(allocation, task="main"):
-    tree = Tree(Path("/sys/fs/cgroup"))
-    files = [place / tree.layout.weight for place in tree.of_task(Task(allocation["ID"], task))]
+    tree = CgroupTree(Path("/sys/fs/cgroup"))
+    files = [place / tree.layout.weight for place in tree.of_task(BoostableTask(allocation["ID"], task))]
     return next(int(file.read_text()) for file in files if file.exists())

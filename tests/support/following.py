@@ -2,14 +2,14 @@ import asyncio
 import threading
 from contextlib import contextmanager, suppress
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.follow.supervisor import supervise
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 
 
 def add_source(name, address, kind="nomad", **options):
-    return Source.objects.create(name=name, kind=kind, address=address, sealed_options=vault.seal(options))
+    return Source.objects.create(name=name, kind=kind, address=address, sealed_options=encryption.encrypt(options))
 
 
 @contextmanager

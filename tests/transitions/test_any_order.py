@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dashboard.follow import pushing
-from dashboard.ledger.models import Allocation, Node, Source, Tally, Wait, Work
-from dashboard.retention.models import Failure
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, Tally, WaitRecord, WorkRecord
+from dashboard.retention.models import FailureRecord
 from dashboard.sources.pushed.parsing import parse
 from tests.support.events import ended, placed, seen, started, waiting, work_ended
 
@@ -62,16 +62,16 @@ def ledger_after(requests):
 
     return {
         "waits": rows(
-            Wait,
+            WaitRecord,
             "work__name node__key pool reason summary evidence_json count lost since waiting_since last_attempt_at "
             "ended_at",
         ),
         "allocations": rows(
-            Allocation, "work__name node__key phase held wanted_at placed_at started_at ended_at outcome"
+            AllocationRecord, "work__name node__key phase held wanted_at placed_at started_at ended_at outcome"
         ),
-        "nodes": rows(Node, "key pool state max_starting max_active starting held running"),
-        "works": rows(Work, "name ended_at waiting_since waited_until"),
-        "failures": rows(Failure, "name node pool cause exit_code failed_at events_json tails__text"),
+        "nodes": rows(NodeRecord, "key pool state max_starting max_active starting held running"),
+        "works": rows(WorkRecord, "name ended_at waiting_since waited_until"),
+        "failures": rows(FailureRecord, "name node pool cause exit_code failed_at events_json tails__text"),
         "tallies": rows(Tally, "pool reason waits copies"),
     }
 

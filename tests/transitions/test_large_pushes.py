@@ -51,8 +51,8 @@ def test_parts_give_the_same_waits_nodes_and_failures(whole, api, client_with, s
     push(client_with("ingest", source=source), *mixed_events())
     assert shown(api, "ci") == whole
     assert all(whole.values())
-    assert {tail.text for tail in source.failure_set.first().tails.all()} <= {f"log {n}" for n in range(40)}
-    assert source.failure_set.filter(tails=None).count() == 0
+    assert {tail.text for tail in source.failurerecord_set.first().tails.all()} <= {f"log {n}" for n in range(40)}
+    assert source.failurerecord_set.filter(tails=None).count() == 0
     assert not PendingPush.objects.exists()
 
 
@@ -67,9 +67,9 @@ def test_a_push_that_is_cut_short_is_finished_later(whole, api, client_with, sou
 
 
 def test_late_events_replay_their_work_once(client_with, source, monkeypatch):
-    client, replays, replay = client_with("ingest", source=source), [], works.retell
+    client, replays, replay = client_with("ingest", source=source), [], works.replay
     push(client, waiting(3000, "many"))
     monkeypatch.setattr(pushing, "PART", 12)
-    monkeypatch.setattr(works, "retell", lambda *arguments: replays.append(1) or replay(*arguments))
+    monkeypatch.setattr(works, "replay", lambda *arguments: replays.append(1) or replay(*arguments))
     push(client, *(event for number in range(40) for event in build(number, "many")))
     assert len(replays) == 1

@@ -9,10 +9,11 @@ from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
 
 from dashboard import facts, ingest
-from dashboard.ledger.models import Allocation, Node, Source, Wait, Work
-from dashboard.retention.models import Failure, Tail
+from dashboard.follow import pushing
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord, WorkRecord
+from dashboard.retention.models import FailureRecord, Tail
 from dashboard.retention.sweeping import sweep
-from dashboard.transitions.models import Bookmark, NodeRecord, Sighting, Transition
+from dashboard.transitions.models import Bookmark, PushedNode, Sighting, Transition
 from tests.support.events import START, ended, placed, push, seen, started, waiting, work_ended
 
 DAY = 86_400
@@ -41,12 +42,15 @@ def since_start(moment):
 
 
 def waits():
-    rows = Wait.objects.order_by("since", "reason", "node__key")
+    rows = WaitRecord.objects.order_by("since", "reason", "node__key")
     return [Span(wait.reason, since_start(wait.since), since_start(wait.ended_at), wait.count) for wait in rows]
 
 
 def allocations(*fields):
-    return [{field: since_start(getattr(row, field)) for field in fields} for row in Allocation.objects.order_by("key")]
+    return [
+        {field: since_start(getattr(row, field)) for field in fields}
+        for row in AllocationRecord.objects.order_by("key")
+    ]
 
 
 def test_each_placement_takes_a_copy_off_and_starts_until_it_runs(tell):
@@ -57,9 +61,9 @@ def test_each_placement_takes_a_copy_off_and_starts_until_it_runs(tell):
         Span("starting", since=5, until=7),
         Span("starting", since=9, until=None),
     ]
-    queued = Wait.objects.get(reason="capacity")
+    queued = WaitRecord.objects.get(reason="capacity")
     assert (queued.summary, queued.pool) == ("Waiting for worker capacity: All busy.", "linux")
-    assert list(Node.objects.order_by("name").values("name", "starting", "running")) == [
+    assert list(NodeRecord.objects.order_by("name").values("name", "starting", "running")) == [
         {"name": "n1", "starting": 0, "running": 1},
         {"name": "n2", "starting": 1, "running": 0},
     ]
@@ -73,8 +77,8 @@ def test_retries_are_one_wait_and_a_new_reason_goes_on_with_the_run(tell):
         Span("paused", since=6, until=9),
         Span("starting", since=9, until=None),
     ]
-    assert {wait.waiting_since for wait in Wait.objects.all()} == {START}
-    assert Wait.objects.get(reason="capacity").last_attempt_at == START + 4
+    assert {wait.waiting_since for wait in WaitRecord.objects.all()} == {START}
+    assert WaitRecord.objects.get(reason="capacity").last_attempt_at == START + 4
 
 
 def test_zero_or_the_end_of_the_work_ends_the_wait_and_it_may_wait_again(tell):
@@ -85,14 +89,14 @@ def test_zero_or_the_end_of_the_work_ends_the_wait_and_it_may_wait_again(tell):
         Span("capacity", since=4, until=6),
         Span("capacity", since=8, until=None),
     ]
-    assert Work.objects.get().ended_at is None
+    assert WorkRecord.objects.get().ended_at is None
 
 
 def test_the_end_of_the_work_ends_what_was_only_placed(tell):
     tell(placed(0, "a"), placed(1, "b"), started(2, "b"), work_ended(4), work_ended(5), placed(6, "c"))
 
     assert [(wait.since, wait.until) for wait in waits()] == [(0, 4), (6, None)]
-    assert list(Allocation.objects.order_by("key").values_list("outcome", "phase")) == [
+    assert list(AllocationRecord.objects.order_by("key").values_list("outcome", "phase")) == [
         ("gone", "ended"),
         ("", "running"),
         ("", "starting"),
@@ -118,7 +122,7 @@ def test_work_placed_in_the_second_that_it_was_queued_does_not_wait(tell):
 
 def test_a_count_that_falls_with_a_placement_is_not_lowered_twice(tell):
     tell(waiting(0, count=3), placed(5), waiting(5, count=2))
-    assert Wait.objects.get(reason="capacity").count == 2
+    assert WaitRecord.objects.get(reason="capacity").count == 2
 
 
 def test_a_start_or_an_end_implies_the_placement(tell):
@@ -139,13 +143,13 @@ def test_a_slow_clock_on_the_client_leaves_no_copy_waiting(tell):
 def test_two_works_may_use_the_same_allocation_name(tell):
     tell(started(1, name="1"), started(1, name="2"), ended(2, name="2", outcome="failed"))
 
-    assert sorted(Allocation.objects.values_list("work__name", "phase")) == [("1", "running"), ("2", "ended")]
-    assert Failure.objects.get().name == "2"
+    assert sorted(AllocationRecord.objects.values_list("work__name", "phase")) == [("1", "running"), ("2", "ended")]
+    assert FailureRecord.objects.get().name == "2"
 
 
 def test_a_node_keeps_what_a_later_event_leaves_out(tell):
     tell(seen(0, pool="x", max_starting=2, max_active=4), seen(1, state="draining"), seen(2, max_active=None))
-    assert Node.objects.values("pool", "state", "max_starting", "max_active").get() == {
+    assert NodeRecord.objects.values("pool", "state", "max_starting", "max_active").get() == {
         "pool": "x",
         "state": "draining",
         "max_starting": 2,
@@ -161,8 +165,8 @@ def test_what_stands_on_a_node_is_unreachable_until_the_node_is_seen_again(tell)
         Span("node_unreachable", since=2, until=5),
         Span("starting", since=5, until=None),
     ]
-    assert Wait.objects.get(reason="node_unreachable").lost == 2 * 3
-    assert Node.objects.values("state", "starting", "held", "running").get() == {
+    assert WaitRecord.objects.get(reason="node_unreachable").lost == 2 * 3
+    assert NodeRecord.objects.values("state", "starting", "held", "running").get() == {
         "state": "ready",
         "starting": 1,
         "held": 0,
@@ -185,7 +189,7 @@ def test_an_event_from_before_a_hold_lands_before_it(pusher, source):
 def test_a_failure_stands_against_another_end_and_its_log_is_kept_once(tell):
     tell(placed(0), started(1), ended(2), ended(3, outcome="failed", exit_code=9, log="é" * 40_000 + "last!"))
 
-    failure = Failure.objects.get()
+    failure = FailureRecord.objects.get()
     assert (failure.cause, failure.failed_at) == ("Exited with code 9", START + 3)
     assert [event.type for event in failure.events] == ["Placed", "Started", "Failed"]
     assert Tail.objects.get().text == "é" * 32_765 + "last!"
@@ -196,7 +200,7 @@ def test_a_source_that_keeps_no_logs_keeps_none(pusher):
     Source.objects.update(keep_logs=False)
     push(pusher, ended(3, outcome="failed", log="hunter2"))
 
-    assert Failure.objects.exists()
+    assert FailureRecord.objects.exists()
     assert not Tail.objects.exists()
     assert not Transition.objects.filter(event_json__contains="hunter2").exists()
 
@@ -231,7 +235,7 @@ def test_many_works_take_no_more_queries_than_two(pusher):
         return len(made)
 
     queries(range(2))
-    assert queries(range(10, 12)) == queries(range(100, 400))
+    assert queries(range(10, 12)) == queries(range(100, 100 + pushing.PART // 3))
 
 
 def test_a_sweep_leaves_what_is_open_as_it_was_and_forgets_the_rest(pusher, monkeypatch):
@@ -243,7 +247,7 @@ def test_a_sweep_leaves_what_is_open_as_it_was_and_forgets_the_rest(pusher, monk
 
     sweep()
     assert sorted(Transition.objects.values_list("allocation", flat=True)) == ["", "done", "done", "running"]
-    assert (Bookmark.objects.count(), Sighting.objects.count(), NodeRecord.objects.count()) == (1, 1, 1)
+    assert (Bookmark.objects.count(), Sighting.objects.count(), PushedNode.objects.count()) == (1, 1, 1)
     push(pusher, ended(14, "running"), started(11.5, "done"))
     assert [wait for wait in waits() if wait.until is None] == [Span("capacity", since=10, until=None)]
 
@@ -260,4 +264,4 @@ def test_heartbeats_go_after_a_day_and_changes_of_state_stay(pusher):
 def test_a_history_that_ended_too_long_ago_is_ignored(pusher):
     at = -40 * DAY
     push(pusher, waiting(at), placed(at + 1), ended(at + 2, outcome="failed"), work_ended(at + 3))
-    assert (waits(), Work.objects.count(), Failure.objects.count()) == ([], 0, 0)
+    assert (waits(), WorkRecord.objects.count(), FailureRecord.objects.count()) == ([], 0, 0)

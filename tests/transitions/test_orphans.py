@@ -6,10 +6,10 @@ import pytest
 
 from dashboard.facts import WorkKey
 from dashboard.follow.tasks import end_orphans
-from dashboard.ledger.models import Allocation, Node, Source
-from dashboard.limits import gate, upkeep
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
+from dashboard.limits import gate, reconcile
 from dashboard.limits.models import Limit, Ticket
-from dashboard.retention.models import Failure
+from dashboard.retention.models import FailureRecord
 from tests.support.events import START, ended, placed, push, started, work_ended
 
 
@@ -23,9 +23,9 @@ def after(monkeypatch):
     def after(seconds):
         later = time.time() + seconds
         monkeypatch.setattr(time, "time", lambda: later)
-        upkeep.lapse_overdue()
+        reconcile.lapse_overdue()
         end_orphans()
-        return dict(Allocation.objects.values_list("key", "outcome"))
+        return dict(AllocationRecord.objects.values_list("key", "outcome"))
 
     return after
 
@@ -43,8 +43,8 @@ def test_one_that_stops_renewing_is_gone_until_its_own_end_comes(pusher, source,
     assert set(after(400).values()) == set(after(90).values()) == {""}
     ask(source, "back", 100)
     assert after(90) == {"killed": "gone", "back": "", "no promise": ""}
-    assert (Node.objects.get().running, Source.objects.get().last_heard_at) == (2, heard_at)
-    assert not Failure.objects.exists()
+    assert (NodeRecord.objects.get().running, Source.objects.get().last_heard_at) == (2, heard_at)
+    assert not FailureRecord.objects.exists()
 
     push(pusher, ended(time.time() - START, "killed"))
     assert after(0)["killed"] == "succeeded"
@@ -73,7 +73,7 @@ def test_one_that_outlasts_its_work_is_gone_unless_it_holds_a_slot(pusher, sourc
 
     assert set(after(500).values()) == {""}
     after(200)
-    assert list(Allocation.objects.filter(outcome="gone").values_list("work__name", "ended_at")) == [
+    assert list(AllocationRecord.objects.filter(outcome="gone").values_list("work__name", "ended_at")) == [
         ("1", pytest.approx(START + now, abs=0.01))
     ]
-    assert Allocation.objects.count() == 3
+    assert AllocationRecord.objects.count() == 3

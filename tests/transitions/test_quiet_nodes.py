@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from dashboard.ledger.models import Node
+from dashboard.ledger.models import NodeRecord
 from dashboard.retention.sweeping import sweep
 from dashboard.transitions import expiry
-from dashboard.transitions.models import NodeRecord, Sighting
+from dashboard.transitions.models import PushedNode, Sighting
 from tests.support.events import ended, placed, push, seen
 
 DAY = 86_400
@@ -25,7 +25,7 @@ def on_day(monkeypatch):
 
 
 def names(**filters):
-    return set(Node.objects.filter(**filters).values_list("name", flat=True))
+    return set(NodeRecord.objects.filter(**filters).values_list("name", flat=True))
 
 
 def runners(count, day=0, prefix="runner", **fields):
@@ -43,7 +43,7 @@ def test_runners_seen_once_do_not_pile_up_and_leave_nothing_behind(pusher, on_da
     sweep()
 
     assert len(names()) == len(names(name__startswith="runner")) == 100
-    assert set(NodeRecord.objects.values_list("node", flat=True)) == names()
+    assert set(PushedNode.objects.values_list("node", flat=True)) == names()
     assert set(Sighting.objects.values_list("node", flat=True)) == names()
 
 

@@ -4,7 +4,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from dashboard.alerts.models import Alert, Rule, Silence
+from dashboard.alerts.models import Alert, AlertRule, Silence
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Source
 from tests.support.alerts import evaluate, rule, webhook
@@ -33,7 +33,7 @@ def test_the_button_silences_only_its_own_group(operator, source):
 
 def test_it_does_not_say_that_nothing_fires_when_it_cannot_know(viewer, source):
     rule("wait_age", 1)
-    Rule.objects.update(touched_at=timezone.now() - timedelta(hours=1))
+    AlertRule.objects.update(touched_at=timezone.now() - timedelta(hours=1))
     assert "Rules are not being checked" in viewer.get("/alerts/").text
     evaluate()
     assert "Nothing is firing" in viewer.get("/alerts/").text

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dashboard.web.colours import coloured
+from dashboard.web.ansi import coloured
 
 SPANS = re.compile(r'<span class="[a-z ]*" style="--ink:(?:inherit|var\(--ansi-[0-7]\)|#[0-9a-f]{6})">|</span>')
 

@@ -18,7 +18,7 @@ from dashboard.delays import rankings
 from dashboard.delays.models import DAY, Ranking
 from dashboard.delays.tasks import rank_jobs
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Node, Source
+from dashboard.ledger.models import NodeRecord, Source
 from dashboard.web import plotly_script
 from tests.support.browser import signed_in
 from tests.support.delays import measured, ran
@@ -129,7 +129,7 @@ def test_the_node_chart_counts_all_that_were_starting_and_marks_changes(viewer, 
         allocation("now", end - 10),
         node(at=end - 40, state="draining", booted_at=T + end - 45),
     )
-    address = f"/nodes/{Node.objects.get().pk}/starts/"
+    address = f"/nodes/{NodeRecord.objects.get().pk}/starts/"
     data = viewer.get(address).json()
     most_starting_in_each_step = data["peaks"][-10:-1]
     assert most_starting_in_each_step == [0, 2, 1, 0, 0, 1, 0, 0, 1]

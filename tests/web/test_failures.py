@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 
 from dashboard import facts
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Source, Work
-from dashboard.retention.models import Failure, Tail
+from dashboard.ledger.models import Source, WorkRecord
+from dashboard.retention.models import FailureRecord, Tail
 from tests.retention.support import ended, event, failure, tail
 from tests.support.browser import signed_in
 from tests.support.facts import T, key
@@ -30,7 +30,7 @@ def test_a_crash_loop_is_one_row_that_opens_into_its_turns(viewer, source):
     assert rows(viewer) == [("turn 2", 3), ("other cause", 1), ("other job", 1)]
     assert rows(viewer, source="ci", job="nightly", q="REFUSED") == [("turn 2", 3)]
     assert (len(rows(viewer, source="ci")), rows(viewer, source="other")) == (3, [])
-    likeness = Failure.objects.get(allocation="turn 0").likeness
+    likeness = FailureRecord.objects.get(allocation="turn 0").likeness
     assert f"?like={likeness}" in viewer.get("/failures/").text
     assert rows(viewer, like=likeness) == [("turn 2", 1), ("turn 1", 1), ("turn 0", 1)]
 
@@ -70,7 +70,7 @@ def test_a_silent_source_is_not_shown_as_free_of_failures(viewer, source):
 
 def test_logs_are_shown_and_searched_only_for_those_who_may_read_them(operator, viewer, source, settings):
     ingest(source.pk, [failure(), tail(text="hunter2"), tail(stream="stdout", missing="The node had collected it.")])
-    url = Failure.objects.get().get_absolute_url()
+    url = FailureRecord.objects.get().get_absolute_url()
     assert "hunter2" in operator.get(url).text
     assert "The node had collected it." in operator.get(url).text
     assert rows(operator, q="hunter2") == [("a", 1)]
@@ -84,7 +84,7 @@ def test_logs_are_shown_and_searched_only_for_those_who_may_read_them(operator, 
 
 def test_only_an_operator_pins_or_deletes_logs(operator, viewer, source):
     ingest(source.pk, [failure(), tail(text="hunter2")])
-    url = Failure.objects.get().get_absolute_url()
+    url = FailureRecord.objects.get().get_absolute_url()
     for action in ("pin/", "unpin/", "delete-logs/"):
         assert (viewer.post(url + action).status_code, operator.get(url + action).status_code) == (403, 405)
     assert "kept while pinned" in operator.post(f"{url}pin/", follow=True).text
@@ -100,8 +100,8 @@ def test_text_stays_text_on_every_page(operator, source):
     for name in ("a", "b"):
         stated = failure(name, 0, MARKUP, work=work, node=MARKUP, task=MARKUP, events=(event(0, MARKUP, MARKUP),))
         ingest(source.pk, [ended(name, 0, work=work, node=MARKUP), stated, tail(name, MARKUP, MARKUP)])
-    detail = Failure.objects.first().get_absolute_url()
-    for url in (f"/failures/?job={MARKUP}", detail, Work.objects.get().get_absolute_url()):
+    detail = FailureRecord.objects.first().get_absolute_url()
+    for url in (f"/failures/?job={MARKUP}", detail, WorkRecord.objects.get().get_absolute_url()):
         page = operator.get(url).text
         assert "&lt;img src=x&gt;" in page
         assert MARKUP not in page

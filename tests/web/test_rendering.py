@@ -5,7 +5,7 @@ import json
 import threading
 import zlib
 
-from dashboard import live
+from dashboard.common import live
 from dashboard.web import broadcast, rendering
 from dashboard.web.pages import Viewer
 

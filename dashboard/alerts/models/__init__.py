@@ -1,5 +1,16 @@
-from dashboard.alerts.models.alerts import Alert, Details, Example, Resolution
-from dashboard.alerts.models.rules import Filters, Kind, Rule, Silence
+from dashboard.alerts.models.alerts import Alert, AlertDetails, AlertExample, Resolution
+from dashboard.alerts.models.rules import AlertRule, Filters, RuleKind, Silence
 from dashboard.alerts.models.webhooks import Delivery, Webhook
 
-__all__ = ["Alert", "Delivery", "Details", "Example", "Filters", "Kind", "Resolution", "Rule", "Silence", "Webhook"]
+__all__ = [
+    "Alert",
+    "AlertDetails",
+    "AlertExample",
+    "AlertRule",
+    "Delivery",
+    "Filters",
+    "Resolution",
+    "RuleKind",
+    "Silence",
+    "Webhook",
+]

@@ -4,14 +4,14 @@ import msgspec
 from django.db import models
 from django.db.models import Q
 
-from dashboard.alerts.models.rules import Kind, Rule
+from dashboard.alerts.models.rules import AlertRule, RuleKind
 from dashboard.ledger.models import Source
 from dashboard.wording import duration
 
 OPEN = Q(resolved_at=None)
 
 
-class Example(msgspec.Struct, frozen=True):
+class AlertExample(msgspec.Struct, frozen=True):
     """One of the waits or failures behind an alert."""
 
     namespace: str
@@ -25,14 +25,14 @@ class Example(msgspec.Struct, frozen=True):
     count: int = 1
 
 
-class Details(msgspec.Struct, frozen=True):
+class AlertDetails(msgspec.Struct, frozen=True):
     title: str
     summary: str
     advice: str
     path: str
     value: float  # What was compared with the threshold.
     count: int  # How many things the examples were taken from.
-    examples: tuple[Example, ...] = ()
+    examples: tuple[AlertExample, ...] = ()
     verdict: str | None = None
 
     @property
@@ -56,12 +56,12 @@ ENDINGS = {
 class Alert(models.Model):
     """One group of one rule, from when its condition is first seen until it resolves. It outlives both."""
 
-    rule = models.ForeignKey(Rule, models.SET_NULL, related_name="alerts", null=True)
+    rule = models.ForeignKey(AlertRule, models.SET_NULL, related_name="alerts", null=True)
     source = models.ForeignKey(Source, models.SET_NULL, related_name="+", null=True)
     key = models.TextField()
     rule_name = models.TextField()
     source_name = models.TextField()
-    kind = models.CharField(max_length=32, choices=Kind)
+    kind = models.CharField(max_length=32, choices=RuleKind)
     threshold = models.FloatField()
     # What the whole group has in common, if anything.
     reason = models.CharField(max_length=32, blank=True)
@@ -88,11 +88,11 @@ class Alert(models.Model):
         return "pending" if self.fired_at is None else "firing" if self.resolved_at is None else "resolved"
 
     @property
-    def details(self) -> Details:
-        return msgspec.json.decode(self.details_json, type=Details)
+    def details(self) -> AlertDetails:
+        return msgspec.json.decode(self.details_json, type=AlertDetails)
 
     @details.setter
-    def details(self, details: Details) -> None:
+    def details(self, details: AlertDetails) -> None:
         self.details_json = msgspec.json.encode(details).decode()
 
     @property
@@ -102,7 +102,9 @@ class Alert(models.Model):
     @property
     def stale(self) -> bool:
         """Its source is silent, so nobody knows whether it still holds."""
-        return self.resolved_at is None and self.kind != Kind.SOURCE_STALE and bool(self.source and self.source.stale)
+        return (
+            self.resolved_at is None and self.kind != RuleKind.SOURCE_STALE and bool(self.source and self.source.stale)
+        )
 
     @property
     def ending(self) -> str:

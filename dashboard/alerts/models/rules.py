@@ -22,7 +22,7 @@ def is_number(value: float) -> None:
         raise ValidationError("Give a number.")
 
 
-class Kind(models.TextChoices):
+class RuleKind(models.TextChoices):
     WAIT_AGE = "wait_age", "Work waits too long"
     QUEUE_DEPTH = "queue_depth", "The queue is too deep"
     NODE_STARTING = "node_starting", "Too many start on a node, or a watch limit is passed"
@@ -32,12 +32,12 @@ class Kind(models.TextChoices):
 
 
 TERMS_OF: Mapping[str, tuple[str, ...]] = {
-    Kind.WAIT_AGE: TERMS,
-    Kind.QUEUE_DEPTH: TERMS,
-    Kind.NODE_STARTING: TERMS,
-    Kind.NODE_LIMITED: TERMS,
-    Kind.FAILURES: ("namespace", "job", "pool", "node"),
-    Kind.SOURCE_STALE: (),
+    RuleKind.WAIT_AGE: TERMS,
+    RuleKind.QUEUE_DEPTH: TERMS,
+    RuleKind.NODE_STARTING: TERMS,
+    RuleKind.NODE_LIMITED: TERMS,
+    RuleKind.FAILURES: ("namespace", "job", "pool", "node"),
+    RuleKind.SOURCE_STALE: (),
 }
 
 
@@ -73,9 +73,9 @@ class Filters(models.Model):
             raise ValidationError(unusable)
 
 
-class Rule(Filters):
+class AlertRule(Filters):
     name = models.CharField(max_length=100)
-    kind = models.CharField(max_length=32, choices=Kind)
+    kind = models.CharField(max_length=32, choices=RuleKind)
     threshold = models.FloatField(
         validators=[is_number, MinValueValidator(0), LARGEST],
         help_text="It fires above this: seconds for waiting, limited and stale; otherwise a count.",
@@ -96,12 +96,13 @@ class Rule(Filters):
         validators=[MinValueValidator(1), LARGEST],
         help_text="Seconds between reminders while it fires. Leave empty for none.",
     )
-    webhooks = models.ManyToManyField(Webhook, related_name="rules", blank=True)
+    webhooks = models.ManyToManyField(Webhook, related_name="rules", blank=True, through="RuleWebhook")
     enabled = models.BooleanField(default=True, help_text="Turning it off resolves its alerts.")
     # Moves at each edit and each evaluation that writes, so a worker can tell that what it read is out of date.
     touched_at = models.DateTimeField(auto_now=True)
 
     class Meta:
+        db_table = "alerts_rule"
         verbose_name = "alert rule"
         ordering = ["name", "id"]
 
@@ -115,18 +116,32 @@ class Rule(Filters):
     def condition(self) -> str:
         time, count = duration(self.threshold), int(self.threshold)
         sentences: dict[str, str] = {
-            Kind.WAIT_AGE: f"Work waits more than {time}",
-            Kind.QUEUE_DEPTH: f"More than {counted(count, 'copy', 'copies')} waiting",
-            Kind.NODE_STARTING: f"More than {count:,} starting on a node, or a watch limit passed",
-            Kind.NODE_LIMITED: f"A node is limited for more than {time}",
-            Kind.FAILURES: f"More than {counted(count, 'failure')} in {duration(self.window)}",
-            Kind.SOURCE_STALE: f"A source is stale for more than {time}",
+            RuleKind.WAIT_AGE: f"Work waits more than {time}",
+            RuleKind.QUEUE_DEPTH: f"More than {counted(count, 'copy', 'copies')} waiting",
+            RuleKind.NODE_STARTING: f"More than {count:,} starting on a node, or a watch limit passed",
+            RuleKind.NODE_LIMITED: f"A node is limited for more than {time}",
+            RuleKind.FAILURES: f"More than {counted(count, 'failure')} in {duration(self.window)}",
+            RuleKind.SOURCE_STALE: f"A source is stale for more than {time}",
         }
         return sentences[self.kind] + (f", held for {duration(self.hold_for)}" if self.hold_for else "")
 
 
+class RuleWebhook(models.Model):
+    """This link is spelt out to keep its released column `rule_id`, which Django would name after the model."""
+
+    rule = models.ForeignKey(AlertRule, models.CASCADE, related_name="+")
+    webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="+")
+
+    class Meta:
+        db_table = "alerts_rule_webhooks"
+        unique_together = [("rule", "webhook")]
+
+    def __str__(self) -> str:
+        return f"{self.rule} to {self.webhook}"
+
+
 class Silence(Filters):
-    rule = models.ForeignKey(Rule, models.CASCADE, null=True, blank=True, help_text="Leave empty for every rule.")
+    rule = models.ForeignKey(AlertRule, models.CASCADE, null=True, blank=True, help_text="Leave empty for every rule.")
     comment = models.CharField(max_length=500, blank=True)
     expires_at = models.DateTimeField(db_index=True, help_text="In UTC.")
 

@@ -7,7 +7,7 @@ import httpx
 from django.db import models
 from django.db.models import Q
 
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.sources.base import Refused
 
 OVERLAP = 86400  # Seconds for which a replaced secret still signs.
@@ -47,7 +47,7 @@ class Webhook(models.Model):
     @url.setter
     def url(self, url: str) -> None:
         parts = httpx.URL(url)
-        self.sealed_url, self.origin = vault.seal({"url": url}), f"{parts.scheme}://{parts.netloc.decode()}"
+        self.sealed_url, self.origin = encryption.encrypt({"url": url}), f"{parts.scheme}://{parts.netloc.decode()}"
 
     @property
     def secrets(self) -> list[str]:
@@ -59,14 +59,14 @@ class Webhook(models.Model):
         """The caller saves the webhook and shows the secret, once."""
         secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
         previous = {"previous": self.secrets[0]} if self.secrets else {}
-        self.sealed_secrets = vault.seal({"current": secret, **previous})
+        self.sealed_secrets = encryption.encrypt({"current": secret, **previous})
         self.rotated_at = time.time() if previous else None
         return secret
 
 
 def opened(sealed: str) -> dict[str, str]:
     try:
-        return vault.unseal(sealed)
+        return encryption.decrypt(sealed)
     except Refused:
         return {}
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dashboard.client.boosting.asks import Ask, Size, Task
-from dashboard.client.boosting.cgroups import Process, Tree, oldest_process
-from dashboard.client.boosting.journal import Boost, Ending, Journal
+from dashboard.client.boosting.cgroups import CgroupTree, Process, oldest_process
+from dashboard.client.boosting.journal import Ending, Journal, JournalEntry
+from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize
 from dashboard.wording import printable
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ REST = 4  # A task that is past its boost is looked at on one step in five, to s
 
 
 @dataclass
-class Watch:
-    ask: Ask
+class WatchedTask:
+    ask: BoostRequest
     places: list[Path]
     cgroup: Path | None = None
     process: Process | None = None
@@ -39,35 +39,35 @@ class Watch:
 
 
 class Booster:
-    def __init__(self, tree: Tree, journal: Journal) -> None:
+    def __init__(self, tree: CgroupTree, journal: Journal) -> None:
         self.tree, self.journal, self.state = tree, journal, journal.state
         self.node = ""
-        self.watches: dict[Task, Watch] = {}
+        self.watches: dict[BoostableTask, WatchedTask] = {}
         self.news = False  # There is something to tell whywait, or to ask it.
 
-    def watch(self, asks: Mapping[Task, Ask]) -> None:
+    def watch(self, asks: Mapping[BoostableTask, BoostRequest]) -> None:
         self.news |= bool(asks.keys() - self.watches.keys())
         known, self.watches = self.watches, {}
         for task, ask in asks.items():
-            self.watches[task] = known.get(task) or Watch(ask, [] if ask.in_docker else self.tree.of_task(task))
+            self.watches[task] = known.get(task) or WatchedTask(ask, [] if ask.in_docker else self.tree.of_task(task))
             self.watches[task].ask = ask
 
     @property
     def seeks_container(self) -> bool:
         return bool(self.state.maximum) and any(w.ask.in_docker and not w.process for w in self.watches.values())
 
-    def note_containers(self, containers: Mapping[Task, str]) -> None:
+    def note_containers(self, containers: Mapping[BoostableTask, str]) -> None:
         for task, watch in self.watches.items():
             if watch.ask.in_docker and task in containers:
                 watch.places = self.tree.of_container(containers[task])
 
-    def due(self, watch: Watch) -> Size | None:
+    def due(self, watch: WatchedTask) -> CpuSize | None:
         """The factor that the operator allows it, and the seconds for which it has it still."""
         if not (self.state.maximum and watch.process):
             return None
         factor, seconds = map(min, watch.ask.size, self.state.maximum)
         left = seconds - watch.process.age
-        return Size(factor, left) if left > 0 else None
+        return CpuSize(factor, left) if left > 0 else None
 
     def step(self) -> None:
         active = {boost.task: boost for boost in self.state.active}
@@ -90,7 +90,7 @@ class Booster:
             elif watch.process and not due:
                 watch.resting = REST
 
-    def ending(self, boost: Boost, watch: Watch, due: Size | None, restarted: bool) -> Ending | None:
+    def ending(self, boost: JournalEntry, watch: WatchedTask, due: CpuSize | None, restarted: bool) -> Ending | None:
         if restarted:
             return "task_ended"
         if not all(change.holds(change.raised) for change in boost.changes):
@@ -100,10 +100,10 @@ class Booster:
         unchanged = due.factor == boost.factor and abs(time.time() + due.seconds - boost.until) < 1
         return None if unchanged else "withdrawn"
 
-    def begin(self, task: Task, watch: Watch, due: Size) -> None:
+    def begin(self, task: BoostableTask, watch: WatchedTask, due: CpuSize) -> None:
         assert watch.cgroup
         now = time.time()
-        boost = Boost(uuid.uuid4().hex, self.node, task, watch.ask, due.factor, [], now, now + due.seconds)
+        boost = JournalEntry(uuid.uuid4().hex, self.node, task, watch.ask, due.factor, [], now, now + due.seconds)
         self.state.active.append(boost)
         try:
             boost.changes = list(self.tree.changes(watch.cgroup, due.factor))
@@ -124,7 +124,7 @@ class Booster:
             self.state.active.remove(boost)
             watch.refused = watch.process
 
-    def end(self, boost: Boost, ending: Ending) -> None:
+    def end(self, boost: JournalEntry, ending: Ending) -> None:
         for change in boost.changes:
             with suppress(OSError):  # The cgroup may go at any moment.
                 change.swap(change.raised, change.usual)

@@ -11,22 +11,24 @@ from typing import Literal, NamedTuple
 import click
 from msgspec import Struct
 
-from dashboard.client.boosting.asks import Task
+from dashboard.client.boosting.task_meta import BoostableTask
 
 
-class Layout(NamedTuple):
+class CgroupLayout(NamedTuple):
     tasks: tuple[str, ...]  # For raw_exec and exec, by ALLOCATION.TASK.
     weight: str
     heaviest: int
     quota: str
 
 
-V1 = Layout(("nomad/{}",), "cpu.shares", 262_144, "cpu.cfs_quota_us")
-V2 = Layout(("nomad.slice/share.slice/{}.scope", "nomad.slice/reserve.slice/{}.scope"), "cpu.weight", 10_000, "cpu.max")
+V1 = CgroupLayout(("nomad/{}",), "cpu.shares", 262_144, "cpu.cfs_quota_us")
+V2 = CgroupLayout(
+    ("nomad.slice/share.slice/{}.scope", "nomad.slice/reserve.slice/{}.scope"), "cpu.weight", 10_000, "cpu.max"
+)
 CONTAINERS = ("system.slice/docker-{}.scope", "docker/{}")  # With Docker's systemd driver, and with cgroupfs.
 
 
-class Change(Struct, frozen=True):
+class ControlFileChange(Struct, frozen=True):
     """One control file's text before a boost, and during it."""
 
     kind: Literal["weight", "quota"]
@@ -56,7 +58,7 @@ class Process(NamedTuple):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started
 
 
-class Tree:
+class CgroupTree:
     def __init__(self, root: Path) -> None:
         if (root / "cgroup.controllers").exists():
             self.layout, self.root = V2, root
@@ -67,7 +69,7 @@ class Tree:
         if not os.access(self.root, os.W_OK):
             raise click.ClickException(f"The agent cannot write under {self.root}. Run it as root.")
 
-    def of_task(self, task: Task) -> list[Path]:
+    def of_task(self, task: BoostableTask) -> list[Path]:
         """The places where its cgroup may be."""
         valid = re.fullmatch(r"[0-9a-f-]{36}", task.allocation) and not re.search(r"[/\0]", task.name)
         return [self.root / p.format(f"{task.allocation}.{task.name}") for p in self.layout.tasks] if valid else []
@@ -75,15 +77,15 @@ class Tree:
     def of_container(self, container: str) -> list[Path]:
         return [self.root / p.format(container) for p in CONTAINERS] if re.fullmatch("[0-9a-f]{64}", container) else []
 
-    def changes(self, cgroup: Path, factor: float) -> Iterator[Change]:
+    def changes(self, cgroup: Path, factor: float) -> Iterator[ControlFileChange]:
         weight, quota = cgroup / self.layout.weight, cgroup / self.layout.quota
         usual = weight.read_text().strip()
         if (raised := min(round(int(usual) * factor), self.layout.heaviest)) > int(usual):
-            yield Change("weight", str(weight), usual, str(raised))
+            yield ControlFileChange("weight", str(weight), usual, str(raised))
         # No quota reads "-1" on v1 and "max PERIOD" on v2.
         usual = quota.read_text().strip() if quota.exists() else ""
         if found := re.fullmatch(r"(\d+)( \d+)?", usual):
-            yield Change("quota", str(quota), usual, f"{round(int(found[1]) * factor)}{found[2] or ''}")
+            yield ControlFileChange("quota", str(quota), usual, f"{round(int(found[1]) * factor)}{found[2] or ''}")
 
 
 def oldest_process(cgroup: Path, known: Process | None) -> Process | None:

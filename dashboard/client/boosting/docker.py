@@ -7,13 +7,13 @@ import click
 import httpx
 import msgspec
 
-from dashboard.client.boosting.asks import Task
 from dashboard.client.boosting.nomad import connect
+from dashboard.client.boosting.task_meta import BoostableTask
 
 LABEL = "com.hashicorp.nomad.alloc_id"
 
 
-class Container(msgspec.Struct):
+class DockerContainer(msgspec.Struct):
     Id: str
     Names: list[str] | None = None
     Labels: dict[str, str] | None = None
@@ -28,13 +28,13 @@ def client() -> httpx.AsyncClient:
         raise click.ClickException(f"DOCKER_HOST is not an address: {error}") from None
 
 
-async def containers(docker: httpx.AsyncClient) -> dict[Task, str]:
+async def containers(docker: httpx.AsyncClient) -> dict[BoostableTask, str]:
     """The id of each running container that Nomad both labelled and named, as TASK-ALLOCATION."""
     reply = await docker.get("/containers/json", params={"filters": json.dumps({"label": [LABEL]})})
     found = {}
-    for container in msgspec.json.decode(reply.raise_for_status().content, type=list[Container]):
+    for container in msgspec.json.decode(reply.raise_for_status().content, type=list[DockerContainer]):
         allocation = (container.Labels or {}).get(LABEL)
         for name in container.Names or []:
             if allocation and name.endswith(f"-{allocation}"):
-                found[Task(allocation, name.removeprefix("/").removesuffix(f"-{allocation}"))] = container.Id
+                found[BoostableTask(allocation, name.removeprefix("/").removesuffix(f"-{allocation}"))] = container.Id
     return found

@@ -9,21 +9,21 @@ import click
 import msgspec
 from msgspec import Struct
 
-from dashboard.client.boosting.asks import Ask, Size, Task
-from dashboard.client.boosting.cgroups import Change
+from dashboard.client.boosting.cgroups import ControlFileChange
+from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize
 
 log = logging.getLogger(__name__)
 MOST_UNREPORTED = 500
 Ending = Literal["elapsed", "task_ended", "overwritten", "withdrawn", "agent_stopped", "recovered"]
 
 
-class Boost(Struct):
+class JournalEntry(Struct):
     key: str
     node: str
-    task: Task
-    ask: Ask
+    task: BoostableTask
+    ask: BoostRequest
     factor: float
-    changes: list[Change]
+    changes: list[ControlFileChange]
     started_at: float
     until: float
     ended_at: float | None = None
@@ -52,23 +52,23 @@ class Boost(Struct):
         }
 
 
-class State(Struct):
-    maximum: Size | None = None  # The operator's, as last heard.
-    active: list[Boost] = []
-    unreported: list[Boost] = []  # Ended ones.
+class JournalState(Struct):
+    maximum: CpuSize | None = None  # The operator's, as last heard.
+    active: list[JournalEntry] = []
+    unreported: list[JournalEntry] = []  # Ended ones.
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
         import fcntl  # Not on Windows, where `whywait --help` also loads this module.
 
-        self.path, self.state = folder / "boosts.json", State()
+        self.path, self.state = folder / "boosts.json", JournalState()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.lock = os.open(folder, os.O_RDONLY)
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self.path.exists():
-                self.state = msgspec.json.decode(self.path.read_bytes(), type=State)
+                self.state = msgspec.json.decode(self.path.read_bytes(), type=JournalState)
         except BlockingIOError:
             raise click.ClickException(f"Another agent is running with {folder}. A node needs one.") from None
         except OSError as error:

@@ -12,9 +12,9 @@ import msgspec
 
 from dashboard.client import server
 from dashboard.client.boosting import docker
-from dashboard.client.boosting.asks import Ask, Size, Task
 from dashboard.client.boosting.booster import Booster
-from dashboard.client.boosting.nomad import Nomad, NomadError, asks_in
+from dashboard.client.boosting.nomad import LocalNomad, NomadError, asks_in
+from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize
 from dashboard.wording import printable
 
 log = logging.getLogger(__name__)
@@ -24,12 +24,12 @@ ASK_EVERY = 30  # Seconds between asks for the maximum, when nothing else happen
 BATCH = 200
 
 
-class Maximum(msgspec.Struct):
+class AllowedBoost(msgspec.Struct):
     max_factor: float | None
     max_seconds: int | None
 
 
-class Refusal(Exception):
+class ReportRefusal(Exception):
     pass
 
 
@@ -43,7 +43,7 @@ class Peer:
     def attempt(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.HTTPError, OSError, msgspec.DecodeError, UnicodeError, NomadError, Refusal) as error:
+        except (httpx.HTTPError, OSError, msgspec.DecodeError, UnicodeError, NomadError, ReportRefusal) as error:
             trouble = printable(str(error)) or type(error).__name__
             if trouble != self.trouble:
                 log.warning("Cannot use %s, and will keep trying: %s", self.name, trouble)
@@ -60,7 +60,7 @@ async def tend(booster: Booster) -> None:
         await asyncio.sleep(TICK)
 
 
-async def follow_nomad(booster: Booster, nomad: Nomad) -> None:
+async def follow_nomad(booster: Booster, nomad: LocalNomad) -> None:
     peer, index = Peer("Nomad"), "0"
     mistakes: set[str] = set()
     while True:
@@ -69,9 +69,14 @@ async def follow_nomad(booster: Booster, nomad: Nomad) -> None:
                 booster.node, booster.news = node, True
                 log.info("Watching the tasks of node %s.", printable(node))
             allocations, index = await nomad.allocations(booster.node, index)
-            found: dict[Task, Ask | Exception] = {task: ask for a in allocations for task, ask in asks_in(a)}
-            booster.watch({task: ask for task, ask in found.items() if isinstance(ask, Ask)})
-            known, mistakes = mistakes, {f"{task}: {ask}" for task, ask in found.items() if not isinstance(ask, Ask)}
+            found: dict[BoostableTask, BoostRequest | Exception] = {
+                task: ask for a in allocations for task, ask in asks_in(a)
+            }
+            booster.watch({task: ask for task, ask in found.items() if isinstance(ask, BoostRequest)})
+            known, mistakes = (
+                mistakes,
+                {f"{task}: {ask}" for task, ask in found.items() if not isinstance(ask, BoostRequest)},
+            )
             for mistake in mistakes - known:
                 log.warning("Not boosting %s.", printable(mistake))
         if peer.trouble:
@@ -98,8 +103,8 @@ async def report(booster: Booster, whywait: httpx.Client) -> None:
     reply = await asyncio.to_thread(whywait.post, "boosts/report/", json=body)
     before = state.maximum
     if reply.is_success:
-        heard = msgspec.json.decode(reply.content, type=Maximum)
-        state.maximum = Size(heard.max_factor, heard.max_seconds) if heard.max_factor and heard.max_seconds else None
+        heard = msgspec.json.decode(reply.content, type=AllowedBoost)
+        state.maximum = CpuSize(heard.max_factor, heard.max_seconds) if heard.max_factor and heard.max_seconds else None
     elif reply.status_code in (401, 403):
         state.maximum = None
     # A report that whywait can never take must not stand in the way of later ones.
@@ -109,7 +114,7 @@ async def report(booster: Booster, whywait: httpx.Client) -> None:
     if ended or state.maximum != before:
         booster.remember()
     if not reply.is_success:
-        raise Refusal(server.complaint(reply))
+        raise ReportRefusal(server.complaint(reply))
 
 
 async def keep_reporting(booster: Booster, whywait: httpx.Client) -> None:
@@ -124,13 +129,13 @@ async def keep_reporting(booster: Booster, whywait: httpx.Client) -> None:
         await asyncio.sleep(PAUSE if peer.trouble else 0.1)
 
 
-def allowance(maximum: Size | None) -> str:
+def allowance(maximum: CpuSize | None) -> str:
     if maximum is None:
         return "Nothing is boosted until a maximum is set in whywait's admin, under Boosts."
     return f"A boost may be up to {maximum.factor:g} times, for up to {maximum.seconds:g} s."
 
 
-async def serve(booster: Booster, nomad: Nomad, containers: httpx.AsyncClient, whywait: httpx.Client) -> None:
+async def serve(booster: Booster, nomad: LocalNomad, containers: httpx.AsyncClient, whywait: httpx.Client) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -149,5 +154,5 @@ async def serve(booster: Booster, nomad: Nomad, containers: httpx.AsyncClient, w
     finally:
         booster.end_all("agent_stopped")
     if booster.state.unreported:
-        with suppress(httpx.HTTPError, msgspec.DecodeError, Refusal):
+        with suppress(httpx.HTTPError, msgspec.DecodeError, ReportRefusal):
             await report(booster, whywait)

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from dashboard.client.boosting.asks import Ask, BadAsk, Task, size_in
+from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, InvalidBoostRequest, size_in
 from dashboard.client.job_parts import GATE, KEEP_LOGS
 from dashboard.wording import clipped
 
@@ -21,14 +21,14 @@ class NomadError(Exception):
     pass
 
 
-class Hooked(Struct):
+class LifecycleSpec(Struct):
     Hook: str = ""
 
 
 class TaskSpec(Struct):
     Name: str
     Driver: str = ""
-    Lifecycle: Hooked | None = None
+    Lifecycle: LifecycleSpec | None = None
     Meta: dict[str, str] | None = None
 
 
@@ -43,21 +43,21 @@ class JobSpec(Struct):
     Meta: dict[str, str] | None = None
 
 
-class TaskState(Struct):
+class LocalTaskState(Struct):
     State: str = ""
 
 
-class Allocation(Struct):
+class LocalAllocation(Struct):
     ID: str
     Namespace: str
     JobID: str
     TaskGroup: str
     ClientStatus: str
     Job: JobSpec | None = None
-    TaskStates: dict[str, TaskState] | None = None
+    TaskStates: dict[str, LocalTaskState] | None = None
 
 
-class Self(Struct):
+class AgentSelf(Struct):
     stats: dict[str, dict[str, str]]
 
 
@@ -82,7 +82,7 @@ def connect(address: str, verify: ssl.SSLContext | bool = True) -> httpx.AsyncCl
     return httpx.AsyncClient(base_url="http://localhost" if socket else address, transport=transport, timeout=10)
 
 
-class Nomad:
+class LocalNomad:
     def __init__(self) -> None:
         address = variable("ADDR") or "http://127.0.0.1:4646"
         if not address.startswith(("http://", "https://", "unix://")):
@@ -111,33 +111,33 @@ class Nomad:
         return reply
 
     async def node(self) -> str:
-        stats = msgspec.json.decode((await self.get("agent/self")).content, type=Self).stats
+        stats = msgspec.json.decode((await self.get("agent/self")).content, type=AgentSelf).stats
         if node := stats.get("client", {}).get("node_id"):
             return node
         raise NomadError("the agent at NOMAD_ADDR is not a client. Give the address of this machine's own.")
 
-    async def allocations(self, node: str, after: str) -> tuple[list[Allocation], str]:
+    async def allocations(self, node: str, after: str) -> tuple[list[LocalAllocation], str]:
         """Returns when they have changed since the index `after`, with the new index."""
         reply = await self.get(f"node/{node}/allocations", index=after, wait=f"{BLOCK_FOR}s")
-        found = msgspec.json.decode(reply.content, type=list[Allocation] | None)
+        found = msgspec.json.decode(reply.content, type=list[LocalAllocation] | None)
         return found or [], reply.headers.get("X-Nomad-Index", "0")
 
 
-def asks_in(allocation: Allocation) -> Iterator[tuple[Task, Ask | BadAsk]]:
+def asks_in(allocation: LocalAllocation) -> Iterator[tuple[BoostableTask, BoostRequest | InvalidBoostRequest]]:
     """Those of its tasks that have not ended. A task's meta overrides its group's, and that its job's."""
     job, states = allocation.Job, allocation.TaskStates or {}
     if job is None or allocation.ClientStatus in ("complete", "failed"):
         return
     for group in (group for group in job.TaskGroups or [] if group.Name == allocation.TaskGroup):
         for spec in group.Tasks or []:
-            state = states.get(spec.Name, TaskState()).State
+            state = states.get(spec.Name, LocalTaskState()).State
             # A poststop task is pending for the allocation's whole life, which is too long to look out for its start.
             far_off = spec.Lifecycle and spec.Lifecycle.Hook == "poststop" and state != "running"
             if spec.Name in (GATE, KEEP_LOGS) or state == "dead" or far_off:
                 continue
-            task, in_docker = Task(allocation.ID, spec.Name), spec.Driver == "docker"
+            task, in_docker = BoostableTask(allocation.ID, spec.Name), spec.Driver == "docker"
             try:
                 if size := size_in((job.Meta or {}) | (group.Meta or {}) | (spec.Meta or {})):
-                    yield task, Ask(allocation.Namespace, allocation.JobID, group.Name, in_docker, size)
-            except BadAsk as error:
+                    yield task, BoostRequest(allocation.Namespace, allocation.JobID, group.Name, in_docker, size)
+            except InvalidBoostRequest as error:
                 yield task, error

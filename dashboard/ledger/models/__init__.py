@@ -1,6 +1,18 @@
-from dashboard.ledger.models.nodes import Node, NodeChange
-from dashboard.ledger.models.sources import Source, State
-from dashboard.ledger.models.waits import Diagnosis, Tally, Wait
-from dashboard.ledger.models.work import Allocation, Hold, Phase, Work
+from dashboard.ledger.models.nodes import NodeChange, NodeRecord
+from dashboard.ledger.models.sources import Source, SourceState
+from dashboard.ledger.models.waits import DiagnosisRecord, Tally, WaitRecord
+from dashboard.ledger.models.work import AllocationRecord, HoldRecord, Phase, WorkRecord
 
-__all__ = ["Allocation", "Diagnosis", "Hold", "Node", "NodeChange", "Phase", "Source", "State", "Tally", "Wait", "Work"]
+__all__ = [
+    "AllocationRecord",
+    "DiagnosisRecord",
+    "HoldRecord",
+    "NodeChange",
+    "NodeRecord",
+    "Phase",
+    "Source",
+    "SourceState",
+    "Tally",
+    "WaitRecord",
+    "WorkRecord",
+]

@@ -15,7 +15,7 @@ LEAST_BUSY_FIRST = (
 )
 
 
-class Node(models.Model):
+class NodeRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     key = models.TextField()
     name = models.TextField()
@@ -37,6 +37,7 @@ class Node(models.Model):
     granted_unplaced = models.IntegerField(default=0, db_default=0)
 
     class Meta:
+        db_table = "ledger_node"
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="node_key")]
         indexes = [
             models.Index(fields=["name", "source"], name="node_name"),
@@ -71,7 +72,7 @@ class Node(models.Model):
 class NodeChange(models.Model):
     """A node took a new state, or `restarted`."""
 
-    node = models.ForeignKey(Node, models.CASCADE, related_name="changes")
+    node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="changes")
     time = models.FloatField(db_index=True)
     state = models.TextField()
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.sources.base import Kind, Settings
 from dashboard.sources.kinds import KINDS
 from dashboard.wording import duration
@@ -16,7 +16,7 @@ valid_name = RegexValidator(
 )
 
 
-class State(StrEnum):
+class SourceState(StrEnum):
     CONNECTING = "connecting"
     LIVE = "live"
     STALE = "stale"
@@ -40,7 +40,7 @@ class Source(models.Model):
         validators=[MinValueValidator(1)],
         help_text="Seconds without an event after which its data counts as stale. Leave empty for never.",
     )
-    reported_state = models.CharField(max_length=16, default=State.CONNECTING.value)
+    reported_state = models.CharField(max_length=16, default=SourceState.CONNECTING.value)
     reported_detail = models.TextField(blank=True)
     last_heard_at = models.FloatField(null=True)
     frozen_at = models.FloatField(null=True)  # The "now" of an imported source.
@@ -55,46 +55,46 @@ class Source(models.Model):
         return self.name
 
     @property
-    def traits(self) -> Kind:
+    def connector(self) -> Kind:
         return KINDS[self.kind]
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.address, vault.unseal(self.sealed_options), self.keep_logs)
+        return Settings(self.address, encryption.decrypt(self.sealed_options), self.keep_logs)
 
     @property
     def followed(self) -> bool:
-        return self.traits.follow is not None and self.frozen_at is None
+        return self.connector.follow is not None and self.frozen_at is None
 
     @property
     def now(self) -> float:
         return time.time() if self.frozen_at is None else self.frozen_at
 
     @cached_property
-    def standing(self) -> tuple[State, str]:
+    def standing(self) -> tuple[SourceState, str]:
         if self.deleting:
-            return State.STALE, "It is being deleted."
+            return SourceState.STALE, "It is being deleted."
         if self.frozen_at is not None:
-            return State.IMPORTED, self.reported_detail
+            return SourceState.IMPORTED, self.reported_detail
         now = time.time()
         silent_for = now - (self.last_heard_at or self.lease_until)
-        silence = State.STALE, f"Nothing has been heard for {duration(silent_for)}."
+        silence = SourceState.STALE, f"Nothing has been heard for {duration(silent_for)}."
         if not self.followed:
             if self.stale_after and silent_for > self.stale_after:
                 return silence
-            return State.LIVE, "" if self.last_heard_at else "No event has arrived yet."
+            return SourceState.LIVE, "" if self.last_heard_at else "No event has arrived yet."
         if not self.enabled:
-            return State.STALE, "It is turned off in the admin."
+            return SourceState.STALE, "It is turned off in the admin."
         # A new source gets a moment to find its follower.
-        if now > self.lease_until + (5 if self.reported_state == State.CONNECTING else 0):
+        if now > self.lease_until + (5 if self.reported_state == SourceState.CONNECTING else 0):
             unset = " Its variables may no longer be set." if self.from_environment else ""
-            return State.STALE, f"No whywait process is following it.{unset}"
-        if self.reported_state == State.LIVE and silent_for > SILENCE:
+            return SourceState.STALE, f"No whywait process is following it.{unset}"
+        if self.reported_state == SourceState.LIVE and silent_for > SILENCE:
             return silence
-        return State(self.reported_state), self.reported_detail
+        return SourceState(self.reported_state), self.reported_detail
 
     @property
-    def state(self) -> State:
+    def state(self) -> SourceState:
         return self.standing[0]
 
     @property
@@ -104,4 +104,4 @@ class Source(models.Model):
     @property
     def stale(self) -> bool:
         """Its stored data may no longer be true: never show it as "nothing", or export it as zero."""
-        return self.state not in (State.LIVE, State.IMPORTED)
+        return self.state not in (SourceState.LIVE, SourceState.IMPORTED)

@@ -8,21 +8,21 @@ from django.db.models import Q
 
 from dashboard import facts
 from dashboard.explain.reasons import USUAL
-from dashboard.ledger.models.nodes import Node
+from dashboard.ledger.models.nodes import NodeRecord
 from dashboard.ledger.models.sources import Source
-from dashboard.ledger.models.work import Work
+from dashboard.ledger.models.work import WorkRecord
 
 OPEN = Q(ended_at=None)
 
 
 class Holder(NamedTuple):
-    work: Work
+    work: WorkRecord
     node: str
     copies: int
     labels: Sequence[str] = ()  # Its allocations there, as the scheduler calls them.
 
 
-class Diagnosis(models.Model):
+class DiagnosisRecord(models.Model):
     """The present words for all open waits with the same need, so that a long queue is rewritten in one row."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
@@ -31,6 +31,7 @@ class Diagnosis(models.Model):
     fact_json = models.TextField()
 
     class Meta:
+        db_table = "ledger_diagnosis"
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="diagnosis_key")]
 
     def __str__(self) -> str:
@@ -41,10 +42,10 @@ class Diagnosis(models.Model):
         return msgspec.json.decode(self.fact_json, type=facts.Diagnosis)
 
 
-class Wait(models.Model):
+class WaitRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    work = models.ForeignKey(Work, models.CASCADE, related_name="waits", db_index=False)
-    node = models.ForeignKey(Node, models.CASCADE, related_name="waits", null=True)
+    work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="waits", db_index=False)
+    node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="waits", null=True)
     pool = models.TextField(blank=True)
     derived = models.BooleanField()  # Made from allocations and holds, rather than stated as a queue.
     reason = models.CharField(max_length=32)
@@ -69,6 +70,7 @@ class Wait(models.Model):
     holders: Sequence[Holder] = ()  # Set by whoever knows of holders that the ledger does not.
 
     class Meta:
+        db_table = "ledger_wait"
         indexes = [
             models.Index(fields=["source", "id"], name="wait_newest"),
             models.Index(fields=["work", "ended_at"], name="wait_work"),

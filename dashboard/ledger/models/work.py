@@ -6,7 +6,7 @@ from django.db import models
 from django.db.models import Q
 
 from dashboard import facts
-from dashboard.ledger.models.nodes import Node
+from dashboard.ledger.models.nodes import NodeRecord
 from dashboard.ledger.models.sources import Source
 
 
@@ -19,7 +19,7 @@ def second_key(name: str, work_digest: int) -> str:
     return f"{name}~{work_digest:x}"
 
 
-class Work(models.Model):
+class WorkRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     digest = models.BigIntegerField()  # Of the three names, so that a batch is found with one short index.
     namespace = models.TextField()
@@ -35,6 +35,7 @@ class Work(models.Model):
     at_least = models.BooleanField(default=False)
 
     class Meta:
+        db_table = "ledger_work"
         constraints = [models.UniqueConstraint(fields=["source", "digest"], name="work_key")]
         indexes = [
             models.Index(fields=["source", "id"], name="work_newest"),
@@ -62,7 +63,7 @@ class Work(models.Model):
     @property
     def link(self) -> str:
         """Its page in the scheduler, if there is one."""
-        return self.source.traits.link(self.source.address, self.key, self.reference) if self.source.address else ""
+        return self.source.connector.link(self.source.address, self.key, self.reference) if self.source.address else ""
 
 
 class Phase(StrEnum):
@@ -72,10 +73,10 @@ class Phase(StrEnum):
     ENDED = "ended"
 
 
-class Allocation(models.Model):
+class AllocationRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    work = models.ForeignKey(Work, models.CASCADE, related_name="allocations", db_index=False)
-    node = models.ForeignKey(Node, models.CASCADE, related_name="allocations", db_index=False)
+    work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="allocations", db_index=False)
+    node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="allocations", db_index=False)
     key = models.TextField()
     label = models.TextField(blank=True)
     phase = models.CharField(max_length=16)
@@ -93,6 +94,7 @@ class Allocation(models.Model):
     sampled = models.BooleanField(default=False)  # Cleared whenever its times change.
 
     class Meta:
+        db_table = "ledger_allocation"
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="allocation_key")]
         indexes = [
             models.Index(fields=["source", "id"], name="allocation_newest"),
@@ -115,18 +117,19 @@ class Allocation(models.Model):
         return msgspec.json.decode(self.waiting_json, type=facts.Explanation) if self.waiting_json else None
 
 
-class Hold(models.Model):
+class HoldRecord(models.Model):
     """A span for which the gate held an allocation. The allocation may have no row, or none yet."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    work = models.ForeignKey(Work, models.CASCADE, related_name="holds")
-    node = models.ForeignKey(Node, models.CASCADE, related_name="holds", null=True)
+    work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="holds")
+    node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="holds", null=True)
     allocation = models.TextField()
     pool = models.TextField(blank=True)
     since = models.FloatField()
     ended_at = models.FloatField(null=True)
 
     class Meta:
+        db_table = "ledger_hold"
         indexes = [
             models.Index(fields=["source", "ended_at"], name="hold_ended"),
             models.Index(fields=["source", "allocation", "ended_at"], name="hold_allocation"),

@@ -1,10 +1,11 @@
-from django.apps.registry import Apps
+from typing import Any
+
 from django.db import migrations
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.models import Count, Q
 
 
-def count_grants(apps: Apps, editor: BaseDatabaseSchemaEditor) -> None:
+def count_grants(apps: Any, editor: BaseDatabaseSchemaEditor) -> None:
     """Fills the nodes' new counts from the grants that are open."""
     nodes = apps.get_model("ledger", "Node").objects.using(editor.connection.alias)
     tickets = apps.get_model("limits", "Ticket").objects.using(editor.connection.alias)

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from dashboard.sources.base import Refused
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.api import Api
+from dashboard.sources.concourse.api import ConcourseApi
 from dashboard.wording import clipped, listed
 
 OLDEST = (7, 11)
 
 
-async def read_user(api: Api) -> wire.User:
+async def read_user(api: ConcourseApi) -> wire.User:
     user = await api.get("user", wire.User)
     if not (user.teams or user.is_admin):
         raise Refused(

@@ -27,11 +27,11 @@ LONGEST_BACK_OFF = 30
 LONGEST_RETRY_AFTER = 300
 LARGEST_REPLY = 64 * 2**20
 LARGEST_EVENT = 16 * 2**20
-EVENT = msgspec.json.Decoder(wire.Event)
-END = wire.Event("end", "", wire.Details())
+EVENT = msgspec.json.Decoder(wire.BuildEvent)
+END = wire.BuildEvent("end", "", wire.EventData())
 
 
-class Answered(Unreachable):
+class StatusError(Unreachable):
     """Concourse replied, with something other than 200."""
 
     def __init__(self, status: int, path: str) -> None:
@@ -67,7 +67,7 @@ def session_of(address: str, username: str, password: str) -> Session:
     return Session()
 
 
-class Api:
+class ConcourseApi:
     def __init__(self, settings: Settings, session: Session | None = None) -> None:
         self.username, self.password = settings.options.get("username", ""), settings.options.get("password", "")
         if not (self.username and self.password):
@@ -106,7 +106,7 @@ class Api:
             try:
                 return await self.get_once(path, shape, query)
             except Unreachable as error:
-                if isinstance(error, Answered) and error.status < 500 and error.status not in SLOW_DOWN:
+                if isinstance(error, StatusError) and error.status < 500 and error.status not in SLOW_DOWN:
                     raise
         return await self.get_once(path, shape, query)
 
@@ -115,7 +115,7 @@ class Api:
         for _ in range(2):
             try:
                 return await self.get_once(path, shape, query)
-            except Answered as answer:
+            except StatusError as answer:
                 if answer.status not in BUSY:
                     break
         return None
@@ -124,7 +124,7 @@ class Api:
         async with self.slots, self.opened(self.calls, f"/api/v1/{path}", query, {}) as response:
             return await decoded(response, shape)
 
-    async def events(self, build: int, after: int = -1) -> AsyncGenerator[list[wire.Event]]:
+    async def events(self, build: int, after: int = -1) -> AsyncGenerator[list[wire.BuildEvent]]:
         """Events in the batches in which they arrive. The caller must close it, since Concourse never does."""
         headers = {"Accept-Encoding": "identity"} | ({"Last-Event-ID": str(after)} if after >= 0 else {})
         async with self.opened(self.streams, f"/api/v1/builds/{build}/events", None, headers) as response:
@@ -163,7 +163,7 @@ class Api:
         if response.status_code in SLOW_DOWN:
             self.session.back_off(response.headers.get("Retry-After", ""))
         if response.status_code != 200:
-            raise Answered(response.status_code, path)
+            raise StatusError(response.status_code, path)
         self.session.strikes = 0
 
     async def token(self, rejected: str) -> str:
@@ -176,7 +176,7 @@ class Api:
                 session.token, session.renew_at = given.access_token, time.time() + max(given.expires_in * 0.9, 1)
         return session.token
 
-    async def sign_in(self) -> wire.Token:
+    async def sign_in(self) -> wire.AccessToken:
         path = "/sky/issuer/token"
         form = {"grant_type": "password", "username": self.username, "password": self.password, "scope": SCOPE}
         async with self.calls.stream("POST", path, data=form, auth=FLY) as response:
@@ -188,7 +188,7 @@ class Api:
             if response.status_code == 404:
                 raise Unreachable(f"There is no {path} at this address: is it Concourse's web node?")
             self.accept(response, path)
-            return await decoded(response, wire.Token)
+            return await decoded(response, wire.AccessToken)
 
 
 async def decoded(response: httpx.Response, shape: type[T]) -> T:
@@ -204,13 +204,13 @@ async def decoded(response: httpx.Response, shape: type[T]) -> T:
         raise Unreachable(f"The reply to {path} is not what Concourse sends: check the address.") from None
 
 
-def event_of(line: bytearray) -> wire.Event | None:
+def event_of(line: bytearray) -> wire.BuildEvent | None:
     if line.startswith(b"data: "):
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             return EVENT.decode(line[6:])
         # It still takes its place in the sequence, or it would look like a missed one.
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            return wire.Event("", msgspec.json.decode(line[6:], type=wire.Envelope).event_id, wire.Details())
+            return wire.BuildEvent("", msgspec.json.decode(line[6:], type=wire.Envelope).event_id, wire.EventData())
     return END if line.rstrip() == b"event: end" else None
 
 

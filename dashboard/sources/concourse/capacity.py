@@ -9,13 +9,13 @@ from dashboard.explain.assessment import NEAREST
 from dashboard.explain.diagnose import key_of
 from dashboard.facts import Diagnosis, Evidence, Explanation, Reason, Verdict
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.pipelines import Digest, JobConfig, StepConfig
+from dashboard.sources.concourse.pipelines import JobConfig, PipelineSummary, StepConfig
 from dashboard.sources.concourse.steps import Leaf, Step
-from dashboard.sources.concourse.workers import Fleet, Match, Want
+from dashboard.sources.concourse.workers import Fleet, WorkerMatch, WorkerRequirements
 from dashboard.wording import listed
 
 
-def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: Digest) -> Want:
+def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: PipelineSummary) -> WorkerRequirements:
     """`part` is what waits: the step itself, or one of its image steps."""
     job = pipeline.jobs.get(build.job_name, JobConfig())
     kind, name, resource_type = step.leaf
@@ -25,13 +25,13 @@ def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: Digest) 
     base_type = pipeline.base_type(part.type) if part and pipeline.jobs else ""
     if step.waiting_part != step.id:
         tags = config.image_tags if kind == "task" else pipeline.types.get(resource_type, ("", ()))[1] or config.tags
-        return Want(build.team_name, tags, type=base_type)
+        return WorkerRequirements(build.team_name, tags, type=base_type)
     if kind == "task":
-        return Want(build.team_name, config.tags, step.platform or config.platform, is_task=True)
-    return Want(build.team_name, config.tags, type=base_type)
+        return WorkerRequirements(build.team_name, config.tags, step.platform or config.platform, is_task=True)
+    return WorkerRequirements(build.team_name, config.tags, type=base_type)
 
 
-def diagnose(steps: Sequence[Step], wants: Sequence[Want], fleet: Fleet) -> tuple[Diagnosis, str]:
+def diagnose(steps: Sequence[Step], wants: Sequence[WorkerRequirements], fleet: Fleet) -> tuple[Diagnosis, str]:
     """The diagnosis, which has no time yet, and the pool. The workers are those of the step that has waited longest."""
     want = wants[0]
     match = fleet.match(want)
@@ -59,7 +59,7 @@ def titles(steps: Sequence[Step]) -> str:
     return listed([title if count == 1 else f"{count:,} copies of {title}" for title, count in sorted(counts.items())])
 
 
-def outlook(want: Want, match: Match, fleet: Fleet) -> tuple[Verdict, str]:
+def outlook(want: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> tuple[Verdict, str]:
     unseen = [w.name for w in match.workers if 0 < w.active_tasks <= fleet.unaccounted.get(w.name, 0)]
     if want.is_task and unseen and len(unseen) == len(match.workers):
         if fleet.admin:
@@ -74,7 +74,7 @@ def outlook(want: Want, match: Match, fleet: Fleet) -> tuple[Verdict, str]:
     return Verdict.CLEARS, "Clears when a matching worker frees containers or volumes. To wait less, add a worker."
 
 
-def evidence(want: Want, match: Match, fleet: Fleet) -> Iterator[Evidence]:
+def evidence(want: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> Iterator[Evidence]:
     asked = [f"platform {want.platform}"] if want.platform else []
     asked += [f"resource type {want.type}"] if want.type else []
     asked += ["no tags"] if want.tags == () else [f"tag {tag}" for tag in want.tags or ()]

@@ -9,10 +9,10 @@ from dashboard import facts
 from dashboard.facts import Fact
 from dashboard.sources.base import Feed, Settings
 from dashboard.sources.concourse import access, pending, wire
-from dashboard.sources.concourse.api import Answered, Api
+from dashboard.sources.concourse.api import ConcourseApi, StatusError
 from dashboard.sources.concourse.discovery import Builds, Discovery
 from dashboard.sources.concourse.pipelines import Pipelines
-from dashboard.sources.concourse.watch import Watch
+from dashboard.sources.concourse.watch import BuildWatcher
 from dashboard.sources.concourse.workers import Fleet
 from dashboard.wording import counted
 
@@ -29,7 +29,7 @@ GATHER = 0.1
 
 
 async def follow(settings: Settings, feed: Feed) -> None:
-    async with Api(settings) as api:
+    async with ConcourseApi(settings) as api:
         ever: set[str] = set()
         while True:
             user = await access.read_user(api)
@@ -41,7 +41,7 @@ async def follow(settings: Settings, feed: Feed) -> None:
 
 class Connector:
     def __init__(
-        self, api: Api, feed: Feed, user: wire.User, info: wire.Info, lost: Collection[str], *, keep_logs: bool
+        self, api: ConcourseApi, feed: Feed, user: wire.User, info: wire.Info, lost: Collection[str], *, keep_logs: bool
     ) -> None:
         self.api, self.feed, self.user, self.info, self.lost = api, feed, user, info, lost
         self.keep_logs = keep_logs
@@ -52,7 +52,7 @@ class Connector:
         self.excess: deque[dict[str, int]] = deque([{}] * STAYS, maxlen=STAYS)
         self.reading_workers = asyncio.Lock()
         self.workers_read_at = float("-inf")
-        self.watches: dict[int, Watch] = {}
+        self.watches: dict[int, BuildWatcher] = {}
         self.done: set[int] = set()  # Finished builds that polls still list.
         self.scheduler_paused = False
         self.polls = 0
@@ -106,11 +106,11 @@ class Connector:
         watches = [watch for watch in self.watches.values() if not watch.over]
         placed = [placement for watch in watches for placement in watch.steps.placed.values()]
         nodes = {*self.fleet.workers, *(p.worker for p in placed if p.worker not in self.fleet.missing)}
-        queues = frozenset(watch.teller.work for watch in watches if watch.teller.waits)
-        works = frozenset(watch.teller.work for watch in watches)
+        queues = frozenset(watch.emitter.work for watch in watches if watch.emitter.waits)
+        works = frozenset(watch.emitter.work for watch in watches)
         return facts.Census(time.time(), frozenset(nodes), frozenset(p.key for p in placed), queues, works)
 
-    def started(self) -> list[Watch]:
+    def started(self) -> list[BuildWatcher]:
         return [watch for watch in self.watches.values() if watch.task and not watch.over]
 
     async def start(self) -> None:
@@ -145,10 +145,10 @@ class Connector:
                 watch.tell()
 
     def adopt(self, build: wire.Build, *, live: bool) -> None:
-        self.watches[build.id] = watch = Watch(build, self, live=live, keep_logs=self.keep_logs)
+        self.watches[build.id] = watch = BuildWatcher(build, self, live=live, keep_logs=self.keep_logs)
         self.open_stream(watch)
 
-    def open_stream(self, watch: Watch) -> None:
+    def open_stream(self, watch: BuildWatcher) -> None:
         if watch.task is None and not watch.build.pending:
             watch.task = self.tasks.create_task(watch.run(self.history if watch.build.finished else self.streams))
 
@@ -186,7 +186,7 @@ class Connector:
         for pk, build in sorted(found.items()):
             watch = self.watches.get(pk)
             if watch and build != watch.build:
-                if watch.build.pending and build.key != watch.teller.work:  # Its pipeline or job was renamed.
+                if watch.build.pending and build.key != watch.emitter.work:  # Its pipeline or job was renamed.
                     watch.drop()
                     self.adopt(build, live=True)
                 else:
@@ -242,14 +242,14 @@ class Connector:
         for watch in self.watches.values():
             if not (watch.over or watch.build.finished):
                 builds[watch.build.pipeline_id].append((watch.build, watch.readiness.preparation))
-        lines = {pk: pending.Line(builds[pk]) for pk in {watch.build.pipeline_id for watch in waiting}}
+        lines = {pk: pending.PipelineBuilds(builds[pk]) for pk in {watch.build.pipeline_id for watch in waiting}}
         for watch in waiting:
             if watch.readiness.read_at > float("-inf"):
                 self.explain(watch, lines[watch.build.pipeline_id])
 
-    def explain(self, watch: Watch, line: pending.Line) -> None:
+    def explain(self, watch: BuildWatcher, line: pending.PipelineBuilds) -> None:
         now, build = time.time(), watch.build
-        case = pending.Pending(
+        case = pending.PendingExplainer(
             build,
             watch.readiness.preparation,
             self.pipelines.of(build),
@@ -259,14 +259,14 @@ class Connector:
             waits_for_checks=access.release(self.info) >= (8, 2),
             scheduler_paused=self.scheduler_paused,
         )
-        self.post(list(watch.teller.queue(() if watch.forbidden else (case.explain(),), now)))
+        self.post(list(watch.emitter.queue(() if watch.forbidden else (case.explain(),), now)))
 
-    async def read_preparation(self, watch: Watch) -> None:
+    async def read_preparation(self, watch: BuildWatcher) -> None:
         build, state = watch.build, watch.readiness
         preparation: wire.Preparation | None
         try:
             preparation = await self.api.get_once(f"builds/{build.id}/preparation", wire.Preparation)
-        except Answered as answer:
+        except StatusError as answer:
             watch.forbidden, state.misses = answer.status in (403, 404), state.misses + 1
             preparation = state.preparation if state.misses <= MISSES and not watch.forbidden else None
         else:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from dashboard.sources.base import Unreachable
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.api import Api, instance, path_of
+from dashboard.sources.concourse.api import ConcourseApi, instance, path_of
 
 PAGE = 1000
 LARGEST_PAGE = 64_000
@@ -20,7 +20,7 @@ Builds = dict[int, wire.Build]
 
 
 class Discovery:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ConcourseApi) -> None:
         self.api = api
         self.floor = 1  # Every build from this id on is in the latest listing.
         self.newest: deque[int] = deque(maxlen=OVERLAP_POLLS)
@@ -73,14 +73,14 @@ class Discovery:
                 ids |= {low, *(build.id for build in page if not build.finished)}
         return await self.among(ids)
 
-    async def jobs(self) -> list[wire.Job]:
+    async def jobs(self) -> list[wire.PipelineJob]:
         """Operators throttle the list of all jobs, or turn it off."""
-        jobs = await self.api.find("jobs", list[wire.Job])
+        jobs = await self.api.find("jobs", list[wire.PipelineJob])
         if jobs is None:
             jobs = []
             for pipeline in await self.api.get("pipelines", list[wire.Pipeline]):
                 path = path_of("teams", pipeline.team_name, "pipelines", pipeline.name, "jobs")
-                jobs += await self.api.find(path, list[wire.Job], instance(pipeline.instance_vars)) or ()
+                jobs += await self.api.find(path, list[wire.PipelineJob], instance(pipeline.instance_vars)) or ()
         return jobs
 
     async def in_containers(self, teams: Collection[str]) -> set[int]:

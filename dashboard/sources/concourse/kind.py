@@ -3,7 +3,7 @@ from urllib.parse import unquote
 
 from dashboard.sources.base import Kind, Option, Settings
 from dashboard.sources.concourse import access, urls, wire
-from dashboard.sources.concourse.api import Api, Session
+from dashboard.sources.concourse.api import ConcourseApi, Session
 from dashboard.sources.concourse.connector import follow
 from dashboard.sources.connecting import split_address
 from dashboard.wording import counted
@@ -19,7 +19,7 @@ OPTIONS = (
 
 
 async def probe(settings: Settings) -> str:
-    async with Api(settings, Session()) as api:
+    async with ConcourseApi(settings, Session()) as api:
         user = await access.read_user(api)
         info = await api.get("info", wire.Info)
         workers = await api.get("workers", list[wire.Worker])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.pipelines import DEFAULT_CHECK_EVERY, Input, JobConfig, Known
+from dashboard.sources.concourse.pipelines import DEFAULT_CHECK_EVERY, CachedPipeline, Input, JobConfig
 from dashboard.sources.concourse.wire import BLOCKING
 from dashboard.wording import clipped, clock_time, listed
 
@@ -19,7 +19,7 @@ MOST_HOLDERS = 100
 Preparation = wire.Preparation | None  # None when Concourse would not give it.
 
 
-class Finding(NamedTuple):
+class PendingCause(NamedTuple):
     verdict: Verdict
     words: str
     advice: str
@@ -40,7 +40,7 @@ def input_errors(build: wire.Build, preparation: Preparation) -> dict[str, str]:
     return {} if build.rerun_of else {name: text for name, text in errors.items() if text != UNRESOLVED} or errors
 
 
-class Line:
+class PipelineBuilds:
     """The unfinished builds of one pipeline, by job."""
 
     def __init__(self, builds: Iterable[tuple[wire.Build, Preparation]]) -> None:
@@ -61,11 +61,11 @@ class Line:
 
 
 @dataclass
-class Pending:
+class PendingExplainer:
     build: wire.Build
     preparation: Preparation
-    pipeline: Known
-    line: Line
+    pipeline: CachedPipeline
+    line: PipelineBuilds
     age: float
     now: float
     waits_for_checks: bool  # From 8.2 a build waits for overdue checks, and its preparation does not say so.
@@ -109,7 +109,7 @@ class Pending:
                 evidence.append(Evidence("scheduler", f"The latest check of {resource.name} {ending}."))
         return inputs_wait(findings, evidence)
 
-    def about_input(self, name: str, text: str) -> Finding:
+    def about_input(self, name: str, text: str) -> PendingCause:
         wanted, resource = self.input_of(name), self.resource_of(name)
         check = resource.build if resource else None
         subject, act = self.input_title(name), Verdict.NEEDS_ACTION
@@ -119,29 +119,37 @@ class Pending:
             words = f"{subject} has no version that passed {upstream}"
             jobs = [job for job in self.line.running if any(fnmatchcase(job, glob) for glob in wanted.passed)]
             if busy := [build.title for job in jobs for build in self.line.running[job]]:
-                return Finding(Verdict.CLEARS, words, f"Clears if {listed(busy, joint='or')}, now running, succeeds.")
-            return Finding(act, words, f"Get a build of {upstream} to succeed with the same version.")
+                return PendingCause(
+                    Verdict.CLEARS, words, f"Clears if {listed(busy, joint='or')}, now running, succeeds."
+                )
+            return PendingCause(act, words, f"Get a build of {upstream} to succeed with the same version.")
         pin = text.removesuffix(" not found") if text.startswith("pinned version") else ""
         if not pin and text not in ("latest version of resource not found", "version of resource not found"):
-            return Finding(Verdict.UNKNOWN, f"{subject}: {clipped(text, 200)}", "Look at the resource's versions.")
+            return PendingCause(Verdict.UNKNOWN, f"{subject}: {clipped(text, 200)}", "Look at the resource's versions.")
         lacks = f"{subject} lacks its {clipped(pin, 200)}" if pin else f"{subject} has no version"
         if check and check.status in ("failed", "errored"):
             advice = f"Mend the source or the credentials of {wanted.resource}; fly check-resource shows the error."
-            return Finding(act, f"{lacks}, and its check fails", advice)
+            return PendingCause(act, f"{lacks}, and its check fails", advice)
         if pin:
-            return Finding(act, lacks, f"Correct or remove the pin on {wanted.resource}, or check from that version.")
+            return PendingCause(
+                act, lacks, f"Correct or remove the pin on {wanted.resource}, or check from that version."
+            )
         if check and check.status == "started":
             running = self.running_check(name, check)
             return running._replace(words=f"{lacks} yet, and its check has been running{since(check)}")
         if check and check.status == "succeeded":
-            return Finding(act, f"{lacks}: its check found none", "Publish a version, enable one, or mend its source.")
-        return Finding(Verdict.UNKNOWN, lacks, f"Run fly check-resource on {wanted.resource}.")
+            return PendingCause(
+                act, f"{lacks}: its check found none", "Publish a version, enable one, or mend its source."
+            )
+        return PendingCause(Verdict.UNKNOWN, lacks, f"Run fly check-resource on {wanted.resource}.")
 
-    def running_check(self, name: str, check: wire.Check) -> Finding:
+    def running_check(self, name: str, check: wire.Check) -> PendingCause:
         words = f"the check of {self.input_title(name)} has been running{since(check)}"
         if 0 < check.start_time < self.now - LONG_CHECK:
-            return Finding(Verdict.UNKNOWN, words, "The check may hang: look at its output, and at what it contacts.")
-        return Finding(Verdict.CLEARS, words, "Clears when the check ends.")
+            return PendingCause(
+                Verdict.UNKNOWN, words, "The check may hang: look at its output, and at what it contacts."
+            )
+        return PendingCause(Verdict.CLEARS, words, "Clears when the check ends.")
 
     def in_flight(self, preparation: wire.Preparation) -> Wait | None:
         """The flag is one for the whole job and can lag, so it is believed only when a build can be named."""
@@ -205,7 +213,7 @@ class Pending:
         checks = {name: resource.build for name in names if (resource := self.resource_of(name)) and resource.build}
         running = [self.running_check(name, check) for name, check in checks.items() if check.status == "started"]
         advice = "Clears when the check has run. fly check-resource runs it now."
-        due = [Finding(Verdict.CLEARS, f"{self.input_title(name)} is due for a check", advice) for name in names]
+        due = [PendingCause(Verdict.CLEARS, f"{self.input_title(name)} is due for a check", advice) for name in names]
         return inputs_wait(running or due, [evidence])
 
     def overdue(self) -> Iterator[str]:
@@ -271,7 +279,7 @@ def since(check: wire.Check) -> str:
     return f" since {clock_time(check.start_time)}" if 0 < check.start_time < 10**11 else ""
 
 
-def inputs_wait(findings: list[Finding], evidence: list[Evidence]) -> Wait | None:
+def inputs_wait(findings: list[PendingCause], evidence: list[Evidence]) -> Wait | None:
     if not findings:
         return None
     findings = sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict))

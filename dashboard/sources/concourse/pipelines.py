@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dashboard.sources.base import Unreachable
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.api import END, Api, instance, path_of
+from dashboard.sources.concourse.api import END, ConcourseApi, instance, path_of
 from dashboard.sources.concourse.steps import KINDS
 from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clipped, printable
@@ -56,7 +56,7 @@ class JobConfig:
 
 
 @dataclass
-class Digest:
+class PipelineSummary:
     jobs: dict[str, JobConfig] = field(default_factory=dict)
     check_every: dict[str, float] = field(default_factory=dict)
     types: dict[str, tuple[str, Tags]] = field(default_factory=dict)  # A custom resource type's own type and tags.
@@ -70,8 +70,8 @@ class Digest:
         return name
 
 
-def digest(config: dict[str, Any]) -> Digest:
-    found = Digest()
+def digest(config: dict[str, Any]) -> PipelineSummary:
+    found = PipelineSummary()
     for kind in mappings(config.get("resource_types")):
         found.types[str(kind.get("name"))] = str(kind.get("type")), tags_of(kind, ())
     for resource in mappings(config.get("resources")):
@@ -135,9 +135,9 @@ def interval(text: str) -> float:
 
 
 @dataclass
-class Known:
+class CachedPipeline:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    digest: Digest = field(default_factory=Digest)
+    digest: PipelineSummary = field(default_factory=PipelineSummary)
     digest_at: float = float("-inf")
     resources: dict[str, wire.Resource] = field(default_factory=dict)
     resources_at: float = float("-inf")
@@ -147,17 +147,17 @@ class Known:
 class Pipelines:
     """Reads a pipeline only while one of its builds waits, and once for all of them."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ConcourseApi) -> None:
         self.api = api
-        self.known: dict[int, Known] = {}
+        self.known: dict[int, CachedPipeline] = {}
 
-    def of(self, build: wire.Build) -> Known:
-        return self.known.get(build.pipeline_id) or self.known.setdefault(build.pipeline_id, Known())
+    def of(self, build: wire.Build) -> CachedPipeline:
+        return self.known.get(build.pipeline_id) or self.known.setdefault(build.pipeline_id, CachedPipeline())
 
     def keep_only(self, ids: Collection[int]) -> None:
         self.known = {pk: known for pk, known in self.known.items() if pk in ids}
 
-    async def read_config(self, build: wire.Build, not_before: float) -> Digest:
+    async def read_config(self, build: wire.Build, not_before: float) -> PipelineSummary:
         known = self.of(build)
         async with known.lock:
             if build.job_name and known.digest_at < not_before:

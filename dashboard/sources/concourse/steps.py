@@ -63,7 +63,7 @@ class Placement:
     outcome: Outcome | None = None
 
 
-class Fault(NamedTuple):
+class StepFailure(NamedTuple):
     step: Step
     key: str
     time: float
@@ -90,7 +90,7 @@ class Steps:
         self.any_fault = False
         # What has changed since the reader last emptied these.
         self.moved: dict[str, Placement] = {}
-        self.faults: list[Fault] = []
+        self.faults: list[StepFailure] = []
         self.queue_changed_at: float | None = None
 
     def learn(self, plan: Any) -> None:
@@ -116,7 +116,7 @@ class Steps:
     def key_of(self, step: Step) -> str:
         return f"{self.build}/{step.id}"
 
-    def apply(self, event: wire.Event) -> None:
+    def apply(self, event: wire.BuildEvent) -> None:
         data = event.data
         self.time = data.time or self.time
         if event.event == "status":
@@ -133,7 +133,7 @@ class Steps:
             else:
                 self.advance(self.steps[owner], event.event, data)
 
-    def advance(self, step: Step, what: str, data: wire.Details) -> None:
+    def advance(self, step: Step, what: str, data: wire.EventData) -> None:
         own = data.origin.id == step.id
         verb, _, kind = what.partition("-")
         if own and kind in KINDS and step.leaf.kind == "step":
@@ -158,7 +158,7 @@ class Steps:
         elif verb in ("finish", "error"):
             self.end(step, data, own=own, errored=verb == "error")
 
-    def record(self, step: Step, what: str, data: wire.Details) -> None:
+    def record(self, step: Step, what: str, data: wire.EventData) -> None:
         message = data.selected_worker or scrubbed(data.message) or data.volume
         if what.startswith("finish-"):
             message = f"Exit status {data.exit_status}"
@@ -223,7 +223,7 @@ class Steps:
             step.placement.started_at = self.time
             self.moved[step.placement.key] = step.placement
 
-    def end(self, step: Step, data: wire.Details, *, own: bool, errored: bool) -> None:
+    def end(self, step: Step, data: wire.EventData, *, own: bool, errored: bool) -> None:
         self.stop_waiting(step)
         interrupted = data.message == "interrupted"
         failed = not interrupted and (errored or data.exit_status != 0 or not data.succeeded)
@@ -249,7 +249,9 @@ class Steps:
         if step.image_trouble not in message:
             message = f"{message} ({step.image_trouble})" if message else step.image_trouble
         key, worker = (step.placement.key, step.placement.worker) if step.placement else (self.key_of(step), "")
-        self.faults.append(Fault(step, key, self.time, worker, exit_code, message, step.log.decode(errors="ignore")))
+        self.faults.append(
+            StepFailure(step, key, self.time, worker, exit_code, message, step.log.decode(errors="ignore"))
+        )
 
     def vacate(self, step: Step, outcome: Outcome) -> None:
         if placement := step.placement:

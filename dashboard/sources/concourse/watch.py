@@ -11,10 +11,10 @@ from dashboard import facts
 from dashboard.facts import Fact
 from dashboard.sources.base import Feed, Unreachable
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.api import END, Answered, Api
+from dashboard.sources.concourse.api import END, ConcourseApi, StatusError
+from dashboard.sources.concourse.build_facts import BuildFactEmitter
 from dashboard.sources.concourse.pipelines import Pipelines
 from dashboard.sources.concourse.steps import Steps
-from dashboard.sources.concourse.teller import Teller
 from dashboard.sources.concourse.workers import Fleet
 
 SILENCE = 45  # Concourse drops wake-ups under load. Such a stream looks idle, and only a new connection mends it.
@@ -29,8 +29,8 @@ REAPED = "Concourse had already reaped the build's events when whywait came to r
 UNREAD = "Concourse would not give the build's events."
 
 
-class Surroundings(Protocol):
-    api: Api
+class BuildContext(Protocol):
+    api: ConcourseApi
     feed: Feed
     pipelines: Pipelines
     fleet: Fleet
@@ -51,14 +51,14 @@ class Readiness:
     changed_at: float = field(default_factory=time.monotonic)
 
 
-class Watch:
-    def __init__(self, build: wire.Build, around: Surroundings, *, live: bool, keep_logs: bool) -> None:
+class BuildWatcher:
+    def __init__(self, build: wire.Build, around: BuildContext, *, live: bool, keep_logs: bool) -> None:
         """A build from before this connection is not `live`: an earlier one may have told its past already."""
         self.build = build
         self.around = around
         self.live = live
         self.steps = Steps(build.id, keep_logs=keep_logs)
-        self.teller = Teller(build, self.steps)
+        self.emitter = BuildFactEmitter(build, self.steps)
         self.seen_at = time.time()
         self.readiness = Readiness()
         self.task: asyncio.Task[None] | None = None
@@ -73,7 +73,7 @@ class Watch:
         around.post([self.work(build.end_time or build.start_time, ended=build.finished)])
 
     def work(self, time: float, *, ended: bool) -> facts.Work:
-        return facts.Work(self.teller.work, time or self.seen_at, reference=str(self.build.id), ended=ended)
+        return facts.Work(self.emitter.work, time or self.seen_at, reference=str(self.build.id), ended=ended)
 
     @property
     def caught_up(self) -> bool:
@@ -95,18 +95,18 @@ class Watch:
     def update(self, build: wire.Build) -> None:
         before, self.build = self.build, build
         if before.pending and not build.pending:
-            self.around.post(list(self.teller.queue((), build.start_time or build.end_time or time.time())))
+            self.around.post(list(self.emitter.queue((), build.start_time or build.end_time or time.time())))
         if build.finished and not before.finished and self.patience and not self.patience.expired():
             self.patience.reschedule(asyncio.get_running_loop().time() + 2 * PAUSE)
 
     def tell(self) -> None:
         around = self.around
-        around.post(list(self.teller.changes(around.fleet, time.time(), sees_workers=self.sees_workers)))
+        around.post(list(self.emitter.changes(around.fleet, time.time(), sees_workers=self.sees_workers)))
 
     def reconsider(self) -> None:
         if self.live and not self.over:
             around = self.around
-            around.post(list(self.teller.reconsider(around.fleet, time.time(), sees_workers=self.sees_workers)))
+            around.post(list(self.emitter.reconsider(around.fleet, time.time(), sees_workers=self.sees_workers)))
 
     def drop(self) -> None:
         """For a build that is no longer listed. Its stream would stay open and silent for ever."""
@@ -151,7 +151,7 @@ class Watch:
             async with asyncio.timeout(self.silence()) as self.patience:
                 return await self.read()
         except (TimeoutError, Unreachable) as error:
-            self.forbidden = isinstance(error, Answered) and error.status == 403
+            self.forbidden = isinstance(error, StatusError) and error.status == 403
             self.setbacks = 0 if self.forbidden or self.seems_sound else self.setbacks + 1
             return False
         finally:
@@ -163,7 +163,7 @@ class Watch:
     async def read_plan(self) -> None:
         try:
             self.steps.learn((await self.around.api.get_once(f"builds/{self.build.id}/plan", wire.Plan)).plan)
-        except Answered as answer:
+        except StatusError as answer:
             if answer.status != 404:
                 raise
         self.has_plan = True
@@ -192,16 +192,16 @@ class Watch:
                     self.patience.reschedule(asyncio.get_running_loop().time() + self.silence())
         raise Unreachable("The stream was closed before its end.")
 
-    async def prepare_for(self, events: list[wire.Event]) -> None:
+    async def prepare_for(self, events: list[wire.BuildEvent]) -> None:
         """Reads what the words for these events will need."""
         around, told = self.around, self.live or not self.build.finished
-        if told and self.teller.pipeline is None and any(event.event == "waiting-for-worker" for event in events):
+        if told and self.emitter.pipeline is None and any(event.event == "waiting-for-worker" for event in events):
             self.heard_at = None
-            self.teller.pipeline = await around.pipelines.read_config(self.build, time.monotonic() - CONFIG_LASTS)
+            self.emitter.pipeline = await around.pipelines.read_config(self.build, time.monotonic() - CONFIG_LASTS)
         if self.live and any("no workers" in event.data.message for event in events):
             await around.read_workers()
 
-    def take(self, events: list[wire.Event], *, complete: bool) -> bool:
+    def take(self, events: list[wire.BuildEvent], *, complete: bool) -> bool:
         """False at a gap. Parallel steps take ids before they commit, so a live reader can miss an event."""
         for event in events:
             if event is END or (number := int(event.event_id)) <= self.position:
@@ -226,6 +226,6 @@ class Watch:
             steps.close(build.status, build.end_time or time.time())
         unexplained = steps.status in ("failed", "errored") and not steps.any_fault and not self.forbidden
         # An earlier connection may have copied the real failure before it was reaped.
-        if unexplained and not await self.around.feed.has_failure(self.teller.work, build.start_time or steps.time):
-            self.around.post(list(self.teller.stepless_failure(gap)))
+        if unexplained and not await self.around.feed.has_failure(self.emitter.work, build.start_time or steps.time):
+            self.around.post(list(self.emitter.stepless_failure(gap)))
         self.end()

@@ -12,7 +12,7 @@ FINAL = frozenset({"succeeded", "failed", "errored", "aborted"})
 BLOCKING = "blocking"
 
 
-class Token(Struct):
+class AccessToken(Struct):
     access_token: Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
     expires_in: float = 3600
 
@@ -91,7 +91,7 @@ class Pipeline(Struct):
     instance_vars: dict[str, Any] | None = None
 
 
-class Job(Struct):
+class PipelineJob(Struct):
     name: str
     team_name: str
     pipeline_name: str
@@ -169,7 +169,7 @@ class TaskConfig(Struct, gc=False):
     platform: str = ""
 
 
-class Details(Struct, gc=False):
+class EventData(Struct, gc=False):
     time: Time = 0
     origin: Origin = Origin()
     payload: str = ""
@@ -185,10 +185,10 @@ class Details(Struct, gc=False):
     substeps: Any = None
 
 
-class Event(Struct, gc=False):
+class BuildEvent(Struct, gc=False):
     event: str
     event_id: Annotated[str, Meta(pattern=r"^[0-9]{1,18}\Z")]
-    data: Details
+    data: EventData
 
 
 class Envelope(Struct):

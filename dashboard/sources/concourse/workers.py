@@ -17,7 +17,7 @@ LEAK = "The slot has leaked, or belongs to a deleted pipeline's build. Recreatin
 HIDDEN = "The rest may belong to teams that whywait cannot see, or the count has leaked; only an admin can tell."
 
 
-class Want(NamedTuple):
+class WorkerRequirements(NamedTuple):
     """What a step asks of a worker. An empty part is not known, or not asked."""
 
     team: str
@@ -32,7 +32,7 @@ class Want(NamedTuple):
         return ["tags"] * (self.tags is None) + ["platform"] * (self.is_task and not self.platform)
 
 
-class Match(NamedTuple):
+class WorkerMatch(NamedTuple):
     need: Need
     workers: list[wire.Worker]
     passed_over: list[wire.Worker]  # Shared workers that match, but yield to the team's own.
@@ -72,7 +72,7 @@ class Fleet:
         self.protocol = protocol
         self.admin = admin
         self.attributes = {worker.name: attributes_of(worker) for worker in workers}
-        self.matches: dict[Want, Match] = {}
+        self.matches: dict[WorkerRequirements, WorkerMatch] = {}
 
     def same_as(self, other: "Fleet") -> bool:
         return (self.workers, self.unaccounted, self.missing) == (other.workers, other.unaccounted, other.missing)
@@ -89,12 +89,12 @@ class Fleet:
         count = f"Concourse's active_tasks for {name} stays {extra:,} above the tasks seen running there."
         return (Evidence("inferred", f"{count} {LEAK if self.admin else HIDDEN}"),)
 
-    def match(self, want: Want) -> Match:
+    def match(self, want: WorkerRequirements) -> WorkerMatch:
         if want not in self.matches:
             self.matches[want] = self.find_match(want)
         return self.matches[want]
 
-    def find_match(self, want: Want) -> Match:
+    def find_match(self, want: WorkerRequirements) -> WorkerMatch:
         asked = list(self.rules_for(want))
         for attribute in want.unknown if want.is_task else ():
             asked += self.against_idle(attribute, self.running(asked))
@@ -108,7 +108,7 @@ class Fleet:
         refusal = f"{'It' if sure else 'If it matches, it'} is at Concourse's limit of {limits}."
         need = Need(rules=tuple(asked), refusal=refusal, inferred=True)
         pools = Counter(map(pool_of, workers)).most_common(1)
-        return Match(need, workers, shared, pools[0][0] if pools else "", sure)
+        return WorkerMatch(need, workers, shared, pools[0][0] if pools else "", sure)
 
     def against_idle(self, attribute: str, workers: Sequence[wire.Worker]) -> list[Rule]:
         """Tasks are counted only under a limit of tasks, which a worker that has none cannot have reached."""
@@ -125,7 +125,7 @@ class Fleet:
         attributes = self.attributes
         return [w for w in self.workers.values() if all(rules.holds(rule, attributes[w.name]) for rule in asked)]
 
-    def rules_for(self, want: Want) -> Iterator[Rule]:
+    def rules_for(self, want: WorkerRequirements) -> Iterator[Rule]:
         # The empty member stands for a shared worker.
         yield Rule("${team}", "set_contains_any", f"{want.team},", f"It belongs to a team other than {want.team}.")
         if want.platform:
@@ -145,7 +145,7 @@ class Fleet:
         parts = DEMANDED.findall(message)
         single = dict(parts)
         tags = tuple(value for kind, value in parts if kind == "tag")
-        want = Want(team, tags, single.get("platform", ""), single.get("resource type", ""))
+        want = WorkerRequirements(team, tags, single.get("platform", ""), single.get("resource type", ""))
         ours, *others = self.rules_for(want)
         matching = self.meeting([ours, *others])
         if not parts or any(worker.state == "running" for worker in matching):

@@ -4,7 +4,7 @@ from functools import partial
 
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Feed, Kind, Settings
-from dashboard.sources.demo import scenery
+from dashboard.sources.demo import sample_cluster
 from dashboard.sources.demo.simulation import Simulation
 
 HISTORY = 3 * 3600
@@ -14,9 +14,9 @@ RUSH = 14
 
 async def follow(settings: Settings, feed: Feed) -> None:
     """The first time, it plays through some hours at once, so that charts and failures have something to show."""
-    history = 0 if await feed.has_failure(WorkKey("default", scenery.CRASH.job, "main"), 0) else HISTORY
+    history = 0 if await feed.has_failure(WorkKey("default", sample_cluster.CRASH.job, "main"), 0) else HISTORY
     simulation = Simulation(time.time() - history)
-    services = scenery.services()
+    services = sample_cluster.services()
     for number, spec in enumerate(reversed(services)):
         delay = max(history - SERVICES_WITHIN * (len(services) - number) / len(services), 0)
         simulation.after(delay, partial(simulation.deploy, spec))
@@ -25,7 +25,7 @@ async def follow(settings: Settings, feed: Feed) -> None:
     while simulation.now < time.time() - 1:
         await feed.send(await asyncio.to_thread(simulation.run_until, min(simulation.now + 1800, time.time())))
     simulation.use_gate()
-    await feed.send([*simulation.run_until(time.time()), simulation.picture.census()])
+    await feed.send([*simulation.run_until(time.time()), simulation.region.census()])
     while True:
         for allocation, waiter in list(simulation.at_gate.items()):
             if await feed.ask_gate(waiter.work, allocation):

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from dashboard.explain import fit
 from dashboard.facts import Fact, LogTail, Need, WorkKey
-from dashboard.sources.demo import scenery
-from dashboard.sources.demo.scenery import Build
+from dashboard.sources.demo import sample_cluster
+from dashboard.sources.demo.sample_cluster import SampleBuild
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.needs import need_of
-from dashboard.sources.nomad.picture import Picture
+from dashboard.sources.nomad.region import RegionState
 
 RUSH_EVERY = 900
 DRAIN_EVERY, DRAIN_FOR = 5400, 300
@@ -33,7 +33,7 @@ class Unplaced:
     need: Need
     evaluation: wire.Evaluation
     left: int
-    build: Build | None
+    build: SampleBuild | None
 
 
 class AtGate(NamedTuple):
@@ -43,19 +43,19 @@ class AtGate(NamedTuple):
 
 class Simulation:
     def __init__(self, now: float) -> None:
-        self.picture = Picture(whole=True)
+        self.region = RegionState(whole=True)
         self.random = random.Random(now)
         self.serial = count(1)
         self.agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self.now = self.picture.now = now
+        self.now = self.region.now = now
         self.unplaced: dict[str, Unplaced] = {}
         self.starting: dict[str, int] = {}
         self.gated = False
         self.at_gate: dict[str, AtGate] = {}
         self.tails: list[Fact] = []
-        self.nodes = scenery.nodes()
+        self.nodes = sample_cluster.nodes()
         for node in self.nodes:
-            self.picture.set_node(node)
+            self.region.set_node(node)
         self.after(0, self.dispatch)
         self.after(DRAIN_EVERY, partial(self.drain, True))
 
@@ -66,12 +66,12 @@ class Simulation:
         facts: list[Fact] = []
         while self.agenda and self.agenda[0][0] <= time:
             self.now, _, action = heapq.heappop(self.agenda)
-            self.picture.now = self.now
+            self.region.now = self.now
             action()
-            facts += [*self.picture.settle(), *self.tails]
+            facts += [*self.region.flush_facts(), *self.tails]
             self.tails.clear()
-        self.now = self.picture.now = time
-        return facts + self.picture.settle()
+        self.now = self.region.now = time
+        return facts + self.region.flush_facts()
 
     @property
     def nanos(self) -> int:
@@ -81,9 +81,9 @@ class Simulation:
         return str(uuid.UUID(int=self.random.getrandbits(128)))
 
     def deploy(self, spec: wire.Job) -> None:
-        self.submit(spec, scenery.CRASH if scenery.CRASH.job == spec.ID else None)
-        if scenery.CANARY.JobID == spec.ID:
-            self.picture.set_deployment(replace(scenery.CANARY, CreateTime=self.nanos))
+        self.submit(spec, sample_cluster.CRASH if sample_cluster.CRASH.job == spec.ID else None)
+        if sample_cluster.CANARY.JobID == spec.ID:
+            self.region.set_deployment(replace(sample_cluster.CANARY, CreateTime=self.nanos))
 
     def dispatch(self) -> None:
         """Builds come in rushes, and are fewer while many already wait."""
@@ -91,33 +91,33 @@ class Simulation:
         rush = math.sin(2 * math.pi * self.now / RUSH_EVERY)
         self.after(self.random.expovariate(1 / (11 - 6 * rush + len(self.unplaced) / 4)), self.dispatch)
 
-    def submit_build(self, build: Build | None = None) -> None:
-        build = build or self.random.choice(scenery.BUILDS)
-        self.submit(scenery.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
+    def submit_build(self, build: SampleBuild | None = None) -> None:
+        build = build or self.random.choice(sample_cluster.BUILDS)
+        self.submit(sample_cluster.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
 
     def use_gate(self) -> None:
         """From now on builds wait to be admitted. The gate knows only the present, so the past is played without it."""
         self.gated = True
         for _ in range(RELEASES):
-            self.submit_build(scenery.RELEASE)
+            self.submit_build(sample_cluster.RELEASE)
 
     def admit(self, allocation: str) -> None:
         self.after(0, self.at_gate.pop(allocation).go_on)
 
-    def submit(self, spec: wire.Job, build: Build | None) -> None:
-        job = self.picture.job(spec.Namespace, spec.ID)
+    def submit(self, spec: wire.Job, build: SampleBuild | None) -> None:
+        job = self.region.job(spec.Namespace, spec.ID)
         job.set_spec(spec)
         job.set_evaluation(
             evaluation := wire.Evaluation(self.new_id(), spec.ID, Status="blocked", CreateTime=self.nanos)
         )
         group = (spec.TaskGroups or [])[0]
         self.unplaced[spec.ID] = waiting = Unplaced(spec, need_of(spec, group), evaluation, group.Count, build)
-        self.attempt(waiting, self.picture.cluster.table.machines.values())
+        self.attempt(waiting, self.region.cluster.table.machines.values())
         self.report(waiting)
 
     def schedule(self, node: str) -> None:
         """Offers a node's room to those that wait, the oldest first."""
-        table = self.picture.cluster.table
+        table = self.region.cluster.table
         machines, refused = [table.machines[table.rows[node]]], set()
         for waiting in list(self.unplaced.values()):
             if waiting.need not in refused and self.attempt(waiting, machines):
@@ -134,7 +134,7 @@ class Simulation:
         return waiting.left < before
 
     def report(self, waiting: Unplaced) -> None:
-        job = self.picture.job(waiting.spec.Namespace, waiting.spec.ID)
+        job = self.region.job(waiting.spec.Namespace, waiting.spec.ID)
         job.set_queued("main", waiting.left, next(self.serial))
         if not waiting.left:
             job.set_evaluation(replace(waiting.evaluation, Status="complete"))
@@ -144,7 +144,7 @@ class Simulation:
         spec, need, index = waiting.spec, waiting.need, next(self.serial)
         given = wire.Given(wire.CpuPart(need.room.cpu), wire.MemoryPart(need.room.memory))
         ports = [wire.StaticPort(port.number, f"{node}.invalid") for port in need.ports]
-        allocation = wire.Allocation(
+        allocation = wire.NomadAllocation(
             *(self.new_id(), spec.ID, "main", node),
             Name=f"{spec.ID}.main[{waiting.left}]",
             NodeName=node,
@@ -154,16 +154,16 @@ class Simulation:
             CreateIndex=index,
             ModifyIndex=index,
         )
-        self.picture.set_allocation(allocation)
+        self.region.set_allocation(allocation)
         download = partial(self.download, spec, allocation, waiting.build)
-        if missing := scenery.BLOCKED_TEMPLATES.get(spec.ID):
+        if missing := sample_cluster.BLOCKED_TEMPLATES.get(spec.ID):
             self.after(1, partial(self.tell_later, allocation, "Template", missing))
         elif self.gated and spec.ParentID:
             self.at_gate[allocation.ID] = AtGate(WorkKey(spec.Namespace, spec.ID, "main"), download)
         else:
             download()
 
-    def download(self, spec: wire.Job, allocation: wire.Allocation, build: Build | None) -> None:
+    def download(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild | None) -> None:
         node = allocation.NodeID
         allocation = self.tell(allocation, "pending", "Driver", "Downloading image")
         self.starting[node] = self.starting.get(node, 0) + 1
@@ -171,12 +171,14 @@ class Simulation:
         seconds = self.random.uniform(5, 9) * self.starting[node] ** 1.2
         self.after(seconds, partial(self.start, spec, allocation, build))
 
-    def tell_later(self, allocation: wire.Allocation, kind: str, message: str) -> None:
+    def tell_later(self, allocation: wire.NomadAllocation, kind: str, message: str) -> None:
         self.tell(allocation, "pending", kind, message)
 
-    def tell(self, old: wire.Allocation, status: str, kind: str, message: str, code: int = 0) -> wire.Allocation:
+    def tell(
+        self, old: wire.NomadAllocation, status: str, kind: str, message: str, code: int = 0
+    ) -> wire.NomadAllocation:
         details = wire.EventDetails("true" if code == 137 else "false")
-        event = wire.TaskEvent(kind, self.nanos, message, ExitCode=code, Details=details)
+        event = wire.NomadTaskEvent(kind, self.nanos, message, ExitCode=code, Details=details)
         events = [*((old.TaskStates["main"].Events or ()) if old.TaskStates else ()), event]
         state = wire.TaskState(
             status if status in ("pending", "running") else "dead", status == "failed", Events=events
@@ -184,18 +186,18 @@ class Simulation:
         allocation = replace(
             old, ClientStatus=status, TaskStates={"main": state}, ModifyTime=self.nanos, ModifyIndex=next(self.serial)
         )
-        self.picture.set_allocation(allocation)
+        self.region.set_allocation(allocation)
         return allocation
 
-    def start(self, spec: wire.Job, allocation: wire.Allocation, build: Build | None) -> None:
+    def start(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild | None) -> None:
         self.starting[allocation.NodeID] -= 1
         allocation = self.tell(allocation, "running", "Started", "Task started by client")
         if build:
             self.after(build.runs_for * self.random.uniform(0.6, 1.5), partial(self.end, spec, allocation, build))
 
-    def end(self, spec: wire.Job, allocation: wire.Allocation, build: Build) -> None:
+    def end(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild) -> None:
         code = (137 if "Killed" in build.log else 1) if self.random.random() < build.fails else 0
-        job = self.picture.job(spec.Namespace, spec.ID)
+        job = self.region.job(spec.Namespace, spec.ID)
         if spec.Type == "service":
             due = datetime.fromtimestamp(self.now + RETRY_AFTER, UTC)
             timer = wire.Evaluation(self.new_id(), spec.ID, Status="pending", WaitUntil=due, CreateTime=self.nanos)
@@ -207,17 +209,17 @@ class Simulation:
         self.tell(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
         if code:
             self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
-        if build is scenery.RELEASE:
+        if build is sample_cluster.RELEASE:
             self.after(5, partial(self.submit_build, build))
         self.after(0.2, partial(self.schedule, allocation.NodeID))
 
-    def retry(self, spec: wire.Job, timer: wire.Evaluation, build: Build) -> None:
-        job = self.picture.job(spec.Namespace, spec.ID)
+    def retry(self, spec: wire.Job, timer: wire.Evaluation, build: SampleBuild) -> None:
+        job = self.region.job(spec.Namespace, spec.ID)
         job.set_evaluation(replace(timer, Status="complete"))
         job.group("main").retries.clear()
         self.submit(spec, build)
 
     def drain(self, on: bool) -> None:
-        self.picture.set_node(replace(self.nodes[3], DrainStrategy=on))
+        self.region.set_node(replace(self.nodes[3], DrainStrategy=on))
         self.after(DRAIN_FOR if on else DRAIN_EVERY, partial(self.drain, not on))
         self.schedule(self.nodes[3].ID)

@@ -49,7 +49,7 @@ def identity_of(row: object) -> tuple[object, object]:
     return getattr(row, "Namespace", ""), getattr(row, "ID", id(row))
 
 
-class Api:
+class NomadApi:
     def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
         self.client, self.settings = client, settings
         self.namespace = settings.options.get("namespace") or "*"
@@ -175,7 +175,7 @@ class Api:
     async def indexes(self) -> dict[str, int]:
         """How far each table has got. A list also gives the refusal that the stream keeps to itself."""
         lists = ("nodes", "jobs", "evaluations")
-        return {path: (await self.page(path, wire.Part, per_page=1))[1] for path in lists}
+        return {path: (await self.page(path, wire.NomadObject, per_page=1))[1] for path in lists}
 
     async def namespaces(self) -> set[str]:
         rows = await self.one("namespaces", list[dict[str, Any]])
@@ -184,7 +184,7 @@ class Api:
     async def check_readable(self, namespace: str) -> None:
         """Nomad 1.7 streams every namespace to a token that may read any one, but lists only those that it may read."""
         try:
-            await self.page("evaluations", wire.Part, namespace=namespace, per_page=1)
+            await self.page("evaluations", wire.NomadObject, namespace=namespace, per_page=1)
         except Refused:
             raise await self.refusal(f"read-job on {self.scope}") from None
 

@@ -10,10 +10,10 @@ MOST_EVENTS = 200
 # What follows the cause. The last event of a failure is nearly always one of these.
 AFTERMATH = ("Not Restarting", "Alloc Unhealthy", "Sibling Task Failed", "Killed", "Killing", "Restarting")
 
-Seen = dict[tuple[int, str, str], wire.TaskEvent]
+Seen = dict[tuple[int, str, str], wire.NomadTaskEvent]
 
 
-def remember(allocation: wire.Allocation, seen: Seen | None) -> Seen | None:
+def remember(allocation: wire.NomadAllocation, seen: Seen | None) -> Seen | None:
     """Nomad keeps a task's last ten events, so from the tenth on they are collected here."""
     if seen is None and all(len(s.Events or ()) < KEPT_BY_NOMAD for s in (allocation.TaskStates or {}).values()):
         return None
@@ -21,19 +21,19 @@ def remember(allocation: wire.Allocation, seen: Seen | None) -> Seen | None:
     return dict(merged[:KEPT_BY_NOMAD] + merged[KEPT_BY_NOMAD:][KEPT_BY_NOMAD - MOST_EVENTS :])
 
 
-def events_of(allocation: wire.Allocation) -> Seen:
+def events_of(allocation: wire.NomadAllocation) -> Seen:
     states = (allocation.TaskStates or {}).items()
     return {(event.Time, task, event.Type): event for task, state in states for event in state.Events or ()}
 
 
-def failed_tasks(allocation: wire.Allocation) -> list[str]:
+def failed_tasks(allocation: wire.NomadAllocation) -> list[str]:
     """The first to fail comes first."""
     states = allocation.TaskStates or {}
     failed = [name for name, state in states.items() if state.Failed]
     return sorted(failed, key=lambda name: (wire.seconds(states[name].FinishedAt) or 0, name))
 
 
-def cause_event(state: wire.TaskState) -> wire.TaskEvent | None:
+def cause_event(state: wire.TaskState) -> wire.NomadTaskEvent | None:
     events = state.Events or []
     # A task that Nomad kills as failed, for a template's error say, exits only as a consequence.
     fatal = [event for event in events if event.FailsTask and event.Type != "Not Restarting"]
@@ -41,7 +41,7 @@ def cause_event(state: wire.TaskState) -> wire.TaskEvent | None:
     return fatal[0] if fatal else causes[-1] if causes else None
 
 
-def is_failure(allocation: wire.Allocation) -> bool:
+def is_failure(allocation: wire.NomadAllocation) -> bool:
     if allocation.ClientStatus != "failed":
         return allocation.ClientStatus == "lost"
     if allocation.DesiredStatus == "run" or not (failed := failed_tasks(allocation)):
@@ -54,7 +54,7 @@ def is_failure(allocation: wire.Allocation) -> bool:
     return first is None or first.FailsTask or first.Type != "Killing"
 
 
-def failure_of(work: facts.WorkKey, allocation: wire.Allocation, seen: Seen | None, time: float) -> facts.Failure:
+def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: Seen | None, time: float) -> facts.Failure:
     events = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
     task = next(iter(failed_tasks(allocation)), "")
     state = (allocation.TaskStates or {}).get(task, wire.TaskState())

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from dashboard.sources.base import Feed, Settings, Unreachable
 from dashboard.sources.nomad import failures, logs, snapshot, wire
-from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from dashboard.sources.nomad.intake import Intake, Item
 from dashboard.sources.nomad.snapshot import JobKey
@@ -59,20 +59,20 @@ async def follow(settings: Settings, feed: Feed) -> None:
     worker, lag = ThreadPoolExecutor(1, "nomad"), Lag(feed)
     try:
         async with connect(settings) as client:
-            api = Api(client, settings)
+            api = NomadApi(client, settings)
             while True:
                 connection = Connection(api, feed, worker, lag)
                 try:
                     await connection.run(specs)
                 except* Reconnect:
                     specs = connection.intake.specs()
-                    api.skipped += connection.intake.picture.skipped
+                    api.skipped += connection.intake.region.skipped
     finally:
         worker.shutdown(wait=False)
 
 
 class Connection:
-    def __init__(self, api: Api, feed: Feed, worker: Executor, lag: Lag) -> None:
+    def __init__(self, api: NomadApi, feed: Feed, worker: Executor, lag: Lag) -> None:
         self.api, self.feed, self.worker, self.lag = api, feed, worker, lag
         self.whole = api.namespace == "*"
         self.intake = Intake(whole=self.whole)
@@ -121,8 +121,8 @@ class Connection:
         await self.inbox.put((time.monotonic(), item))
 
     async def read_lists(self, specs: dict[JobKey, wire.Job]) -> snapshot.Snapshot:
-        picture = self.intake.picture
-        lists = await snapshot.take(self.api, picture.node_indexes, specs, picture.placed)
+        region = self.intake.region
+        lists = await snapshot.take(self.api, region.node_indexes, specs, region.placed)
         self.index = max(self.index, *lists.indexes.values())
         self.node_index = max(self.node_index, lists.indexes["Node"])
         return lists
@@ -131,7 +131,7 @@ class Connection:
         """Stores what has arrived, or what follows from the passing of time if nothing arrives."""
         arrivals = []
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(max(self.intake.picture.cluster.next_review - self.api.now, 0.01), TICK)):
+            async with asyncio.timeout(min(max(self.intake.region.cluster.next_review - self.api.now, 0.01), TICK)):
                 arrivals.append(await self.inbox.get())
         if arrivals:
             await self.let_burst_end()
@@ -161,7 +161,7 @@ class Connection:
         return bool(digest.facts)
 
     def detail(self) -> str:
-        skipped = self.intake.picture.skipped + self.api.skipped
+        skipped = self.intake.region.skipped + self.api.skipped
         notes = [] if self.whole else [f"Only the namespace {self.api.namespace} is followed."]
         return " ".join([*notes, *([f"{counted(skipped, 'malformed event')} skipped."] if skipped else [])])
 
@@ -193,7 +193,7 @@ class Connection:
                     repair_after = time.monotonic() + rest
             behind = self.index if max(indexes.values()) > self.index else None
 
-    def wants_logs(self, allocation: wire.Allocation) -> bool:
+    def wants_logs(self, allocation: wire.NomadAllocation) -> bool:
         """Returns true only once for each failure."""
         if not self.api.settings.keep_logs or allocation.ID in self.fetched or not failures.is_failure(allocation):
             return False
@@ -202,7 +202,9 @@ class Connection:
             del self.fetched[next(iter(self.fetched))]
         return True
 
-    async def fetch_logs(self, allocation: wire.Allocation, retry_after: tuple[int, ...] = logs.RETRY_AFTER) -> None:
+    async def fetch_logs(
+        self, allocation: wire.NomadAllocation, retry_after: tuple[int, ...] = logs.RETRY_AFTER
+    ) -> None:
         for pause in (0, *retry_after):
             await asyncio.sleep(pause)
             async with self.fetching:
@@ -212,7 +214,7 @@ class Connection:
             if all(tail.missing != logs.UNREACHABLE for tail in tails):
                 return
 
-    async def fetch_old_logs(self, failed: list[wire.Allocation]) -> None:
+    async def fetch_old_logs(self, failed: list[wire.NomadAllocation]) -> None:
         kept = await self.feed.kept_logs([row.ID for row in failed])
         newest_first = sorted((row for row in failed if row.ID not in kept), key=lambda row: -row.ModifyIndex)
         await snapshot.each(newest_first, lambda row: self.fetch_logs(row, retry_after=()))

@@ -7,19 +7,21 @@ from dashboard import facts
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.failures import Seen
 from dashboard.sources.nomad.needs import need_of
-from dashboard.sources.nomad.refusals import Refusal
+from dashboard.sources.nomad.placement_failures import PlacementFailure
 from dashboard.sources.nomad.wire import NANO
 
 OPEN = ("pending", "blocked")
 PER_NODE = ("system", "sysbatch")
 
 
-class Placed:
+class AllocationState:
     """An unfinished allocation."""
 
     __slots__ = ("claim", "group", "job", "latest", "seen", "stated", "unreachable", "wanted_at")
 
-    def __init__(self, job: "Job", group: "Group", latest: wire.Allocation, wanted_at: float | None) -> None:
+    def __init__(
+        self, job: "JobState", group: "GroupState", latest: wire.NomadAllocation, wanted_at: float | None
+    ) -> None:
         self.job, self.group, self.latest, self.wanted_at = job, group, latest, wanted_at
         self.claim = facts.Claim()
         self.seen: Seen | None = None
@@ -27,19 +29,19 @@ class Placed:
         self.unreachable = False
 
 
-class Group:
+class GroupState:
     def __init__(self, work: facts.WorkKey) -> None:
         self.work = work
         self.spec: wire.Group | None = None
         self.need: facts.Need | None = None
-        self.wanted: dict[str, wire.Allocation] = {}  # Unfinished allocations that are meant to run.
+        self.wanted: dict[str, wire.NomadAllocation] = {}  # Unfinished allocations that are meant to run.
         self.settled: dict[str, str] = {}  # Names of copies that ended by themselves, and how.
-        self.retries: dict[str, wire.Allocation] = {}  # Failed or lost ones that an evaluation is to replace.
+        self.retries: dict[str, wire.NomadAllocation] = {}  # Failed or lost ones that an evaluation is to replace.
         # Nomad's count of unplaced copies: set by an evaluation, and one less for each later placement.
         self.queued = 0
         self.queued_index = self.placed_index = 0
         self.lost_one_at = 0.0  # When a copy last failed or was lost.
-        self.refusal: Refusal | None = None
+        self.refusal: PlacementFailure | None = None
         self.since: deque[tuple[float, int]] = deque()  # When the waiting copies became wanted, oldest first.
         self.stated: tuple[facts.Wait, ...] = ()
         self.announced = False
@@ -62,14 +64,14 @@ class Group:
             self.since.append((time, -surplus))
 
 
-class Job:
+class JobState:
     def __init__(self, namespace: str, name: str) -> None:
         self.key = namespace, name
         self.spec: wire.Job | None = None
         self.parent = ""
         self.stopped = False
         self.dead = False
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, GroupState] = {}
         self.evaluations: dict[str, wire.Evaluation] = {}  # The open ones.
         self.origins: dict[str, float] = {}  # For a blocked evaluation, when the first in its succession was made.
         self.deployment: wire.Deployment | None = None
@@ -78,17 +80,17 @@ class Job:
         self.asked_at = 0.0  # When the latest finished evaluation was made.
         self.needs: set[facts.Need] = set()
 
-    def group(self, name: str) -> Group:
+    def group(self, name: str) -> GroupState:
         if name not in self.groups:
-            self.groups[name] = Group(facts.WorkKey(*self.key, name))
+            self.groups[name] = GroupState(facts.WorkKey(*self.key, name))
         return self.groups[name]
 
-    def need(self, group: Group) -> facts.Need | None:
+    def need(self, group: GroupState) -> facts.Need | None:
         if group.need is None and self.spec and group.spec:
             group.need = need_of(self.spec, group.spec)
         return group.need
 
-    def rollout(self, group: Group) -> wire.GroupRollout | None:
+    def rollout(self, group: GroupState) -> wire.GroupRollout | None:
         """The group's part in the deployment of the job as it now is."""
         deployment, spec = self.deployment, self.spec
         if (
@@ -99,17 +101,17 @@ class Job:
             return (deployment.TaskGroups or {}).get(group.work.name)
         return None
 
-    def canaries(self, group: Group) -> int:
+    def canaries(self, group: GroupState) -> int:
         """Until they are promoted, they run beside the old copies."""
         rollout = self.rollout(group)
         return rollout.DesiredCanaries if rollout and not rollout.Promoted else 0
 
-    def outdated(self, group: Group) -> list[wire.Allocation]:
+    def outdated(self, group: GroupState) -> list[wire.NomadAllocation]:
         """The copies of earlier versions."""
         assert self.spec
         spec, deployment = self.spec, self.deployment if self.rollout(group) else None
 
-        def is_outdated(allocation: wire.Allocation) -> bool:
+        def is_outdated(allocation: wire.NomadAllocation) -> bool:
             if allocation.JobVersion is not None:
                 return allocation.JobVersion != spec.Version
             if deployment:
@@ -118,7 +120,7 @@ class Job:
 
         return list(filter(is_outdated, group.wanted.values()))
 
-    def making_way(self, group: Group) -> str:
+    def making_way(self, group: GroupState) -> str:
         """An update tries the lowest-numbered old copy first, and stops it only if the new one then fits."""
         if not group.spec or len(group.wanted) + group.queued <= group.spec.Count or self.canaries(group):
             return ""
@@ -173,7 +175,7 @@ class Job:
             if group.refusal is None or time >= group.refusal.time:
                 # Only the blocked evaluation names the quota, and its trigger is written just after it.
                 quotas = (e.QuotaLimitReached for e in (evaluation, *self.with_status("blocked")))
-                group.refusal = Refusal(metric, time, next(filter(None, quotas), ""))
+                group.refusal = PlacementFailure(metric, time, next(filter(None, quotas), ""))
 
     def set_queued(self, name: str, count: int, index: int) -> None:
         group = self.group(name)

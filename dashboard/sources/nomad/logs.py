@@ -22,7 +22,7 @@ REASONS = {
 }
 
 
-async def fetch_tails(client: httpx.AsyncClient, allocation: wire.Allocation) -> list[LogTail]:
+async def fetch_tails(client: httpx.AsyncClient, allocation: wire.NomadAllocation) -> list[LogTail]:
     names = failures.failed_tasks(allocation) or sorted(tasks.main_tasks(allocation))
     streams = [(task, stream) for task in names[:MOST_TASKS] for stream in ("stderr", "stdout")]
     return await asyncio.gather(*(fetch_tail(client, allocation.ID, task, stream) for task, stream in streams))

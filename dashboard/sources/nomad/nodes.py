@@ -10,7 +10,7 @@ from dashboard.sources.scrub import scrubbed
 PORT_RANGE = re.compile(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?", re.A)
 
 
-def node_fact(node: wire.Node, time: float) -> facts.Node:
+def node_fact(node: wire.NomadNode, time: float) -> facts.Node:
     meta = node.Meta or {}
     boots = [wire.seconds(event.Timestamp) for event in node.Events or () if event.Message == "Node re-registered"]
     return facts.Node(
@@ -30,7 +30,7 @@ def cap(text: str) -> int | None:
     return int(text) if re.fullmatch(r"\s*\d{1,6}\s*", text, re.A) else None
 
 
-def state_of(node: wire.Node) -> str:
+def state_of(node: wire.NomadNode) -> str:
     if node.Status != "ready":
         return node.Status or "initializing"
     if node.DrainStrategy:
@@ -42,7 +42,7 @@ def device_name(device: wire.Device) -> str:
     return f"{device.Vendor}/{device.Type}/{device.Name}"
 
 
-def shape_of(node: wire.Node) -> facts.Shape:
+def shape_of(node: wire.NomadNode) -> facts.Shape:
     offered, reserved = node.NodeResources or wire.Offered(), node.ReservedResources or wire.Reserved()
     addresses: dict[str, tuple[str, ...]] = {}
     for network in offered.NodeNetworks or ():
@@ -72,7 +72,7 @@ def shape_of(node: wire.Node) -> facts.Shape:
     )
 
 
-def attributes_of(node: wire.Node) -> dict[str, str]:
+def attributes_of(node: wire.NomadNode) -> dict[str, str]:
     """Names and values are interned, because most are the same on thousands of nodes."""
     return {
         "node.unique.id": node.ID,
@@ -85,7 +85,7 @@ def attributes_of(node: wire.Node) -> dict[str, str]:
     }
 
 
-def drivers_of(node: wire.Node) -> dict[str, str]:
+def drivers_of(node: wire.NomadNode) -> dict[str, str]:
     """Nomad falls back on the attribute `driver.NAME` for a driver that reports no health."""
     flags = (node.Attributes or {}).items()
     drivers = {name[7:]: "" for name, on in flags if re.fullmatch(r"driver\.[^.]+", name) and on in ("1", "true")}

@@ -2,12 +2,12 @@
 
 from dashboard.sources.base import Refused, Settings
 from dashboard.sources.nomad import logs, wire
-from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from dashboard.wording import counted
 
 
-async def visible_namespaces(api: Api) -> str:
+async def visible_namespaces(api: NomadApi) -> str:
     """Only a policy for the namespace "*" lets a token read one that does not exist."""
     if api.namespace != "*":
         return f"the namespace {api.namespace}"
@@ -20,11 +20,11 @@ async def visible_namespaces(api: Api) -> str:
 
 async def probe(settings: Settings) -> str:
     async with connect(settings) as client:
-        api = Api(client, settings)
+        api = NomadApi(client, settings)
         await api.indexes()
         async with api.stream():
-            nodes, _ = await api.every("nodes", wire.Part)
-        allocations, _, _ = await api.page("allocations", wire.Allocation, per_page=1)
+            nodes, _ = await api.every("nodes", wire.NomadObject)
+        allocations, _, _ = await api.page("allocations", wire.NomadAllocation, per_page=1)
         seen = await visible_namespaces(api)
         found = f"Connected. It sees {counted(len(nodes), 'node')} and {seen}."
         if not settings.keep_logs:

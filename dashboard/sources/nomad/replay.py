@@ -9,7 +9,7 @@ from dashboard.facts import Fact
 from dashboard.sources.base import SourceError
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.cluster import REWORDINGS
-from dashboard.sources.nomad.picture import Picture
+from dashboard.sources.nomad.region import RegionState
 from dashboard.wording import duration
 
 NOT_A_STREAM = 'This is not a Nomad event stream, whose lines look like {"Events":[...],"Index":1}.'
@@ -36,18 +36,18 @@ def time_of(event: wire.Event) -> float:
 class Replay:
     def __init__(self) -> None:
         # The capture may have begun long after the nodes and allocations did.
-        self.picture = Picture(whole=False)
+        self.region = RegionState(whole=False)
         self.events = 0
         self.deferred_since = math.inf
         self.longest_delay = 0.0  # No review was put off for more recorded seconds than this.
 
     @property
     def now(self) -> float:
-        return self.picture.now
+        return self.region.now
 
     @property
     def skipped(self) -> int:
-        return self.picture.skipped
+        return self.region.skipped
 
     @property
     def caveat(self) -> str:
@@ -57,37 +57,37 @@ class Replay:
 
     @property
     def may_review(self) -> bool:
-        return self.picture.cluster.effort < FREE_EFFORT + EFFORT_PER_EVENT * self.events
+        return self.region.cluster.effort < FREE_EFFORT + EFFORT_PER_EVENT * self.events
 
-    def settle(self) -> list[Fact]:
-        cluster = self.picture.cluster
+    def flush_facts(self) -> list[Fact]:
+        cluster = self.region.cluster
         if self.may_review:
             # Once effort is short, it goes on reasons rather than on figures.
             cluster.rewordings = REWORDINGS if cluster.effort < FREE_EFFORT / 2 else 2
             self.deferred_since = math.inf
-            return self.picture.settle()
+            return self.region.flush_facts()
         if cluster.next_review <= self.now:
             self.deferred_since = min(self.deferred_since, self.now)
             self.longest_delay = max(self.longest_delay, self.now - self.deferred_since)
-        return self.picture.settle(review=False)
+        return self.region.flush_facts(review=False)
 
     def read(self, lines: Iterable[bytes]) -> Iterator[list[Fact]]:
-        picture = self.picture
+        region = self.region
         for line in lines:
             events, malformed = wire.parse_line(line.removeprefix(codecs.BOM_UTF8))
-            picture.skipped += malformed
+            region.skipped += malformed
             if events:
                 self.events += len(events)
                 # A follower's clock ticks through a lull. Without that, a change would date from the next event.
-                while picture.now < (due := picture.next_look(review=self.may_review)) < math.inf:
+                while region.now < (due := region.next_look(review=self.may_review)) < math.inf:
                     if due >= max(map(time_of, events)):
                         break
-                    picture.now = due
-                    yield self.settle()
-                picture.apply(events)
-                yield self.settle()
-            elif not self.events and picture.skipped > PATIENCE:
+                    region.now = due
+                    yield self.flush_facts()
+                region.apply(events)
+                yield self.flush_facts()
+            elif not self.events and region.skipped > PATIENCE:
                 break
         if not self.events:
-            raise SourceError(NOT_A_STREAM if picture.skipped else "It holds no events.")
-        yield [*picture.settle(final=True), picture.census()]
+            raise SourceError(NOT_A_STREAM if region.skipped else "It holds no events.")
+        yield [*region.flush_facts(final=True), region.census()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import wire
-from dashboard.sources.nomad.jobs import Group, Job
+from dashboard.sources.nomad.jobs import GroupState, JobState
 from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import counted
 
@@ -12,7 +12,7 @@ ENDED = ("successful", "cancelled", "failed")
 
 
 def held(
-    job: Job, deployment: wire.Deployment, group: Group, others: Sequence[Wait], pool: str, most: int
+    job: JobState, deployment: wire.Deployment, group: GroupState, others: Sequence[Wait], pool: str, most: int
 ) -> Iterator[Wait]:
     """`others` are the group's waits for other reasons, and `most` the copies that the rollout could yet place."""
     state = job.rollout(group)
@@ -36,7 +36,7 @@ def held(
             yield Wait(words, count, pool, since=deployment.CreateTime * NANO or None)
 
 
-def abandoned(job: Job, group: Group, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
+def abandoned(job: JobState, group: GroupState, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
     """For a version whose deployment Nomad has collected."""
     if job.spec and group.spec and group.spec.Update and group.spec.Update.MaxParallel:
         clue = (
@@ -46,7 +46,9 @@ def abandoned(job: Job, group: Group, others: Sequence[Wait], pool: str) -> Iter
         yield from left_short(group, others, pool, "Its rollout seems to have failed", Evidence("inferred", clue))
 
 
-def left_short(group: Group, others: Sequence[Wait], pool: str, headline: str, failure: Evidence) -> Iterator[Wait]:
+def left_short(
+    group: GroupState, others: Sequence[Wait], pool: str, headline: str, failure: Evidence
+) -> Iterator[Wait]:
     assert group.spec
     if (count := group.spec.Count - len(group.wanted) - sum(wait.count for wait in others)) > 0:
         summary = (

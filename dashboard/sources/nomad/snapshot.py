@@ -7,9 +7,9 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from dashboard.sources.nomad import wire
-from dashboard.sources.nomad.api import Api
-from dashboard.sources.nomad.jobs import OPEN, Placed
-from dashboard.sources.nomad.picture import OUTCOMES, Picture
+from dashboard.sources.nomad.api import NomadApi
+from dashboard.sources.nomad.jobs import OPEN, AllocationState
+from dashboard.sources.nomad.region import OUTCOMES, RegionState
 from dashboard.sources.nomad.wire import NANO
 
 T = TypeVar("T")
@@ -23,10 +23,10 @@ class Snapshot:
 
     indexes: dict[str, int]
     node_ids: set[str]
-    nodes: list[wire.Node]  # Whole, for those that have changed.
+    nodes: list[wire.NomadNode]  # Whole, for those that have changed.
     jobs: list[wire.Job]
     specs: dict[JobKey, wire.Job]
-    allocations: list[wire.Allocation]
+    allocations: list[wire.NomadAllocation]
     evaluations: list[wire.Evaluation]
     deployments: list[wire.Deployment]
     time: float = 0.0  # The last list had been read by this time on Nomad's clock.
@@ -45,23 +45,26 @@ async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None
 
 
 async def take(
-    api: Api, node_indexes: dict[str, int], known: dict[JobKey, wire.Job], placed: Mapping[str, Placed] | None = None
+    api: NomadApi,
+    node_indexes: dict[str, int],
+    known: dict[JobKey, wire.Job],
+    placed: Mapping[str, AllocationState] | None = None,
 ) -> Snapshot:
     """List rows lack a job's groups and a node's attributes, so those not already known are fetched singly."""
 
-    def reuse(row: wire.Allocation) -> wire.Allocation:
+    def reuse(row: wire.NomadAllocation) -> wire.NomadAllocation:
         held = same.latest if placed and (same := placed.get(row.ID)) else row
         return held if held == row else row
 
-    stubs, node_index = await api.every("nodes", wire.Node)
+    stubs, node_index = await api.every("nodes", wire.NomadNode)
     jobs, job_index = await api.every("jobs", wire.Job)
     evaluations, evaluation_index = await api.every("evaluations", wire.Evaluation)
-    allocations, allocation_index = await api.every("allocations", wire.Allocation, reuse=reuse, resources="true")
+    allocations, allocation_index = await api.every("allocations", wire.NomadAllocation, reuse=reuse, resources="true")
     deployments, deployment_index = await api.every("deployments", wire.Deployment)
     nodes, specs = [], {}
 
     async def fetch_node(key: str) -> None:
-        if node := await api.one(f"node/{quote(key, safe='')}", wire.Node):
+        if node := await api.one(f"node/{quote(key, safe='')}", wire.NomadNode):
             nodes.append(node)
 
     async def fetch_job(job: wire.Job) -> None:
@@ -93,48 +96,48 @@ def subject_of(event: wire.Event) -> str | JobKey:
     return (job.Namespace, job.ID) if job else event.Key
 
 
-def merge(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], ended_before: int) -> None:
+def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey], ended_before: int) -> None:
     """`newer` is what the stream has spoken of since the lists were begun: neither its row nor its absence counts.
 
     Allocations that ended by the index `ended_before` have been stated already.
     """
     for node in snapshot.nodes:
         if node.ID not in newer:
-            picture.set_node(node)
-    for key in picture.node_indexes.keys() - snapshot.node_ids:
+            region.set_node(node)
+    for key in region.node_indexes.keys() - snapshot.node_ids:
         if key not in newer:
-            picture.drop_node(key)
-    merge_jobs(picture, snapshot, newer)
+            region.drop_node(key)
+    merge_jobs(region, snapshot, newer)
     origins = dict(origins_of(snapshot.evaluations, snapshot.jobs))
-    merge_evaluations(picture, snapshot, newer, origins)
+    merge_evaluations(region, snapshot, newer, origins)
     # The write that fails a deployment also makes an evaluation.
     written_at = {evaluation.CreateIndex: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for deployment in snapshot.deployments:
-        if deployment.ID not in newer and (deployment.Namespace, deployment.JobID) in picture.jobs:
-            picture.set_deployment(deployment, written_at.get(deployment.ModifyIndex, 0))
+        if deployment.ID not in newer and (deployment.Namespace, deployment.JobID) in region.jobs:
+            region.set_deployment(deployment, written_at.get(deployment.ModifyIndex, 0))
     parents = {(job.Namespace, job.ID): job.ParentID for job in snapshot.jobs if job.ParentID}
     made_at = {evaluation.ID: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for allocation in sorted(snapshot.allocations, key=lambda allocation: allocation.CreateIndex):
         stated = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
-        known = picture.placed.get(allocation.ID)
+        known = region.placed.get(allocation.ID)
         if allocation.ID in newer or (known.latest == allocation if known else stated):
             continue
         # The stream tells of a purge only by its job.
         unheard_of = allocation.ClientStatus not in OUTCOMES and not known
         if unheard_of and (allocation.Namespace, allocation.JobID) in newer:
             continue
-        job = picture.job(allocation.Namespace, allocation.JobID)
+        job = region.job(allocation.Namespace, allocation.JobID)
         job.parent = job.parent or parents.get(job.key, "")
         # An update in place gives an allocation a later evaluation, which says nothing of when it was wanted.
         made = made_at.get(allocation.EvalID)
         wanted_at = origins.get(allocation.EvalID, made * NANO) if made and made <= allocation.CreateTime else None
-        picture.set_allocation(allocation, wanted_at)
-    for key in picture.placed.keys() - {allocation.ID for allocation in snapshot.allocations}:
+        region.set_allocation(allocation, wanted_at)
+    for key in region.placed.keys() - {allocation.ID for allocation in snapshot.allocations}:
         if key not in newer:
-            picture.drop_allocation(key)
+            region.drop_allocation(key)
     for job_key in abandoned(snapshot):
         if job_key not in newer:
-            picture.job(*job_key).abandoned = True
+            region.job(*job_key).abandoned = True
 
 
 def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:
@@ -154,12 +157,12 @@ def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:
             yield key
 
 
-def merge_jobs(picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey]) -> None:
+def merge_jobs(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey]) -> None:
     listed = {(row.Namespace, row.ID): row for row in snapshot.jobs}
-    for key in [*snapshot.specs, *picture.jobs.keys() - snapshot.specs.keys()]:
+    for key in [*snapshot.specs, *region.jobs.keys() - snapshot.specs.keys()]:
         row = listed.get(key)
         if key not in newer:
-            job = picture.job(*key)
+            job = region.job(*key)
             if key in snapshot.specs:
                 job.set_spec(snapshot.specs[key])
             job.dead = row is None or row.Status == "dead"
@@ -167,22 +170,22 @@ def merge_jobs(picture: Picture, snapshot: Snapshot, newer: Container[str | JobK
 
 
 def merge_evaluations(
-    picture: Picture, snapshot: Snapshot, newer: Container[str | JobKey], origins: dict[str, float]
+    region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey], origins: dict[str, float]
 ) -> None:
     still_open = {evaluation.ID for evaluation in snapshot.evaluations if evaluation.Status in OPEN}
-    for job in picture.jobs.values():
+    for job in region.jobs.values():
         for key in [key for key in job.evaluations if key not in still_open and key not in newer]:
             del job.evaluations[key]
     for evaluation in sorted(snapshot.evaluations, key=lambda evaluation: evaluation.ModifyIndex):
-        followed = evaluation.Status in OPEN or (evaluation.Namespace, evaluation.JobID) in picture.jobs
+        followed = evaluation.Status in OPEN or (evaluation.Namespace, evaluation.JobID) in region.jobs
         if evaluation.ID not in newer and followed:
-            job = picture.job(evaluation.Namespace, evaluation.JobID)
+            job = region.job(evaluation.Namespace, evaluation.JobID)
             job.set_evaluation(evaluation)
             if evaluation.Status == "blocked":
                 job.origins[evaluation.ID] = origins[evaluation.ID]
     # Only the summary knows how many are left of what a blocked evaluation first failed to place.
     for row in snapshot.jobs:
-        if row.JobSummary and (known := picture.jobs.get((row.Namespace, row.ID))):
+        if row.JobSummary and (known := region.jobs.get((row.Namespace, row.ID))):
             for name, summary in (row.JobSummary.Summary or {}).items():
                 if (group := known.groups.get(name)) and group.spec:
                     index = max(row.JobSummary.ModifyIndex, snapshot.indexes["Job"])

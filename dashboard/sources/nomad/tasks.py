@@ -14,26 +14,26 @@ from dashboard.wording import clock_time, duration, listed
 SILENCE = 300  # Seconds without a task event after which an allocation that is only being set up is called stuck.
 SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
 STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
-NO_EVENT = wire.TaskEvent()
+NO_EVENT = wire.NomadTaskEvent()
 MAIN = wire.Lifecycle()
 
 
-def lifecycle_of(allocation: wire.Allocation, task: str) -> wire.Lifecycle:
+def lifecycle_of(allocation: wire.NomadAllocation, task: str) -> wire.Lifecycle:
     resources = allocation.AllocatedResources
     return (resources.TaskLifecycles.get(task) if resources and resources.TaskLifecycles else None) or MAIN
 
 
-def main_tasks(allocation: wire.Allocation) -> dict[str, wire.TaskState]:
+def main_tasks(allocation: wire.NomadAllocation) -> dict[str, wire.TaskState]:
     return {
         name: state for name, state in (allocation.TaskStates or {}).items() if not lifecycle_of(allocation, name).Hook
     }
 
 
-def last_event(state: wire.TaskState) -> wire.TaskEvent:
+def last_event(state: wire.TaskState) -> wire.NomadTaskEvent:
     return state.Events[-1] if state.Events else NO_EVENT
 
 
-def provoked_by(state: wire.TaskState, event: wire.TaskEvent | None) -> wire.TaskEvent | None:
+def provoked_by(state: wire.TaskState, event: wire.NomadTaskEvent | None) -> wire.NomadTaskEvent | None:
     """What had Nomad kill the task, a failing health check say, if this exit was only the result."""
     pairs = pairwise(state.Events or ())
     before = next((earlier for earlier, later in pairs if later is event and later.Type == "Terminated"), NO_EVENT)
@@ -51,11 +51,11 @@ def started_at(mains: dict[str, wire.TaskState]) -> float | None:
     return latest
 
 
-def untouched(allocation: wire.Allocation) -> bool:
+def untouched(allocation: wire.NomadAllocation) -> bool:
     return all(last_event(state).Type in ("", "Received") for state in (allocation.TaskStates or {}).values())
 
 
-def holds_up(allocation: wire.Allocation, task: str, state: wire.TaskState) -> bool:
+def holds_up(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> bool:
     """Main tasks wait for a prestart task to end, but for a sidecar only to start."""
     lifecycle = lifecycle_of(allocation, task)
     return (
@@ -64,7 +64,7 @@ def holds_up(allocation: wire.Allocation, task: str, state: wire.TaskState) -> b
 
 
 def why_not_running(
-    allocation: wire.Allocation, mains: dict[str, wire.TaskState], now: float
+    allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState], now: float
 ) -> tuple[Explanation | None, float, float | None]:
     """The explanation, the time from which it holds, and when to look again even if nothing is heard."""
     placed_at, node = allocation.CreateTime * NANO, allocation.NodeName
@@ -120,7 +120,7 @@ def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
     return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)
 
 
-def template(task: str, event: wire.TaskEvent, node: str) -> Explanation:
+def template(task: str, event: wire.NomadTaskEvent, node: str) -> Explanation:
     message = scrubbed(event.DisplayMessage)
     summary = f"A template is blocked: task {task} on {node} waits for {message.removeprefix('Missing:').strip()}."
     advice = "Create that variable, key or secret, or let the job's policy read it."
@@ -128,7 +128,7 @@ def template(task: str, event: wire.TaskEvent, node: str) -> Explanation:
     return Explanation(Reason.TEMPLATE, Verdict.NEEDS_ACTION, summary, advice, evidence)
 
 
-def behind(old: wire.Allocation, node: str) -> Explanation:
+def behind(old: wire.NomadAllocation, node: str) -> Explanation:
     summary = f"Waiting for the copy it replaces: placed on {node}, but {old.Name} has not stopped on {old.NodeName}."
     advice = "Clears when the old copy stops, at the latest after its shutdown_delay and kill_timeout."
     evidence = (Evidence("inferred", f"Allocation {old.ID[:8]} is to stop and still reads {old.ClientStatus}."),)

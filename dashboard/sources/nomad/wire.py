@@ -22,42 +22,42 @@ def seconds(stamp: datetime | None) -> float | None:
     return stamp.timestamp() if stamp and 1970 < stamp.year < 3000 else None
 
 
-class Part(Struct, gc=False):
+class NomadObject(Struct, gc=False):
     pass
 
 
-class Constraint(Part):
+class Constraint(NomadObject):
     LTarget: str = ""
     Operand: str = "="
     RTarget: str = ""
 
 
-class Lifecycle(Part):
+class Lifecycle(NomadObject):
     Hook: str = ""
     Sidecar: bool = False
 
 
-class StaticPort(Part):
+class StaticPort(NomadObject):
     Value: int = 0
     HostIP: str = ""
     HostNetwork: str = ""
     IgnoreCollision: bool = False
 
 
-class Network(Part):
+class Network(NomadObject):
     Mode: str = ""
     IP: str = ""
     ReservedPorts: list[StaticPort] | None = None
     DynamicPorts: list[StaticPort] | None = None
 
 
-class AskedDevice(Part):
+class AskedDevice(NomadObject):
     Name: str
     Count: int = 1
     Constraints: list[Constraint] | None = None
 
 
-class Asked(Part):
+class Asked(NomadObject):
     CPU: int = 0
     Cores: int = 0
     MemoryMB: int = 0
@@ -66,7 +66,7 @@ class Asked(Part):
     Devices: list[AskedDevice] | None = None
 
 
-class Task(Part):
+class Task(NomadObject):
     Name: Label
     Driver: str = ""
     Constraints: list[Constraint] | None = None
@@ -74,22 +74,22 @@ class Task(Part):
     lifecycle: Lifecycle | None = msgspec.field(default=None, name="Lifecycle")
 
 
-class Volume(Part):
+class Volume(NomadObject):
     Type: str = ""
     Source: str = ""
     ReadOnly: bool = False
     PerAlloc: bool = False
 
 
-class GroupDisk(Part):
+class GroupDisk(NomadObject):
     SizeMB: int = 0
 
 
-class Strategy(Part):
+class Strategy(NomadObject):
     MaxParallel: int = 0
 
 
-class Group(Part):
+class Group(NomadObject):
     Name: Label
     Count: Amount = 1
     Tasks: list[Task] | None = None
@@ -100,16 +100,16 @@ class Group(Part):
     Update: Strategy | None = None
 
 
-class GroupSummary(Part):
+class GroupSummary(NomadObject):
     Queued: int = 0
 
 
-class Summaries(Part):
+class Summaries(NomadObject):
     Summary: dict[str, GroupSummary] | None = None
     ModifyIndex: int = 0
 
 
-class Job(Part):
+class Job(NomadObject):
     """A row of the job list has `JobSummary` and no groups."""
 
     ID: Label
@@ -134,7 +134,7 @@ class Job(Part):
     JobSummary: Summaries | None = None
 
 
-class Metric(Part):
+class Metric(NomadObject):
     NodesAvailable: dict[str, int] | None = None
     NodesExhausted: int = 0
     ConstraintFiltered: dict[str, int] | None = None
@@ -142,7 +142,7 @@ class Metric(Part):
     QuotaExhausted: list[str] | None = None
 
 
-class Evaluation(Part):
+class Evaluation(NomadObject):
     ID: Label
     JobID: Label
     Namespace: Label = "default"
@@ -160,11 +160,11 @@ class Evaluation(Part):
     ModifyIndex: int = 0
 
 
-class EventDetails(Part):
+class EventDetails(NomadObject):
     oom_killed: str = ""
 
 
-class TaskEvent(Part):
+class NomadTaskEvent(NomadObject):
     Type: str = ""
     Time: Nanos = 0
     DisplayMessage: str = ""
@@ -175,35 +175,35 @@ class TaskEvent(Part):
     Details: EventDetails | None = None
 
 
-class TaskState(Part):
+class TaskState(NomadObject):
     State: str = ""
     Failed: bool = False
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
-    Events: list[TaskEvent] | None = None
+    Events: list[NomadTaskEvent] | None = None
 
 
-class CpuPart(Part):
+class CpuPart(NomadObject):
     CpuShares: int = 0
     ReservedCores: list[int] | None = None
     ReservableCpuCores: list[int] | None = None
     ReservedCpuCores: list[int] | None = None
 
 
-class MemoryPart(Part):
+class MemoryPart(NomadObject):
     MemoryMB: int = 0
 
 
-class DiskPart(Part):
+class DiskPart(NomadObject):
     DiskMB: int = 0
     Ports: list[StaticPort] | None = None
 
 
-class Instance(Part):
+class Instance(NomadObject):
     Healthy: bool = False
 
 
-class Device(Part):
+class Device(NomadObject):
     Vendor: str = ""
     Type: str = ""
     Name: str = ""
@@ -211,20 +211,20 @@ class Device(Part):
     Instances: list[Instance] | None = None
 
 
-class Given(Part):
+class Given(NomadObject):
     Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
     Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
     Networks: list[Network] | None = None
     Devices: list[Device] | None = None
 
 
-class Allocated(Part):
+class Allocated(NomadObject):
     Tasks: dict[str, Given] | None = None
     TaskLifecycles: dict[str, Lifecycle | None] | None = None
     Shared: DiskPart = msgspec.field(default_factory=DiskPart)
 
 
-class Allocation(Part):
+class NomadAllocation(NomadObject):
     ID: Label
     JobID: Label
     TaskGroup: Label
@@ -249,7 +249,7 @@ class Allocation(Part):
     ModifyIndex: int = 0
 
 
-class GroupRollout(Part):
+class GroupRollout(NomadObject):
     DesiredTotal: Amount = 0
     DesiredCanaries: Amount = 0
     PlacedAllocs: Amount = 0
@@ -259,7 +259,7 @@ class GroupRollout(Part):
     AutoPromote: bool = False
 
 
-class Deployment(Part):
+class Deployment(NomadObject):
     ID: Label
     JobID: Label
     Namespace: Label = "default"
@@ -274,36 +274,36 @@ class Deployment(Part):
     ModifyIndex: int = 0
 
 
-class Driver(Part):
+class Driver(NomadObject):
     Detected: bool = False
     Healthy: bool = False
     HealthDescription: str = ""
 
 
-class Address(Part):
+class Address(NomadObject):
     Alias: str = ""
     Address: str = ""
 
 
-class NodeNetwork(Part):
+class NodeNetwork(NomadObject):
     Addresses: list[Address] | None = None
 
 
-class Core(Part):
+class Core(NomadObject):
     BaseSpeed: int = 0
     MaxSpeed: int = 0
     GuessSpeed: int = 0
 
 
-class CoreList(Part):
+class CoreList(NomadObject):
     Cores: list[Core] | None = None
 
 
-class ProcessorPart(Part):
+class ProcessorPart(NomadObject):
     Topology: CoreList | None = None
 
 
-class Offered(Part):
+class Offered(NomadObject):
     Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
     Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
     Disk: DiskPart = msgspec.field(default_factory=DiskPart)
@@ -313,23 +313,23 @@ class Offered(Part):
     Devices: list[Device] | None = None
 
 
-class ReservedNetworks(Part):
+class ReservedNetworks(NomadObject):
     ReservedHostPorts: str = ""
 
 
-class Reserved(Part):
+class Reserved(NomadObject):
     Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
     Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
     Disk: DiskPart = msgspec.field(default_factory=DiskPart)
     Networks: ReservedNetworks = msgspec.field(default_factory=ReservedNetworks)
 
 
-class NodeEvent(Part):
+class NodeEvent(NomadObject):
     Message: str = ""
     Timestamp: datetime | None = None
 
 
-class Node(Part):
+class NomadNode(NomadObject):
     ID: Annotated[Label, Meta(min_length=1)]
     Name: Label = ""
     Datacenter: str = ""
@@ -350,8 +350,8 @@ class Node(Part):
     ModifyIndex: int = 0
 
 
-class Objects(Part, rename="pascal"):
-    allocation: Allocation | None = None
+class Objects(NomadObject, rename="pascal"):
+    allocation: NomadAllocation | None = None
     evaluation: Evaluation | None = None
     job: Job | None = None
     deployment: Deployment | None = None
@@ -359,7 +359,7 @@ class Objects(Part, rename="pascal"):
     deleted: bool = False
 
 
-class Event(Part):
+class Event(NomadObject):
     Topic: str
     Payload: Objects
     Type: str = ""
@@ -368,15 +368,15 @@ class Event(Part):
     Index: int = 0
 
 
-class Line(Part):
+class StreamLine(NomadObject):
     Events: list[Event] | None = None
 
 
-class RawLine(Part):
+class RawLine(NomadObject):
     Events: list[Raw]
 
 
-decode_line, decode_node = msgspec.json.Decoder(Line).decode, msgspec.json.Decoder(Node).decode
+decode_line, decode_node = msgspec.json.Decoder(StreamLine).decode, msgspec.json.Decoder(NomadNode).decode
 MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 

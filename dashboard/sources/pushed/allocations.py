@@ -35,7 +35,7 @@ def presumed_end(work: WorkKey, time: float, allocation: str, node: str) -> Ende
     return Ended(work, time, allocation, node, Outcome.GONE, None, "", "")
 
 
-class Life:
+class AllocationHistory:
     def __init__(self, events: Sequence[AllocationEvent]) -> None:
         self.work, self.key = events[0].work, events[0].allocation
         self.placed, self.started = earliest(events, Placed), earliest(events, Started)

@@ -19,7 +19,7 @@ class Outage(NamedTuple):
     until: float  # Infinite while it lasts.
 
 
-class Standing(Struct):
+class NodeStatus(Struct):
     """The latest word on each field, with its time. At a tie the more cautious word wins."""
 
     seen_at: float = 0

@@ -9,14 +9,14 @@ import msgspec
 
 from dashboard.sources.pushed import wire
 from dashboard.sources.pushed.events import Push
-from dashboard.sources.pushed.wire import BadField, Wire
+from dashboard.sources.pushed.wire import BadField, RawEvent
 
 MOST_EVENTS = 10_000
 LARGEST_BODY = 16 * 1024 * 1024
 LINE = re.compile(rb"\s*+([^\r\n]*)")
 OPENS_OVER_LINES = re.compile(rb"\s*+(\{)[ \t]*+[\r\n]")
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
-ONE = msgspec.json.Decoder(Wire)
+ONE = msgspec.json.Decoder(RawEvent)
 
 
 class Excessive(Exception):
@@ -79,11 +79,11 @@ def from_array(body: bytes, now: float) -> Push:
     return push
 
 
-def decode_array(body: bytes) -> Sequence[Wire]:
+def decode_array(body: bytes) -> Sequence[RawEvent]:
     """Stops at the first event too many. msgspec's own `max_length` is checked only once all are in memory."""
     positions = count(1)
 
-    class CountedEvent(Wire):
+    class CountedEvent(RawEvent):
         def __post_init__(self) -> None:
             if next(positions) > MOST_EVENTS:
                 raise TooMany

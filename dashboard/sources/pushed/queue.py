@@ -20,7 +20,7 @@ def moves_waits(step: facts.Allocation, previous: facts.Allocation | None) -> bo
     return previous is None or previous.waiting is not None or step.waiting is not None
 
 
-class Queue(Struct, omit_defaults=True):
+class QueueState(Struct, omit_defaults=True):
     """All that must be remembered to go on from `until` without reading the earlier events again."""
 
     until: float = 0

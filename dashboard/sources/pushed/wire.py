@@ -28,7 +28,7 @@ class BadField(Exception):
         self.field, self.problem = field, problem
 
 
-class Wire(Struct, gc=False):
+class RawEvent(Struct, gc=False):
     """Other fields are ignored. Null stands for a field left out, except that it lifts a node's cap."""
 
     type: str
@@ -51,7 +51,7 @@ class Wire(Struct, gc=False):
     log: str | None = None
 
 
-def add(push: Push, sent: Wire, now: float) -> None:
+def add(push: Push, sent: RawEvent, now: float) -> None:
     kind, time = choice("type", sent.type, TYPES), moment(sent.time, now)
     if kind == "node.seen":
         push.nodes.append(seen(sent, time))
@@ -76,7 +76,7 @@ def add(push: Push, sent: Wire, now: float) -> None:
             push.works.append(Placed(*common) if kind == "allocation.placed" else Started(*common))
 
 
-def seen(sent: Wire, time: float) -> Seen:
+def seen(sent: RawEvent, time: float) -> Seen:
     caps = cap("max_starting", sent.max_starting), cap("max_active", sent.max_active)
     pool = UNSET if sent.pool is None else text("pool", sent.pool, LONGEST_NAME)
     state = choice("state", sent.state, STATES) if sent.state else UNSET

@@ -5,32 +5,32 @@ from collections.abc import Mapping, Sequence
 
 from dashboard import facts
 from dashboard.facts import Fact, WorkKey
-from dashboard.sources.pushed.allocations import Life
+from dashboard.sources.pushed.allocations import AllocationHistory
 from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkEnded, WorkEvent
 from dashboard.sources.pushed.nodes import Outage
-from dashboard.sources.pushed.queue import Queue, moves_waits
+from dashboard.sources.pushed.queue import QueueState, moves_waits
 
 Outages = Mapping[str, Sequence[Outage]]
 
 
-def lives_of(events: Sequence[WorkEvent]) -> dict[str, Life]:
+def histories_of(events: Sequence[WorkEvent]) -> dict[str, AllocationHistory]:
     groups: dict[str, list[AllocationEvent]] = defaultdict(list)
     for event in events:
         if isinstance(event, AllocationEvent):
             groups[event.allocation].append(event)
-    return {key: Life(group) for key, group in groups.items()}
+    return {key: AllocationHistory(group) for key, group in groups.items()}
 
 
-def only_placed(lives: Mapping[str, Life]) -> int:
+def only_placed(lives: Mapping[str, AllocationHistory]) -> int:
     return sum(life.only_placed for life in lives.values())
 
 
-def retell(
+def replay(
     work: WorkKey, events: Sequence[WorkEvent], outages: Outages, told_end: float | None
-) -> tuple[Queue, list[Fact]]:
+) -> tuple[QueueState, list[Fact]]:
     """`told_end` is when the ledger now believes that the work ended."""
-    lives, of_queue = lives_of(events), [event for event in events if isinstance(event, QueueEvent)]
-    queue = Queue(only_placed=only_placed(lives))
+    lives, of_queue = histories_of(events), [event for event in events if isinstance(event, QueueEvent)]
+    queue = QueueState(only_placed=only_placed(lives))
     work_ends = sorted(event.time for event in of_queue if isinstance(event, WorkEnded))
     for life in lives.values():
         life.abandon(work_ends)
@@ -40,14 +40,19 @@ def retell(
     return queue, [history, *ending(work, queue, told_end)]
 
 
-def go_on(
-    work: WorkKey, queue: Queue, past: Sequence[WorkEvent], fresh: Sequence[WorkEvent], outages: Outages, after: float
+def advance(
+    work: WorkKey,
+    queue: QueueState,
+    past: Sequence[WorkEvent],
+    fresh: Sequence[WorkEvent],
+    outages: Outages,
+    after: float,
 ) -> list[Fact] | None:
     """Advances the queue, or returns None if the fresh events change anything up to the time `after`.
 
     `past` holds the earlier events of the allocations that the fresh ones name.
     """
-    before, lives = lives_of(past), lives_of([*past, *fresh])
+    before, lives = histories_of(past), histories_of([*past, *fresh])
     steps, times = changes(before, lives, outages)
     of_queue = [event for event in fresh if isinstance(event, QueueEvent)]
     times += [event.time for event in of_queue]
@@ -65,7 +70,7 @@ def go_on(
 
 
 def changes(
-    before: Mapping[str, Life], after: Mapping[str, Life], outages: Outages
+    before: Mapping[str, AllocationHistory], after: Mapping[str, AllocationHistory], outages: Outages
 ) -> tuple[list[facts.Allocation], list[float]]:
     """The steps to add, and the times at which waits change. The time is 0 where what was told was wrong."""
     added, times = [], []
@@ -81,7 +86,7 @@ def changes(
     return added, times
 
 
-def ending(work: WorkKey, queue: Queue, told_end: float | None) -> list[Fact]:
+def ending(work: WorkKey, queue: QueueState, told_end: float | None) -> list[Fact]:
     # The ledger keeps the first end that it is told, so the work is opened before it is ended again.
     opened: list[Fact] = [] if told_end in (None, queue.ended_at) else [facts.Work(work, queue.until)]
     return [*opened, facts.Work(work, queue.ended_at, ended=True)] if queue.ended_at else opened

@@ -2,28 +2,28 @@ from typing import NamedTuple
 
 from django import template
 
-from dashboard.boosts import reading
+from dashboard.boosts import queries
 from dashboard.boosts.models import Boost
-from dashboard.ledger.models import Node, Work
+from dashboard.ledger.models import NodeRecord, WorkRecord
 from dashboard.wording import duration
 
 register = template.Library()
 
 
-class Bar(NamedTuple):
+class BoostBar(NamedTuple):
     boost: Boost
     offset: float
     length: float
 
 
 @register.simple_tag
-def boosts_of(node: Node) -> list[Boost]:
-    return reading.of_node(node)
+def boosts_of(node: NodeRecord) -> list[Boost]:
+    return queries.of_node(node)
 
 
 @register.simple_tag
-def boost_bars(work: Work, start: float) -> list[Bar]:
-    return [Bar(boost, boost.started_at - start, boost.length) for boost in reading.of_work(work, start)]
+def boost_bars(work: WorkRecord, start: float) -> list[BoostBar]:
+    return [BoostBar(boost, boost.started_at - start, boost.length) for boost in queries.of_work(work, start)]
 
 
 @register.filter

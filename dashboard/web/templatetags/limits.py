@@ -3,12 +3,12 @@ from collections.abc import Sequence
 from django import template
 from django.utils.html import format_html
 
-from dashboard.ledger.models import Node
+from dashboard.ledger.models import NodeRecord
 from dashboard.limits import caps as node_caps
 from dashboard.limits import usage
 from dashboard.limits.caps import Cap
 from dashboard.limits.models import Mode, Stage
-from dashboard.limits.turn import tickets
+from dashboard.limits.transaction import tickets
 from dashboard.web.limits import holders, with_places
 from dashboard.web.pages import ROWS, Context
 
@@ -16,12 +16,12 @@ register = template.Library()
 
 
 @register.simple_tag
-def caps_of(nodes: Sequence[Node]) -> dict[int, dict[str, Cap]]:
+def caps_of(nodes: Sequence[NodeRecord]) -> dict[int, dict[str, Cap]]:
     return node_caps.caps_of(nodes)
 
 
 @register.simple_tag
-def cap(caps: dict[int, dict[str, Cap]], node: Node, kind: str) -> str:
+def cap(caps: dict[int, dict[str, Cap]], node: NodeRecord, kind: str) -> str:
     found = caps[node.pk].get(kind)
     if found is None:
         return ""
@@ -30,7 +30,7 @@ def cap(caps: dict[int, dict[str, Cap]], node: Node, kind: str) -> str:
 
 
 @register.simple_tag
-def gate_of(node: Node) -> Context:
+def gate_of(node: NodeRecord) -> Context:
     here = tickets().select_related("source").filter(node=node)
     line = list(here.filter(stage=Stage.WAITING).order_by("id")[: ROWS + 1])
     caps = usage.caps_on(node)
@@ -40,6 +40,6 @@ def gate_of(node: Node) -> Context:
         "caps": caps,
         "line": with_places(line[:ROWS]),
         "longer": len(line) > ROWS,
-        "share": usage.share_of(usage.sightings(node.source, node)),
+        "share": usage.share_of(usage.observed_starts(node.source, node)),
         **holders(here),
     }

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 
 from dashboard.follow.follower import Follower
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 from tests.support.concourse import RECORDINGS
 from tests.support.programs import eventually
@@ -21,7 +21,7 @@ def expected(recording):
 
 class Following(Follower):
     def __init__(self, api, address, name="concourse", options=LOGIN, **fields):
-        described = {"kind": "concourse", "address": address, "sealed_options": vault.seal(options), **fields}
+        described = {"kind": "concourse", "address": address, "sealed_options": encryption.encrypt(options), **fields}
         source, _ = Source.objects.update_or_create(name=name, defaults=described)
         Source.objects.filter(pk=source.pk).update(follower="test", lease_until=4e9, reported_state="connecting")
         super().__init__(source, "test")

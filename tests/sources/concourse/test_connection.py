@@ -6,7 +6,7 @@ import json
 import pytest
 
 from dashboard import facts
-from dashboard.ledger.models import Work
+from dashboard.ledger.models import WorkRecord
 from dashboard.sources.base import Refused, Settings, SourceError, Unreachable
 from dashboard.sources.concourse import api, connector, discovery, watch
 from dashboard.sources.concourse.kind import from_environment, probe
@@ -182,8 +182,8 @@ def test_no_request_is_made_during_a_back_off(status, replay):
     server.answer("/api/v1/jobs", status=status, headers=[("Retry-After", "120")])
 
     async def ask():
-        async with api.Api(Settings(server.url, LOGIN)) as client:
-            with pytest.raises(api.Answered):
+        async with api.ConcourseApi(Settings(server.url, LOGIN)) as client:
+            with pytest.raises(api.StatusError):
                 await client.get_once("jobs", list)
             await asyncio.wait_for(client.get("workers", list), 0.3)
 
@@ -274,12 +274,12 @@ def test_a_deleted_build_has_ended(watching, replay, follow):
     server = replay("failures", 2)
     following = follow(server)
     following.becomes("live")
-    assert Work.objects.filter(ended_at=None).count() == 1
+    assert WorkRecord.objects.filter(ended_at=None).count() == 1
     if not watching:
         following.stop()
     server.moment = 3
     following = following if watching else follow(server)
-    eventually(lambda: not Work.objects.filter(ended_at=None).exists())
+    eventually(lambda: not WorkRecord.objects.filter(ended_at=None).exists())
     eventually(lambda: not server.streams)
     assert [node["running"] for node in following.rows("nodes")] == [0]
 

@@ -9,7 +9,7 @@ from dashboard.sources.concourse.capacity import want_of
 from dashboard.sources.concourse.pipelines import digest
 from dashboard.sources.concourse.steps import Leaf, Step
 from dashboard.sources.concourse.urls import locate
-from dashboard.sources.concourse.workers import Fleet, Want
+from dashboard.sources.concourse.workers import Fleet, WorkerRequirements
 
 IMAGE = {"platform": "linux", "image_resource": {"type": "git", "tags": ["dmz"]}}
 PLAN = [
@@ -27,14 +27,18 @@ PIPELINE = digest({"jobs": [{"name": "job", "plan": PLAN}], "resource_types": TY
 @pytest.mark.parametrize(
     ("leaf", "image", "wanted"),
     [
-        (Leaf("task", "train"), None, Want("main", ("gpu",), "linux", is_task=True)),
-        (Leaf("task", "train"), Leaf("get", "image", "git"), Want("main", ("dmz",), type="registry-image")),
-        (Leaf("get", "chat", "slack"), None, Want("main", ("out",), type="registry-image")),
-        (Leaf("task", "inner"), None, Want("main", ("big",), is_task=True)),
-        (Leaf("task", "varied"), None, Want("main", None, is_task=True)),
-        (Leaf("task", "test-3.12"), None, Want("main", ("py",), is_task=True)),
-        (Leaf("task", "renamed"), None, Want("main", None, is_task=True)),
-        (Leaf("task", "twice"), None, Want("main", None, is_task=True)),
+        (Leaf("task", "train"), None, WorkerRequirements("main", ("gpu",), "linux", is_task=True)),
+        (
+            Leaf("task", "train"),
+            Leaf("get", "image", "git"),
+            WorkerRequirements("main", ("dmz",), type="registry-image"),
+        ),
+        (Leaf("get", "chat", "slack"), None, WorkerRequirements("main", ("out",), type="registry-image")),
+        (Leaf("task", "inner"), None, WorkerRequirements("main", ("big",), is_task=True)),
+        (Leaf("task", "varied"), None, WorkerRequirements("main", None, is_task=True)),
+        (Leaf("task", "test-3.12"), None, WorkerRequirements("main", ("py",), is_task=True)),
+        (Leaf("task", "renamed"), None, WorkerRequirements("main", None, is_task=True)),
+        (Leaf("task", "twice"), None, WorkerRequirements("main", None, is_task=True)),
     ],
 )
 def test_what_a_step_asks_for(leaf, image, wanted):
@@ -66,7 +70,9 @@ def test_a_teams_tagged_worker_hides_no_shared_one_from_a_step_of_unknown_tags()
         wire.Worker("own", "running", "linux", "main", "2.5", ("gpu",)),
         wire.Worker("shared", "running", "linux", "", "2.5"),
     ]
-    match = Fleet(workers, {}, frozenset(), "2.5", admin=False).match(Want("main", None, "linux", is_task=True))
+    match = Fleet(workers, {}, frozenset(), "2.5", admin=False).match(
+        WorkerRequirements("main", None, "linux", is_task=True)
+    )
     assert (match.workers, match.passed_over, match.sure) == (workers, [], False)
 
 

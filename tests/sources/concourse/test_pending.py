@@ -1,8 +1,8 @@
 """Pending builds in states that Concourse's source allows and no recording holds."""
 
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.pending import CHECKING, Line, Pending
-from dashboard.sources.concourse.pipelines import Known, digest
+from dashboard.sources.concourse.pending import CHECKING, PendingExplainer, PipelineBuilds
+from dashboard.sources.concourse.pipelines import CachedPipeline, digest
 
 NOW = 1_800_000_000
 CLEAR, FULL = wire.Preparation(), wire.Preparation(max_running_builds="blocking")
@@ -27,10 +27,10 @@ def lacking(**reasons):
 
 
 def words(subject, preparation, *others, checked=NOW, **changes):
-    pipeline = Known(digest=digest(CONFIG), resources={"tools": wire.Resource("tools", checked)})
+    pipeline = CachedPipeline(digest=digest(CONFIG), resources={"tools": wire.Resource("tools", checked)})
     usual = {"age": 60, "now": NOW, "waits_for_checks": True, "scheduler_paused": False}
-    line = Line([(subject, preparation), *others])
-    return Pending(subject, preparation, pipeline, line, **usual | changes).explain().explanation
+    line = PipelineBuilds([(subject, preparation), *others])
+    return PendingExplainer(subject, preparation, pipeline, line, **usual | changes).explain().explanation
 
 
 def test_a_young_build_alarms_nobody_and_an_old_one_says_what_was_ruled_out():

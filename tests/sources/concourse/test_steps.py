@@ -16,7 +16,7 @@ def after(*events):
     steps.learn(PLAN)
     for number, (kind, origin, *fields) in enumerate(events):
         data = {"time": 100 + number, "origin": {"id": origin}, **(fields[0] if fields else {})}
-        steps.apply(msgspec.convert({"event": kind, "event_id": str(number), "data": data}, wire.Event))
+        steps.apply(msgspec.convert({"event": kind, "event_id": str(number), "data": data}, wire.BuildEvent))
     return steps
 
 

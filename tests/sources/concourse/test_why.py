@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dashboard.ledger.models import Allocation, Work
+from dashboard.ledger.models import AllocationRecord, WorkRecord
 from dashboard.ledger.search import find_work
 from tests.sources.concourse.following import expected
 from tests.support.concourse import route
@@ -167,10 +167,10 @@ def test_a_build_followed_from_its_start_has_its_timeline(replay, follow):
     following = follow(server)
     following.becomes("live")
     server.moment = 4
-    eventually(lambda: Allocation.objects.filter(work__job="shop/docs", outcome="succeeded").exists())
+    eventually(lambda: AllocationRecord.objects.filter(work__job="shop/docs", outcome="succeeded").exists())
     following.shows(moments[4])
-    step = Allocation.objects.get(work__job="shop/docs")
-    wait = Work.objects.get(job="shop/docs").waits.get(reason="capacity")
+    step = AllocationRecord.objects.get(work__job="shop/docs")
+    wait = WorkRecord.objects.get(job="shop/docs").waits.get(reason="capacity")
     assert (wait.since, wait.ended_at) == (step.wanted_at, step.placed_at)
     assert step.placed_at > step.wanted_at
 
@@ -186,7 +186,7 @@ def test_a_pipeline_that_is_made_again_uses_its_build_names_again(replay, follow
             server.answer(f"/api/v1/builds/{build['id'] + 500}/{leaf}", **reply)
     server.answer("/api/v1/builds", [build | {"id": build["id"] + 500, "pipeline_id": 9} for build in builds])
     following.shows(moments[1])
-    work = Work.objects.get(job="shop/docs")
+    work = WorkRecord.objects.get(job="shop/docs")
     assert (work.ended_at, int(work.reference) > 500) == (None, True)
 
 
@@ -197,7 +197,7 @@ def test_a_pasted_url_finds_its_build_which_links_back(replay, follow):
     assert find_work(server.url + instance).get().job == 'preview/branch:"feature/cart",pr:12/unit'
     rerun = f"{server.url}/teams/main/pipelines/shop/jobs/unit/builds/1.1"
     assert find_work(rerun + "#L6b2e:1").get().link == rerun
-    for work in Work.objects.all():
+    for work in WorkRecord.objects.all():
         assert find_work(work.link).get() == work
         assert find_work(f"{server.url}/builds/{work.reference}").get() == work
 

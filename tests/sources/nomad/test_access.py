@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from dashboard.ledger import vault
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 from dashboard.sources.base import Settings, SourceError
 from dashboard.sources.nomad import api as nomad_api
@@ -69,7 +69,7 @@ def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactio
         eventually(lambda: "revoked" in state_of(api, "nomad")["detail"], 90)
         assert state_of(api, "nomad")["state"] == "refused"
         nomad.stop("huge", namespace="other")
-        sealed = vault.seal({"token": nomad.token_for("least", LEAST)["SecretID"]})
+        sealed = encryption.encrypt({"token": nomad.token_for("least", LEAST)["SecretID"]})
         Source.objects.filter(pk=source.pk).update(sealed_options=sealed)
         eventually(lambda: state_of(api, "nomad")["state"] == "live" and not rows(api, "waits", open="true"))
 

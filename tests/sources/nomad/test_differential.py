@@ -12,10 +12,10 @@ from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.sources.base import Settings
 from dashboard.sources.nomad import snapshot, wire
-from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from dashboard.sources.nomad.needs import need_of
-from dashboard.sources.nomad.picture import Picture
+from dashboard.sources.nomad.region import RegionState
 from tests.support.nomad import job, task
 from tests.support.programs import eventually
 
@@ -103,10 +103,10 @@ def generated(rng, number):
 
 
 async def picture_of(nomad):
-    settings, picture = Settings(nomad.url), Picture(whole=True)
+    settings, region = Settings(nomad.url), RegionState(whole=True)
     async with connect(settings) as client:
-        snapshot.merge(picture, await snapshot.take(Api(client, settings), {}, {}), (), 0)
-    return picture
+        snapshot.merge(region, await snapshot.take(NomadApi(client, settings), {}, {}), (), 0)
+    return region
 
 
 @pytest.mark.slow

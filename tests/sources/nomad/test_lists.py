@@ -44,7 +44,7 @@ def split(body, size):
 
 def every_job(answer):
     client = httpx.AsyncClient(base_url="http://127.0.0.1", transport=httpx.MockTransport(answer))
-    return run(api.Api(client, Settings("http://127.0.0.1")).every("jobs", wire.Job))[0]
+    return run(api.NomadApi(client, Settings("http://127.0.0.1")).every("jobs", wire.Job))[0]
 
 
 def streaming(chunks):

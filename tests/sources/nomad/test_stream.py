@@ -7,7 +7,7 @@ import pytest
 from dashboard import facts
 from dashboard.follow.importing import import_stream
 from dashboard.sources.nomad import snapshot, wire
-from dashboard.sources.nomad.picture import Picture
+from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.replay import Replay
 from dashboard.sources.scrub import scrubbed
 from tests.support.following import add_source, following, rows, state_of
@@ -16,20 +16,20 @@ from tests.support.recordings import Recorded, stream_of
 
 
 def played(lines):
-    picture, stated = Picture(whole=True), []
+    region, stated = RegionState(whole=True), []
     for line in lines:
-        picture.apply(wire.parse_line(line)[0])
-        stated += picture.settle()
-    return picture, stated
+        region.apply(wire.parse_line(line)[0])
+        stated += region.flush_facts()
+    return region, stated
 
 
-def later(picture, seconds):
-    picture.now += seconds
-    return picture.settle()
+def later(region, seconds):
+    region.now += seconds
+    return region.flush_facts()
 
 
-def waits_of(picture, job):
-    return [wait for group in picture.jobs["default", job].groups.values() for wait in group.stated]
+def waits_of(region, job):
+    return [wait for group in region.jobs["default", job].groups.values() for wait in group.stated]
 
 
 def last_event(name, topic):
@@ -64,11 +64,11 @@ def test_a_failure_that_only_the_buffer_remembers_is_kept(transactional_db, api)
 
 
 def test_an_ordinary_run_shows_no_passing_reason_and_leaves_nothing_in_memory():
-    picture, stated = played(stream_of("churn"))
+    region, stated = played(stream_of("churn"))
     reasons = {wait.explanation.reason for fact in stated if isinstance(fact, facts.Queue) for wait in fact.waits}
     assert reasons <= {"capacity", "scheduler"}
-    later(picture, 3600)
-    assert [picture.jobs, picture.placed, picture.predecessors, picture.cluster.needs, picture.alarms] == [{}] * 5
+    later(region, 3600)
+    assert [region.jobs, region.placed, region.predecessors, region.cluster.needs, region.alarms] == [{}] * 5
 
 
 def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
@@ -76,10 +76,10 @@ def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
     purge = next(n for n, line in enumerate(lines) if b"JobDeregistered" in line)
     before, _ = played(lines[:purge])
     rows = [placed.latest for placed in before.placed.values()]
-    picture, _ = played(lines[: purge + 1])
+    region, _ = played(lines[: purge + 1])
     newer = set(map(snapshot.subject_of, wire.parse_line(lines[purge])[0]))
-    snapshot.merge(picture, snapshot.Snapshot({}, set(picture.node_indexes), [], [], {}, rows, [], []), newer, 0)
-    assert sorted(placed.latest.JobID for placed in picture.placed.values()) == ["gone", "stays"]
+    snapshot.merge(region, snapshot.Snapshot({}, set(region.node_indexes), [], [], {}, rows, [], []), newer, 0)
+    assert sorted(placed.latest.JobID for placed in region.placed.values()) == ["gone", "stays"]
 
 
 def test_a_wait_does_not_date_from_a_purged_job_of_the_same_name():
@@ -96,8 +96,8 @@ def test_a_dead_sysbatch_job_can_wait_only_if_it_never_ran():
 
 def test_an_import_dates_a_change_of_reason_before_the_lull_that_follows():
     lines, node = stream_of("memory_exhausted"), last_event("memory_exhausted", "Node")
-    picture, _ = played(lines)
-    now, names = int(picture.now), picture.cluster.table.rows
+    region, _ = played(lines)
+    now, names = int(region.now), region.cluster.table.rows
 
     def closed(key, time):
         change = {"ID": key, "SchedulingEligibility": "ineligible", "ModifyIndex": 900, "StatusUpdatedAt": time}
@@ -127,25 +127,25 @@ def test_the_oldest_copies_are_taken_to_be_placed_first():
 
 
 def test_a_pending_evaluation_is_news_only_after_a_moment():
-    picture, _ = played(stream_of("broker_paused"))
-    assert waits_of(picture, "new") == []
-    later(picture, 3)
-    assert [(wait.explanation.reason, wait.count) for wait in waits_of(picture, "new")] == [("scheduler", 3)]
+    region, _ = played(stream_of("broker_paused"))
+    assert waits_of(region, "new") == []
+    later(region, 3)
+    assert [(wait.explanation.reason, wait.count) for wait in waits_of(region, "new")] == [("scheduler", 3)]
 
 
 def test_the_scheduler_is_blamed_only_when_freed_room_stays_unused():
-    picture, _ = played(stream_of("reblocked"))
-    for key in list(picture.placed):
-        picture.drop_allocation(key)
+    region, _ = played(stream_of("reblocked"))
+    for key in list(region.placed):
+        region.drop_allocation(key)
     for seconds, reason in ((2, "capacity"), (2, "capacity"), (4, "scheduler")):
-        later(picture, seconds)
-        assert [wait.explanation.reason for wait in waits_of(picture, "big")] == [reason]
+        later(region, seconds)
+        assert [wait.explanation.reason for wait in waits_of(region, "big")] == [reason]
 
 
 def test_an_allocation_that_is_placed_and_then_silent_is_no_longer_said_to_clear():
     lines = stream_of("template_blocked")
-    picture, _ = played(lines[: next(n for n, line in enumerate(lines) if b'"Topic":"Allocation"' in line) + 1])
-    changed = [fact.waiting for fact in later(picture, 301) if isinstance(fact, facts.Allocation)]
+    region, _ = played(lines[: next(n for n, line in enumerate(lines) if b'"Topic":"Allocation"' in line) + 1])
+    changed = [fact.waiting for fact in later(region, 301) if isinstance(fact, facts.Allocation)]
     assert [(words.reason, words.verdict) for words in changed] == [("starting", "unknown")] * 2
 
 
@@ -161,8 +161,8 @@ def test_causes_that_a_lab_cannot_produce_are_read_from_the_blocked_evaluation(c
     for event in (event for line in lines for event in line.get("Events", ())):
         if event["Payload"].get("Evaluation", {}).get("Status") == "blocked":
             event["Payload"]["Evaluation"] |= change
-    picture, _ = played(json.dumps(line).encode() for line in lines)
-    assert [(wait.explanation.reason, wait.count) for wait in waits_of(picture, "crunch")] == [(reason, 4)]
+    region, _ = played(json.dumps(line).encode() for line in lines)
+    assert [(wait.explanation.reason, wait.count) for wait in waits_of(region, "crunch")] == [(reason, 4)]
 
 
 def test_a_capture_without_the_nodes_repeats_nomad_rather_than_guess(api):

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from dashboard.sources.base import Settings
 from dashboard.sources.nomad import wire
-from dashboard.sources.nomad.api import Api
+from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from tests.support.browser import chromium, signed_in
 from tests.support.nomad import VERSIONS, job, task
@@ -32,7 +32,7 @@ def fill(nomad):
 def check_lists(nomad):
     async def read(path, kind):
         async with connect(Settings(nomad.url)) as client:
-            api = Api(client, Settings(nomad.url))
+            api = NomadApi(client, Settings(nomad.url))
             rows, _ = await api.every(path, kind)
             assert api.skipped == 0
             return Counter((row.Namespace, row.ID) for row in rows if row.Namespace in JOBS)

@@ -1,0 +1,115 @@
+"""What one rule sees of one source, and which part of that is silenced."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from django.db.models import Count, Model, Q, QuerySet, Sum
+
+from dashboard.alerts.models import AlertDetails, AlertExample, AlertRule, Silence
+from dashboard.alerts.models.rules import TERMS_OF
+from dashboard.ledger import queries
+from dashboard.ledger.models import Source, Tally, WaitRecord
+from dashboard.limits.queue_positions import explained
+from dashboard.wording import clipped
+
+M = TypeVar("M", bound=Model)
+EXAMPLES = 5
+LONGEST_TEXT = 1000
+WAIT_COLUMNS = {"namespace": "work__namespace", "job": "work__job", "parent": "work__parent", "node": "node__name"}
+
+
+@dataclass(frozen=True)
+class RuleMatch:
+    """A group for which a rule's condition is true now."""
+
+    key: str
+    since: float
+    silenced: bool
+    describe: Callable[[], AlertDetails]  # May count a long queue, so it is called only when the words are needed.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    must_last: float = 0  # Seconds from the earliest `since` that was seen without a break.
+    moved_since: float | None = None  # From this time on, its work may have been in another group of the rule.
+
+
+class QueueSize(NamedTuple):
+    waits: int
+    copies: int
+
+
+def size_of(waits: QuerySet[WaitRecord]) -> QueueSize:
+    return QueueSize(**waits.aggregate(waits=Count("*"), copies=Sum("count", default=0)))
+
+
+def matching(model: type[Model], terms: Mapping[str, str]) -> Q:
+    columns = WAIT_COLUMNS if model is WaitRecord else {}
+
+    def has(name: str, value: str) -> Q:
+        return Q((columns.get(name, name), value))
+
+    return Q(*(has(n, v) | has("parent", v) if n == "job" else has(n, v) for n, v in terms.items()))
+
+
+@dataclass(frozen=True)
+class RuleScope:
+    rule: AlertRule
+    source: Source
+    now: float
+    all_tallies: Sequence[Tally]
+    all_silences: Sequence[Silence]
+    open_keys: frozenset[str]
+
+    @property
+    def tallies(self) -> list[Tally]:
+        """The sums that may hold waits of this rule. They know nothing of namespaces, jobs and nodes."""
+        terms = {name: value for name, value in self.rule.terms.items() if name in ("pool", "reason", "verdict")}
+        ours = (tally for tally in self.all_tallies if tally.source_id == self.source.pk)
+        return [tally for tally in ours if all(getattr(tally, name) == value for name, value in terms.items())]
+
+    def waits(self) -> QuerySet[WaitRecord]:
+        return queries.open_waits().filter(matching(WaitRecord, self.rule.terms), source=self.source)
+
+    def silences(self, **labels: str) -> list[dict[str, str]]:
+        """For each silence that may touch a group with these labels, the filters that the labels leave open."""
+        known = self.rule.terms | labels
+        known.pop("job", None)  # A dispatched job matches two names.
+        return [
+            {name: value for name, value in silence.terms.items() if name not in known}
+            for silence in self.all_silences
+            if silence.rule_id in (None, self.rule.pk)
+            and silence.source_id in (None, self.source.pk)
+            and all(n in TERMS_OF[self.rule.kind] and known.get(n, v) == v for n, v in silence.terms.items())
+        ]
+
+    def covered(self, **labels: str) -> bool:
+        """A silence takes in the whole group."""
+        return {} in self.silences(**labels)
+
+    def loud(self, rows: QuerySet[M], **labels: str) -> QuerySet[M]:
+        """The rows that no silence matches: silencing one job must not hide the others in its group."""
+        for terms in self.silences(**labels):
+            rows = rows.exclude(matching(rows.model, terms)) if terms else rows.none()
+        return rows
+
+
+def examples_of(waits: Sequence[WaitRecord]) -> tuple[AlertExample, ...]:
+    return tuple(
+        AlertExample(
+            *wait.work.key,
+            node=wait.node.name if wait.node else None,
+            summary=clipped(wait.summary, LONGEST_TEXT),
+            advice=clipped(wait.advice, LONGEST_TEXT),
+            since=wait.waiting_since,
+            path=wait.work.get_absolute_url(),
+            count=wait.count,
+        )
+        for wait in explained(waits)
+    )
+
+
+def of_waits(title: str, value: float, count: int, waits: Sequence[WaitRecord]) -> AlertDetails:
+    """The first wait speaks for all. There is none if the last ended a moment ago."""
+    if not waits:
+        return AlertDetails(title, "", "", "/", value, count)
+    first, *_ = examples = examples_of(waits)
+    return AlertDetails(title, first.summary, first.advice, first.path, value, count, examples, waits[0].verdict)

@@ -1,0 +1,180 @@
+"""Where each waiter stands and who is in its way, worked out on reading."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import msgspec
+from django.db.models import Aggregate, Min, TextField
+from django.utils.functional import SimpleLazyObject
+
+from dashboard.explain.reasons import usual
+from dashboard.facts import Explanation, Reason
+from dashboard.ledger import queries
+from dashboard.ledger.models import Source, WaitRecord
+from dashboard.ledger.models.waits import Holder
+from dashboard.ledger.wait_details import MOST_HOLDERS
+from dashboard.limits import dispatching, models
+from dashboard.limits.caps import Cap, SlotScope, within
+from dashboard.limits.models import GRANTED, LimitKind, Per, Stage, Ticket
+from dashboard.limits.slot_usage import SlotUsage
+from dashboard.limits.transaction import tickets
+from dashboard.wording import counted
+
+ANY_NODE = "any node"  # The line, in a pool, of those who wait to be given a node.
+
+
+class QueuePosition(NamedTuple):
+    position: int
+    cap: Cap | None  # What it stands behind. None if that is no one cap.
+    obstacle: str
+    advice: str
+
+    def words(self, copies: int = 1) -> Explanation:
+        who = f"the first of {copies:,} copies is " if copies > 1 else ""
+        return usual(Reason.LIMIT, f"{who}number {self.position:,} in line; {self.obstacle}", self.advice)
+
+
+JUST_GRANTED = QueuePosition(1, None, "its turn has come", "")  # It was granted while the line was being read.
+
+
+class JoinedIds(Aggregate):
+    """Returns many ids as one value. Python gives up the GIL for each row that it fetches, which is slow under load."""
+
+    output_field = TextField()
+    template = "string_agg(%(expressions)s::text, ',')"
+
+    def as_sqlite(self, compiler: Any, connection: Any, **options: Any) -> Any:
+        return self.as_sql(compiler, connection, template="group_concat(%(expressions)s)", **options)
+
+
+def ids_in(joined: str | None) -> list[int]:
+    return msgspec.json.decode(f"[{joined or ''}]", type=list[int])
+
+
+def waiting_ids(source_ids: Collection[int]) -> set[int]:
+    waiting = Ticket.objects.filter(source__in=source_ids, stage=Stage.WAITING)
+    return set(ids_in(waiting.aggregate(ids=JoinedIds("id"))["ids"]))
+
+
+def past_the_end() -> QueuePosition:
+    obstacle = f"the line is full at {models.LONGEST_LINE:,}, so it has no place yet"
+    return QueuePosition(
+        models.LONGEST_LINE + 1, None, obstacle, "It takes a place when it asks again and one is free."
+    )
+
+
+def positions_of(waiters: Sequence[Ticket]) -> dict[int, QueuePosition]:
+    """Returns each waiter's place by its id."""
+    places: dict[int, QueuePosition] = {}
+    unknown = {ticket.source_id for ticket in waiters if not Ticket.source.is_cached(ticket)}
+    sources = Source.objects.in_bulk(unknown) | {t.source_id: t.source for t in waiters if t.source_id not in unknown}
+    for source in sources.values():
+        places |= positions_in(source, [ticket for ticket in waiters if ticket.source_id == source.pk])
+    return places
+
+
+def positions_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, QueuePosition]:
+    """A waiter that is behind several caps is given the longest of its lines."""
+    usage = SlotUsage(source)
+    usage.survey(waiters)
+    full = {ticket.pk: usage.full(ticket.node, ticket.pool) for ticket in waiters}
+    pools = {ticket.pool for ticket in waiters if not full[ticket.pk] and usage.wants_node(ticket)}
+    ready = {pool: dispatching.describe_ready_nodes(source, pool, usage.limits) for pool in pools}
+    scopes = {cap.scope for caps in full.values() for cap in caps} | {SlotScope(ANY_NODE, pool=pool) for pool in pools}
+    lines = lines_of(source, scopes)
+    places = {}
+    for ticket in waiters:
+        options = [behind(cap, ticket, usage, bisect_right(lines[cap.scope], ticket.pk)) for cap in full[ticket.pk]]
+        if options:
+            places[ticket.pk] = max(options, key=lambda place: (place.position, -place.cap.max if place.cap else 0))
+        elif usage.wants_node(ticket):
+            position = bisect_right(lines[SlotScope(ANY_NODE, pool=ticket.pool)], ticket.pk)
+            places[ticket.pk] = for_a_node(ticket.pool, ready[ticket.pool], max(position, 1))
+        else:
+            places[ticket.pk] = JUST_GRANTED
+    return places
+
+
+def lines_of(source: Source, scopes: set[SlotScope]) -> dict[SlotScope, list[int]]:
+    """Returns the ids of the waiters in each scope, in order, with one query for each kind of scope."""
+    lines: dict[SlotScope, list[int]] = {scope: [] for scope in scopes}
+    waiting = Ticket.objects.filter(source=source, stage=Stage.WAITING)
+    for per in {scope.per for scope in scopes}:
+        if per == Per.NODE:
+            on_nodes = waiting.filter(node__in=[scope.node for scope in scopes if scope.per == per])
+            joined = {
+                SlotScope(per, node): ids for node, ids in on_nodes.values_list("node").annotate(ids=JoinedIds("id"))
+            }
+        elif per == Per.SOURCE:
+            joined = {SlotScope(per): waiting.aggregate(ids=JoinedIds("id"))["ids"]}
+        else:
+            rows = waiting.filter(pool__in=[scope.pool for scope in scopes if scope.per == per])
+            rows = rows.filter(node=None) if per == ANY_NODE else rows
+            joined = {
+                SlotScope(per, pool=pool): ids for pool, ids in rows.values_list("pool").annotate(ids=JoinedIds("id"))
+            }
+        lines |= {scope: sorted(ids_in(ids)) for scope, ids in joined.items()}
+    return lines
+
+
+def behind(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePosition:
+    pool = f"pool {ticket.pool}" if ticket.pool else "work with no pool"
+    where = {Per.NODE.value: f"node {ticket.node}", Per.POOL.value: pool}.get(cap.scope.per, usage.source.name)
+    used = usage.used[cap.scope, cap.kind]
+    event = "has started" if cap.kind == LimitKind.STARTING and usage.source.connector.places_before_gate else "ends"
+    advice = f"The line moves when one of the {counted(used, 'holder')} {event}."
+    if used == 1:
+        advice = f"The line moves when the holder {event}."
+    if used > cap.max:
+        advice = f"{counted(used, 'slot is', 'slots are')} taken. The line moves when fewer than {cap.max:,} are."
+    if cap.max == 0:
+        advice = "The node takes no work until it advertises a higher cap."
+    names_the_place = cap.limit and (cap.limit.node or (cap.limit.pool and cap.scope.per == Per.POOL))
+    reached = f"its limit of {cap.max:,} {cap.kind}" if names_the_place else cap
+    return QueuePosition(max(position, 1), cap, f"{where} is at {reached}", advice)
+
+
+def for_a_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> QueuePosition:
+    if not ready.number:
+        return QueuePosition(position, None, f"pool {pool} has no ready node", "Add a node to it, or bring one back.")
+    if not ready.caps:
+        return JUST_GRANTED
+    nodes = "the only ready node" if ready.number == 1 else f"each of the {ready.number:,} ready nodes"
+    obstacle = f"{nodes} in pool {pool} is at {min(ready.caps) if len(ready.caps) == 1 else 'its limit'}"
+    return QueuePosition(position, None, obstacle, "The line moves when a slot is freed, or a node joins the pool.")
+
+
+def holders_of(ticket: Ticket, place: QueuePosition) -> list[Holder]:
+    scope = place.cap.scope if place.cap else SlotScope(Per.POOL, pool=ticket.pool)
+    stages = [Stage.STARTING.value] if place.cap and place.cap.kind == LimitKind.STARTING else GRANTED
+    grants = list(tickets().filter(within([scope]), source=ticket.source_id, stage__in=stages).order_by("id")[:1000])
+    copies = Counter((grant.work, grant.node.name if grant.node else "") for grant in grants)
+    return [Holder(work, node, count) for (work, node), count in copies.most_common(MOST_HOLDERS)]
+
+
+def explained(waits: Iterable[WaitRecord]) -> list[WaitRecord]:
+    """Gives waits their present words. For those at the gate, that is the place in line and the limit."""
+    waits = queries.explained(waits)
+    by_source: dict[int, list[WaitRecord]] = defaultdict(list)
+    for wait in waits:
+        if wait.reason == Reason.LIMIT and wait.derived and wait.ended_at is None:
+            by_source[wait.source_id].append(wait)
+    for held in by_source.values():
+        explain_held(held[0].source, held)
+    return waits
+
+
+def explain_held(source: Source, waits: list[WaitRecord]) -> None:
+    waiting = Ticket.objects.filter(work__in={wait.work_id for wait in waits}, stage=Stage.WAITING)
+    firsts = {(work, node): pk for work, node, pk in waiting.values_list("work", "node").annotate(Min("id"))}
+    found = tickets().in_bulk([pk for wait in waits if (pk := firsts.get((wait.work_id, wait.node_id)))])
+    places = positions_in(source, list(found.values()))
+    for wait in waits:
+        if ticket := found.get(firsts.get((wait.work_id, wait.node_id))):
+            words = places[ticket.pk].words(wait.count)
+            wait.summary, wait.advice = words.summary, words.advice
+            # Lists do not show holders, and so never pay for them.
+            wait.holders = cast(list[Holder], SimpleLazyObject(partial(holders_of, ticket, places[ticket.pk])))

@@ -1,0 +1,79 @@
+"""Frees slots as the ledger changes and as time passes."""
+
+import time
+from contextlib import suppress
+
+from dashboard.facts import Reason
+from dashboard.ledger.bulk import batches
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
+from dashboard.ledger.writer import LedgerChanges
+from dashboard.limits.models import OPEN, Stage, Ticket, TicketEnding
+from dashboard.limits.transaction import LOST, GateTransaction, due, gate_transaction, tickets, within_lock
+
+
+def follow_changes(source: Source, changes: LedgerChanges) -> None:
+    """Runs in the transaction that stored the changes. While nobody is at the gate it costs one query."""
+    ended = [work for work in changes.works if work.ended_at is not None]
+    if not (changes.allocations or changes.nodes or ended):
+        return
+    if not Ticket.objects.filter(source=source, stage__in=OPEN).exists():
+        return
+    with within_lock(source) as transaction:
+        follow_allocations(transaction, changes.allocations)
+        follow_works(transaction, ended)
+        follow_nodes(transaction, changes.nodes)
+
+
+def follow_allocations(transaction: GateTransaction, allocations: list[AllocationRecord]) -> None:
+    by_key = {allocation.key: allocation for allocation in allocations}
+    found = [
+        ticket for keys in batches(list(by_key)) for ticket in transaction.open_tickets().filter(allocation__in=keys)
+    ]
+    elsewhere = {by_key[t.allocation].node_id for t in found if by_key[t.allocation].node_id != t.node_id}
+    nodes = NodeRecord.objects.in_bulk(elsewhere) if transaction.source.connector.places_before_gate else {}
+    for ticket in found:
+        allocation = by_key[ticket.allocation]
+        if allocation.ended_at is not None:
+            ran = ticket.stage == Stage.WAITING and allocation.started_at is not None
+            transaction.close(ticket, TicketEnding.BYPASSED if ran else TicketEnding.ENDED)
+            continue
+        if not ticket.placed:
+            ticket.placed, transaction.changed[ticket.pk] = True, ticket
+            if ticket.stage != Stage.WAITING and ticket.ttl is None and not transaction.source.connector.takes_events:
+                ticket.expires_at = None
+        if allocation.node_id in nodes:
+            transaction.move(ticket, nodes[allocation.node_id], ticket.pool)
+        if allocation.started_at is not None and ticket.stage == Stage.WAITING:
+            transaction.close(ticket, TicketEnding.BYPASSED)
+        elif allocation.started_at is not None or allocation.reason != Reason.STARTING:
+            transaction.end_start(ticket)
+    transaction.flush()
+
+
+def follow_works(transaction: GateTransaction, ended: list[WorkRecord]) -> None:
+    for works in batches(ended):
+        for ticket in tickets().filter(work__in=works, stage__in=OPEN):
+            # What is on a node keeps its place or its slot until that ends too.
+            on_a_node = ticket.placed and transaction.source.connector.places_before_gate
+            if ticket.work.ended_at != ticket.earlier_end and not on_a_node:
+                transaction.close(ticket, TicketEnding.ENDED)
+    transaction.flush()
+
+
+def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
+    transaction.freed_places.update((node.pk, node.pool) for node in nodes)
+    for some in batches(nodes):
+        for ticket in tickets().filter(node__in=some, stage__in=OPEN):
+            transaction.move(ticket, ticket.node, ticket.pool)
+            if ticket.node and ticket.node.state in LOST:
+                transaction.end_start(ticket)
+    # A pool that a node has left may have none to choose from any more.
+    if nodes and transaction.source.connector.takes_events:
+        nodeless = Ticket.objects.filter(source=transaction.source, stage=Stage.WAITING, node=None)
+        transaction.freed_places.update(nodeless.values_list("node", "pool").distinct())
+
+
+def lapse_overdue() -> None:
+    for source_id in set(Ticket.objects.filter(due(time.time())).values_list("source", flat=True)):
+        with suppress(Source.DoesNotExist), gate_transaction(source_id):
+            pass

@@ -1,0 +1,191 @@
+"""One visit to a source's gate, under its lock.
+
+Every turn leaves no waiter that could be granted. So a newcomer that finds room overtakes nobody, and a freed slot
+concerns only those who share a cap with it.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+
+from django.db.models import Q, QuerySet
+
+from dashboard import facts
+from dashboard.common import live
+from dashboard.ledger import bulk, sources, writer
+from dashboard.ledger.models import NodeRecord, Source
+from dashboard.limits import dispatching
+from dashboard.limits.caps import SlotScope, within
+from dashboard.limits.models import DAY, GRANTED, START_TIMEOUT, LimitKind, Per, Stage, Ticket, TicketEnding
+from dashboard.limits.slot_usage import SlotUsage
+
+PLACE_KEPT = 60  # Seconds after a waiter's last request.
+LEASE = 300
+LOST = ("down", "disconnected", facts.GONE)
+COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end"))
+VALUES = attrgetter(*COLUMNS, "id")
+
+
+def tickets() -> QuerySet[Ticket]:
+    return Ticket.objects.select_related("work", "node").defer("node__shape_json", "node__notes_json")
+
+
+def due(now: float) -> Q:
+    return Q(expires_at__lte=now) | Q(start_by__lte=now)
+
+
+class GateTransaction:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.now = time.time()
+        self.changed: dict[int, Ticket] = {}
+        self.holds: list[facts.Hold] = []
+        self.freed_places: set[tuple[int | None, str]] = set()  # Nodes and pools where there may be room now.
+        self.freed_everywhere = False
+        self.nodes_to_recount: set[int | None] = set()
+
+    def open_tickets(self) -> QuerySet[Ticket]:
+        return tickets().filter(source=self.source, closed_at=None)
+
+    def lapse(self) -> None:
+        # Not filtered by source in SQL, where that would draw SQLite to an index of all the source's tickets.
+        found = Ticket.objects.filter(due(self.now)).values_list("id", "source")
+        for ids in bulk.batches([pk for pk, source in found if source == self.source.pk]):
+            for ticket in tickets().filter(pk__in=ids):
+                if ticket.expires_at is not None and ticket.expires_at <= self.now:
+                    self.close(ticket, TicketEnding.BYPASSED if self.went_ahead(ticket) else TicketEnding.LAPSED)
+                else:
+                    self.end_start(ticket)
+        self.flush()
+
+    def went_ahead(self, ticket: Ticket) -> bool:
+        """A followed allocation that stops asking, has not ended and still has its node, has opened its own gate."""
+        followed = ticket.placed and not self.source.connector.takes_events
+        return followed and ticket.stage == Stage.WAITING and ticket.node is not None and ticket.node.state not in LOST
+
+    def hold(self, ticket: Ticket, *, holding: bool = True) -> None:
+        node = ticket.node.key if ticket.node else ""
+        self.holds.append(facts.Hold(ticket.work.key, ticket.allocation, self.now, holding, node, ticket.pool))
+
+    def note_freed(self, ticket: Ticket) -> None:
+        self.freed_places.add((ticket.node_id, ticket.pool))
+        self.nodes_to_recount.add(ticket.node_id)
+        self.changed[ticket.pk] = ticket
+
+    def close(self, ticket: Ticket, ending: TicketEnding) -> None:
+        if ticket.stage == Stage.WAITING:
+            self.hold(ticket, holding=False)
+            live.publish(ticket.topic)
+        else:
+            self.note_freed(ticket)
+        ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, ending.value, self.now
+        ticket.expires_at = ticket.start_by = None
+        self.changed[ticket.pk] = ticket
+
+    def end_start(self, ticket: Ticket) -> None:
+        if ticket.stage == Stage.STARTING:
+            ticket.stage, ticket.start_by = Stage.ACTIVE.value, None
+            self.note_freed(ticket)
+
+    def move(self, ticket: Ticket, node: NodeRecord | None, pool: str) -> None:
+        pool = (node and node.pool) or pool
+        if (node and node.pk, pool) != (ticket.node_id, ticket.pool):
+            self.note_freed(ticket)
+            ticket.node, ticket.pool = node, pool
+            if ticket.stage == Stage.WAITING:
+                self.hold(ticket)
+                self.note_freed(ticket)
+
+    def lease_end(self, ticket: Ticket) -> float | None:
+        if ticket.ttl is not None:
+            return self.now + ticket.ttl
+        if self.source.connector.takes_events:
+            return self.now + LEASE
+        # The ledger will tell when an allocation that it follows has ended.
+        return None if ticket.placed else self.now + DAY
+
+    def grant(self, ticket: Ticket, node: NodeRecord | None, usage: SlotUsage) -> None:
+        place_ends, lease_ends = ticket.expires_at, self.lease_end(ticket)
+        ticket.node, ticket.stage, ticket.granted_at = node, Stage.STARTING.value, self.now
+        ticket.expires_at = lease_ends
+        self.nodes_to_recount.add(ticket.node_id)
+        if place_ends is not None and place_ends - PLACE_KEPT < self.now:
+            # No request is open to hear of it. Unless its owner comes back, it goes when the place would have.
+            ticket.expires_at = min(place_ends, lease_ends or place_ends)
+        if self.source.connector.places_before_gate:
+            caps = usage.caps(node, ticket.pool)
+            timeouts = [cap.limit.start_timeout for cap in caps if cap.limit and cap.kind == LimitKind.STARTING]
+            ticket.start_by = self.now + min(timeouts, default=START_TIMEOUT)
+
+    def admit(self, ticket: Ticket, node: NodeRecord | None, usage: SlotUsage) -> None:
+        self.hold(ticket, holding=False)
+        self.grant(ticket, node, usage)
+        live.publish(ticket.grant_topic, ticket.topic)
+        usage.take(ticket)
+        self.changed[ticket.pk] = ticket
+
+    def advance(self) -> None:
+        """Grants the oldest waiters that can be granted."""
+        self.flush()
+        if not self.freed_places and not self.freed_everywhere:
+            return
+        usage = SlotUsage(self.source)
+        line = rest = tickets().filter(source=self.source, stage=Stage.WAITING).order_by("id")
+        freed_scopes = {SlotScope(Per.SOURCE)}
+        if not self.freed_everywhere:
+            shared = {limit.per for limit in usage.limits} | {Per.NODE.value}
+            freed_scopes = {SlotScope.of(per, node, pool) for node, pool in self.freed_places for per in shared}
+            line = rest = line.filter(
+                within(freed_scopes) | Q(node=None, pool__in={pool for _, pool in self.freed_places})
+            )
+        self.freed_places, self.freed_everywhere = set(), False
+        full: set[SlotScope] = set()
+        nodeless: set[str] = set()
+        size = 1  # Mostly one slot is free, the first in line takes it, and the rest need not be read.
+        while some := list(rest[:size]):
+            usage.survey(some)
+            usage.find_free_nodes(some)
+            for ticket in some:
+                if ticket.node_id is None and ticket.pool in nodeless:
+                    continue
+                if opening := usage.opening(ticket):
+                    self.admit(ticket, opening.node, usage)
+                elif ticket.node_id is None:
+                    nodeless.add(ticket.pool)
+                full.update(cap.scope for cap in usage.full(ticket.node, ticket.pool))
+            self.flush()
+            if len(some) < size or freed_scopes <= full or SlotScope(Per.SOURCE) in full:
+                return
+            size = min(size * 8, bulk.BATCH)
+            rest = line.filter(pk__gt=some[-1].pk).exclude(within(full) | Q(node=None, pool__in=nodeless))
+
+    def flush(self) -> None:
+        if self.changed:
+            bulk.update(Ticket, COLUMNS, list(map(VALUES, self.changed.values())))
+            self.nodes_to_recount.update(t.node_id for t in self.changed.values() if t.stage in GRANTED)
+            self.changed.clear()
+            live.publish("limits")
+        if self.source.connector.takes_events:
+            dispatching.recount_grants(list(filter(None, self.nodes_to_recount)))
+        self.nodes_to_recount.clear()
+
+    def finish(self) -> None:
+        self.advance()
+        for holds in bulk.batches(self.holds):
+            writer.write(self.source, holds)
+
+
+@contextmanager
+def within_lock(source: Source) -> Iterator[GateTransaction]:
+    """The caller holds `ledger.sources.locked`."""
+    transaction = GateTransaction(source)
+    transaction.lapse()
+    yield transaction
+    transaction.finish()
+
+
+@contextmanager
+def gate_transaction(source_id: int) -> Iterator[GateTransaction]:
+    with sources.locked(source_id, urgent=True) as source, within_lock(source) as transaction:
+        yield transaction

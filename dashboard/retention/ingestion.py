@@ -1,0 +1,52 @@
+"""Retention's part in the write path, and the changes that people make to a failure."""
+
+from collections.abc import Collection, Sequence
+
+from dashboard import facts
+from dashboard.common import live
+from dashboard.facts import Fact
+from dashboard.ledger import sources
+from dashboard.ledger.models import Source
+from dashboard.retention import failure_writer, log_tails
+from dashboard.retention.expired_facts import without_expired
+from dashboard.retention.models import FailureRecord, Tail
+
+
+def unexpired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
+    """What the ledger should hear. Failures have rules of their own, which `keep` applies."""
+    return without_expired(source, stated)
+
+
+def keep(source: Source, stated: Sequence[Fact]) -> None:
+    """The caller holds the source's lock, and has written the ledger."""
+    histories = [fact for fact in stated if isinstance(fact, facts.History)]
+    changed = bool(histories) and failure_writer.retract(source, histories)
+    if nodes := {fact.key for fact in stated if isinstance(fact, facts.Node)}:
+        changed |= failure_writer.follow_nodes(source, nodes)
+    if children := [fact for fact in stated if isinstance(fact, facts.Work) and fact.parent]:
+        changed |= failure_writer.follow_parents(source, children)
+    if failures := [fact for fact in stated if isinstance(fact, facts.Failure)]:
+        changed |= failure_writer.write(source, failures, {history.work for history in histories})
+    if source.keep_logs and (logs := [fact for fact in stated if isinstance(fact, facts.LogTail)]):
+        changed |= log_tails.write(source, logs)
+    if changed:
+        live.publish("failures")
+
+
+def kept_logs(source: Source, allocations: Collection[str]) -> set[str]:
+    """Those among these failed allocations whose log tails need not be fetched."""
+    return log_tails.settled(source, allocations) if source.keep_logs else set(allocations)
+
+
+def pin(failure: FailureRecord, *, pinned: bool) -> bool:
+    """False if a sweep took it first. The lock keeps a sweep from taking it just after."""
+    with sources.locked(failure.source_id):
+        failure.pinned = pinned
+        live.publish("failures")
+        return FailureRecord.objects.filter(pk=failure.pk).update(pinned=pinned) > 0
+
+
+def discard_logs(failure: FailureRecord, who: str) -> None:
+    with sources.locked(failure.source_id):
+        log_tails.discard(Tail.objects.filter(failure=failure), f"It was deleted by {who}.")
+        live.publish("failures")

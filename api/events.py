@@ -82,7 +82,7 @@ class Events(APIView):
     def post(self, request: Request) -> Response:
         """Stores events for the token's source: all of them, or none. Order and repeats make no difference."""
         source = Source.objects.filter(pk=rights_of(request).source_id or 0).first()
-        if source is None or not source.connector.takes_events:
+        if source is None or not source.pushed:
             raise exceptions.PermissionDenied("This needs a token that is bound to a source of pushed events.")
         try:
             push = parsing.parse(body_of(request), time.time())

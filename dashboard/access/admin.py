@@ -80,7 +80,7 @@ class TokenForm(forms.ModelForm[Token]):
     def clean(self) -> None:
         super().clean()
         source = self.cleaned_data.get("source")
-        if TokenScope.INGEST in self.cleaned_data.get("scopes", ()) and not (source and source.connector.takes_events):
+        if TokenScope.INGEST in self.cleaned_data.get("scopes", ()) and not (source and source.pushed):
             self.add_error("source", "The ingest scope needs a source of pushed events.")
 
 

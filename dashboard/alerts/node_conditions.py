@@ -85,7 +85,7 @@ def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
 
 def nodes_over(scope: RuleScope, nodes: QuerySet[NodeRecord], watched: list[limits.Limit]) -> Iterator[Overload]:
     over = [Q((f"load_{limit.kind}__gt", limit.max)) & located(limit.pool, limit.node) for limit in watched]
-    if not scope.source.connector.places_before_gate:  # What its nodes advertise can only be watched.
+    if not scope.source.gate.enforces_node_limits:  # What its nodes advertise can only be watched.
         over += [Q((f"load_{kind}__gt", F(f"max_{kind}"))) for kind in LOAD]
     if not over:
         return

@@ -45,7 +45,7 @@ def holds_of(source: Source, allocations: Sequence[AllocationRecord]) -> default
     for some in batches(allocations):
         holds = HoldRecord.objects.filter(work__in={allocation.work_id for allocation in some})
         keys = {allocation.key for allocation in some}
-        if source.connector.places_before_gate:
+        if source.gate.asks_per_allocation:
             found = list(holds.filter(allocation__in=keys).values_list("allocation", "since", "ended_at"))
         else:
             found = [hold for hold in given_to_next(holds) if hold[0] in keys]

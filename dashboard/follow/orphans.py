@@ -32,7 +32,7 @@ def end_orphans(now: float) -> None:
 
 def orphans(now: float) -> Iterator[tuple[AllocationRecord, float]]:
     """Each with the time at which it is taken to have ended."""
-    pushed = [source.pk for source in Source.objects.all() if source.connector.takes_events]
+    pushed = [source.pk for source in Source.objects.all() if source.pushed]
     if not pushed:
         return
     at_gate = Ticket.objects.filter(source=OuterRef("source"), allocation=OuterRef("key"), closed_at=None)

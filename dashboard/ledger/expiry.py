@@ -36,7 +36,7 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
         works = WorkRecord.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
         yield "works", works.filter(unused(WorkRecord, cutoff))
         # Nobody says that a node which pushes its own events has gone: it is last seen down.
-        left = Q(state__in=[GONE, "down"] if source.connector.takes_events else [GONE], stated_at__lt=cutoff)
+        left = Q(state__in=[GONE, "down"] if source.pushed else [GONE], stated_at__lt=cutoff)
         yield (
             "nodes",
             NodeRecord.objects.filter(left | Q(stated_at=None), source=source).filter(unused(NodeRecord, cutoff)),

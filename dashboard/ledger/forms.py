@@ -83,7 +83,7 @@ def form_for(kind: Kind, source: Source | None) -> type[SourceForm]:
     connects = followed and not from_environment and not kind.simulated
     options = kind.options if connects else ()
     columns = {"name": not from_environment, "address": connects, "enabled": followed, "keep_logs": True}
-    columns["stale_after"] = kind.takes_events
+    columns["stale_after"] = kind.pushed
     declared: dict[str, Any] = {option.name: field_for(option) for option in options}
     if source and any(option.secret for option in options):
         declared["forget_secrets"] = forms.BooleanField(label="Forget the stored secrets", required=False)

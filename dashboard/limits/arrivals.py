@@ -38,7 +38,7 @@ def arrive(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, Ticke
     places_left = models.LONGEST_LINE - Ticket.objects.filter(source=transaction.source, stage=Stage.WAITING).count()
     for ask in asks:
         ticket, allocation = tickets[ask.allocation], allocations.get(ask.allocation)
-        asks_as_a_whole = not transaction.source.connector.places_before_gate
+        asks_as_a_whole = not transaction.source.gate.asks_per_allocation
         if (allocation and allocation.ended_at is not None) or (asks_as_a_whole and ticket.work.ended_at is not None):
             ticket.stage, ticket.ending = Stage.CLOSED.value, TicketEnding.ENDED.value
         elif (
@@ -81,11 +81,7 @@ def blank_tickets(
     )
     tickets = {}
     for ask in asks:
-        node = (
-            homes.get(ask.allocation) or named.get(ask.node)
-            if transaction.source.connector.places_before_gate
-            else None
-        )
+        node = homes.get(ask.allocation) or named.get(ask.node) if transaction.source.gate.knows_node else None
         tickets[ask.allocation] = Ticket(
             source=transaction.source,
             work=works[ask.work],
@@ -116,7 +112,7 @@ def works_of(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[WorkKey,
 def nodes_named(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, NodeRecord]:
     """Returns the nodes that the asks name, and adds those that the ledger does not know."""
     names = {ask.node for ask in asks} - {""}
-    if not (names and transaction.source.connector.places_before_gate):
+    if not (names and transaction.source.gate.knows_node):
         return {}
     nodes = NodeRecord.objects.filter(source=transaction.source).defer("shape_json", "notes_json")
     # A machine that was set up again leaves an old node of the same name behind. The live one sorts last.

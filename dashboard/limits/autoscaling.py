@@ -14,7 +14,7 @@ def waiting_for_a_node(source: Source) -> dict[str, int]:
 
     Work that already has its node stays there, and no node lifts a limit on a whole pool or source.
     """
-    if not source.connector.takes_events:
+    if not source.gate.chooses_node:
         return {}
     tickets = Ticket.objects.filter(source=source)
     line = tickets.filter(stage=Stage.WAITING, node=None).exclude(pool="")

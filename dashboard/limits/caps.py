@@ -50,7 +50,7 @@ def applying(source: Source, limits: Iterable[Limit], node: NodeRecord | None, p
         if limit.covers(node, pool)
     ]
     if node:
-        mode = Mode.ENFORCE if source.connector.places_before_gate else Mode.WATCH
+        mode = Mode.ENFORCE if source.gate.enforces_node_limits else Mode.WATCH
         own = {LimitKind.STARTING: node.max_starting, LimitKind.ACTIVE: node.max_active}
         scope = SlotScope(Per.NODE, node.pk)
         caps += [Cap(kind.value, most, mode.value, scope) for kind, most in own.items() if most is not None]

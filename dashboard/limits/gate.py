@@ -60,7 +60,7 @@ def open_tickets(source_id: int, allocations: Collection[str]) -> dict[str, Tick
 
 def reused_names(source: Source, asks: Sequence[Ask]) -> dict[Ask, str]:
     """Returns the keys that pushed events give to allocations whose name an ended allocation of another work had."""
-    if not (asks and source.connector.takes_events):
+    if not (asks and source.pushed):
         return {}
     ended = AllocationRecord.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
     owners = {key: work for key, work, end in ended.values_list("key", "work__digest", "ended_at") if end is not None}

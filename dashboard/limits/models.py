@@ -78,7 +78,7 @@ class Limit(models.Model):
             errors["pool"] = "A limit per source covers every pool. To limit one pool, choose per pool."
         if self.source_id and self.per == Per.NODE and self.mode == Mode.ENFORCE:
             connector = self.source.connector
-            if not connector.places_before_gate:
+            if not connector.gate.enforces_node_limits:
                 errors["mode"] = (
                     f"{connector.label} chooses the worker after the gate, so a limit per node cannot be enforced. "
                     "Choose watch, or a limit per pool or source."

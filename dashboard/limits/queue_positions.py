@@ -124,7 +124,7 @@ def behind(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePo
     pool = f"pool {ticket.pool}" if ticket.pool else "work with no pool"
     where = {Per.NODE.value: f"node {ticket.node}", Per.POOL.value: pool}.get(cap.scope.per, usage.source.name)
     used = usage.used[cap.scope, cap.kind]
-    event = "has started" if cap.kind == LimitKind.STARTING and usage.source.connector.places_before_gate else "ends"
+    event = "has started" if cap.kind == LimitKind.STARTING and usage.source.gate.sees_starts else "ends"
     advice = f"The line moves when one of the {counted(used, 'holder')} {event}."
     if used == 1:
         advice = f"The line moves when the holder {event}."

@@ -30,7 +30,7 @@ def follow_allocations(transaction: GateTransaction, allocations: list[Allocatio
         ticket for keys in batches(list(by_key)) for ticket in transaction.open_tickets().filter(allocation__in=keys)
     ]
     elsewhere = {by_key[t.allocation].node_id for t in found if by_key[t.allocation].node_id != t.node_id}
-    nodes = NodeRecord.objects.in_bulk(elsewhere) if transaction.source.connector.places_before_gate else {}
+    nodes = NodeRecord.objects.in_bulk(elsewhere) if transaction.source.gate.knows_node else {}
     for ticket in found:
         allocation = by_key[ticket.allocation]
         if allocation.ended_at is not None:
@@ -39,7 +39,7 @@ def follow_allocations(transaction: GateTransaction, allocations: list[Allocatio
             continue
         if not ticket.placed:
             ticket.placed, transaction.changed[ticket.pk] = True, ticket
-            if ticket.stage != Stage.WAITING and ticket.ttl is None and not transaction.source.connector.takes_events:
+            if ticket.stage != Stage.WAITING and ticket.ttl is None and not transaction.source.gate.grants_leases:
                 ticket.expires_at = None
         if allocation.node_id in nodes:
             transaction.move(ticket, nodes[allocation.node_id], ticket.pool)
@@ -54,7 +54,7 @@ def follow_works(transaction: GateTransaction, ended: list[WorkRecord]) -> None:
     for works in batches(ended):
         for ticket in tickets().filter(work__in=works, stage__in=OPEN):
             # What is on a node keeps its place or its slot until that ends too.
-            on_a_node = ticket.placed and transaction.source.connector.places_before_gate
+            on_a_node = ticket.placed and transaction.source.gate.asks_per_allocation
             if ticket.work.ended_at != ticket.earlier_end and not on_a_node:
                 transaction.close(ticket, TicketEnding.ENDED)
     transaction.flush()
@@ -68,7 +68,7 @@ def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
             if ticket.node and ticket.node.state in LOST:
                 transaction.end_start(ticket)
     # A pool that a node has left may have none to choose from any more.
-    if nodes and transaction.source.connector.takes_events:
+    if nodes and transaction.source.gate.chooses_node:
         nodeless = Ticket.objects.filter(source=transaction.source, stage=Stage.WAITING, node=None)
         transaction.freed_places.update(nodeless.values_list("node", "pool").distinct())
 

@@ -37,7 +37,7 @@ class SlotUsage:
         return [cap for cap in self.caps(node, pool) if cap.kind in kinds and self.used[cap.scope, cap.kind] >= cap.max]
 
     def wants_node(self, ticket: Ticket) -> bool:
-        return self.source.connector.takes_events and ticket.node_id is None and bool(ticket.pool)
+        return self.source.gate.chooses_node and ticket.node_id is None and bool(ticket.pool)
 
     def survey(self, tickets: Sequence[Ticket]) -> None:
         """Loads all that `full` needs for these tickets."""

@@ -61,7 +61,7 @@ class GateTransaction:
 
     def went_ahead(self, ticket: Ticket) -> bool:
         """A followed allocation that stops asking, has not ended and still has its node, has opened its own gate."""
-        followed = ticket.placed and not self.source.connector.takes_events
+        followed = ticket.placed and not self.source.pushed
         return followed and ticket.stage == Stage.WAITING and ticket.node is not None and ticket.node.state not in LOST
 
     def hold(self, ticket: Ticket, *, holding: bool = True) -> None:
@@ -100,7 +100,7 @@ class GateTransaction:
     def lease_end(self, ticket: Ticket) -> float | None:
         if ticket.ttl is not None:
             return self.now + ticket.ttl
-        if self.source.connector.takes_events:
+        if self.source.gate.grants_leases:
             return self.now + LEASE
         # The ledger will tell when an allocation that it follows has ended.
         return None if ticket.placed else self.now + DAY
@@ -113,7 +113,7 @@ class GateTransaction:
         if place_ends is not None and place_ends - PLACE_KEPT < self.now:
             # No request is open to hear of it. Unless its owner comes back, it goes when the place would have.
             ticket.expires_at = min(place_ends, lease_ends or place_ends)
-        if self.source.connector.places_before_gate:
+        if self.source.gate.sees_starts:
             caps = usage.caps(node, ticket.pool)
             timeouts = [cap.limit.start_timeout for cap in caps if cap.limit and cap.kind == LimitKind.STARTING]
             ticket.start_by = self.now + min(timeouts, default=START_TIMEOUT)
@@ -166,7 +166,7 @@ class GateTransaction:
             self.nodes_to_recount.update(t.node_id for t in self.changed.values() if t.stage in GRANTED)
             self.changed.clear()
             live.publish("limits")
-        if self.source.connector.takes_events:
+        if self.source.gate.chooses_node:
             dispatching.recount_grants(list(filter(None, self.nodes_to_recount)))
         self.nodes_to_recount.clear()
 

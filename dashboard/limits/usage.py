@@ -88,7 +88,7 @@ def advertised_in(source: Source) -> list[Advertised]:
     nodes = NodeRecord.objects.filter(source=source).exclude(state=GONE)
     found = []
     for kind, count in nodes.aggregate(**{kind: Count(f"max_{kind}") for kind in LimitKind.values}).items():
-        if count and source.connector.places_before_gate:
+        if count and source.gate.enforces_node_limits:
             rows = Ticket.objects.filter(source=source, stage__in=OPEN, **{f"node__max_{kind}__isnull": False})
             found.append(Advertised(source, kind, Mode.ENFORCE, count, node_gauges(rows, kind, None)))
         elif count:
@@ -125,7 +125,7 @@ def observed_starts(source: Source, node: NodeRecord | None = None) -> list[Obse
     since = time.time() - DAY
     ran = [row for sample in samples for row in sample.values_list(*columns)[:SAMPLE] if (row[4] or 0) > since]
     # A build that asks as a whole does so under a name that none of its steps has.
-    field, column = ("allocation", 0) if source.connector.places_before_gate else ("work", 1)
+    field, column = ("allocation", 0) if source.gate.asks_per_allocation else ("work", 1)
     tickets = Ticket.objects.filter(**{f"{field}__in": {row[column] for row in ran}}).values_list("source", field)
     asked = {name for source_id, name in tickets if source_id == source.pk}
     return list({row[column]: ObservedStart(row[2], row[3], row[column] in asked) for row in ran}.values())

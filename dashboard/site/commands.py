@@ -15,6 +15,7 @@ from django.core.exceptions import ValidationError
 
 from dashboard.site.startup import prepare
 from dashboard.sources.kinds import KINDS
+from dashboard.sources.pushed.kind import PUSHED
 from dashboard.wording import counted
 
 host = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -133,9 +134,8 @@ def create(name: str, scopes: tuple[str, ...], source: str | None) -> None:
         raise click.UsageError("NAME takes 1 to 100 characters.")
     if "ingest" in scopes and source is None:
         raise click.UsageError("The ingest scope needs --source.")
-    pushed = next(kind for kind in KINDS.values() if kind.takes_events)
-    bound = Source.objects.get_or_create(name=source, defaults={"kind": pushed.name})[0] if source else None
-    if "ingest" in scopes and bound and not bound.connector.takes_events:
+    bound = Source.objects.get_or_create(name=source, defaults={"kind": PUSHED.name})[0] if source else None
+    if "ingest" in scopes and bound and not bound.pushed:
         raise click.ClickException(f"{bound} is a {bound.connector.label} source, and takes no pushed events.")
     click.echo(rights.mint(Token(name=name, scopes=sorted(set(scopes)), source=bound)))
 

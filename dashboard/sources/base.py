@@ -1,14 +1,19 @@
-"""What a kind of source offers to the rest of whywait, and what it gets in return."""
+"""Defines the interface between whywait and a connector, which is the code for one kind of scheduler.
+
+A connector describes itself with a `Kind`, and reports what it sees to a `Feed`. The names and fields here are public.
+docs/code.md has an example.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 from dashboard.facts import Fact, WorkKey
 
 
 class SourceError(Exception):
-    """The message is shown to people, so it holds no secret."""
+    """A connector raises this when it cannot work. People see the message, so it must hold no secret."""
 
 
 class Unreachable(SourceError):
@@ -21,13 +26,15 @@ class Refused(SourceError):
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds what the operator entered for one source, in the admin or in environment variables."""
+
     address: str = ""
     options: Mapping[str, str] = field(default_factory=dict, repr=False)  # A switch that is on has any value.
     keep_logs: bool = True
 
 
 class Option(NamedTuple):
-    """One field of a source's form. Secrets are never shown again."""
+    """Describes one field of a source's admin form. The value of a secret field is never shown again."""
 
     name: str
     label: str
@@ -37,29 +44,29 @@ class Option(NamedTuple):
 
 
 class Feed(Protocol):
-    """Where a connector puts what it learns."""
+    """A connector reports to whywait through this object."""
 
     async def send(self, facts: Sequence[Fact]) -> None:
-        """Returns once they are stored. Facts are applied in the order of the calls."""
+        """Stores the facts, and returns once they are committed. Facts are applied in the order of the calls."""
 
     async def heard(self, detail: str = "") -> None:
-        """Says that the stored picture is current. Call it after the first full picture, then every few seconds."""
+        """Marks the source as live. Call it once the scheduler's whole state is sent, and then every few seconds."""
 
     async def behind(self, detail: str) -> None:
-        """Says that the stored picture may be out of date, which holds until the next call of `heard`."""
+        """Marks the source as stale until the next call of `heard`."""
 
     async def kept_logs(self, allocations: Collection[str]) -> set[str]:
-        """Those among these failed allocations whose log tails need not be fetched again."""
+        """Returns those of the failed allocations whose log tails need not be fetched again."""
 
     async def has_failure(self, work: WorkKey, since: float) -> bool:
-        """Whether a failure of this work, at or after that time, is already kept."""
+        """Says whether a failure of this work is stored that happened at or after `since`."""
 
     async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
-        """Whether it may start. Only the demo asks on its allocations' behalf: real ones ask for themselves."""
+        """Says whether the allocation may start. Only the demo calls this, since real allocations ask over HTTP."""
 
 
 class Locator(NamedTuple):
-    """What a scheduler's URL points at. An empty part matches anything."""
+    """Identifies the work that a scheduler's URL points at. An empty part matches anything."""
 
     namespace: str = ""
     job: str = ""
@@ -84,23 +91,65 @@ class Import(Protocol):
 
 
 @dataclass(frozen=True)
+class GatePolicy:
+    """Says how the gate treats the work of one kind of scheduler. `Kind.gate` gives the policy of a kind."""
+
+    # Each allocation asks for its own slot. Otherwise the work asks once as a whole, as a Concourse build does.
+    asks_per_allocation: bool
+    # The gate can tell which node a slot is used on. Otherwise it ignores any node that a request names.
+    knows_node: bool
+    # The gate learns when a holder has started, and frees its starting slot then or after the start timeout.
+    # Otherwise the holder keeps that slot until it ends.
+    sees_starts: bool
+    # The gate picks a node for a request that names only a pool.
+    chooses_node: bool
+    # A grant lapses unless its holder renews it. Otherwise it lasts until the scheduler reports the holder's end.
+    grants_leases: bool
+
+    @property
+    def enforces_node_limits(self) -> bool:
+        """Says whether a limit per node, or a cap that a node advertises, can hold work back and not just be shown."""
+        return self.knows_node
+
+
+@dataclass(frozen=True)
 class Kind:
+    """Describes one kind of scheduler. Only the name and the label are required."""
+
     name: str
     label: str
     options: tuple[Option, ...] = ()
-    # Runs until it is cancelled or raises. The follower calls it again after a pause, with nothing remembered.
+    # This watches the scheduler until it is cancelled. If it raises, it is called afresh after a pause.
     follow: Callable[[Settings, Feed], Awaitable[None]] | None = None
-    # "Test connection": says what can be seen, or raises a SourceError that names what is missing.
+    # "Test connection" calls this. It says what can be seen, or raises a SourceError that names what is missing.
     probe: Callable[[Settings], Awaitable[str]] | None = None
+    # This returns the settings of a source that environment variables define, if they define one.
     from_environment: Callable[[Mapping[str, str]], Settings | None] = lambda environment: None
+    # This recognises one of the scheduler's URLs, which someone has pasted into the search box.
     locate: Callable[[str], Locator | None] = lambda url: None
-    # The scheduler's own page for a work, given the source's address and the work's reference.
+    # This returns the URL of the scheduler's own page for a work, given the source's address and the work's reference.
     link: Callable[[str, WorkKey, str], str] = lambda address, work, reference: ""
     importer: Callable[[], Import] | None = None
-    takes_events: bool = False  # Its facts arrive by POST; its gate grants are leases, and it may be told a node.
-    places_before_gate: bool = True  # Work knows its node when it asks the gate, so a per-node limit can hold.
+    takes_events: bool = False  # The scheduler posts events to whywait, and is not followed.
+    places_before_gate: bool = True  # Work asks the gate after it has been placed on a node, and not before.
     simulated: bool = False
-    # Given a workload's own signed token, says which allocation it is, or raises Refused.
+    # Given a workload's own signed token, this says which allocation it is, or raises Refused.
     identify: Callable[[Settings, str], Awaitable[Locator]] | None = None
-    # Sets or clears the mark that steers placement away from a node, given a token that may do so and the node's key.
+    # Given a token and a node's key, this sets or clears the mark that steers placement away from the node.
     mark_busy: Callable[[Settings, str, str, bool], None] | None = None
+
+    @property
+    def pushed(self) -> bool:
+        """Says whether the source's facts come from `POST /api/v1/events/`."""
+        return self.takes_events
+
+    @cached_property
+    def gate(self) -> GatePolicy:
+        """Derives the gate's policy from the two fields that a connector sets."""
+        return GatePolicy(
+            asks_per_allocation=self.places_before_gate,
+            knows_node=self.places_before_gate,
+            sees_starts=self.places_before_gate,
+            chooses_node=self.takes_events,
+            grants_leases=self.takes_events,
+        )

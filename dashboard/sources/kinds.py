@@ -1,4 +1,4 @@
-"""Every kind of source. A new scheduler is a folder beside this file and an entry here."""
+"""Lists every kind of source. To add a scheduler, make a folder beside this file and add its `Kind` here."""
 
 from dashboard.sources.concourse.kind import CONCOURSE
 from dashboard.sources.demo.kind import DEMO

@@ -32,7 +32,7 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     yield "bookmarks of pushed work", Bookmark.objects.filter(~Exists(events), until__lt=cutoff)
 
     for source in Source.objects.all():
-        if source.connector.takes_events:
+        if source.pushed:
             yield "nodes", surplus_quiet_nodes(source, cutoff)
     forgotten = ~Exists(NodeRecord.objects.filter(source=OuterRef("source"), key=OuterRef("node")))
     yield "repeated node sightings", repeated_sightings().filter(time__lt=now - DAY)

@@ -6,7 +6,7 @@ from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
 from dashboard.ledger import encryption
-from dashboard.sources.base import Kind, Settings
+from dashboard.sources.base import GatePolicy, Kind, Settings
 from dashboard.sources.kinds import KINDS
 from dashboard.wording import duration
 
@@ -57,6 +57,14 @@ class Source(models.Model):
     @property
     def connector(self) -> Kind:
         return KINDS[self.kind]
+
+    @property
+    def gate(self) -> GatePolicy:
+        return self.connector.gate
+
+    @property
+    def pushed(self) -> bool:
+        return self.connector.pushed
 
     @property
     def settings(self) -> Settings:

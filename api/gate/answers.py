@@ -57,9 +57,9 @@ def current_answers(ticket_ids: Sequence[int]) -> list[Answer]:
     return answers_for([tickets.get(pk) for pk in ticket_ids])
 
 
-def interim_answers(source_id: int, asks: Sequence[gate.Ask]) -> list[Answer]:
+def interim_answers(source_id: int, asks: Sequence[gate.Ask]) -> list[tuple[Ticket | None, Answer]]:
     """Answers without writing, for asks that still wait for the write lock."""
     tickets = gate.open_tickets(source_id, [ask.allocation for ask in asks])
     known = dict(zip(tickets, answers_for(list(tickets.values())), strict=True))
     newcomer = busy(len(queue_positions.waiting_ids([source_id])) + 1)
-    return [known.get(ask.allocation, newcomer) for ask in asks]
+    return [(tickets.get(ask.allocation), known.get(ask.allocation, newcomer)) for ask in asks]

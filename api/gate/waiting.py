@@ -71,7 +71,7 @@ class WaitingRoom:
             # A slow gate keeps its clients waiting. One that cannot write at all must let them go.
             if not result.done() and (request.disconnected.done() or not acquisitions.failing):
                 result.cancel()
-                return await self.batcher(answers.interim_answers, source_id, self.readers, 0.25).submit(ask)
+                return await self.answer_without_lock(source_id, ask)
             ticket, answer = await result
         finally:
             result.cancel()
@@ -84,6 +84,13 @@ class WaitingRoom:
             answer = await self.hold(request, ticket, ask.wait, ticket.expires_at or 0, answer)
         if credential and answer.status == 202:
             self.expected[request.fingerprint] = Repeat(credential, ticket, answer)
+        return answer
+
+    async def answer_without_lock(self, source_id: int, ask: gate.Ask) -> Answer:
+        """The client takes this answer to mean that its place or its grant was renewed, so that is written later."""
+        ticket, answer = await self.batcher(answers.interim_answers, source_id, self.readers, 0.25).submit(ask)
+        if ticket:
+            self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, ttl=ask.ttl))
         return answer
 
     async def ask_again(self, request: OpenRequest, wait: float) -> Answer | None:

@@ -23,6 +23,7 @@ class Renewal(NamedTuple):
     ticket_id: int
     expires_at: float
     instead_of: float | None = None
+    ttl: float | None = None
 
 
 def acquire(source_id: int, ask: Ask) -> Ticket:
@@ -101,6 +102,7 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
             ticket = found.get(renewal.ticket_id)
             if ticket is None or ticket.closed_at is not None:
                 continue
+            ticket.ttl = renewal.ttl or ticket.ttl
             if ticket.stage != Stage.WAITING:
                 if renewal.instead_of is None:  # It was granted as if no request were open.
                     ticket.expires_at = GateTransaction(source).lease_end(ticket)
@@ -108,7 +110,7 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
                 ticket.expires_at = max(renewal.expires_at, ticket.expires_at or 0)
             elif (ticket.expires_at or 0) <= renewal.instead_of:  # Otherwise its owner has asked again since.
                 ticket.expires_at = renewal.expires_at
-        bulk.update(Ticket, ["expires_at"], [(ticket.expires_at, pk) for pk, ticket in found.items()])
+        bulk.update(Ticket, ["ttl", "expires_at"], [(t.ttl, t.expires_at, t.pk) for t in found.values()])
     return [None] * len(renewals)
 
 

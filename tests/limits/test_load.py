@@ -4,6 +4,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
 
 import psycopg
 import pytest
@@ -101,21 +102,26 @@ def test_a_server_answers_while_the_database_is_locked_and_notices_what_changed_
     product.start(role="web")
     product.api.post("limits/", json={"source": "ci", "kind": "active", "per": "source", "max": 1}).raise_for_status()
 
-    def ask(name, wait=0):
-        return client.post("gate/acquire/", params={"wait": wait}, json={"job": "j", "name": "n", "allocation": name})
+    def ask(name, wait=0, **terms):
+        body = {"job": "j", "name": "n", "allocation": name, **terms}
+        return client.post("gate/acquire/", params={"wait": wait}, json=body)
 
     def deadline(name):
         return product.rows("gate/tickets", allocation=name)[0]["expires_at"]
 
     assert {name: ask(name).json().get("position") for name in "abc"} == {"a": None, "b": 1, "c": 2}
-    before = deadline("c")
+    before = {name: deadline(name) for name in "abc"}
     with write_lock(product), ThreadPoolExecutor() as pool:
-        holder, newcomer = pool.submit(ask, "a"), pool.submit(ask, "d")
+        newcomer = pool.submit(ask, "d")
         assert ask("c", wait=0.1).json()["position"] == 2
+        # These two queue behind the newcomer's write, so they are answered before their own has begun.
+        holder, waiter = pool.submit(ask, "a", ttl=2 * models.DAY), pool.submit(ask, "b", ttl=600)
+        assert waiter.result().json()["position"] == 1
         assert holder.result().status_code == 200
         assert newcomer.result().status_code == 202
         assert "whywait is busy" in newcomer.result().json()["summary"]
-    eventually(lambda: deadline("c") > before)
+    eventually(lambda: all(deadline(name) > before[name] for name in "abc"))
+    assert datetime.fromisoformat(deadline("a")).timestamp() > time.time() + models.DAY
     eventually(lambda: "number 3 in line" in ask("d").json()["summary"])
 
     client.post("gate/release/", json={"allocation": "c"})

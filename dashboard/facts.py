@@ -1,6 +1,7 @@
-"""The vocabulary that every source speaks.
+"""The facts that every source reports to the ledger.
 
-A fact states how a thing stands at a time, so applying it twice is harmless. Times are Unix seconds.
+A fact describes the state of something at one time, so applying it twice is harmless. Times are Unix seconds.
+A "work" is the unit that waits, such as a Nomad task group or a Concourse job, and a "copy" is one instance of it.
 """
 
 from enum import StrEnum
@@ -34,7 +35,7 @@ class Reason(StrEnum):
     UNKNOWN = "unknown"
 
 
-# For a wait with no diagnosis, the reasons that more nodes would relieve.
+# More nodes would relieve a wait that has one of these reasons and no diagnosis.
 RELIEVABLE = (Reason.CAPACITY, Reason.NO_NODES, Reason.NODES_UNAVAILABLE)
 
 
@@ -49,11 +50,11 @@ class Outcome(StrEnum):
     FAILED = "failed"
     LOST = "lost"
     CANCELLED = "cancelled"
-    GONE = "gone"  # No longer listed, and its end was never seen.
+    GONE = "gone"  # The scheduler no longer lists it, and its end was never seen.
 
 
-READY = "ready"  # The one node state that takes work. The others are the scheduler's own words.
-GONE = "gone"  # A node that its scheduler no longer lists.
+READY = "ready"  # Only a node in this state takes work. Other states keep the scheduler's own names.
+GONE = "gone"  # A node has this state once its scheduler no longer lists it.
 
 
 class WorkKey(NamedTuple):
@@ -77,7 +78,10 @@ class Explanation(Struct, frozen=True, gc=False):
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
-    """A test of a node. Either side may be `${attribute}`. `meaning` replaces the usual words for a node that fails."""
+    """A rule tests a node, and either side may be `${attribute}`.
+
+    If `meaning` is set, it replaces the usual sentence about a node that fails the test.
+    """
 
     left: str
     operator: str
@@ -91,7 +95,7 @@ class Port(NamedTuple):
 
 
 class Room(Struct, frozen=True, omit_defaults=True, gc=False):
-    """An amount of a node: CPU in MHz, memory and disk in MB, and whole cores."""
+    """Room is an amount of a node's resources: CPU in MHz, memory and disk in MB, and whole cores."""
 
     cpu: int = 0
     memory: int = 0
@@ -100,15 +104,15 @@ class Room(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a placed allocation takes from its node."""
+    """A claim lists the resources that a placed allocation takes from its node."""
 
     room: Room = Room()
-    ports: tuple[tuple[str, int], ...] = ()  # address, port
-    devices: tuple[tuple[str, int], ...] = ()  # vendor/type/model, count
+    ports: tuple[tuple[str, int], ...] = ()  # Each pair is an address and a port.
+    devices: tuple[tuple[str, int], ...] = ()  # Each pair is a vendor/type/model and a count.
 
 
 class Distinct(Struct, frozen=True):
-    """At most `allowed` copies on nodes that share a value of `attribute`; with no attribute, on one node."""
+    """Allows at most `allowed` copies on nodes that share a value of `attribute`, or on one node if that is empty."""
 
     attribute: str
     allowed: int
@@ -118,39 +122,40 @@ class Distinct(Struct, frozen=True):
 
 
 class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """What one copy asks of a node."""
+    """A need lists what one copy requires of a node."""
 
-    pool: str = ""  # Empty for any.
+    pool: str = ""  # An empty name allows any pool.
     datacenters: tuple[str, ...] = ()  # `*` is a wildcard.
-    node: str = ""  # The key of the only node that will do.
+    node: str = ""  # If this is set, only the node with this key will do.
     rules: tuple[Rule, ...] = ()
     drivers: tuple[str, ...] = ()
-    volumes: tuple[tuple[str, bool], ...] = ()  # name, must be writable
+    volumes: tuple[tuple[str, bool], ...] = ()  # Each pair is a name and whether the volume must be writable.
     devices: tuple[tuple[str, int], ...] = ()
     network_mode: str = ""
     networks: tuple[str, ...] = ()
     ports: tuple[Port, ...] = ()
     room: Room = Room()
     distinct: tuple[Distinct, ...] = ()
-    # Set when the scheduler refused every matching node by a limit that it does not disclose: what to say of them.
+    # This sentence is shown for matching nodes if the scheduler refused them all by a limit that it does not disclose.
     refusal: str = ""
     inferred: bool = False  # The rules are a best guess.
-    replaces: str = ""  # The key of an allocation that stops to make way for it, and so is not in its way.
+    # The allocation with this key stops when the copy is placed, so its resources count as free.
+    replaces: str = ""
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):
-    """What a node offers when it is empty."""
+    """A shape describes what a node offers when it is empty."""
 
     datacenter: str = ""
-    attributes: dict[str, str] = {}  # What `${...}` in a rule refers to.
-    drivers: dict[str, str] = {}  # name: empty when healthy, else what is wrong
-    volumes: dict[str, bool] = {}  # name: writable
-    devices: dict[str, int] = {}  # vendor/type/model: healthy count
+    attributes: dict[str, str] = {}  # A rule's `${...}` refers to these.
+    drivers: dict[str, str] = {}  # Each name maps to what is wrong with the driver, or to "" if it is healthy.
+    volumes: dict[str, bool] = {}  # Each name maps to whether the volume is writable.
+    devices: dict[str, int] = {}  # Each vendor/type/model maps to its number of healthy devices.
     network_modes: tuple[str, ...] = ()
-    addresses: dict[str, tuple[str, ...]] = {}  # network: its addresses
-    reserved_ports: tuple[tuple[int, int], ...] = ()  # inclusive ranges
+    addresses: dict[str, tuple[str, ...]] = {}  # Each host network maps to its addresses.
+    reserved_ports: tuple[tuple[int, int], ...] = ()  # The ranges include both ends.
     room: Room = Room()
-    core_speed: int = 0  # MHz that one whole core takes out of `room.cpu`
+    core_speed: int = 0  # Reserving one whole core takes this many MHz out of `room.cpu`.
     max_allocations: int = 0
 
 
@@ -164,47 +169,47 @@ class Node(Struct, frozen=True):
     max_starting: int | None = None
     max_active: int | None = None
     booted_at: float | None = None
-    notes: tuple[Evidence, ...] = ()  # Shown on its page, and beside work that waits for it.
+    notes: tuple[Evidence, ...] = ()  # These are shown on the node's page, and beside work that waits for it.
 
 
 class Work(Struct, frozen=True, gc=False):
-    """Optional: any fact about a work makes it known."""
+    """Gives details of a work. A source need not send it, because any fact about a work makes that work known."""
 
     work: WorkKey
     time: float
-    parent: str = ""  # The job that this one was dispatched or launched from.
-    reference: str = ""  # The scheduler's own id, where its URLs use one.
+    parent: str = ""  # This job was dispatched or launched from the job named here.
+    reference: str = ""  # This holds the scheduler's own id, if its URLs use one.
     ended: bool = False
 
 
 class Diagnosis(Struct, frozen=True):
-    """One explanation for all work with the same need. It is sent before the first wait that names it."""
+    """A diagnosis explains all work that has the same need. It is sent before the first wait that names it."""
 
     key: str
     time: float
     need: Need
     explanation: Explanation
-    nearest: tuple[str, ...] = ()  # Keys of the nodes that come closest, best first.
+    nearest: tuple[str, ...] = ()  # These are the keys of the nodes that come closest to fitting, best first.
     relievable: bool = False  # More nodes like those in its pool would help.
-    copies_per_node: int | None = None  # How many copies one such node would hold.
+    copies_per_node: int | None = None  # One such node would hold this many copies.
 
 
 class Wait(Struct, frozen=True, gc=False):
-    """Unplaced copies that stand still for one reason."""
+    """A wait covers the unplaced copies of a work that are blocked for the same reason."""
 
     explanation: Explanation
     count: int = 1
     pool: str = ""
-    node: str = ""  # The key of the node it is bound for, if any.
-    diagnosis: str = ""  # While the wait is open, that diagnosis supplies its words.
-    since: float | None = None  # When it began, if that was before it was first stated.
-    at_least: bool = False  # It began earlier still, and nobody knows when.
+    node: str = ""  # If the copies must run on one node, this is its key.
+    diagnosis: str = ""  # While the wait is open, the diagnosis with this key supplies its explanation.
+    since: float | None = None  # The wait began at this time, if that was before it was first reported.
+    at_least: bool = False  # The wait began even earlier, at an unknown time.
     last_attempt_at: float | None = None
     holders: tuple[WorkKey, ...] = ()
 
 
 class Queue(Struct, frozen=True, gc=False):
-    """All the unplaced waits of a work, at most one for each node and reason. Those left out have ended."""
+    """A queue lists all of a work's unplaced waits, at most one per node and reason. Any that it omits have ended."""
 
     work: WorkKey
     time: float
@@ -212,11 +217,14 @@ class Queue(Struct, frozen=True, gc=False):
 
 
 class Allocation(Struct, frozen=True, gc=False):
-    """One placed copy. Unless it has ended it runs, or `waiting` says why not; the ledger makes waits of those."""
+    """An allocation is one placed copy.
+
+    Until it ends, it either runs or has `waiting` to say why it does not. The ledger records a wait for the latter.
+    """
 
     work: WorkKey
     key: str
-    node: str  # The node's key.
+    node: str  # This is the node's key.
     time: float
     placed_at: float
     waiting: Explanation | None = None
@@ -229,13 +237,13 @@ class Allocation(Struct, frozen=True, gc=False):
 
 
 class Hold(Struct, frozen=True):
-    """whywait's gate began, or ceased, to hold an allocation, which need not have been placed or even seen yet."""
+    """Reports that whywait's gate began or ceased to hold an allocation, which may not be placed or even seen yet."""
 
     work: WorkKey
     allocation: str
     time: float
     holding: bool
-    node: str = ""  # The node's key.
+    node: str = ""  # This is the node's key.
     pool: str = ""
 
 
@@ -251,20 +259,20 @@ class Failure(Struct, frozen=True):
     allocation: str
     time: float
     cause: str
-    node: str = ""  # The node's key; empty if it was never placed.
+    node: str = ""  # This is the node's key, or empty if the copy was never placed.
     task: str = ""
     exit_code: int | None = None
     signal: int | None = None
     out_of_memory: bool = False
     events: tuple[TaskEvent, ...] = ()
-    replacement: str = ""  # The key of the allocation that took its place.
+    replacement: str = ""  # The allocation with this key replaced the failed one.
 
 
 LOG_TAIL_BYTES = 64 * 1024
 
 
 class LogTail(Struct, frozen=True):
-    """The end of a failure's log, or why it could not be had. It is sent after its failure."""
+    """Carries the end of a failure's log, or the reason that it is missing. It is sent after its failure."""
 
     allocation: str
     task: str
@@ -274,20 +282,24 @@ class LogTail(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
-    """All that ever happened to a work, in order. It replaces what the ledger held, so late news lands in its place."""
+    """A history lists all that ever happened to a work, in order.
+
+    It replaces what the ledger held, so an event that arrives late still takes effect at its own time.
+    """
 
     work: WorkKey
     facts: tuple[Queue | Allocation, ...]
 
 
 class Census(Struct, frozen=True):
-    """Everything that is open now. Whatever else the ledger holds open has gone."""
+    """A census lists everything that is open now. The ledger closes whatever else it has open."""
 
     time: float
     nodes: frozenset[str]
     allocations: frozenset[str]
     queues: frozenset[WorkKey]
-    works: frozenset[WorkKey] | None = None  # Those that have not ended, from a source that gives references.
+    # A source that gives references lists here the works that have not ended.
+    works: frozenset[WorkKey] | None = None
 
 
 Fact = Node | Work | Diagnosis | Queue | Allocation | Hold | Failure | LogTail | History | Census

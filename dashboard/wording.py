@@ -1,4 +1,4 @@
-"""Numbers, lists and times as they read in a sentence."""
+"""Formats numbers, lists and times for use in sentences."""
 
 import re
 from collections.abc import Collection
@@ -28,7 +28,7 @@ def clipped(text: str, most: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    """The two largest units, as in `2 h 5 min`."""
+    """Returns a duration in its two largest units, as in `2 h 5 min`."""
     whole = max(int(seconds), 0)
     for (unit, size), (small_unit, small_size) in pairwise(UNITS):
         if whole >= size:
@@ -38,10 +38,10 @@ def duration(seconds: float) -> str:
 
 
 def clock_time(time: float) -> str:
-    """Pages recognise this form and show it in the reader's zone."""
+    """Formats a time in UTC. Pages recognise this format and show it in the reader's time zone."""
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def printable(text: str) -> str:
-    """Keeps somebody else's text from moving the cursor or recolouring a terminal."""
+    """Replaces control characters, so that untrusted text cannot move the cursor or recolour a terminal."""
     return CONTROLS.sub(" ", text)

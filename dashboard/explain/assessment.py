@@ -1,4 +1,4 @@
-"""How all the nodes stand to one need at one moment, with the summaries from which sentences are made."""
+"""Groups all nodes by what stops one need from fitting, and summarises the groups for `sentences`."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,37 +7,41 @@ from typing import NamedTuple
 import numpy as np
 
 from dashboard.explain import fit
-from dashboard.explain.checks import Matcher, NodeCheck, sift
+from dashboard.explain.checks import Matcher, NodeCheck, group_by_obstacle
 from dashboard.explain.fit import Machine, Obstacle, ObstacleKind
 from dashboard.explain.table import Mask, Rows
 from dashboard.facts import Node, Rule
 from dashboard.wording import listed
 
-NEAREST = 50
-ONE_OBSTACLE = 2.0**44  # In a node's distance, one more obstacle outweighs any amount that the node has.
+NEAREST = 50  # A diagnosis lists at most this many of the nodes that come closest to fitting.
+OBSTACLE_WEIGHT = 2.0**44  # When nodes are ranked, one more obstacle outweighs any amount of free resources.
 
 
 class Cause(NamedTuple):
+    """A cause is one unmet requirement, with the number of nodes that fail it."""
     wanted: str
     subject: Rule | str
     nodes: int
 
 
 class Assessment:
-    """It holds only until the table next changes. Making one is cheap, because it makes no words."""
+    """An assessment says how well each node fits one need, and is valid until the table next changes.
+
+    Making one is cheap, because it builds no sentences.
+    """
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher, self.need, self.table = matcher, matcher.need, matcher.table
-        self.passing_checks: list[NodeCheck] = []
+        self.occupancy_checks: list[NodeCheck] = []
         self.usable_groups: dict[ObstacleKind, Mask] = {}
         self.sorted_rows: dict[ObstacleKind, Rows] = {}
         if matcher.version != self.table.node_version:
-            self.when_empty = matcher.sift_empty()
+            self.when_empty = matcher.group_empty_nodes()
         usable, self.kind = matcher.usable()  # `kind` is what stops the nodes that come closest.
         if self.kind is ObstacleKind.NONE:
-            self.occupancy = matcher.present_occupancy()
-            self.passing_checks = list(matcher.passing_checks(self.occupancy))
-            self.usable_groups = sift(usable, self.passing_checks)
+            self.occupancy = matcher.current_occupancy()
+            self.occupancy_checks = list(matcher.occupancy_checks(self.occupancy))
+            self.usable_groups = group_by_obstacle(usable, self.occupancy_checks)
             self.kind = max(self.usable_groups)
         else:
             self.occupancy = matcher.occupancy
@@ -47,20 +51,20 @@ class Assessment:
         return self.usable_groups.get(ObstacleKind.NONE)
 
     @cached_property
-    def frees_itself(self) -> bool:
-        """Says whether the copy that holds its port or its distinct place is already stopping."""
+    def blocker_is_stopping(self) -> bool:
+        """Says whether the copy that holds the needed port, or uses up a distinct rule, is already stopping."""
         if self.kind not in (ObstacleKind.DISTINCT, ObstacleKind.PORT):
             return False
-        after = self.matcher.present_occupancy(without_stopping=True)
-        return after.gone != self.occupancy.gone and self.matcher.fits_any(self.usable_groups[self.kind], after)
+        after = self.matcher.current_occupancy(without_stopping=True)
+        return after.excluded != self.occupancy.excluded and self.matcher.fits_any(self.usable_groups[self.kind], after)
 
     @cached_property
     def when_empty(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
-        return self.matcher.sift_empty()
+        return self.matcher.group_empty_nodes()
 
     @cached_property
     def groups(self) -> dict[ObstacleKind, Mask]:
-        """Every node is in one group, that of the most fundamental thing that stops it. The closest come first."""
+        """Groups the nodes by their most fundamental obstacle. The groups that come closest to fitting are first."""
         return dict(sorted((self.when_empty[1] | self.usable_groups).items(), reverse=True))
 
     @property
@@ -83,7 +87,7 @@ class Assessment:
 
     def checks(self, kind: ObstacleKind) -> list[NodeCheck]:
         """Returns all the checks that a node of this group can fail."""
-        checks = self.when_empty[0] if kind <= ObstacleKind.STATE else self.passing_checks
+        checks = self.when_empty[0] if kind <= ObstacleKind.STATE else self.occupancy_checks
         return [check for check in checks if check.kind >= kind]
 
     def causes(self, kind: ObstacleKind) -> list[Cause]:
@@ -116,14 +120,14 @@ class Assessment:
             rows, variants = rows.compress(others), variants.compress(others)
 
     def ranked(self, kind: ObstacleKind, checks: list[NodeCheck], most: int) -> Rows:
-        """Returns the rows of a group that fail the fewest of these checks, then by the least, and then by name."""
+        """Returns a group's best rows, ordered by fewest failed checks, then smallest shortfall, then name."""
         rows = self.rows(kind)
         if len(rows) == 1 or len(checks) == 0 or (len(checks) == 1 and checks[0].amounts is None):
             return rows[:most]
         distances = np.zeros(len(rows))
         for check in checks:
             if np.count_nonzero(failing := check.failing.take(rows)):
-                distances += failing * (ONE_OBSTACLE - (0 if check.amounts is None else check.amounts.take(rows)))
+                distances += failing * (OBSTACLE_WEIGHT - (0 if check.amounts is None else check.amounts.take(rows)))
         if len(rows) > most:
             near = distances <= np.partition(distances, most - 1)[most - 1]
             rows, distances = rows.compress(near), distances.compress(near)
@@ -131,7 +135,7 @@ class Assessment:
 
     @cached_property
     def nearest(self) -> list[int]:
-        """These are the rows of the nodes that come closest, the best first."""
+        """Lists the rows of the nodes that come closest to fitting, best first."""
         rows: list[int] = []
         for kind in self.groups:
             if len(rows) < NEAREST:
@@ -139,10 +143,10 @@ class Assessment:
         return rows
 
     def best(self) -> tuple[Machine, list[Obstacle]]:
-        """Of nodes that are too small or too full, returns the one that is least short, and what it is short of."""
+        """Returns the node that lacks the least among those that are too small or too full, and what it lacks."""
         if self.kind is ObstacleKind.ROOM:
             machine = self.occupancy.machine(self.nearest[0])
-            return machine, list(fit.full(self.need, machine))
+            return machine, list(fit.capacity_obstacles(self.need, machine))
         checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
         machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
-        return machine, [found for found in fit.lasting_obstacles(self.need, machine.node) if found.kind is self.kind]
+        return machine, [found for found in fit.empty_node_obstacles(self.need, machine.node) if found.kind is self.kind]

@@ -1,4 +1,7 @@
-"""Every obstacle between one need and all the nodes. This is `fit` in columns, and a test holds the two together."""
+"""Tests one need against all nodes at once, in NumPy columns.
+
+`fit` makes the same tests on a single node, and tests/explain/test_columns.py checks that the two agree.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,60 +18,60 @@ from dashboard.facts import READY, Need, Node, Rule
 
 
 class NodeCheck(NamedTuple):
-    """One thing that a need asks, and the nodes that fail it. Rows that have no node may read as either."""
+    """A check is one requirement with the nodes that fail it. Rows that have no node may hold either value."""
 
     kind: ObstacleKind
     failing: Mask
-    wanted: str | Callable[[Node], str]  # It is a function where the words differ between nodes.
+    wanted: str | Callable[[Node], str]  # This is a function if the wording differs between nodes.
     subject: Rule | str = ""
-    amounts: Amounts | None = None  # This is what each node has of a dimension.
-    variants: NDArray[Any] | None = None  # Nodes that are equal in this column get the same words.
+    amounts: Amounts | None = None  # For a check of a resource, this is how much of it each node has.
+    variants: NDArray[Any] | None = None  # Nodes that are equal in this column get the same wording.
 
 
 class Matcher:
-    """Tests one need against a table. It keeps its tests, so a change to a node costs only that node's new values."""
+    """A matcher tests one need against a table. It keeps its results, so only a changed node is tested again."""
 
     def __init__(self, need: Need, table: NodeTable) -> None:
         self.need, self.table = need, table
         self.occupancy = Occupancy.of(table)
         self.tests = list(requirements(need, table))
-        self.reserved = [table.shared(port_test, port.number) for port in need.ports]
+        self.reserved = [table.cached(port_test, port.number) for port in need.ports]
         self.version = -1
         self._usable: Mask = table.present
         self._furthest = ObstacleKind.PLACE
 
     def usable(self) -> tuple[Mask, ObstacleKind]:
-        """Returns the nodes that would fit if they were empty, and how far the closest node gets when empty."""
+        """Returns the nodes that would fit if they were empty, and the obstacle of the one that would come closest."""
         if self.version != self.table.node_version:
-            self.sift_empty()
+            self.group_empty_nodes()
         return self._usable, self._furthest
 
-    def sift_empty(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
-        """Returns the lasting checks and the groups that they make. They are too large to keep for every need."""
-        checks = list(self.lasting_checks())
-        groups = sift(self.table.present, checks)
+    def group_empty_nodes(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
+        """Returns the checks of empty nodes and the groups that they make, which are too large to keep per need."""
+        checks = list(self.empty_node_checks())
+        groups = group_by_obstacle(self.table.present, checks)
         self.version, self._furthest = self.table.node_version, max(groups, default=ObstacleKind.PLACE)
         usable = groups.pop(ObstacleKind.NONE, None)
         self._usable = np.zeros(len(self.table.present), bool) if usable is None else usable
         return checks, groups
 
-    def present_occupancy(self, *, without_stopping: bool = False) -> Occupancy:
-        """The copy that a need replaces is never in its way."""
+    def current_occupancy(self, *, without_stopping: bool = False) -> Occupancy:
+        """Returns what is in use on the nodes, leaving out the allocation that the need replaces."""
         found = self.occupancy.without_stopping() if without_stopping else self.occupancy
         return found.without([self.need.replaces]) if self.need.replaces else found
 
     def fits_any(self, among: Mask, taken: Occupancy) -> bool:
-        """Says whether one of these usable nodes has room while `taken` stands on the nodes."""
-        return ObstacleKind.NONE in sift(among, self.passing_checks(taken))
+        """Says whether one of these usable nodes has room, given the allocations in `taken`."""
+        return ObstacleKind.NONE in group_by_obstacle(among, self.occupancy_checks(taken))
 
-    def lasting_checks(self) -> Iterator[NodeCheck]:
+    def empty_node_checks(self) -> Iterator[NodeCheck]:
         """Yields the checks that an empty node can fail."""
         for kind, test, wanted, subject in self.tests:
             yield NodeCheck(kind, test.failing(), wanted, subject)
         for device, count in self.need.devices:
             total, wanted = (
                 self.occupancy.column(Measure(occupancy.total_devices, (device,))),
-                fit.of_device(count, device),
+                fit.describe_devices(count, device),
             )
             short = total < as_float(count)
             yield NodeCheck(ObstacleKind.RULE, short & (total == 0), wanted)
@@ -76,17 +79,17 @@ class Matcher:
         for test, wanted in self.network_tests():
             yield NodeCheck(ObstacleKind.RULE, test.failing(), wanted)
         yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
-        ready: ValueTest = self.table.shared(state_test)
+        ready: ValueTest = self.table.cached(state_test)
         yield NodeCheck(ObstacleKind.STATE, ready.failing(), state_of, variants=ready.column.codes())
 
     def network_tests(self) -> Iterator[tuple[ValueTest, str]]:
         if mode := self.need.network_mode:
-            yield self.table.shared(property_test, has_network_mode, mode), f"network mode {mode}"
+            yield self.table.cached(property_test, has_network_mode, mode), f"network mode {mode}"
         for network in self.need.networks:
-            yield self.table.shared(property_test, has_network, network), f"host network {network}"
+            yield self.table.cached(property_test, has_network, network), f"host network {network}"
 
-    def passing_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
-        """Yields the checks that other allocations cause a node to fail. They hold only for the usable nodes."""
+    def occupancy_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
+        """Yields the checks that a node can fail because of other allocations. They apply only to usable nodes."""
         for distinct in dict.fromkeys(self.need.distinct):
             rows = taken.copies(distinct)
             if distinct.attribute:
@@ -95,33 +98,33 @@ class Matcher:
                 counts = np.bincount(codes.take(rows), minlength=len(values.values)).take(codes)
             else:
                 counts = np.bincount(rows, minlength=len(self.table.present))
-            yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.of_distinct(distinct))
+            yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.describe_distinct(distinct))
         for port, reserved in zip(self.need.ports, self.reserved, strict=True):
             held = taken.column(Measure(occupancy.port_is_held, (port,), bool, tags=(port.number,)))
             yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
         for device, count in self.need.devices:
             free = taken.column(Measure(occupancy.free_devices, (device,)))
-            yield NodeCheck(ObstacleKind.ROOM, free < as_float(count), fit.of_device(count, device), amounts=free)
+            yield NodeCheck(ObstacleKind.ROOM, free < as_float(count), fit.describe_devices(count, device), amounts=free)
         yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
 
     def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
         for name, measure in measures.items():
             if name == "cpu" and self.need.room.cores:
-                has, asked = taken.column(measure), self.cpu_with_cores()
-                yield NodeCheck(kind, (has < asked) & (asked != 0), self.cpu_wanted_of, name, has, asked)
+                has, requested = taken.column(measure), self.cpu_with_cores()
+                yield NodeCheck(kind, (has < requested) & (requested != 0), self.cpu_wanted_of, name, has, requested)
             elif amount := getattr(self.need.room, name):
                 has = taken.column(measure)
-                yield NodeCheck(kind, has < as_float(amount), fit.of_dimension(name, amount), name, has)
+                yield NodeCheck(kind, has < as_float(amount), fit.describe_amount(name, amount), name, has)
 
     def cpu_with_cores(self) -> Amounts:
-        """Whole cores also use up their speed out of the CPU of a node that has that many."""
+        """Returns the CPU needed on each node. Reserved cores add their speed, on a node that has enough cores."""
         cores, column = as_float(self.need.room.cores), self.occupancy.column
         pinned = np.where(column(occupancy.TOTAL["cores"]) >= cores, column(occupancy.CORE_SPEED) * cores, 0)
         return pinned + as_float(self.need.room.cpu)
 
     def cpu_wanted_of(self, node: Node) -> str:
-        return fit.of_dimension("cpu", dict(fit.asked(self.need, node.shape))["cpu"])
+        return fit.describe_amount("cpu", dict(fit.requested_amounts(self.need, node.shape))["cpu"])
 
     def copies_held(self, rows: NDArray[np.intp]) -> int | None:
         """Returns the most copies that one of these nodes takes when it is empty, or None if nothing bounds that."""
@@ -129,9 +132,9 @@ class Matcher:
         held = column(occupancy.TOTAL_SLOTS).take(rows)
         for name, measure in occupancy.TOTAL.items():
             if name == "cpu" and need.room.cores:
-                asked = self.cpu_with_cores().take(rows)
+                requested = self.cpu_with_cores().take(rows)
                 unbounded = np.full(len(rows), np.inf)
-                held = np.minimum(held, np.divide(column(measure).take(rows), asked, out=unbounded, where=asked != 0))
+                held = np.minimum(held, np.divide(column(measure).take(rows), requested, out=unbounded, where=requested != 0))
             elif amount := getattr(need.room, name):
                 held = np.minimum(held, column(measure).take(rows) / as_float(amount))
         for device, count in need.devices:
@@ -148,7 +151,7 @@ class Matcher:
         return None if most is None else int(most)
 
 
-def sift(among: Mask, checks: Iterable[NodeCheck]) -> dict[ObstacleKind, Mask]:
+def group_by_obstacle(among: Mask, checks: Iterable[NodeCheck]) -> dict[ObstacleKind, Mask]:
     """Groups nodes by the most fundamental kind of check that they fail. No group is empty."""
     failing: dict[ObstacleKind, Mask] = {}
     for check in checks:
@@ -166,32 +169,33 @@ Requirement = tuple[ObstacleKind, ValueTest, str, Rule | str]
 
 
 def requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
-    yield from place_requirements(need, table)
+    """Yields the tests of a node's own properties, each with its kind, its wording and its subject."""
+    yield from location_requirements(need, table)
     for rule in need.rules:
-        yield ObstacleKind.RULE, table.shared(rule_test, rule), rules.written(rule), rule
+        yield ObstacleKind.RULE, table.cached(rule_test, rule), rules.describe(rule), rule
     for attribute in (distinct.attribute for distinct in need.distinct if distinct.attribute):
         rule = Rule(attribute, "is_set")
-        yield ObstacleKind.RULE, table.shared(rule_test, rule), f"{attribute} for distinct_property", rule
+        yield ObstacleKind.RULE, table.cached(rule_test, rule), f"{attribute} for distinct_property", rule
     for volume, writable in need.volumes:
-        yield ObstacleKind.RULE, table.shared(property_test, has_volume, volume), f"host volume {volume}", ""
+        yield ObstacleKind.RULE, table.cached(property_test, has_volume, volume), f"host volume {volume}", ""
         if writable:
-            test = table.shared(property_test, is_not_read_only, volume)
+            test = table.cached(property_test, is_not_read_only, volume)
             yield ObstacleKind.RULE, test, f"host volume {volume} writable", ""
     for driver in need.drivers:
-        yield ObstacleKind.DRIVER, table.shared(driver_test, driver), f"driver {driver}", driver
+        yield ObstacleKind.DRIVER, table.cached(driver_test, driver), f"driver {driver}", driver
 
 
-def place_requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
+def location_requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
     if need.pool:
-        yield ObstacleKind.PLACE, table.shared(pool_test, need.pool), f"pool {need.pool}", ""
+        yield ObstacleKind.PLACE, table.cached(pool_test, need.pool), f"pool {need.pool}", ""
     if need.datacenters:
-        yield ObstacleKind.PLACE, table.shared(datacenter_test, need.datacenters), fit.of_datacenters(need), ""
+        yield ObstacleKind.PLACE, table.cached(datacenter_test, need.datacenters), fit.describe_datacenters(need), ""
 
 
-def in_place(need: Need, table: NodeTable) -> Mask:
+def in_location(need: Need, table: NodeTable) -> Mask:
     """Returns the nodes that are in the need's pool and datacenters."""
     mask = table.present
-    for _, test, _, _ in place_requirements(need, table):
+    for _, test, _, _ in location_requirements(need, table):
         mask = mask & ~test.failing()
     return mask
 
@@ -200,7 +204,7 @@ def rule_test(table: NodeTable, rule: Rule) -> ValueTest:
     left, operator, right = rule.left, rule.operator, rule.right
     if rules.attribute_of(right) is None:
         special = (None, "", right) if operator in rules.EQUALITIES else None
-        return ValueTest(table.column(value_of, left), rules.against(operator, right), special)
+        return ValueTest(table.column(value_of, left), rules.predicate_for(operator, right), special)
     if rules.attribute_of(left) is None:
         special = (None, "", left) if operator in rules.EQUALITIES else None
         return ValueTest(table.column(value_of, right), partial(rules.compares, operator, left), special)
@@ -216,7 +220,7 @@ def datacenter_test(table: NodeTable, patterns: tuple[str, ...]) -> ValueTest:
 
 
 def driver_test(table: NodeTable, driver: str) -> ValueTest:
-    return ValueTest(table.column(driver_trouble, driver), lambda trouble: not trouble)
+    return ValueTest(table.column(driver_problem, driver), lambda problem: not problem)
 
 
 def state_test(table: NodeTable) -> ValueTest:
@@ -251,7 +255,7 @@ def state_of(node: Node) -> str:
     return node.state
 
 
-def driver_trouble(node: Node, driver: str) -> str:
+def driver_problem(node: Node, driver: str) -> str:
     return node.shape.drivers.get(driver, "not detected")
 
 

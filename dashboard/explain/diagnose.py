@@ -1,4 +1,4 @@
-"""From a need and all the nodes to the present reason."""
+"""Diagnoses why a need is not placed, given the current state of all nodes."""
 
 from hashlib import blake2b
 
@@ -12,8 +12,8 @@ from dashboard.explain.table import NodeTable
 from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Verdict
 from dashboard.wording import counted, listed
 
-MAKES_WAY = Evidence("inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free.")
-ACCOUNTS = {
+REPLACEMENT_NOTE = Evidence("inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free.")
+EVIDENCE_TEMPLATES = {
     ObstacleKind.PLACE: "Outside {}",
     ObstacleKind.RULE: "Without {}",
     ObstacleKind.DRIVER: "Without a healthy {}",
@@ -34,27 +34,28 @@ def diagnose(need: Need, table: NodeTable, time: float) -> Diagnosis:
     return describe(Assessment(Matcher(need, table)), time)
 
 
-def describe(found: Assessment, time: float) -> Diagnosis:
-    """Puts an assessment into words. If any node fits, they blame the scheduler."""
-    need = found.need
-    reason, verdict, summary, advice = sentences.WRITERS[found.kind](found)
-    if found.frees_itself:
+def describe(assessment: Assessment, time: float) -> Diagnosis:
+    """Turns an assessment into a diagnosis. If any node fits, the diagnosis blames the scheduler."""
+    need = assessment.need
+    reason, verdict, summary, advice = sentences.WRITERS[assessment.kind](assessment)
+    if assessment.blocker_is_stopping:
         verdict, advice = Verdict.CLEARS, "Clears when the copy in its way has stopped, which it has been told to do."
-    evidence = tuple(account(found, kind) for kind in found.groups) + ((MAKES_WAY,) if need.replaces else ())
-    relievable = is_relievable(need, found.kind)
-    sized = relievable and found.kind > ObstacleKind.SIZE
+    evidence = tuple(group_evidence(assessment, kind) for kind in assessment.groups) + ((REPLACEMENT_NOTE,) if need.replaces else ())
+    relievable = is_relievable(need, assessment.kind)
+    sized = relievable and assessment.kind > ObstacleKind.SIZE
     return Diagnosis(
         key=key_of(need),
         time=time,
         need=need,
         explanation=Explanation(reason, verdict, summary, advice, evidence),
-        nearest=tuple(map(found.table.keys.__getitem__, found.nearest)),
+        nearest=tuple(map(assessment.table.keys.__getitem__, assessment.nearest)),
         relievable=relievable,
-        copies_per_node=found.matcher.copies_held(found.closest.nonzero()[0][:NEAREST]) if sized else None,
+        copies_per_node=assessment.matcher.copies_held(assessment.closest.nonzero()[0][:NEAREST]) if sized else None,
     )
 
 
 def is_relievable(need: Need, kind: ObstacleKind) -> bool:
+    """Says whether adding nodes like the existing ones would help."""
     if need.node:
         return False
     if kind is ObstacleKind.DISTINCT:
@@ -62,7 +63,7 @@ def is_relievable(need: Need, kind: ObstacleKind) -> bool:
     return kind in (ObstacleKind.PLACE, ObstacleKind.STATE, ObstacleKind.PORT, ObstacleKind.ROOM)
 
 
-def account(found: Assessment, kind: ObstacleKind) -> Evidence:
-    what = listed([cause.wanted for cause in found.causes(kind)], joint="or")
-    nodes = counted(len(found.rows(kind)), "node")
-    return Evidence("inferred", f"{ACCOUNTS[kind].format(what)}: {nodes} ({found.names(kind)}).")
+def group_evidence(assessment: Assessment, kind: ObstacleKind) -> Evidence:
+    what = listed([cause.wanted for cause in assessment.causes(kind)], joint="or")
+    nodes = counted(len(assessment.rows(kind)), "node")
+    return Evidence("inferred", f"{EVIDENCE_TEMPLATES[kind].format(what)}: {nodes} ({assessment.names(kind)}).")

@@ -1,4 +1,4 @@
-"""Every obstacle between one need and one node."""
+"""Finds every obstacle between one need and one node. `checks` does the same for all nodes at once."""
 
 import re
 from collections import Counter
@@ -17,25 +17,25 @@ UNITS = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
 
 
 class ObstacleKind(IntEnum):
-    """Kinds of obstacle, from the most to the least fundamental. A node gets as far as its lowest."""
+    """Obstacles are ordered from the most to the least fundamental, and a node is classed by its lowest."""
 
-    PLACE = 0
+    PLACE = 0  # The node is in another pool or datacenter.
     RULE = 1
     DRIVER = 2
-    SIZE = 3
+    SIZE = 3  # The node is too small even when it is empty.
     STATE = 4
     DISTINCT = 5
     PORT = 6
-    ROOM = 7
+    ROOM = 7  # The node is too full at present.
     NONE = 8
 
 
 class Obstacle(NamedTuple):
     kind: ObstacleKind
-    wanted: str  # The same words for every node that this stops.
+    wanted: str  # This wording is the same for every node that has the obstacle.
     actual: str
     subject: Rule | str = ""
-    amount: int = 0  # What the node has of a dimension.
+    amount: int = 0  # The node has this much of the resource that is short.
 
     def __str__(self) -> str:
         if isinstance(self.subject, Rule) and self.subject.meaning:
@@ -50,7 +50,7 @@ class PlacedAllocation(NamedTuple):
 
 
 class Machine:
-    """A node with the allocations on it."""
+    """A machine is a node together with the allocations on it."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -84,7 +84,7 @@ Spread = Mapping[Distinct, Counter[str]]
 
 
 def spread_of(need: Need, machines: Iterable[Machine]) -> Spread:
-    """Counts, for each distinct rule, the copies that already stand on each value."""
+    """Counts, for each distinct rule, the copies that are already placed on nodes with each value."""
     spread: dict[Distinct, Counter[str]] = {distinct: Counter() for distinct in need.distinct}
     for machine in machines if spread else ():
         for distinct, counts in spread.items():
@@ -104,24 +104,24 @@ def is_sibling(distinct: Distinct, work: WorkKey) -> bool:
 
 
 def obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
-    lasting = lasting_obstacles(need, machine.node)
-    passing = passing_obstacles(need, machine, spread)
-    if need.refusal and not lasting:
-        passing.append(Obstacle(ObstacleKind.ROOM, "", need.refusal))
-    return lasting + passing
+    when_empty = empty_node_obstacles(need, machine.node)
+    from_others = occupancy_obstacles(need, machine, spread)
+    if need.refusal and not when_empty:
+        from_others.append(Obstacle(ObstacleKind.ROOM, "", need.refusal))
+    return when_empty + from_others
 
 
-def lasting_obstacles(need: Need, node: Node) -> list[Obstacle]:
+def empty_node_obstacles(need: Need, node: Node) -> list[Obstacle]:
     """Returns the obstacles that remain when the node is empty."""
-    found = [*misplaced(need, node), *unmet(need, node.shape), *oversized(need, node.shape)]
+    found = [*location_obstacles(need, node), *requirement_obstacles(need, node.shape), *size_obstacles(need, node.shape)]
     if node.state != READY:
         found.append(Obstacle(ObstacleKind.STATE, "", f"It is {node.state}.", node.state))
     return found
 
 
-def passing_obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
+def occupancy_obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
     """Returns the obstacles that other allocations cause."""
-    return [*crowded(machine.node, spread), *ports_taken(need, machine), *full(need, machine)]
+    return [*distinct_obstacles(machine.node, spread), *port_obstacles(need, machine), *capacity_obstacles(need, machine)]
 
 
 def in_datacenters(patterns: tuple[str, ...], datacenter: str) -> bool:
@@ -129,22 +129,22 @@ def in_datacenters(patterns: tuple[str, ...], datacenter: str) -> bool:
     return not patterns or any(fnmatchcase(datacenter, pattern) for pattern in escaped)
 
 
-def of_datacenters(need: Need) -> str:
+def describe_datacenters(need: Need) -> str:
     return f"datacenter {listed(need.datacenters, joint='or')}"
 
 
-def misplaced(need: Need, node: Node) -> Iterator[Obstacle]:
+def location_obstacles(need: Need, node: Node) -> Iterator[Obstacle]:
     if need.pool and node.pool != need.pool:
         yield Obstacle(ObstacleKind.PLACE, f"pool {need.pool}", f"it is in {node.pool}")
     if not in_datacenters(need.datacenters, node.shape.datacenter):
-        yield Obstacle(ObstacleKind.PLACE, of_datacenters(need), f"it is in {node.shape.datacenter}")
+        yield Obstacle(ObstacleKind.PLACE, describe_datacenters(need), f"it is in {node.shape.datacenter}")
 
 
-def unmet(need: Need, shape: Shape) -> Iterator[Obstacle]:
+def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
     for rule in need.rules:
         if not rules.holds(rule, shape.attributes):
             yield Obstacle(
-                ObstacleKind.RULE, rules.written(rule), f"it is {rules.actual(rule, shape.attributes)}", rule
+                ObstacleKind.RULE, rules.describe(rule), f"it is {rules.actual(rule, shape.attributes)}", rule
             )
     for distinct in need.distinct:
         if distinct.attribute and rules.resolve(distinct.attribute, shape.attributes) is None:
@@ -156,10 +156,10 @@ def unmet(need: Need, shape: Shape) -> Iterator[Obstacle]:
         elif writable and not shape.volumes[volume]:
             yield Obstacle(ObstacleKind.RULE, f"host volume {volume} writable", "it is read-only")
     for device, count in need.devices:
-        if (present := devices_among(device, shape.devices.items())) < count:
+        if (present := count_devices(device, shape.devices.items())) < count:
             yield Obstacle(
                 ObstacleKind.SIZE if present else ObstacleKind.RULE,
-                of_device(count, device),
+                describe_devices(count, device),
                 f"it has {present}",
                 "",
                 present,
@@ -170,23 +170,23 @@ def unmet(need: Need, shape: Shape) -> Iterator[Obstacle]:
         if rules.resolve(network, shape.attributes) not in shape.addresses:
             yield Obstacle(ObstacleKind.RULE, f"host network {network}", "it has no such network")
     for driver in need.drivers:
-        if trouble := shape.drivers.get(driver, "not detected"):
-            yield Obstacle(ObstacleKind.DRIVER, f"driver {driver}", f"it is {trouble}", driver)
+        if problem := shape.drivers.get(driver, "not detected"):
+            yield Obstacle(ObstacleKind.DRIVER, f"driver {driver}", f"it is {problem}", driver)
 
 
-def devices_among(wanted: str, devices: Iterable[tuple[str, int]]) -> int:
-    """A request names `type`, `vendor/type` or `vendor/type/model`."""
+def count_devices(wanted: str, devices: Iterable[tuple[str, int]]) -> int:
+    """Counts the devices that match a request, which names `type`, `vendor/type` or `vendor/type/model`."""
     if "/" in wanted:
         return sum(count for device, count in devices if f"{device}/".startswith(f"{wanted}/"))
     return sum(count for device, count in devices if device.split("/")[1] == wanted)
 
 
-def of_device(count: int, device: str) -> str:
+def describe_devices(count: int, device: str) -> str:
     return f"{counted(count, 'device')} of kind {device}"
 
 
-def asked(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
-    """Whole cores also use up their speed out of the node's CPU."""
+def requested_amounts(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
+    """Yields each resource that a need requests, with its amount. Reserved cores add their speed to the CPU."""
     room = need.room
     if room.cores and room.cores <= shape.room.cores:
         room = Room(room.cpu + room.cores * shape.core_speed, room.memory, room.disk, room.cores)
@@ -194,7 +194,7 @@ def asked(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
 
 
 @lru_cache(maxsize=8192)
-def of_dimension(name: str, amount: int) -> str:
+def describe_amount(name: str, amount: int) -> str:
     return "1 whole core" if (name, amount) == ("cores", 1) else f"{amount:,} {DIMENSIONS[name]}"
 
 
@@ -202,25 +202,25 @@ def in_units(name: Rule | str, amount: int) -> str:
     return f"{amount:,}{UNITS.get(str(name), '')}"
 
 
-def oversized(need: Need, shape: Shape) -> Iterator[Obstacle]:
-    for name, amount in asked(need, shape):
+def size_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
+    for name, amount in requested_amounts(need, shape):
         if amount > (total := getattr(shape.room, name)):
             actual = f"it has {in_units(name, total)} in all, {in_units(name, amount - total)} short"
-            yield Obstacle(ObstacleKind.SIZE, of_dimension(name, amount), actual, name, total)
+            yield Obstacle(ObstacleKind.SIZE, describe_amount(name, amount), actual, name, total)
 
 
-def of_distinct(distinct: Distinct) -> str:
+def describe_distinct(distinct: Distinct) -> str:
     if distinct.attribute:
         return f"at most {distinct.allowed} for each {distinct.attribute} (distinct_property)"
     return "a node to itself (distinct_hosts)"
 
 
-def crowded(node: Node, spread: Spread) -> Iterator[Obstacle]:
+def distinct_obstacles(node: Node, spread: Spread) -> Iterator[Obstacle]:
     for distinct, counts in spread.items():
         value = distinct_value(distinct, node)
         if value is not None and counts[value] >= distinct.allowed:
             actual = f'"{value}" already has {counts[value]}' if distinct.attribute else "it already has a copy"
-            yield Obstacle(ObstacleKind.DISTINCT, of_distinct(distinct), actual)
+            yield Obstacle(ObstacleKind.DISTINCT, describe_distinct(distinct), actual)
 
 
 def is_reserved(number: int, ranges: Iterable[tuple[int, int]]) -> bool:
@@ -240,7 +240,7 @@ def port_holders(port: Port, machine: Machine) -> set[str]:
     return set(holders.values()) if len(holders) == len(set(addresses)) else set()
 
 
-def ports_taken(need: Need, machine: Machine) -> Iterator[Obstacle]:
+def port_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     for port in need.ports:
         if is_reserved(port.number, machine.node.shape.reserved_ports):
             yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "the node reserves it for itself")
@@ -250,20 +250,20 @@ def ports_taken(need: Need, machine: Machine) -> Iterator[Obstacle]:
 
 def free_devices(device: str, machine: Machine) -> int:
     taken = (held for allocation in machine.allocations.values() for held in allocation.claim.devices)
-    return max(devices_among(device, machine.node.shape.devices.items()) - devices_among(device, taken), 0)
+    return max(count_devices(device, machine.node.shape.devices.items()) - count_devices(device, taken), 0)
 
 
-def full(need: Need, machine: Machine) -> Iterator[Obstacle]:
+def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     shape = machine.node.shape
-    for name, amount in asked(need, shape):
+    for name, amount in requested_amounts(need, shape):
         total = getattr(shape.room, name)
         if total >= amount > (free := max(total - machine.used[name], 0)):
             actual = f"it has {in_units(name, free)} free of {total:,}, {in_units(name, amount - free)} short"
-            yield Obstacle(ObstacleKind.ROOM, of_dimension(name, amount), actual, name, free)
+            yield Obstacle(ObstacleKind.ROOM, describe_amount(name, amount), actual, name, free)
     for device, count in need.devices:
-        total = devices_among(device, shape.devices.items())
+        total = count_devices(device, shape.devices.items())
         if total >= count > (free := free_devices(device, machine)):
-            yield Obstacle(ObstacleKind.ROOM, of_device(count, device), f"it has {free} free of {total}", "", free)
+            yield Obstacle(ObstacleKind.ROOM, describe_devices(count, device), f"it has {free} free of {total}", "", free)
     if 0 < shape.max_allocations <= len(machine.allocations):
         yield Obstacle(ObstacleKind.ROOM, "an allocation slot", f"it has all {shape.max_allocations} that it allows")
 
@@ -273,7 +273,7 @@ def lowest(found: Iterable[Obstacle]) -> ObstacleKind:
 
 
 def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind) -> bool:
-    """Says whether this allocation is among those that hold what the need lacks on a node stopped at `kind`."""
+    """Says whether this allocation holds some of what the need lacks, on a node whose obstacle is `kind`."""
     if kind is ObstacleKind.DISTINCT:
         return any(is_sibling(distinct, allocation.work) for distinct in need.distinct)
     if kind is ObstacleKind.PORT:
@@ -283,8 +283,8 @@ def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind) -> 
 
 def copies_held(need: Need, shape: Shape) -> int | None:
     """Returns how many copies an empty node of this shape takes, or None if nothing bounds it."""
-    bounds = [getattr(shape.room, name) // amount for name, amount in asked(need, shape)]
-    bounds += [devices_among(device, shape.devices.items()) // count for device, count in need.devices if count]
+    bounds = [getattr(shape.room, name) // amount for name, amount in requested_amounts(need, shape)]
+    bounds += [count_devices(device, shape.devices.items()) // count for device, count in need.devices if count]
     bounds += [len(shape.addresses.get(port.network, ())) or 1 for port in need.ports]
     bounds += [distinct.allowed for distinct in need.distinct if not distinct.attribute]
     bounds += [shape.max_allocations] if shape.max_allocations else []

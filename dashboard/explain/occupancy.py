@@ -1,4 +1,4 @@
-"""What the allocations take from each node, in columns: as things stand, or as if some allocations had gone."""
+"""Keeps columns of what the allocations use on each node, either as it is or with some allocations left out."""
 
 from array import array
 from collections.abc import Callable, Hashable, Iterable
@@ -17,16 +17,17 @@ LARGEST = 2.0**63
 
 
 class Measure(NamedTuple):
-    """Something to work out for every node from the node and its allocations."""
+    """A measure defines a value that is computed for every node from the node and its allocations."""
 
     read: Callable[..., object]
     arguments: tuple[Hashable, ...] = ()
     dtype: type = float
     empty: object = 0
-    tags: tuple[Hashable, ...] = ()  # If there are any, a node with no allocation of these tags measures `empty`.
+    tags: tuple[Hashable, ...] = ()  # If tags are given, a node with no allocation that has one gets `empty`.
 
 
 class MeasuredColumn:
+    """Holds one measure for every node, and computes it again only for rows that have changed."""
     def __init__(self, table: NodeTable, measure: Measure) -> None:
         self.table, self.measure = table, measure
         self._values: NDArray[Any] = np.zeros(0, measure.dtype)
@@ -36,11 +37,11 @@ class MeasuredColumn:
         table, measure = self.table, self.measure
         if self.version != table.version:
             self._values = values = padded(self._values, len(table.present), measure.empty)
-            changed = (table.present & (table.changed_at > self.version)).nonzero()[0]
+            changed = (table.present & (table.row_versions > self.version)).nonzero()[0]
             tagged = [table.tagged.get(tag, {}) for tag in measure.tags]
             if tagged and sum(map(len, tagged)) < 8 * len(changed):
                 values[changed] = measure.empty
-                rows = {row for found in tagged for row in found.values() if table.changed_at[row] > self.version}
+                rows = {row for found in tagged for row in found.values() if table.row_versions[row] > self.version}
             else:
                 rows = set(changed.tolist())
             for row in rows:
@@ -56,29 +57,29 @@ class Holders(NamedTuple):
 
 
 class Occupancy:
-    """Callers must not write to the columns that this returns."""
+    """Gives the columns of resource use for a table. Callers must not write to them."""
 
     def __init__(self, table: NodeTable) -> None:
         self.table = table
-        self.gone: frozenset[str] = frozenset()
+        self.excluded: frozenset[str] = frozenset()
         self.stopped: tuple[int, Occupancy] = -1, self
 
     @staticmethod
     def of(table: NodeTable) -> "Occupancy":
-        occupancy: Occupancy = table.shared(Occupancy)
+        occupancy: Occupancy = table.cached(Occupancy)
         return occupancy
 
     def machine(self, row: int) -> Machine:
         return self.table.machines[row]
 
     def column(self, measure: Measure) -> NDArray[Any]:
-        column: MeasuredColumn = self.table.shared(MeasuredColumn, measure)
+        column: MeasuredColumn = self.table.cached(MeasuredColumn, measure)
         return column.values()
 
     def without(self, keys: Iterable[str]) -> "Occupancy":
-        """The result holds only until the table next changes."""
-        gone = frozenset(key for key in keys if key in self.table.allocation_rows)
-        return ReducedOccupancy(self, gone) if gone else self
+        """Returns a view that leaves these allocations out. It is valid until the table next changes."""
+        excluded = frozenset(key for key in keys if key in self.table.allocation_rows)
+        return ReducedOccupancy(self, excluded) if excluded else self
 
     def without_stopping(self) -> "Occupancy":
         if self.stopped[0] != self.table.version:
@@ -89,7 +90,7 @@ class Occupancy:
         """Returns the row of each copy that a distinct rule counts."""
         job = distinct.namespace, distinct.job
         placed = self.table.tagged.get(job if distinct.name is None else (*job, distinct.name), {})
-        rows = [row for key, row in placed.items() if key not in self.gone] if self.gone else placed.values()
+        rows = [row for key, row in placed.items() if key not in self.excluded] if self.excluded else placed.values()
         return np.fromiter(rows, np.intp, len(rows))
 
     def holders(self, mask: Mask, most: int, ports: tuple[int, ...] = ()) -> Holders:
@@ -101,7 +102,7 @@ class Occupancy:
         total, largest = int(np.count_nonzero(counts)), []
         for _ in range(min(most, total)):
             code = int(counts.argmax())
-            if np.count_nonzero(counts == counts[code]) > 1:  # Of jobs that tie, the first one met comes first.
+            if np.count_nonzero(counts == counts[code]) > 1:  # Among jobs that tie, the one seen first wins.
                 code = int(codes[counts.take(codes).argmax()])
             largest.append((jobs.names[code], int(counts[code])))
             counts[code] = 0
@@ -109,21 +110,22 @@ class Occupancy:
 
 
 class ReducedOccupancy(Occupancy):
-    def __init__(self, whole: Occupancy, gone: frozenset[str]) -> None:
-        super().__init__(whole.table)
-        self.whole, self.gone = whole, whole.gone | gone
+    """Shows another occupancy as it would be without some of its allocations."""
+    def __init__(self, base: Occupancy, excluded: frozenset[str]) -> None:
+        super().__init__(base.table)
+        self.base, self.excluded = base, base.excluded | excluded
         self.machines: dict[int, Machine] = {}
-        for key in gone:
+        for key in excluded:
             row = self.table.allocation_rows[key]
             self.machines[row] = self.machine(row).without(key)
         self.columns: dict[Measure, NDArray[Any]] = {}
 
     def machine(self, row: int) -> Machine:
-        return self.machines.get(row) or self.whole.machine(row)
+        return self.machines.get(row) or self.base.machine(row)
 
     def column(self, measure: Measure) -> NDArray[Any]:
         if measure not in self.columns:
-            self.columns[measure] = values = self.whole.column(measure).copy()
+            self.columns[measure] = values = self.base.column(measure).copy()
             for row, machine in self.machines.items():
                 if not measure.tags or values[row]:
                     values[row] = measure.read(machine, *measure.arguments)
@@ -147,7 +149,7 @@ def core_speed(machine: Machine) -> float:
 
 
 def total_devices(machine: Machine, device: str) -> int:
-    return fit.devices_among(device, machine.node.shape.devices.items())
+    return fit.count_devices(device, machine.node.shape.devices.items())
 
 
 def free_devices(machine: Machine, device: str) -> int:
@@ -171,7 +173,7 @@ def port_is_held(machine: Machine, port: Port) -> bool:
 
 
 def job_codes(machine: Machine, jobs: NameCodes, ports: tuple[int, ...]) -> bytes:
-    """Bytes are used because those of thousands of nodes can be joined much faster than arrays can."""
+    """Returns the job code of each allocation as bytes, which join much faster than arrays do across nodes."""
     held = (a for a in machine.allocations.values() if not ports or any(n in ports for _, n in a.claim.ports))
     return array("q", [jobs.codes[allocation.work.job] for allocation in held]).tobytes()
 

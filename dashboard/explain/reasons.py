@@ -1,4 +1,4 @@
-"""What each reason is called and how it usually ends, for when nothing more specific is known."""
+"""Gives each reason a label, and the verdict and wording to use when nothing more specific is known."""
 
 from typing import NamedTuple
 
@@ -64,6 +64,7 @@ USUAL = {
 
 
 def usual(reason: Reason, detail: str = "", advice: str = "") -> Explanation:
-    words = USUAL[reason]
-    summary = f"{words.headline}: {detail.rstrip('.')}." if detail else f"{words.headline}."
-    return Explanation(reason, words.verdict, summary, advice or words.advice)
+    """Returns the default explanation for a reason, with an optional detail and more specific advice."""
+    defaults = USUAL[reason]
+    summary = f"{defaults.headline}: {detail.rstrip('.')}." if detail else f"{defaults.headline}."
+    return Explanation(reason, defaults.verdict, summary, advice or defaults.advice)

@@ -1,4 +1,4 @@
-"""Whether a node's attributes meet a rule, with the operators and meaning of Nomad's constraints."""
+"""Tests a node's attributes against a rule, with the operators and meaning of Nomad's constraints."""
 
 import operator
 import re
@@ -35,7 +35,7 @@ def ordered(compare: Callable[..., bool], left: str, right: str) -> bool:
 
 @lru_cache(maxsize=128)
 def searcher(pattern: str) -> Callable[[bytes], object]:
-    """RE2 has Go's syntax, and no pattern in a job can make it take exponential time. It is fastest on bytes."""
+    """Compiles a pattern with RE2, which has Go's syntax, never takes exponential time, and is fastest on bytes."""
     options = re2.Options()
     options.log_errors, options.never_capture = False, True
     try:
@@ -71,8 +71,8 @@ def holds(rule: Rule, attributes: Mapping[str, str]) -> bool:
     return compares(rule.operator, resolve(rule.left, attributes), resolve(rule.right, attributes))
 
 
-def against(sign: str, right: str) -> Callable[[str | None], bool]:
-    """Returns a test of the left side, for use on many values."""
+def predicate_for(sign: str, right: str) -> Callable[[str | None], bool]:
+    """Returns a function that compares a left side with this right side, for use on many values."""
     if sign == "regexp":
         return lambda left: left is not None and searcher(right)(left.encode()) is not None
     return lambda left: compares(sign, left, right)
@@ -89,7 +89,7 @@ def compares(sign: str, left: str | None, right: str | None) -> bool:
     return left is not None and right is not None and TESTS[sign](left, right)
 
 
-def written(rule: Rule) -> str:
+def describe(rule: Rule) -> str:
     return " ".join(filter(None, (rule.left, rule.operator, clipped(rule.right, 120))))
 
 
@@ -106,14 +106,14 @@ def quoted(value: str | None) -> str:
 
 
 @lru_cache(maxsize=1024)
-def near_miss(word: str, known: frozenset[str]) -> str | None:
+def closest_name(word: str, known: frozenset[str]) -> str | None:
     """Guesses what a misspelt name meant. Prefixes are left out of the comparison, or all would look alike."""
     by_tail: dict[str, str] = {}
     for name in sorted(known):
-        by_tail.setdefault(tail(name), name)
-    close = get_close_matches(tail(word), by_tail, n=1, cutoff=0.75)
+        by_tail.setdefault(without_prefix(name), name)
+    close = get_close_matches(without_prefix(word), by_tail, n=1, cutoff=0.75)
     return by_tail[close[0]] if close else None
 
 
-def tail(name: str) -> str:
+def without_prefix(name: str) -> str:
     return re.sub(r"^(attr|meta|node)\.(unique\.)?", "", name).lower()[:100]

@@ -1,4 +1,4 @@
-"""The summary and advice for each way in which the closest nodes fall short."""
+"""Writes a diagnosis's summary and advice. There is one function for each kind of obstacle."""
 
 from collections.abc import Callable, Collection
 
@@ -10,20 +10,20 @@ from dashboard.explain.table import NodeTable
 from dashboard.facts import Need, Node, Reason, Rule, Verdict
 from dashboard.wording import counted, listed
 
-Words = tuple[Reason, Verdict, str, str]
+Wording = tuple[Reason, Verdict, str, str]
 
 
 def did_you_mean(word: str, known: Collection[str], form: str = "{}") -> str:
-    guess = None if word in known else rules.near_miss(word, frozenset(known))
+    guess = None if word in known else rules.closest_name(word, frozenset(known))
     return f" Did you mean {form.format(guess)}?" if guess else ""
 
 
-def no_nodes(found: Assessment) -> Words:
-    need, table = found.need, found.table
-    datacenters, total = table.column(checks.datacenter_of).distinct(checks.in_place(Need(need.pool), table), 3)
+def no_nodes(assessment: Assessment) -> Wording:
+    need, table = assessment.need, assessment.table
+    datacenters, total = table.column(checks.datacenter_of).distinct(checks.in_location(Need(need.pool), table), 3)
     if datacenters:
         where = f"pool {need.pool}" if need.pool else "the cluster"
-        summary = f"no node in {fit.of_datacenters(need)}; {where} is in {listed(datacenters, total=total)}"
+        summary = f"no node in {fit.describe_datacenters(need)}; {where} is in {listed(datacenters, total=total)}"
         advice = "Correct the job's datacenters, or add a node there."
     elif need.pool:
         pools, _ = table.column(checks.pool_of).distinct(table.present)
@@ -34,16 +34,16 @@ def no_nodes(found: Assessment) -> Words:
     return Reason.NO_NODES, Verdict.NEEDS_ACTION, f"Nowhere to run: {summary}.", advice
 
 
-def constraint(found: Assessment) -> Words:
-    causes = found.causes(ObstacleKind.RULE)
-    everywhere = [cause for cause in causes if cause.nodes >= len(found.rows(ObstacleKind.RULE))]
+def constraint(assessment: Assessment) -> Wording:
+    causes = assessment.causes(ObstacleKind.RULE)
+    everywhere = [cause for cause in causes if cause.nodes >= len(assessment.rows(ObstacleKind.RULE))]
     parts, hints = [], ""
     for wanted, subject, _ in everywhere:
         if isinstance(subject, Rule):
-            values, total = found.table.column(quoted_value_of, rules.node_side(subject)).distinct(found.closest, 3)
+            values, total = assessment.table.column(quoted_value_of, rules.node_side(subject)).distinct(assessment.closest, 3)
             seen = "no node sets it" if values == ["not set"] else f"nodes have {listed(values, total=total)}"
             parts.append(f"{wanted} ({seen})")
-            hints += spelling_hint(subject, found.table)
+            hints += spelling_hint(subject, assessment.table)
         else:
             parts.append(wanted)
     if parts:
@@ -74,14 +74,14 @@ def spelling_hint(rule: Rule, table: NodeTable) -> str:
     return did_you_mean(name, table.attribute_names, "${{{}}}")
 
 
-def driver(found: Assessment) -> Words:
-    missing = [str(cause.subject) for cause in found.causes(ObstacleKind.DRIVER)]
-    columns = (found.table.column(checks.driver_trouble, name) for name in missing)
-    troubles = sorted({trouble for column in columns for trouble in column.distinct(found.closest)[0] if trouble})
-    names = found.names(ObstacleKind.DRIVER)
-    summary = f"No node has a healthy {listed(missing)} driver: on {names} it is {listed(troubles, 2, 'or')}."
+def driver(assessment: Assessment) -> Wording:
+    missing = [str(cause.subject) for cause in assessment.causes(ObstacleKind.DRIVER)]
+    columns = (assessment.table.column(checks.driver_problem, name) for name in missing)
+    problems = sorted({problem for column in columns for problem in column.distinct(assessment.closest)[0] if problem})
+    names = assessment.names(ObstacleKind.DRIVER)
+    summary = f"No node has a healthy {listed(missing)} driver: on {names} it is {listed(problems, 2, 'or')}."
     advice = "Install or repair the driver on a node, or correct the task's driver."
-    return Reason.DRIVER, Verdict.NEEDS_ACTION, summary, advice + did_you_mean(missing[0], found.table.driver_names)
+    return Reason.DRIVER, Verdict.NEEDS_ACTION, summary, advice + did_you_mean(missing[0], assessment.table.driver_names)
 
 
 def shortfall(short: list[Obstacle]) -> tuple[str, str]:
@@ -89,28 +89,28 @@ def shortfall(short: list[Obstacle]) -> tuple[str, str]:
     return wanted, listed([fit.in_units(obstacle.subject, obstacle.amount) for obstacle in short], most=5)
 
 
-def too_large(found: Assessment) -> Words:
-    machine, short = found.best()
+def too_large(assessment: Assessment) -> Wording:
+    machine, short = assessment.best()
     wanted, has = shortfall(short)
-    if found.need.node:
+    if assessment.need.node:
         summary = f"Too large for {machine.node.name}: needs {wanted}; the node has {has}."
     else:
-        largest = "largest node" if len(found.groups) == 1 else "largest node that matches"
+        largest = "largest node" if len(assessment.groups) == 1 else "largest node that matches"
         summary = f"Too large for any node: needs {wanted}; the {largest} has {has}."
     return Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, "Ask for less, or add a larger node."
 
 
-def unavailable(found: Assessment) -> Words:
-    rows = found.rows(ObstacleKind.STATE)
-    # More nodes are read than are shown, because a node that was registered anew shares its name with the old one.
-    states = listed(sorted(f"{node.name} is {node.state}" for node in found.nodes(rows[:8])), total=len(rows))
+def unavailable(assessment: Assessment) -> Wording:
+    rows = assessment.rows(ObstacleKind.STATE)
+    # More nodes are read than are shown, because a node that registered again shares its name with the old one.
+    states = listed(sorted(f"{node.name} is {node.state}" for node in assessment.nodes(rows[:8])), total=len(rows))
     summary = f"Every node that could hold it is unavailable: {states}."
     return Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, "Bring one back into service, or add a node."
 
 
-def distinct(found: Assessment) -> Words:
-    wanted = listed([cause.wanted for cause in found.causes(ObstacleKind.DISTINCT)])
-    summary = f"No distinct place is left: needs {wanted}, which is used up on {found.names(ObstacleKind.DISTINCT)}."
+def distinct(assessment: Assessment) -> Wording:
+    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.DISTINCT)])
+    summary = f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
     advice = "Lower the count, loosen the rule, or add a node that differs."
     return Reason.DISTINCT, Verdict.NEEDS_ACTION, summary, advice
 
@@ -119,22 +119,22 @@ def jobs_of(holders: Holders) -> str:
     return listed([job for job, _ in holders.largest], len(holders.largest), total=holders.jobs)
 
 
-def port(found: Assessment) -> Words:
-    holders = found.occupancy.holders(found.closest, 3, tuple(port.number for port in found.need.ports))
+def port(assessment: Assessment) -> Wording:
+    holders = assessment.occupancy.holders(assessment.closest, 3, tuple(port.number for port in assessment.need.ports))
     by = f", held by {jobs_of(holders)}" if holders.jobs else ", reserved by the node"
-    wanted = listed([cause.wanted for cause in found.causes(ObstacleKind.PORT)], joint="or")
-    names = found.names(ObstacleKind.PORT)
-    where = names if found.need.node else f"every node that matches ({names})"
+    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.PORT)], joint="or")
+    names = assessment.names(ObstacleKind.PORT)
+    where = names if assessment.need.node else f"every node that matches ({names})"
     summary = f"Its static port is taken: {wanted} is in use on {where}{by}."
     return Reason.PORT, Verdict.NEEDS_ACTION, summary, "Use a dynamic port, move the holder, or add a node."
 
 
-def capacity(found: Assessment) -> Words:
-    machine, short = found.best()
+def capacity(assessment: Assessment) -> Wording:
+    machine, short = assessment.best()
     wanted, free = shortfall(short)
-    nodes = len(found.rows(ObstacleKind.ROOM))
+    nodes = len(assessment.rows(ObstacleKind.ROOM))
     which = f"the roomiest of {nodes:,} nodes" if nodes > 1 else machine.node.name
-    holders = found.occupancy.holders(found.closest, 2)
+    holders = assessment.occupancy.holders(assessment.closest, 2)
     copies = counted(holders.copies, "placed copy", "placed copies")
     summary = f"Waiting for worker capacity: each copy needs {wanted}; {which} has {free} free."
     advice = (
@@ -143,12 +143,12 @@ def capacity(found: Assessment) -> Words:
     return Reason.CAPACITY, Verdict.CLEARS, summary, advice
 
 
-def fits(found: Assessment) -> Words:
-    summary = f"The scheduler has not placed it, although there is room on {found.names(ObstacleKind.NONE)}."
+def fits(assessment: Assessment) -> Wording:
+    summary = f"The scheduler has not placed it, although there is room on {assessment.names(ObstacleKind.NONE)}."
     return Reason.SCHEDULER, Verdict.UNKNOWN, summary, "Have the job evaluated again, and check the servers' logs."
 
 
-WRITERS: dict[ObstacleKind, Callable[[Assessment], Words]] = {
+WRITERS: dict[ObstacleKind, Callable[[Assessment], Wording]] = {
     ObstacleKind.PLACE: no_nodes,
     ObstacleKind.RULE: constraint,
     ObstacleKind.DRIVER: driver,

@@ -1,6 +1,6 @@
-"""A source's nodes as NumPy columns, with one row for each node.
+"""Stores a source's nodes as NumPy columns, with one row for each node.
 
-A column is made when it is first asked for. From then on only the rows that have changed are read again.
+A column is built when it is first requested. From then on only the rows that have changed are read again.
 """
 
 from bisect import bisect
@@ -27,17 +27,19 @@ class NodeTable:
         self.machines: dict[int, Machine] = {}
         self.spare_rows: list[int] = []
         self.present: Mask = np.zeros(0, bool)
-        # Every change takes the next version. These hold the version of the last change, overall and for each row.
+        # Every change takes the next version. These record the last change of any kind, the last change to a node
+        # itself and the last placement, for the table and for each row.
         self.version = self.node_version = 0
-        self.changed_at: Rows = np.zeros(0, np.intp)
-        self.node_changed_at: Rows = np.zeros(0, np.intp)
-        self.placed_at: Rows = np.zeros(0, np.intp)
+        self.row_versions: Rows = np.zeros(0, np.intp)
+        self.node_versions: Rows = np.zeros(0, np.intp)
+        self.placement_versions: Rows = np.zeros(0, np.intp)
         self.allocation_rows: dict[str, int] = {}
-        self.tagged: dict[Hashable, dict[str, int]] = {}  # This maps each of `tags_of` to allocations and their rows.
+        # Each tag from `tags_of` maps to its allocations' keys and rows.
+        self.tagged: dict[Hashable, dict[str, int]] = {}
         self.jobs = NameCodes()
         self.attribute_names: Counter[str] = Counter()
         self.driver_names: Counter[str] = Counter()
-        self.shared = lru_cache(maxsize=4096)(self.make)
+        self.cached = lru_cache(maxsize=4096)(self.make)
         self.ordered: tuple[int, Rows] = 0, np.zeros(0, np.intp)
         for machine in machines:
             self.set_node(machine.node)
@@ -51,11 +53,11 @@ class NodeTable:
         return self.machines[self.rows[key]] if key in self.rows else None
 
     def make(self, factory: Callable[..., Any], *arguments: Hashable) -> Any:
-        """Callers go through `shared`, so that all needs that ask the same question use the same column."""
+        """Builds a column or test. Callers go through `cached`, so that needs with the same requirement share it."""
         return factory(self, *arguments)
 
     def column(self, read: Callable[..., Hashable], *arguments: Hashable) -> "Column":
-        column: Column = self.shared(Column, read, *arguments)
+        column: Column = self.cached(Column, read, *arguments)
         return column
 
     def set_node(self, node: Node) -> None:
@@ -66,10 +68,10 @@ class NodeTable:
         else:
             row = self.rows[node.key] = self.spare_row()
             self.keys[row] = node.key
-            self.machines[row], self.present[row], self.placed_at[row] = Machine(node), True, self.version + 1
+            self.machines[row], self.present[row], self.placement_versions[row] = Machine(node), True, self.version + 1
         self.attribute_names.update(node.shape.attributes.keys())
         self.driver_names.update(node.shape.drivers.keys())
-        self.touch(row, node=True)
+        self.mark_changed(row, node=True)
 
     def remove_node(self, key: str) -> None:
         if machine := self.get(key):
@@ -80,7 +82,7 @@ class NodeTable:
             del self.machines[row], self.keys[row]
             self.present[row] = False
             self.spare_rows.append(row)
-            self.touch(row, node=True)
+            self.mark_changed(row, node=True)
 
     def forget_names(self, node: Node) -> None:
         for counts, names in ((self.attribute_names, node.shape.attributes), (self.driver_names, node.shape.drivers)):
@@ -94,8 +96,8 @@ class NodeTable:
             size = len(self.present)
             larger = size + size // 8 + 1
             self.spare_rows = list(reversed(range(size, larger)))
-            self.present, self.changed_at = padded(self.present, larger), padded(self.changed_at, larger)
-            self.placed_at, self.node_changed_at = padded(self.placed_at, larger), padded(self.node_changed_at, larger)
+            self.present, self.row_versions = padded(self.present, larger), padded(self.row_versions, larger)
+            self.placement_versions, self.node_versions = padded(self.placement_versions, larger), padded(self.node_versions, larger)
         return self.spare_rows.pop()
 
     def add(self, node: str, key: str, allocation: PlacedAllocation) -> None:
@@ -107,18 +109,18 @@ class NodeTable:
             self.unindex(key, machine.allocations[key])
         else:
             self.remove(key)
-            self.placed_at[row] = self.version + 1
+            self.placement_versions[row] = self.version + 1
         machine.add(key, allocation)
         self.allocation_rows[key] = row
         for tag in tags_of(allocation):
             self.tagged.setdefault(tag, {})[key] = row
-        self.touch(row)
+        self.mark_changed(row)
 
     def remove(self, key: str) -> None:
         if (row := self.allocation_rows.pop(key, None)) is not None:
             self.unindex(key, self.machines[row].allocations[key])
             self.machines[row].remove(key)
-            self.touch(row)
+            self.mark_changed(row)
 
     def unindex(self, key: str, allocation: PlacedAllocation) -> None:
         self.jobs.release(allocation.work.job)
@@ -127,11 +129,11 @@ class NodeTable:
             if not self.tagged[tag]:
                 del self.tagged[tag]
 
-    def touch(self, row: int, *, node: bool = False) -> None:
+    def mark_changed(self, row: int, *, node: bool = False) -> None:
         self.version += 1
-        self.changed_at[row] = self.version
+        self.row_versions[row] = self.version
         if node:
-            self.node_changed_at[row] = self.node_version = self.version
+            self.node_versions[row] = self.node_version = self.version
 
     def by_name(self, mask: Mask) -> Rows:
         """Returns the rows of a mask in the order of their nodes' names."""
@@ -150,7 +152,7 @@ def name_of(node: Node) -> str:
 
 
 def tags_of(allocation: PlacedAllocation) -> set[Hashable]:
-    """An allocation can be found by its work, its job, each port number that it holds, and whether it is stopping."""
+    """Returns an allocation's index keys: its work, its job, each port that it holds, and whether it is stopping."""
     tags: set[Hashable] = {allocation.work, allocation.work[:2], *(number for _, number in allocation.claim.ports)}
     return tags | {STOPPING} if allocation.stopping else tags
 
@@ -182,14 +184,14 @@ class NameCodes:
 
 
 class Column:
-    """One property of every node, kept as the distinct values and each row's place among them."""
+    """A column holds one property of every node, as a list of distinct values and each row's index into it."""
 
     def __init__(self, table: NodeTable, read: Callable[..., Hashable], *arguments: Hashable) -> None:
         self.table, self.read, self.arguments = table, read, arguments
         self.clear()
 
     def clear(self) -> None:
-        self.values: list[Any] = [""]  # The first stands for the rows that have no node.
+        self.values: list[Any] = [""]  # The first value is a placeholder for rows that have no node.
         self.code_of: dict[Hashable, int] = {}
         self._codes: Rows = np.zeros(0, np.intp)
         self._order: Rows = np.zeros(0, np.intp)
@@ -202,7 +204,7 @@ class Column:
             if len(self.values) > 2 * len(table.present) + 16:
                 self.clear()
             self._codes = padded(self._codes, len(table.present))
-            for row in (table.present & (table.node_changed_at > self.version)).nonzero()[0].tolist():
+            for row in (table.present & (table.node_versions > self.version)).nonzero()[0].tolist():
                 value = self.read(table.machines[row].node, *self.arguments)
                 if value not in self.code_of:
                     self.code_of[value] = len(self.values)
@@ -228,12 +230,12 @@ class Column:
 
 
 class ValueTest:
-    """A test of one column, which is run once for each distinct value."""
+    """Tests the values of one column, running only once for each distinct value."""
 
     def __init__(
         self, column: Column, passes: Callable[[Any], bool], special: tuple[str | None, ...] | None = None
     ) -> None:
-        """If `special` is given, all values but those get the same answer, so a column of unique values is cheap."""
+        """If `special` is given, all other values share one result, which makes a column of unique values cheap."""
         self.column, self.passes, self.special = column, passes, special
         self.values: list[Any] = []
         self.fails: Mask = np.zeros(1, bool)

@@ -1,4 +1,4 @@
-"""Version constraints as HashiCorp's go-version reads them, which differs from Python's and npm's rules."""
+"""Evaluates version constraints as HashiCorp's go-version does, which differs from Python's and npm's rules."""
 
 import operator
 import re

@@ -1,4 +1,4 @@
-"""What the connectors share in reaching a scheduler."""
+"""Parses a scheduler's address and builds the TLS and proxy settings that all connectors use."""
 
 import ssl
 import tempfile
@@ -10,19 +10,19 @@ from dashboard.sources.base import Refused, Settings, SourceError
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
-def split_address(text: str, complaint: str) -> tuple[str, SplitResult]:
-    """The address without its credentials, since it is shown to people, and all its parts."""
+def split_address(text: str, error_message: str) -> tuple[str, SplitResult]:
+    """Returns the address without its credentials, because it is shown to people, and all of its parsed parts."""
     try:
         parts = urlsplit(text)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError
     except ValueError:
-        raise SourceError(complaint) from None
+        raise SourceError(error_message) from None
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}", parts
 
 
 def transport_options(settings: Settings) -> dict[str, Any]:
-    """TLS and proxy settings for either of httpx's clients. As in Go, loopback is never sent through a proxy."""
+    """Returns TLS and proxy settings for either of httpx's clients. As in Go, loopback never uses a proxy."""
     parts = urlsplit(settings.address)
     context = tls_context(settings) if parts.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     return {"verify": context, "trust_env": parts.hostname not in LOOPBACK}
@@ -32,7 +32,7 @@ def tls_context(settings: Settings) -> ssl.SSLContext:
     options = settings.options
     try:
         context = ssl.create_default_context(cadata=options.get("ca_cert") or None)
-        # Python 3.13 turns this on, and it rejects some certificates that Go accepts.
+        # Python 3.13 turns strict verification on, which rejects some certificates that Go accepts.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if options.get("client_cert") or options.get("client_key"):
             with tempfile.NamedTemporaryFile("w") as pair:

@@ -19,7 +19,7 @@ def node_by_node(need, table, gone):
     machines = {row: machine.without(*gone) for row, machine in sorted(table.machines.items())}
     spread = fit.spread_of(need, machines.values())
     return machines, {
-        row: fit.lasting_obstacles(need, machine.node) or fit.passing_obstacles(need, machine, spread)
+        row: fit.empty_node_obstacles(need, machine.node) or fit.occupancy_obstacles(need, machine, spread)
         for row, machine in machines.items()
     }
 
@@ -51,7 +51,7 @@ def assert_agrees(found):
     if found.kind in (ObstacleKind.PORT, ObstacleKind.DISTINCT):
         leaving = [key for machine in machines.values() for key, each in machine.allocations.items() if each.stopping]
         _, after = node_by_node(need, table, [need.replaces, *leaving])
-        assert found.frees_itself == any(not after[row] for row in closest)
+        assert found.blocker_is_stopping == any(not after[row] for row in closest)
 
 
 @pytest.mark.parametrize("size", [2, 7, 70])

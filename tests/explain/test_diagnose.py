@@ -51,7 +51,7 @@ def test_devices_are_counted(count, taken, reason):
     assert words(Need(devices=(("nvidia/gpu/A10", 1),)), node).reason == "constraint"
 
 
-def test_an_unhealthy_driver_gives_its_own_words():
+def test_an_unhealthy_driver_gives_its_own_description():
     found = words(Need(drivers=("docker",)), machine("n", drivers={"docker": "unhealthy (no socket)"}))
     assert (found.reason, "no socket" in found.summary) == ("driver", True)
 

@@ -1,3 +1,5 @@
+"""Defines the demo source, which runs a simulated cluster in real time."""
+
 import asyncio
 import time
 from functools import partial
@@ -9,18 +11,18 @@ from dashboard.sources.demo.simulation import Simulation
 
 HISTORY = 3 * 3600
 SERVICES_WITHIN = 2 * 3600
-RUSH = 14
+INITIAL_BUILDS = 14
 
 
 async def follow(settings: Settings, feed: Feed) -> None:
-    """The first time, it plays through some hours at once, so that charts and failures have something to show."""
+    """Runs the simulation. The first run starts some hours in the past, so that charts and failures have data."""
     history = 0 if await feed.has_failure(WorkKey("default", sample_cluster.CRASH.job, "main"), 0) else HISTORY
     simulation = Simulation(time.time() - history)
     services = sample_cluster.services()
     for number, spec in enumerate(reversed(services)):
         delay = max(history - SERVICES_WITHIN * (len(services) - number) / len(services), 0)
         simulation.after(delay, partial(simulation.deploy, spec))
-    for _ in range(RUSH):
+    for _ in range(INITIAL_BUILDS):
         simulation.after(max(history - 45, 0), simulation.submit_build)
     while simulation.now < time.time() - 1:
         await feed.send(await asyncio.to_thread(simulation.run_until, min(simulation.now + 1800, time.time())))

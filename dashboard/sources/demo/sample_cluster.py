@@ -1,4 +1,4 @@
-"""The demo's nodes and jobs, as Nomad would describe them."""
+"""Describes the demo's nodes and jobs as Nomad's objects."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ class SampleBuild(NamedTuple):
     cpu: int
     memory: int
     runs_for: float
-    fails: float  # The chance.
+    failure_rate: float  # A run fails with this probability.
     log: str
 
 
@@ -37,10 +37,10 @@ CRASH = SampleBuild(
 
 
 def node(name: str, pool: str, cpu: int, memory: int, **meta: str) -> wire.NomadNode:
-    resources = wire.Offered(
-        wire.CpuPart(cpu),
-        wire.MemoryPart(memory),
-        wire.DiskPart(200_000),
+    resources = wire.NodeCapacity(
+        wire.CpuResources(cpu),
+        wire.MemoryResources(memory),
+        wire.DiskResources(200_000),
         NodeNetworks=[wire.NodeNetwork([wire.Address("default", f"{name}.invalid")])],
     )
     return wire.NomadNode(
@@ -66,7 +66,7 @@ def nodes() -> list[wire.NomadNode]:
 
 
 def job(name: str, cpu: int, memory: int, count: int = 1, group: Any = None, **more: Any) -> wire.Job:
-    task = wire.Task("main", "docker", Resources=wire.Asked(CPU=cpu, MemoryMB=memory))
+    task = wire.Task("main", "docker", Resources=wire.RequestedResources(CPU=cpu, MemoryMB=memory))
     groups = [wire.Group("main", count, [task], EphemeralDisk=wire.GroupDisk(300), **(group or {}))]
     more.setdefault("Type", "service")
     return wire.Job(name, Status="running", TaskGroups=groups, **more)
@@ -80,7 +80,7 @@ def dispatched(build: SampleBuild, suffix: str) -> wire.Job:
 
 
 def services() -> list[wire.Job]:
-    """Most of them are stuck, each in its own way."""
+    """Returns the demo's services, most of which are stuck, each for a different reason."""
     https = wire.Network(ReservedPorts=[wire.StaticPort(443)])
     return [
         job("storefront", 500, 1024, 3),
@@ -99,5 +99,5 @@ CANARY = wire.Deployment(
     "storefront",
     Status="running",
     StatusDescription="Deployment is running but requires manual promotion",
-    TaskGroups={"main": wire.GroupRollout(DesiredTotal=3, DesiredCanaries=1, PlacedAllocs=1, HealthyAllocs=1)},
+    TaskGroups={"main": wire.GroupDeployment(DesiredTotal=3, DesiredCanaries=1, PlacedAllocs=1, HealthyAllocs=1)},
 )

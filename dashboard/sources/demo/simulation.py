@@ -1,4 +1,4 @@
-"""A small scheduler that writes Nomad's objects, so that the demo is explained by the code that explains Nomad."""
+"""Simulates a scheduler that writes Nomad's objects, so that the code that explains Nomad also explains the demo."""
 
 import heapq
 import math
@@ -21,14 +21,14 @@ from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.needs import need_of
 from dashboard.sources.nomad.region import RegionState
 
-RUSH_EVERY = 900
+WAVE_PERIOD = 900
 DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
 RELEASES = 4
 
 
 @dataclass
-class Unplaced:
+class UnplacedJob:
     spec: wire.Job
     need: Need
     evaluation: wire.Evaluation
@@ -36,22 +36,22 @@ class Unplaced:
     build: SampleBuild | None
 
 
-class AtGate(NamedTuple):
+class GatedAllocation(NamedTuple):
     work: WorkKey
-    go_on: Callable[[], None]
+    resume: Callable[[], None]
 
 
 class Simulation:
     def __init__(self, now: float) -> None:
-        self.region = RegionState(whole=True)
+        self.region = RegionState(complete_view=True)
         self.random = random.Random(now)
         self.serial = count(1)
-        self.agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self.scheduled: list[tuple[float, int, Callable[[], None]]] = []
         self.now = self.region.now = now
-        self.unplaced: dict[str, Unplaced] = {}
+        self.unplaced: dict[str, UnplacedJob] = {}
         self.starting: dict[str, int] = {}
         self.gated = False
-        self.at_gate: dict[str, AtGate] = {}
+        self.at_gate: dict[str, GatedAllocation] = {}
         self.tails: list[Fact] = []
         self.nodes = sample_cluster.nodes()
         for node in self.nodes:
@@ -60,12 +60,12 @@ class Simulation:
         self.after(DRAIN_EVERY, partial(self.drain, True))
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self.agenda, (self.now + seconds, next(self.serial), action))
+        heapq.heappush(self.scheduled, (self.now + seconds, next(self.serial), action))
 
     def run_until(self, time: float) -> list[Fact]:
         facts: list[Fact] = []
-        while self.agenda and self.agenda[0][0] <= time:
-            self.now, _, action = heapq.heappop(self.agenda)
+        while self.scheduled and self.scheduled[0][0] <= time:
+            self.now, _, action = heapq.heappop(self.scheduled)
             self.region.now = self.now
             action()
             facts += [*self.region.flush_facts(), *self.tails]
@@ -86,23 +86,24 @@ class Simulation:
             self.region.set_deployment(replace(sample_cluster.CANARY, CreateTime=self.nanos))
 
     def dispatch(self) -> None:
-        """Builds come in rushes, and are fewer while many already wait."""
+        """Submits a build and schedules the next. Builds come in waves, and more slowly while many are waiting."""
         self.submit_build()
-        rush = math.sin(2 * math.pi * self.now / RUSH_EVERY)
-        self.after(self.random.expovariate(1 / (11 - 6 * rush + len(self.unplaced) / 4)), self.dispatch)
+        wave = math.sin(2 * math.pi * self.now / WAVE_PERIOD)
+        self.after(self.random.expovariate(1 / (11 - 6 * wave + len(self.unplaced) / 4)), self.dispatch)
 
     def submit_build(self, build: SampleBuild | None = None) -> None:
         build = build or self.random.choice(sample_cluster.BUILDS)
         self.submit(sample_cluster.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
 
     def use_gate(self) -> None:
-        """From now on builds wait to be admitted. The gate knows only the present, so the past is played without it."""
+        """Makes later builds wait at the gate. The gate works only in real time, so the past is simulated without it.
+        """
         self.gated = True
         for _ in range(RELEASES):
             self.submit_build(sample_cluster.RELEASE)
 
     def admit(self, allocation: str) -> None:
-        self.after(0, self.at_gate.pop(allocation).go_on)
+        self.after(0, self.at_gate.pop(allocation).resume)
 
     def submit(self, spec: wire.Job, build: SampleBuild | None) -> None:
         job = self.region.job(spec.Namespace, spec.ID)
@@ -111,45 +112,45 @@ class Simulation:
             evaluation := wire.Evaluation(self.new_id(), spec.ID, Status="blocked", CreateTime=self.nanos)
         )
         group = (spec.TaskGroups or [])[0]
-        self.unplaced[spec.ID] = waiting = Unplaced(spec, need_of(spec, group), evaluation, group.Count, build)
-        self.attempt(waiting, self.region.cluster.table.machines.values())
+        self.unplaced[spec.ID] = waiting = UnplacedJob(spec, need_of(spec, group), evaluation, group.Count, build)
+        self.place_copies(waiting, self.region.cluster.table.machines.values())
         self.report(waiting)
 
     def schedule(self, node: str) -> None:
-        """Offers a node's room to those that wait, the oldest first."""
+        """Offers a node's free resources to the waiting jobs, oldest first."""
         table = self.region.cluster.table
         machines, refused = [table.machines[table.rows[node]]], set()
         for waiting in list(self.unplaced.values()):
-            if waiting.need not in refused and self.attempt(waiting, machines):
+            if waiting.need not in refused and self.place_copies(waiting, machines):
                 self.report(waiting)
             if waiting.left:
                 refused.add(waiting.need)
 
-    def attempt(self, waiting: Unplaced, machines: Collection[fit.Machine]) -> bool:
-        """Returns whether any copy was placed."""
+    def place_copies(self, waiting: UnplacedJob, machines: Collection[fit.Machine]) -> bool:
+        """Places as many copies as fit on these nodes, and returns whether it placed any."""
         before = waiting.left
         while waiting.left and (fitting := [m for m in machines if not fit.obstacles(waiting.need, m, {})]):
             waiting.left -= 1
             self.place(waiting, self.random.choice(fitting).node.key)
         return waiting.left < before
 
-    def report(self, waiting: Unplaced) -> None:
+    def report(self, waiting: UnplacedJob) -> None:
         job = self.region.job(waiting.spec.Namespace, waiting.spec.ID)
         job.set_queued("main", waiting.left, next(self.serial))
         if not waiting.left:
             job.set_evaluation(replace(waiting.evaluation, Status="complete"))
             del self.unplaced[waiting.spec.ID]
 
-    def place(self, waiting: Unplaced, node: str) -> None:
+    def place(self, waiting: UnplacedJob, node: str) -> None:
         spec, need, index = waiting.spec, waiting.need, next(self.serial)
-        given = wire.Given(wire.CpuPart(need.room.cpu), wire.MemoryPart(need.room.memory))
+        allocated = wire.AllocatedTaskResources(wire.CpuResources(need.room.cpu), wire.MemoryResources(need.room.memory))
         ports = [wire.StaticPort(port.number, f"{node}.invalid") for port in need.ports]
         allocation = wire.NomadAllocation(
             *(self.new_id(), spec.ID, "main", node),
             Name=f"{spec.ID}.main[{waiting.left}]",
             NodeName=node,
             EvalID=waiting.evaluation.ID,
-            AllocatedResources=wire.Allocated({"main": given}, None, wire.DiskPart(300, ports)),
+            AllocatedResources=wire.AllocationResources({"main": allocated}, None, wire.DiskResources(300, ports)),
             CreateTime=self.nanos,
             CreateIndex=index,
             ModifyIndex=index,
@@ -157,24 +158,24 @@ class Simulation:
         self.region.set_allocation(allocation)
         download = partial(self.download, spec, allocation, waiting.build)
         if missing := sample_cluster.BLOCKED_TEMPLATES.get(spec.ID):
-            self.after(1, partial(self.tell_later, allocation, "Template", missing))
+            self.after(1, partial(self.add_pending_event, allocation, "Template", missing))
         elif self.gated and spec.ParentID:
-            self.at_gate[allocation.ID] = AtGate(WorkKey(spec.Namespace, spec.ID, "main"), download)
+            self.at_gate[allocation.ID] = GatedAllocation(WorkKey(spec.Namespace, spec.ID, "main"), download)
         else:
             download()
 
     def download(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild | None) -> None:
         node = allocation.NodeID
-        allocation = self.tell(allocation, "pending", "Driver", "Downloading image")
+        allocation = self.add_task_event(allocation, "pending", "Driver", "Downloading image")
         self.starting[node] = self.starting.get(node, 0) + 1
         # Downloads on one node share its link.
         seconds = self.random.uniform(5, 9) * self.starting[node] ** 1.2
         self.after(seconds, partial(self.start, spec, allocation, build))
 
-    def tell_later(self, allocation: wire.NomadAllocation, kind: str, message: str) -> None:
-        self.tell(allocation, "pending", kind, message)
+    def add_pending_event(self, allocation: wire.NomadAllocation, kind: str, message: str) -> None:
+        self.add_task_event(allocation, "pending", kind, message)
 
-    def tell(
+    def add_task_event(
         self, old: wire.NomadAllocation, status: str, kind: str, message: str, code: int = 0
     ) -> wire.NomadAllocation:
         details = wire.EventDetails("true" if code == 137 else "false")
@@ -191,12 +192,12 @@ class Simulation:
 
     def start(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild | None) -> None:
         self.starting[allocation.NodeID] -= 1
-        allocation = self.tell(allocation, "running", "Started", "Task started by client")
+        allocation = self.add_task_event(allocation, "running", "Started", "Task started by client")
         if build:
             self.after(build.runs_for * self.random.uniform(0.6, 1.5), partial(self.end, spec, allocation, build))
 
     def end(self, spec: wire.Job, allocation: wire.NomadAllocation, build: SampleBuild) -> None:
-        code = (137 if "Killed" in build.log else 1) if self.random.random() < build.fails else 0
+        code = (137 if "Killed" in build.log else 1) if self.random.random() < build.failure_rate else 0
         job = self.region.job(spec.Namespace, spec.ID)
         if spec.Type == "service":
             due = datetime.fromtimestamp(self.now + RETRY_AFTER, UTC)
@@ -206,7 +207,7 @@ class Simulation:
             self.after(RETRY_AFTER, partial(self.retry, spec, timer, build))
         else:
             job.set_spec(replace(spec, Status="dead"))
-        self.tell(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
+        self.add_task_event(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
         if code:
             self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
         if build is sample_cluster.RELEASE:

@@ -1,4 +1,4 @@
-"""The requests that whywait makes of Nomad, and what their refusals mean."""
+"""Makes whywait's requests to Nomad's API, and turns failed ones into errors that say what to fix."""
 
 import asyncio
 import re
@@ -17,14 +17,14 @@ from dashboard.sources.nomad import arrays, wire
 from dashboard.sources.scrub import scrubbed
 
 T = TypeVar("T")
-MOST_ROWS = 2_000_000
-MOST_PAGES = 10_000
-LONGEST_LISTING = 600
+MAX_ROWS = 2_000_000
+MAX_PAGES = 10_000
+MAX_LIST_SECONDS = 600
 LIST_TIMEOUT = httpx.Timeout(15, connect=5, read=120)  # Nomad builds a whole list before it sends the first byte.
-LONGEST_LINE = 256 * 1024 * 1024
-FIRST_HEARTBEAT = 8
-SILENCE = 45  # Nomad sends a heartbeat every 30 seconds.
-# The NodePool topic, or naming none, would need a management token.
+MAX_LINE_BYTES = 256 * 1024 * 1024
+HEARTBEAT_TIMEOUT = 8
+STREAM_READ_TIMEOUT = 45  # Nomad sends a heartbeat every 30 seconds.
+# Subscribing to the NodePool topic, or to no topic in particular, would need a management token.
 TOPICS = ["Allocation", "Deployment", "Evaluation", "Job", "Node"]
 PERMISSIONS = {"nodes": 'node { policy = "read" }', "node": 'node { policy = "read" }', "jobs": "list-jobs"}
 # Nomad 1.7 and 1.9 answer 404 for a token that they do not have, and every version 500 for one that is not a UUID.
@@ -32,7 +32,8 @@ UNKNOWN_TOKEN = re.compile("token not found|token lookup failed|failed to parse 
 
 
 @contextmanager
-def reaching(address: str) -> Iterator[None]:
+def connection_errors(address: str) -> Iterator[None]:
+    """Turns network errors into `Unreachable`."""
     try:
         yield
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
@@ -59,12 +60,12 @@ class NomadApi:
 
     @property
     def now(self) -> float:
-        """By Nomad's clock."""
+        """Returns the current time on Nomad's clock."""
         return time.time() + self.skew
 
     async def get(self, path: str, **params: Any) -> httpx.Response | None:
-        """None if there is no such thing."""
-        with reaching(self.settings.address):
+        """Returns the response, or None if Nomad answers 404."""
+        with connection_errors(self.settings.address):
             reply = await self.client.get(f"/v1/{path}", params=params)
         self.read_clock(reply, reply.elapsed.total_seconds())
         if reply.status_code != 404:
@@ -73,6 +74,7 @@ class NomadApi:
         return None
 
     def read_clock(self, reply: httpx.Response, elapsed: float) -> None:
+        """Estimates the clock skew from a quick response's Date header, which has only whole seconds."""
         with suppress(KeyError, ValueError):
             skew = parsedate_to_datetime(reply.headers["Date"]).timestamp() + 0.5 - time.time()
             if elapsed < 0.5:
@@ -82,22 +84,22 @@ class NomadApi:
         if reply.status_code == 401:
             raise Refused("A proxy in front of Nomad wants a user and password (NOMAD_HTTP_AUTH).")
         if reply.status_code == 403:
-            usual = f"read-job on {self.scope}" if path == "event/stream" else "read-job"
-            raise await self.refusal(PERMISSIONS.get(path.partition("/")[0], usual))
+            default_permission = f"read-job on {self.scope}" if path == "event/stream" else "read-job"
+            raise await self.permission_error(PERMISSIONS.get(path.partition("/")[0], default_permission))
         if not reply.is_success:
-            said = f"Nomad answered {reply.status_code} to /v1/{path}: {scrubbed(reply.text)[:200].strip()}"
-            raise Refused(said) if "No path to region" in reply.text else Unreachable(said)
+            message = f"Nomad answered {reply.status_code} to /v1/{path}: {scrubbed(reply.text)[:200].strip()}"
+            raise Refused(message) if "No path to region" in reply.text else Unreachable(message)
 
-    async def refusal(self, permission: str) -> Refused:
+    async def permission_error(self, permission: str) -> Refused:
         if not self.settings.options.get("token"):
             return Refused(f"Nomad wants an ACL token (NOMAD_TOKEN) with {permission}.")
-        with reaching(self.settings.address):
+        with connection_errors(self.settings.address):
             reply = await self.client.get("/v1/acl/token/self")
         if reply.status_code == 403 or (reply.is_error and UNKNOWN_TOKEN.search(reply.text)):
             return Refused("Nomad does not know the ACL token: it is mistyped, expired or revoked.")
         return Refused(f"The ACL token lacks {permission}.")
 
-    async def one(self, path: str, kind: type[T], **params: Any) -> T | None:
+    async def get_object(self, path: str, kind: type[T], **params: Any) -> T | None:
         reply = await self.get(path, **params)
         try:
             return msgspec.json.decode(reply.content, type=kind) if reply else None
@@ -105,7 +107,7 @@ class NomadApi:
             self.skipped += 1
             return None
 
-    async def page(
+    async def list_page(
         self, path: str, kind: type[T], reuse: Callable[[T], T] | None = None, **params: Any
     ) -> tuple[list[T], int, str]:
         """Returns the rows, the index at which they were read, and the next page's token.
@@ -115,7 +117,7 @@ class NomadApi:
         timeout = self.client.timeout if "per_page" in params else LIST_TIMEOUT
         params, began = {"namespace": self.namespace, **params}, time.monotonic()
         try:
-            with reaching(self.settings.address):
+            with connection_errors(self.settings.address):
                 async with self.client.stream("GET", f"/v1/{path}", params=params, timeout=timeout) as reply:
                     self.read_clock(reply, time.monotonic() - began)
                     if reply.status_code == 404:
@@ -125,7 +127,7 @@ class NomadApi:
                         await self.check(reply, path)
                     rows = await self.rows_of(reply, kind, reuse)
             return rows, int(reply.headers.get("X-Nomad-Index", 0)), reply.headers.get("X-Nomad-NextToken", "")
-        except arrays.Oversized as error:
+        except arrays.ArrayTooLarge as error:
             raise unreadable(path, str(error)) from None
         except (*wire.MALFORMED, ValueError):
             address = self.settings.address
@@ -139,82 +141,85 @@ class NomadApi:
             parsed, malformed = wire.parse_each(batch, kind)
             rows += map(reuse, parsed) if reuse else parsed
             skipped += malformed
-            if len(rows) + skipped > MOST_ROWS:
-                raise arrays.Oversized(f"it has more than {MOST_ROWS:,} rows")
+            if len(rows) + skipped > MAX_ROWS:
+                raise arrays.ArrayTooLarge(f"it has more than {MAX_ROWS:,} rows")
         self.skipped += skipped
         return rows
 
-    async def every(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int]:
+    async def list_all(self, path: str, kind: type[T], **params: Any) -> tuple[list[T], int]:
         """Returns a whole list and its index. It asks for no pages, because Nomad's page tokens are unsound.
 
         Nomad compares a token as text, in another order than that of its rows. A page then starts too early, even for
         ever, or too late if the token's own row has gone. Jobs are affected in every version, other lists until 1.10.2.
         """
         try:
-            async with asyncio.timeout(LONGEST_LISTING):
-                rows, index, token = await self.page(path, kind, **params)
+            async with asyncio.timeout(MAX_LIST_SECONDS):
+                rows, index, token = await self.list_page(path, kind, **params)
                 return await self.with_later_pages(rows, token, path, kind, params) if token else rows, index
         except TimeoutError:
-            raise unreadable(path, f"it did not end within {LONGEST_LISTING} seconds") from None
+            raise unreadable(path, f"it did not end within {MAX_LIST_SECONDS} seconds") from None
 
     async def with_later_pages(
         self, first: list[T], token: str, path: str, kind: type[T], params: dict[str, Any]
     ) -> list[T]:
-        """A proxy may impose pages all the same. Rows that two pages share are kept once."""
+        """Fetches the remaining pages if a proxy imposes paging. A row that is on two pages is kept once."""
         rows, followed = {identity_of(row): row for row in first}, set[str]()
         while token:
-            if token in followed or len(followed) >= MOST_PAGES:
+            if token in followed or len(followed) >= MAX_PAGES:
                 raise unreadable(path, "its pages never end. If a proxy adds per_page to requests, turn that off")
             followed.add(token)
-            more, _, token = await self.page(path, kind, next_token=token, **params)
+            more, _, token = await self.list_page(path, kind, next_token=token, **params)
             rows.update((identity_of(row), row) for row in more)
-            if len(rows) > MOST_ROWS:
-                raise unreadable(path, f"it has more than {MOST_ROWS:,} rows")
+            if len(rows) > MAX_ROWS:
+                raise unreadable(path, f"it has more than {MAX_ROWS:,} rows")
         return list(rows.values())
 
     async def indexes(self) -> dict[str, int]:
-        """How far each table has got. A list also gives the refusal that the stream keeps to itself."""
+        """Returns each list's Raft index. It also reveals missing permissions, which the stream does not report."""
         lists = ("nodes", "jobs", "evaluations")
-        return {path: (await self.page(path, wire.NomadObject, per_page=1))[1] for path in lists}
+        return {path: (await self.list_page(path, wire.NomadObject, per_page=1))[1] for path in lists}
 
     async def namespaces(self) -> set[str]:
-        rows = await self.one("namespaces", list[dict[str, Any]])
+        rows = await self.get_object("namespaces", list[dict[str, Any]])
         return {str(row.get("Name")) for row in rows or ()}
 
     async def check_readable(self, namespace: str) -> None:
-        """Nomad 1.7 streams every namespace to a token that may read any one, but lists only those that it may read."""
+        """Raises `Refused` unless the token may read this namespace.
+
+        Nomad 1.7 streams every namespace to a token that may read any one, but lists only those that it may read.
+        """
         try:
-            await self.page("evaluations", wire.NomadObject, namespace=namespace, per_page=1)
+            await self.list_page("evaluations", wire.NomadObject, namespace=namespace, per_page=1)
         except Refused:
-            raise await self.refusal(f"read-job on {self.scope}") from None
+            raise await self.permission_error(f"read-job on {self.scope}") from None
 
     @asynccontextmanager
     async def stream(self) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Lines, from the start of Nomad's buffer. It is open once the first heartbeat has come."""
+        """Opens the event stream at the start of Nomad's buffer, waits for the first heartbeat, and gives its lines."""
         params: dict[str, Any] = {"topic": TOPICS, "namespace": self.namespace}
-        timeout = httpx.Timeout(15, connect=5, read=SILENCE)
-        with reaching(self.settings.address):
+        timeout = httpx.Timeout(15, connect=5, read=STREAM_READ_TIMEOUT)
+        with connection_errors(self.settings.address):
             request = self.client.build_request("GET", "/v1/event/stream", params=params, timeout=timeout)
             try:
-                reply = await asyncio.wait_for(self.client.send(request, stream=True), FIRST_HEARTBEAT)
+                reply = await asyncio.wait_for(self.client.send(request, stream=True), HEARTBEAT_TIMEOUT)
             except TimeoutError:
-                raise await self.stream_refusal() from None
+                raise await self.silent_stream_error() from None
         try:
-            with reaching(self.settings.address):
+            with connection_errors(self.settings.address):
                 if not reply.is_success:
                     await reply.aread()
                     await self.check(reply, "event/stream")
                 chunks = reply.aiter_bytes()
                 try:
-                    first = await asyncio.wait_for(anext(chunks), FIRST_HEARTBEAT)
+                    first = await asyncio.wait_for(anext(chunks), HEARTBEAT_TIMEOUT)
                 except (TimeoutError, StopAsyncIteration):
-                    raise await self.stream_refusal() from None
+                    raise await self.silent_stream_error() from None
             yield self.lines(first, chunks)
         finally:
             await reply.aclose()
 
-    async def stream_refusal(self) -> Refused:
-        """From 1.11.2 a refused stream answers 200 and then says nothing."""
+    async def silent_stream_error(self) -> Refused:
+        """Returns the error for a silent stream. From Nomad 1.11.2, a refused stream answers 200 and sends nothing."""
         await self.indexes()
         return Refused(
             f"Nomad accepts the event stream but sends nothing. The ACL token needs read-job on {self.scope}, "
@@ -222,15 +227,15 @@ class NomadApi:
         )
 
     async def lines(self, chunk: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """A last line with no end was cut, and is dropped."""
-        begun = bytearray()
+        """Yields complete lines. A last line with no newline was cut off, so it is dropped."""
+        partial_line = bytearray()
         while chunk:
             *whole, rest = chunk.split(b"\n")
             for line in whole:
-                yield bytes(begun) + line
-                begun.clear()
-            begun += rest
-            if len(begun) > LONGEST_LINE:
+                yield bytes(partial_line) + line
+                partial_line.clear()
+            partial_line += rest
+            if len(partial_line) > MAX_LINE_BYTES:
                 raise Unreachable("Nomad sent a line longer than 256 MB.")
-            with reaching(self.settings.address):
+            with connection_errors(self.settings.address):
                 chunk = await anext(chunks, b"")

@@ -7,35 +7,35 @@ import msgspec
 import numpy as np
 
 BATCH = 256 * 1024
-LARGEST_ROW = 64 * 2**20
-LARGEST_ARRAY = 8 * 2**30
+MAX_ROW_BYTES = 64 * 2**20
+MAX_ARRAY_BYTES = 8 * 2**30
 MARKS = bytes(byte in b'"[]{}' for byte in range(256))
 DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 decode_rows = msgspec.json.Decoder(list[msgspec.Raw] | None).decode
 
 
-class Oversized(Exception):
+class ArrayTooLarge(Exception):
     """The message says which limit the array passed."""
 
 
 async def batches(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[msgspec.Raw]]:
-    """Raises one of msgspec's errors unless the chunks add up to one whole array, or to Go's `null` for none."""
+    """Yields batches of rows. It raises a msgspec error unless the chunks form one whole array or Go's `null`."""
     unread, size, split_at, placeholders = bytearray(), 0, BATCH, 0
     async for chunk in chunks:
         unread += chunk
         size += len(chunk)
-        if size > LARGEST_ARRAY:
-            raise Oversized(f"it is larger than {LARGEST_ARRAY >> 30} GB")
+        if size > MAX_ARRAY_BYTES:
+            raise ArrayTooLarge(f"it is larger than {MAX_ARRAY_BYTES >> 30} GB")
         if len(unread) < split_at:
             continue
         if end := end_of_last_row(unread):
             yield (decode_rows(unread[:end] + b"]") or [])[placeholders:]
-            # A placeholder stands for the rows that have gone, so that what remains is still the start of an array.
+            # A placeholder replaces the rows already yielded, so that the buffer still begins like an array.
             unread[:end], placeholders = b"[null", 1
-        elif len(unread) > LARGEST_ROW:
-            raise Oversized(f"a row is larger than {LARGEST_ROW >> 20} MB")
+        elif len(unread) > MAX_ROW_BYTES:
+            raise ArrayTooLarge(f"a row is larger than {MAX_ROW_BYTES >> 20} MB")
         # Doubling keeps a very long row from being scanned again for every chunk.
-        split_at = min(max(BATCH, 2 * len(unread)), LARGEST_ROW + 1)
+        split_at = min(max(BATCH, 2 * len(unread)), MAX_ROW_BYTES + 1)
         await asyncio.sleep(0)
     yield (decode_rows(unread) or [])[placeholders:]
 

@@ -1,4 +1,4 @@
-"""Why an allocation failed."""
+"""Works out whether and why an allocation failed, from its task events."""
 
 from dashboard import facts
 from dashboard.sources.nomad import tasks, wire
@@ -6,28 +6,28 @@ from dashboard.sources.nomad.wire import NANO
 from dashboard.sources.scrub import scrubbed
 
 KEPT_BY_NOMAD = 10
-MOST_EVENTS = 200
-# What follows the cause. The last event of a failure is nearly always one of these.
-AFTERMATH = ("Not Restarting", "Alloc Unhealthy", "Sibling Task Failed", "Killed", "Killing", "Restarting")
+MAX_EVENTS = 200
+# These events follow the cause of a failure, and a failure's last event is nearly always one of them.
+CONSEQUENCE_EVENTS = ("Not Restarting", "Alloc Unhealthy", "Sibling Task Failed", "Killed", "Killing", "Restarting")
 
-Seen = dict[tuple[int, str, str], wire.NomadTaskEvent]
+SeenEvents = dict[tuple[int, str, str], wire.NomadTaskEvent]
 
 
-def remember(allocation: wire.NomadAllocation, seen: Seen | None) -> Seen | None:
-    """Nomad keeps a task's last ten events, so from the tenth on they are collected here."""
+def collect_events(allocation: wire.NomadAllocation, seen: SeenEvents | None) -> SeenEvents | None:
+    """Adds an allocation's task events to those seen before, once a task has the ten that Nomad keeps at most."""
     if seen is None and all(len(s.Events or ()) < KEPT_BY_NOMAD for s in (allocation.TaskStates or {}).values()):
         return None
     merged = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
-    return dict(merged[:KEPT_BY_NOMAD] + merged[KEPT_BY_NOMAD:][KEPT_BY_NOMAD - MOST_EVENTS :])
+    return dict(merged[:KEPT_BY_NOMAD] + merged[KEPT_BY_NOMAD:][KEPT_BY_NOMAD - MAX_EVENTS :])
 
 
-def events_of(allocation: wire.NomadAllocation) -> Seen:
+def events_of(allocation: wire.NomadAllocation) -> SeenEvents:
     states = (allocation.TaskStates or {}).items()
     return {(event.Time, task, event.Type): event for task, state in states for event in state.Events or ()}
 
 
 def failed_tasks(allocation: wire.NomadAllocation) -> list[str]:
-    """The first to fail comes first."""
+    """Returns the names of the failed tasks, in the order in which they failed."""
     states = allocation.TaskStates or {}
     failed = [name for name, state in states.items() if state.Failed]
     return sorted(failed, key=lambda name: (wire.seconds(states[name].FinishedAt) or 0, name))
@@ -37,7 +37,7 @@ def cause_event(state: wire.TaskState) -> wire.NomadTaskEvent | None:
     events = state.Events or []
     # A task that Nomad kills as failed, for a template's error say, exits only as a consequence.
     fatal = [event for event in events if event.FailsTask and event.Type != "Not Restarting"]
-    causes = [event for event in events if event.Type not in AFTERMATH]
+    causes = [event for event in events if event.Type not in CONSEQUENCE_EVENTS]
     return fatal[0] if fatal else causes[-1] if causes else None
 
 
@@ -54,7 +54,7 @@ def is_failure(allocation: wire.NomadAllocation) -> bool:
     return first is None or first.FailsTask or first.Type != "Killing"
 
 
-def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: Seen | None, time: float) -> facts.Failure:
+def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: SeenEvents | None, time: float) -> facts.Failure:
     events = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
     task = next(iter(failed_tasks(allocation)), "")
     state = (allocation.TaskStates or {}).get(task, wire.TaskState())
@@ -63,15 +63,15 @@ def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: Seen
     out_of_memory = bool(exited and exited.Details and exited.Details.oom_killed == "true")
     if allocation.ClientStatus == "lost":
         cause = f"Lost with its node: {allocation.NodeName} stopped answering."
-    elif order := tasks.provoked_by(state, exited):
-        cause = f"Killed by Nomad: {scrubbed(order.DisplayMessage).rstrip('.')}."
+    elif restart := tasks.restart_signal_before(state, exited):
+        cause = f"Killed by Nomad: {scrubbed(restart.DisplayMessage).rstrip('.')}."
     elif exited and not (exited.ExitCode or exited.Signal or out_of_memory):
         cause = "Exited with code 0, but it is meant to keep running."
     elif exited:
         signal = f" on signal {exited.Signal}" if exited.Signal else ""
         cause = f"{'Out of memory: exited' if out_of_memory else 'Exited'} with code {exited.ExitCode}{signal}."
     elif event:
-        cause = scrubbed(event.DisplayMessage if event.Type in AFTERMATH else f"{event.Type}: {event.DisplayMessage}")
+        cause = scrubbed(event.DisplayMessage if event.Type in CONSEQUENCE_EVENTS else f"{event.Type}: {event.DisplayMessage}")
     else:
         cause = "Nomad marked it failed, and no task event says why."
     return facts.Failure(

@@ -1,4 +1,4 @@
-"""Follows one region: the stream for news, and the lists for what the stream leaves out."""
+"""Follows one Nomad region through its event stream, and reads its lists to fill in what the stream leaves out."""
 
 import asyncio
 import time
@@ -19,29 +19,29 @@ SNAPSHOT_EVERY = 180.0
 TICK = 1.0
 GATHER_FOR = 0.15  # This pause after a write makes a burst cost only a few transactions a second.
 BURST_STEP = 0.03
-LONGEST_BURST = 10  # This is in steps.
+MAX_BURST_STEPS = 10  # A burst of events is awaited for at most this many steps.
 BACKLOG = 20_000
 LINES_AT_ONCE = 2000
-LONGEST_LAG = 5.0
-BEHIND = f"whywait is more than {LONGEST_LAG:.0f} seconds behind Nomad, so reasons may be out of date."
+MAX_LAG = 5.0
+BEHIND = f"whywait is more than {MAX_LAG:.0f} seconds behind Nomad, so reasons may be out of date."
 REMEMBERED_FETCHES = 10_000
 
 
 class Reconnect(Exception):
-    """Nomad is there, but this stream is no longer good."""
+    """Nomad is reachable, but the event stream must be opened again."""
 
 
-class Lag:
-    """Tells the feed when a source that has been current is no longer so."""
+class LagMonitor:
+    """Reports to the feed whether a source that once caught up is still keeping up with Nomad."""
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
-        self.current_at: float | None = None  # All that had arrived by this time is stored.
+        self.current_at: float | None = None  # Everything that had arrived by this time is stored.
         self.reporting = asyncio.Lock()
 
     async def stored(self, until: float, detail: str) -> None:
         async with self.reporting:
-            if time.monotonic() - until <= LONGEST_LAG:
+            if time.monotonic() - until <= MAX_LAG:
                 self.current_at = until
                 await self.feed.heard(detail)
 
@@ -49,14 +49,14 @@ class Lag:
         while True:
             await asyncio.sleep(TICK)
             async with self.reporting:
-                if self.current_at is not None and time.monotonic() - self.current_at > LONGEST_LAG:
+                if self.current_at is not None and time.monotonic() - self.current_at > MAX_LAG:
                     await self.feed.behind(BEHIND)
 
 
 async def follow(settings: Settings, feed: Feed) -> None:
     specs: dict[JobKey, wire.Job] = {}
     # Explaining a large region takes seconds at a time, which the loop that serves requests cannot spare.
-    worker, lag = ThreadPoolExecutor(1, "nomad"), Lag(feed)
+    worker, lag = ThreadPoolExecutor(1, "nomad"), LagMonitor(feed)
     try:
         async with connect(settings) as client:
             api = NomadApi(client, settings)
@@ -72,14 +72,15 @@ async def follow(settings: Settings, feed: Feed) -> None:
 
 
 class Connection:
-    def __init__(self, api: NomadApi, feed: Feed, worker: Executor, lag: Lag) -> None:
+    """Reads one event stream, along with the lists and logs that go with it, until it must reconnect."""
+    def __init__(self, api: NomadApi, feed: Feed, worker: Executor, lag: LagMonitor) -> None:
         self.api, self.feed, self.worker, self.lag = api, feed, worker, lag
-        self.whole = api.namespace == "*"
-        self.intake = Intake(whole=self.whole)
+        self.complete_view = api.namespace == "*"
+        self.intake = Intake(complete_view=self.complete_view)
         self.inbox: asyncio.Queue[tuple[float, Item]] = asyncio.Queue(BACKLOG)  # Each item has its time of arrival.
         self.tasks = asyncio.TaskGroup()
-        self.index = 0  # This is the newest index that the stream or the lists have reached.
-        self.node_index = 0  # This is the same for nodes alone.
+        self.index = 0  # The stream or the lists have reached this Raft index.
+        self.node_index = 0  # Changes to nodes have been seen up to this index.
         self.lists_wanted = asyncio.Event()
         self.fetched: dict[str, None] = {}
         self.fetching = asyncio.Semaphore(8)
@@ -108,12 +109,12 @@ class Connection:
             if events:
                 self.index = max(self.index, events[-1].Index)
                 await self.enqueue(events)
-            # Logs are fetched straight from the stream, because a collection can take one within milliseconds.
+            # Logs are fetched at once, because garbage collection can delete one within milliseconds.
             for event in events:
                 if event.Topic == "Node":
                     self.node_index = max(self.node_index, event.Index)
                 allocation = event.Payload.allocation
-                if allocation and self.intake.floors and self.wants_logs(allocation):
+                if allocation and self.intake.snapshot_indexes and self.wants_logs(allocation):
                     self.tasks.create_task(self.fetch_logs(allocation))
         raise Unreachable("Nomad closed the event stream.")
 
@@ -145,24 +146,24 @@ class Connection:
             await asyncio.sleep(GATHER_FOR)
 
     async def let_burst_end(self) -> None:
-        """A review in the middle of a change to many nodes would be wasted, and would hold up the one that counts."""
-        for _ in range(LONGEST_BURST):
+        """Waits for a burst of events to end, because a review during it would be wasted and would delay the next."""
+        for _ in range(MAX_BURST_STEPS):
             before = self.inbox.qsize()
             await asyncio.sleep(BURST_STEP)
             if self.inbox.qsize() < before + 3:
                 return
 
     async def store(self, items: list[Item], now: float | None) -> bool:
-        """Returns whether there was anything to write."""
-        digest = await asyncio.get_running_loop().run_in_executor(self.worker, self.intake.digest, items, now)
-        if failed := [row for row in digest.earlier_failures if self.wants_logs(row)]:
+        """Turns the items into facts and stores them. Returns whether there was anything to write."""
+        result = await asyncio.get_running_loop().run_in_executor(self.worker, self.intake.process, items, now)
+        if failed := [row for row in result.earlier_failures if self.wants_logs(row)]:
             self.tasks.create_task(self.fetch_old_logs(failed))
-        await self.feed.send(digest.facts)
-        return bool(digest.facts)
+        await self.feed.send(result.facts)
+        return bool(result.facts)
 
     def detail(self) -> str:
         skipped = self.intake.region.skipped + self.api.skipped
-        notes = [] if self.whole else [f"Only the namespace {self.api.namespace} is followed."]
+        notes = [] if self.complete_view else [f"Only the namespace {self.api.namespace} is followed."]
         return " ".join([*notes, *([f"{counted(skipped, 'malformed event')} skipped."] if skipped else [])])
 
     async def relist(self) -> None:
@@ -175,26 +176,27 @@ class Connection:
             self.lists_wanted.clear()
 
     async def watch(self, namespaces: set[str]) -> None:
-        """The stream never says that it has lost its token, its place in the buffer, or a new namespace."""
-        behind, rest = None, WATCH_EVERY * 2 + (0 if self.whole else 60)
-        repair_after = time.monotonic() + rest
+        """Polls Nomad, because the stream never reports a revoked token, an overrun buffer or a new namespace."""
+        behind, repair_interval = None, WATCH_EVERY * 2 + (0 if self.complete_view else 60)
+        repair_after = time.monotonic() + repair_interval
         while True:
             await asyncio.sleep(WATCH_EVERY)
             indexes = await self.api.indexes()
-            if self.whole and await self.api.namespaces() - namespaces:
+            if self.complete_view and await self.api.namespaces() - namespaces:
                 raise Reconnect
             if time.monotonic() > repair_after:
-                # Writes with no event are a collection or a stalled stream. With one namespace, they may be another's.
+                # Writes with no event mean garbage collection or a stalled stream. If only one namespace is followed,
+                # they may also belong to another.
                 if behind == self.index and not self.inbox.full():
                     raise Reconnect
-                # A node's purge has no event either, but the stream goes on past it, so the lists alone put it right.
+                # Purging a node sends no event either, but the stream continues, so reading the lists is enough.
                 if self.node_index < indexes["nodes"] < self.index:
                     self.lists_wanted.set()
-                    repair_after = time.monotonic() + rest
+                    repair_after = time.monotonic() + repair_interval
             behind = self.index if max(indexes.values()) > self.index else None
 
     def wants_logs(self, allocation: wire.NomadAllocation) -> bool:
-        """Returns true only once for each failure."""
+        """Says whether to fetch an allocation's logs. It returns true only once for each failure."""
         if not self.api.settings.keep_logs or allocation.ID in self.fetched or not failures.is_failure(allocation):
             return False
         self.fetched[allocation.ID] = None
@@ -217,4 +219,4 @@ class Connection:
     async def fetch_old_logs(self, failed: list[wire.NomadAllocation]) -> None:
         kept = await self.feed.kept_logs([row.ID for row in failed])
         newest_first = sorted((row for row in failed if row.ID not in kept), key=lambda row: -row.ModifyIndex)
-        await snapshot.each(newest_first, lambda row: self.fetch_logs(row, retry_after=()))
+        await snapshot.fetch_each(newest_first, lambda row: self.fetch_logs(row, retry_after=()))

@@ -1,4 +1,4 @@
-"""Reaching Nomad's API as its own command line does."""
+"""Builds HTTP clients that connect to Nomad's API as Nomad's own command line does."""
 
 from collections.abc import Generator
 from typing import Any
@@ -24,7 +24,7 @@ class Credentials(httpx.Auth):
 
 
 def client_options(settings: Settings) -> dict[str, Any]:
-    """Keyword arguments for either of httpx's clients. Paths are relative to the address."""
+    """Returns keyword arguments for either of httpx's clients. Request paths are relative to the address."""
     options = settings.options
     token = options.get("token", "")
     if not (token.isascii() and token.isprintable()):

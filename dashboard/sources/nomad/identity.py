@@ -12,11 +12,11 @@ from dashboard.sources.base import Locator, Refused, Settings, Unreachable
 from dashboard.sources.nomad.http import connect
 
 AUDIENCE = "whywait"
-ALGORITHMS = ["RS256", "EdDSA"]  # Nomad signs with the second when its root key is older than 1.7.
+ALGORITHMS = ["RS256", "EdDSA"]  # Nomad signs with EdDSA if its root key was made before version 1.7.
 CLAIMS = ("nomad_namespace", "nomad_job_id", "nomad_allocation_id")
-KEEP_KEYS = 600
-FETCH_AT_MOST_EVERY = 5  # Anyone can send a token that names an unknown key.
-PATIENCE = 4
+KEY_CACHE_SECONDS = 600
+FETCH_AT_MOST_EVERY = 5  # Fetches are limited because anyone can send a token that names an unknown key.
+FETCH_TIMEOUT = 4
 CLOCK_SKEW = 30
 
 
@@ -24,25 +24,25 @@ CLOCK_SKEW = 30
 class Keyring:
     keys: dict[str | None, jwt.PyJWK] = field(default_factory=dict)
     tried_at: float = -math.inf
-    trouble: str = ""
+    fetch_error: str = ""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def key(self, settings: Settings, name: str | None) -> jwt.PyJWK:
         async with self.lock:
-            if time.monotonic() - self.tried_at > (KEEP_KEYS if name in self.keys else FETCH_AT_MOST_EVERY):
+            if time.monotonic() - self.tried_at > (KEY_CACHE_SECONDS if name in self.keys else FETCH_AT_MOST_EVERY):
                 await self.fetch(settings)
         if name in self.keys:
             return self.keys[name]
-        raise Unreachable(self.trouble) if self.trouble else Refused("The token was not signed by this Nomad.")
+        raise Unreachable(self.fetch_error) if self.fetch_error else Refused("The token was not signed by this Nomad.")
 
     async def fetch(self, settings: Settings) -> None:
-        """If Nomad does not answer, the keys in hand stay in use."""
+        """Fetches Nomad's signing keys. If Nomad does not answer, the cached keys stay in use."""
         try:
-            async with asyncio.timeout(PATIENCE), connect(settings) as http:
+            async with asyncio.timeout(FETCH_TIMEOUT), connect(settings) as http:
                 published = (await http.get("/.well-known/jwks.json")).raise_for_status().json()
-            self.keys, self.trouble = {key.key_id: key for key in jwt.PyJWKSet.from_dict(published).keys}, ""
+            self.keys, self.fetch_error = {key.key_id: key for key in jwt.PyJWKSet.from_dict(published).keys}, ""
         except (httpx.HTTPError, TimeoutError, ValueError, AttributeError, jwt.PyJWTError) as error:
-            self.trouble = f"Nomad's signing keys cannot be had: {type(error).__name__}."
+            self.fetch_error = f"Nomad's signing keys cannot be had: {type(error).__name__}."
         self.tried_at = time.monotonic()
 
 

@@ -1,4 +1,4 @@
-"""Joins one connection's stream and lists in a picture. This is the part of following that takes CPU time."""
+"""Merges one connection's stream and lists into a `RegionState`. This is the CPU-heavy part of following Nomad."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,52 +14,56 @@ Item = list[wire.Event] | Snapshot | LogTail
 
 class IntakeResult(NamedTuple):
     facts: list[Fact]
-    earlier_failures: list[wire.NomadAllocation]  # The stream did not tell of these as they happened.
+    earlier_failures: list[wire.NomadAllocation]  # These failures were not seen on the stream as they happened.
 
 
 class Intake:
-    def __init__(self, *, whole: bool) -> None:
-        self.region = RegionState(whole=whole)
+    def __init__(self, *, complete_view: bool) -> None:
+        self.region = RegionState(complete_view=complete_view)
         self.region.cluster.node_review_every = NODE_REVIEW_EVERY
-        self.floors: dict[str, int] = {}  # The first lists already tell each topic's story up to this index.
+        self.snapshot_indexes: dict[str, int] = {}  # The first snapshot already covers each topic's events up to this index.
         self.listed_index = 0
         self.listed_failures: set[str] = set()
-        self.newer: set[str | JobKey] | None = None  # While lists are being read, this gathers what the stream says.
+        # While the lists are being read, this collects the keys of the objects that the stream changes.
+        self.newer: set[str | JobKey] | None = None
 
-    def digest(self, items: Iterable[Item], now: float | None) -> IntakeResult:
-        """`now` is None while older events may still be waiting, so that they keep their own times."""
-        digest, region = IntakeResult([], []), self.region
+    def process(self, items: Iterable[Item], now: float | None) -> IntakeResult:
+        """Applies the items and returns their facts.
+
+        `now` is None while older events may still be queued, so that those keep their own times.
+        """
+        result, region = IntakeResult([], []), self.region
         for item in items:
             if isinstance(item, list):
-                self.apply(item, digest)
+                self.apply(item, result)
             elif isinstance(item, Snapshot):
-                self.merge(item, digest)
+                self.merge(item, result)
             else:
-                digest.facts.append(item)
+                result.facts.append(item)
         region.now = max(region.now, now or 0)
-        digest.facts.extend(region.flush_facts())
-        return digest
+        result.facts.extend(region.flush_facts())
+        return result
 
-    def apply(self, events: list[wire.Event], digest: IntakeResult) -> None:
+    def apply(self, events: list[wire.Event], result: IntakeResult) -> None:
         if self.newer is not None:
             self.newer.update(map(snapshot.subject_of, events))
-        news = [event for event in events if event.Index > self.floors.get(event.Topic, 0)]
+        news = [event for event in events if event.Index > self.snapshot_indexes.get(event.Topic, 0)]
         self.region.apply(news)
-        digest.facts.extend(self.region.flush_facts(review=False))
+        result.facts.extend(self.region.flush_facts(review=False))
         if len(news) < len(events):
-            self.past_failures([event for event in events if event.Index <= self.floors.get(event.Topic, 0)], digest)
+            self.past_failures([event for event in events if event.Index <= self.snapshot_indexes.get(event.Topic, 0)], result)
 
-    def past_failures(self, events: list[wire.Event], digest: IntakeResult) -> None:
-        """Nomad's buffer may still tell of a failure that was collected before the lists were read."""
-        past = RegionState(whole=False)
+    def past_failures(self, events: list[wire.Event], result: IntakeResult) -> None:
+        """Reports failures that are still in Nomad's event buffer but were garbage-collected before the snapshot."""
+        past = RegionState(complete_view=False)
         for event in events:
             allocation = event.Payload.allocation
             if allocation and allocation.ID not in self.listed_failures and failures.is_failure(allocation):
                 past.set_allocation(allocation)
-                digest.earlier_failures.append(allocation)
-        digest.facts.extend(past.flush_facts())
+                result.earlier_failures.append(allocation)
+        result.facts.extend(past.flush_facts())
 
-    def merge(self, lists: Snapshot, digest: IntakeResult) -> None:
+    def merge(self, lists: Snapshot, result: IntakeResult) -> None:
         self.region.now = max(self.region.now, lists.time)
         snapshot.merge(self.region, lists, self.newer or (), self.listed_index)
         failed = [
@@ -67,12 +71,12 @@ class Intake:
             for row in lists.allocations
             if row.ClientStatus in OUTCOMES and row.ModifyIndex > self.listed_index and failures.is_failure(row)
         ]
-        if not self.floors:
-            self.floors, self.listed_failures = lists.indexes, {row.ID for row in failed}
+        if not self.snapshot_indexes:
+            self.snapshot_indexes, self.listed_failures = lists.indexes, {row.ID for row in failed}
         self.newer, self.listed_index = None, lists.indexes["Allocation"]
-        digest.earlier_failures.extend(failed)
-        digest.facts.extend([*self.region.flush_facts(), self.region.census()])
+        result.earlier_failures.extend(failed)
+        result.facts.extend([*self.region.flush_facts(), self.region.census()])
 
     def specs(self) -> dict[JobKey, wire.Job]:
-        """This may be called while another thread is in `digest`, so it reads a copy."""
+        """Returns the known job specs. It reads a copy, because another thread may be in `process`."""
         return {key: spec for key, job in self.region.jobs.copy().items() if (spec := job.spec)}

@@ -1,11 +1,11 @@
-"""All that is open about one job."""
+"""Tracks the open evaluations, unfinished allocations and current deployment of one job."""
 
 from collections import deque
 from collections.abc import Iterable
 
 from dashboard import facts
 from dashboard.sources.nomad import wire
-from dashboard.sources.nomad.failures import Seen
+from dashboard.sources.nomad.failures import SeenEvents
 from dashboard.sources.nomad.needs import need_of
 from dashboard.sources.nomad.placement_failures import PlacementFailure
 from dashboard.sources.nomad.wire import NANO
@@ -15,17 +15,18 @@ PER_NODE = ("system", "sysbatch")
 
 
 class AllocationState:
-    """An unfinished allocation."""
+    """Holds what is known of one unfinished allocation."""
 
-    __slots__ = ("claim", "group", "job", "latest", "seen", "stated", "unreachable", "wanted_at")
+    __slots__ = ("claim", "group", "job", "latest", "reported", "seen", "unreachable", "wanted_at")
 
     def __init__(
         self, job: "JobState", group: "GroupState", latest: wire.NomadAllocation, wanted_at: float | None
     ) -> None:
         self.job, self.group, self.latest, self.wanted_at = job, group, latest, wanted_at
         self.claim = facts.Claim()
-        self.seen: Seen | None = None
-        self.stated: tuple[object, ...] | None = None
+        self.seen: SeenEvents | None = None
+        # The last fact sent had this explanation, start time, outcome and claim.
+        self.reported: tuple[object, ...] | None = None
         self.unreachable = False
 
 
@@ -34,17 +35,19 @@ class GroupState:
         self.work = work
         self.spec: wire.Group | None = None
         self.need: facts.Need | None = None
-        self.wanted: dict[str, wire.NomadAllocation] = {}  # Unfinished allocations that are meant to run.
-        self.settled: dict[str, str] = {}  # Names of copies that ended by themselves, and how.
-        self.retries: dict[str, wire.NomadAllocation] = {}  # Failed or lost ones that an evaluation is to replace.
-        # Nomad's count of unplaced copies: set by an evaluation, and one less for each later placement.
+        self.wanted: dict[str, wire.NomadAllocation] = {}  # These unfinished allocations are meant to run.
+        self.finished: dict[str, str] = {}  # This maps each copy that ended by itself to its final status.
+        # An evaluation is due to replace these failed or lost allocations.
+        self.retries: dict[str, wire.NomadAllocation] = {}
+        # An evaluation sets Nomad's count of unplaced copies, and each later placement lowers it by one.
         self.queued = 0
         self.queued_index = self.placed_index = 0
-        self.lost_one_at = 0.0  # When a copy last failed or was lost.
-        self.refusal: PlacementFailure | None = None
-        self.since: deque[tuple[float, int]] = deque()  # When the waiting copies became wanted, oldest first.
-        self.stated: tuple[facts.Wait, ...] = ()
-        self.announced = False
+        self.last_failure_at = 0.0  # A copy last failed or was lost at this time.
+        self.placement_failure: PlacementFailure | None = None
+        # Each pair is a time and the number of waiting copies requested then, oldest first.
+        self.since: deque[tuple[float, int]] = deque()
+        self.reported: tuple[facts.Wait, ...] = ()
+        self.work_reported = False
 
     def take_oldest(self) -> float | None:
         if not self.since:
@@ -54,8 +57,8 @@ class GroupState:
             self.since.appendleft((time, count - 1))
         return time
 
-    def expect(self, total: int, time: float) -> None:
-        """Brings `since` to this many copies. New ones date from `time`, and the newest are withdrawn first."""
+    def set_waiting_count(self, total: int, time: float) -> None:
+        """Adjusts `since` to this many copies. New ones date from `time`, and the newest are removed first."""
         surplus = sum(count for _, count in self.since) - total
         while surplus > 0:
             time, count = self.since.pop()
@@ -72,12 +75,13 @@ class JobState:
         self.stopped = False
         self.dead = False
         self.groups: dict[str, GroupState] = {}
-        self.evaluations: dict[str, wire.Evaluation] = {}  # The open ones.
-        self.origins: dict[str, float] = {}  # For a blocked evaluation, when the first in its succession was made.
+        self.evaluations: dict[str, wire.Evaluation] = {}  # Only pending and blocked evaluations are kept.
+        # Each blocked evaluation maps to the creation time of the first in the chain that it continues.
+        self.origins: dict[str, float] = {}
         self.deployment: wire.Deployment | None = None
-        self.abandoned = False  # The lists showed what a failed deployment of this version leaves when collected.
-        self.unfinished: dict[str, None] = {}  # Its allocations, in order of placing.
-        self.asked_at = 0.0  # When the latest finished evaluation was made.
+        self.abandoned = False  # The lists suggest that this version's deployment failed and was garbage-collected.
+        self.unfinished: dict[str, None] = {}  # These are its allocations' ids, in the order of their placement.
+        self.evaluated_at = 0.0  # The latest finished evaluation was created at this time.
         self.needs: set[facts.Need] = set()
 
     def group(self, name: str) -> GroupState:
@@ -90,8 +94,8 @@ class JobState:
             group.need = need_of(self.spec, group.spec)
         return group.need
 
-    def rollout(self, group: GroupState) -> wire.GroupRollout | None:
-        """The group's part in the deployment of the job as it now is."""
+    def rollout(self, group: GroupState) -> wire.GroupDeployment | None:
+        """Returns the group's part in the deployment of the job's current version, if there is one."""
         deployment, spec = self.deployment, self.spec
         if (
             deployment
@@ -102,12 +106,12 @@ class JobState:
         return None
 
     def canaries(self, group: GroupState) -> int:
-        """Until they are promoted, they run beside the old copies."""
+        """Returns the number of canaries, which run beside the old copies until they are promoted."""
         rollout = self.rollout(group)
         return rollout.DesiredCanaries if rollout and not rollout.Promoted else 0
 
     def outdated(self, group: GroupState) -> list[wire.NomadAllocation]:
-        """The copies of earlier versions."""
+        """Returns the group's allocations that belong to earlier versions of the job."""
         assert self.spec
         spec, deployment = self.spec, self.deployment if self.rollout(group) else None
 
@@ -120,8 +124,11 @@ class JobState:
 
         return list(filter(is_outdated, group.wanted.values()))
 
-    def making_way(self, group: GroupState) -> str:
-        """An update tries the lowest-numbered old copy first, and stops it only if the new one then fits."""
+    def next_to_replace(self, group: GroupState) -> str:
+        """Returns the id of the old allocation that an update replaces next, or "" if there is none.
+
+        Nomad tries the lowest-numbered old copy first, and stops it only if the new one then fits.
+        """
         if not group.spec or len(group.wanted) + group.queued <= group.spec.Count or self.canaries(group):
             return ""
         first = min(self.outdated(group), key=lambda allocation: (len(allocation.Name), allocation.Name), default=None)
@@ -136,7 +143,8 @@ class JobState:
         if old and spec.ModifyIndex < old.ModifyIndex:
             return
         self.spec, self.parent = spec, spec.ParentID
-        # `dead` also shows for an instant before a reschedule, so it only ever lets an idle job be forgotten.
+        # A job is also `dead` for an instant before a reschedule, so that status never ends a wait. It only allows an
+        # idle job to be forgotten.
         self.stopped, self.dead = spec.Stop or removed, spec.Status == "dead"
         if old and (old.JobModifyIndex, old.CreateIndex) == (spec.JobModifyIndex, spec.CreateIndex):
             return
@@ -144,13 +152,13 @@ class JobState:
         for group in self.groups.values():
             group.spec = group.need = None
             if old:
-                group.settled.clear()
+                group.finished.clear()
         if not launches_others(spec):
             for described in spec.TaskGroups or ():
                 self.group(described.Name).spec = described
 
-    def set_evaluation(self, evaluation: wire.Evaluation, *, echo: bool = False) -> None:
-        """`echo` is a blocked evaluation repeated beside a plan, with its old counts."""
+    def set_evaluation(self, evaluation: wire.Evaluation, *, repeated: bool = False) -> None:
+        """Applies an evaluation. `repeated` marks a blocked one that a plan result sends again with its old counts."""
         known = self.evaluations.get(evaluation.ID)
         if known and evaluation.ModifyIndex < known.ModifyIndex:
             return
@@ -159,23 +167,23 @@ class JobState:
         else:
             self.evaluations.pop(evaluation.ID, None)
             self.origins.pop(evaluation.ID, None)
-        if echo or evaluation.Status in ("pending", "canceled"):
+        if repeated or evaluation.Status in ("pending", "canceled"):
             return
-        self.set_refusals(evaluation)
+        self.set_placement_failures(evaluation)
         if evaluation.Status == "blocked":
             return
-        self.asked_at = evaluation.CreateTime * NANO
+        self.evaluated_at = evaluation.CreateTime * NANO
         for name, count in (evaluation.QueuedAllocations or {}).items():
             self.set_queued(name, count, evaluation.ModifyIndex)
 
-    def set_refusals(self, evaluation: wire.Evaluation) -> None:
+    def set_placement_failures(self, evaluation: wire.Evaluation) -> None:
         time = evaluation.ModifyTime * NANO
         for name, metric in (evaluation.FailedTGAllocs or {}).items():
             group = self.group(name)
-            if group.refusal is None or time >= group.refusal.time:
-                # Only the blocked evaluation names the quota, and its trigger is written just after it.
+            if group.placement_failure is None or time >= group.placement_failure.time:
+                # Only the blocked evaluation names the quota, and the one that caused it is written just after it.
                 quotas = (e.QuotaLimitReached for e in (evaluation, *self.with_status("blocked")))
-                group.refusal = PlacementFailure(metric, time, next(filter(None, quotas), ""))
+                group.placement_failure = PlacementFailure(metric, time, next(filter(None, quotas), ""))
 
     def set_queued(self, name: str, count: int, index: int) -> None:
         group = self.group(name)
@@ -183,7 +191,7 @@ class JobState:
             group.queued, group.queued_index = max(count, 0), index
 
     def origin(self, evaluation: wire.Evaluation) -> float:
-        """When the copies that it is to place became wanted."""
+        """Returns the time at which the copies that this evaluation is to place were first requested."""
         return self.origins.get(evaluation.ID) or evaluation.CreateTime * NANO
 
     def with_status(self, status: str) -> Iterable[wire.Evaluation]:
@@ -191,7 +199,7 @@ class JobState:
 
     @property
     def forgettable(self) -> bool:
-        if self.unfinished or any(group.stated for group in self.groups.values()):
+        if self.unfinished or any(group.reported for group in self.groups.values()):
             return False
         deploying = self.deployment is not None and self.deployment.Status == "running"
         return not self.evaluations and (self.spec is None or self.stopped or (self.dead and not deploying))

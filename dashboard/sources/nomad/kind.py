@@ -1,3 +1,5 @@
+"""Defines the Nomad kind of source: its options, its environment variables and the URLs of its web interface."""
+
 import re
 from collections.abc import Mapping
 from pathlib import Path

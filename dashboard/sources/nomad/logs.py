@@ -1,4 +1,4 @@
-"""Fetches the ends of a failed allocation's logs, before Nomad collects them."""
+"""Fetches the ends of a failed allocation's logs, before Nomad's garbage collection deletes them."""
 
 import asyncio
 from urllib.parse import quote
@@ -9,7 +9,7 @@ from dashboard.facts import LOG_TAIL_BYTES, LogTail
 from dashboard.sources.nomad import failures, tasks, wire
 from dashboard.sources.scrub import scrubbed
 
-MOST_TASKS = 4
+MAX_TASKS = 4
 RETRY_AFTER = (1, 5, 20)
 UNREACHABLE = "Its node could not be reached."
 REASONS = {
@@ -24,7 +24,7 @@ REASONS = {
 
 async def fetch_tails(client: httpx.AsyncClient, allocation: wire.NomadAllocation) -> list[LogTail]:
     names = failures.failed_tasks(allocation) or sorted(tasks.main_tasks(allocation))
-    streams = [(task, stream) for task in names[:MOST_TASKS] for stream in ("stderr", "stdout")]
+    streams = [(task, stream) for task in names[:MAX_TASKS] for stream in ("stderr", "stdout")]
     return await asyncio.gather(*(fetch_tail(client, allocation.ID, task, stream) for task, stream in streams))
 
 
@@ -43,5 +43,5 @@ async def fetch_tail(client: httpx.AsyncClient, allocation: str, task: str, stre
     text = body[-LOG_TAIL_BYTES:].decode(errors="replace")
     if reply.is_success:
         return LogTail(allocation, task, stream, text)
-    known = (words for sign, words in REASONS.items() if sign in text)
+    known = (explanation for fragment, explanation in REASONS.items() if fragment in text)
     return LogTail(allocation, task, stream, missing=next(known, f"Nomad answered: {scrubbed(text)[:200]}"))

@@ -1,4 +1,4 @@
-"""What a task group asks of a node, and what an allocation takes from one."""
+"""Works out what a task group requires of a node, and what an allocation takes from one."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ DISTINCT = ("distinct_hosts", "distinct_property")
 
 
 def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]]) -> int:
-    """Nomad reserves for the busiest of three stages: before the main tasks, with them, and after."""
+    """Returns what Nomad reserves, which is the largest total before, during or after the main tasks."""
     before = during = after = 0
     for lifecycle, amount in amounts:
         if lifecycle is None or lifecycle.Hook == "poststart":
@@ -27,13 +27,13 @@ def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]]) -> int:
 
 def need_of(job: wire.Job, group: wire.Group) -> Need:
     tasks = group.Tasks or []
-    asks = [(task.lifecycle, task.Resources or wire.Asked()) for task in tasks]
+    requests = [(task.lifecycle, task.Resources or wire.RequestedResources()) for task in tasks]
     constraints = [*(job.Constraints or ()), *(group.Constraints or ())]
     constraints += [constraint for task in tasks for constraint in task.Constraints or ()]
-    networks = [*(group.Networks or ()), *(network for _, ask in asks for network in ask.Networks or ())]
+    networks = [*(group.Networks or ()), *(network for _, request in requests for network in request.Networks or ())]
     static = [port for network in networks for port in network.ReservedPorts or ()]
     dynamic = [port for network in networks for port in network.DynamicPorts or ()]
-    devices = [device for _, ask in asks for device in ask.Devices or ()]
+    devices = [device for _, request in requests for device in request.Devices or ()]
     volumes = list((group.Volumes or {}).values())
     host_volumes = [volume for volume in volumes if volume.Type in ("", "host") and not volume.PerAlloc]
     device_counts: Counter[str] = Counter()
@@ -52,13 +52,13 @@ def need_of(job: wire.Job, group: wire.Group) -> Need:
         networks=tuple(sorted({port.HostNetwork for port in static + dynamic} - {"", "default"})),
         ports=tuple(Port(port.HostNetwork or "default", port.Value) for port in static if not port.IgnoreCollision),
         room=Room(
-            cpu=peak((lifecycle, 0 if ask.Cores else ask.CPU) for lifecycle, ask in asks),
-            memory=peak((lifecycle, ask.MemoryMB + ask.SecretsMB) for lifecycle, ask in asks),
+            cpu=peak((lifecycle, 0 if request.Cores else request.CPU) for lifecycle, request in requests),
+            memory=peak((lifecycle, request.MemoryMB + request.SecretsMB) for lifecycle, request in requests),
             disk=group.EphemeralDisk.SizeMB if group.EphemeralDisk else 0,
-            cores=sum(ask.Cores for _, ask in asks),
+            cores=sum(request.Cores for _, request in requests),
         ),
         distinct=(*distinct_of(job, job.Constraints, None), *distinct_of(job, group.Constraints, group.Name)),
-        # A volume's claims and a device's attributes are not followed, so a node that seems to fit may not.
+        # whywait does not track volume claims or device attributes, so a node that seems to fit may not.
         inferred=bool(volumes)
         or any(device.Constraints for device in devices)
         or any(constraint.Operand not in (*OPERATORS, *DISTINCT) for constraint in constraints),
@@ -75,25 +75,25 @@ def distinct_of(job: wire.Job, constraints: list[wire.Constraint] | None, group:
             yield Distinct(constraint.LTarget, allowed, job.Namespace, job.ID, group)
 
 
-def claim_of(resources: wire.Allocated | None) -> Claim:
+def claim_of(resources: wire.AllocationResources | None) -> Claim:
     if resources is None:
         return Claim()
     lifecycles = resources.TaskLifecycles or {}
     cpu, memory, devices = [], [], []
     ports = [(port.HostIP, port.Value) for port in resources.Shared.Ports or () if not port.IgnoreCollision]
     cores = pinned_cpu = 0
-    for name, given in (resources.Tasks or {}).items():
-        memory.append((lifecycles.get(name), given.Memory.MemoryMB))
-        if given.Cpu.ReservedCores:
-            cores += len(given.Cpu.ReservedCores)
-            pinned_cpu += given.Cpu.CpuShares
+    for name, allocated in (resources.Tasks or {}).items():
+        memory.append((lifecycles.get(name), allocated.Memory.MemoryMB))
+        if allocated.Cpu.ReservedCores:
+            cores += len(allocated.Cpu.ReservedCores)
+            pinned_cpu += allocated.Cpu.CpuShares
         else:
-            cpu.append((lifecycles.get(name), given.Cpu.CpuShares))
-        for network in given.Networks or ():
+            cpu.append((lifecycles.get(name), allocated.Cpu.CpuShares))
+        for network in allocated.Networks or ():
             ports += [
                 (network.IP, port.Value) for port in (*(network.ReservedPorts or ()), *(network.DynamicPorts or ()))
             ]
-        devices += [(device_name(device), len(device.DeviceIDs or ())) for device in given.Devices or ()]
+        devices += [(device_name(device), len(device.DeviceIDs or ())) for device in allocated.Devices or ()]
     return Claim(
         Room(peak(cpu) + pinned_cpu, peak(memory), resources.Shared.DiskMB, cores), tuple(ports), tuple(devices)
     )

@@ -1,4 +1,4 @@
-"""A Nomad client as a node."""
+"""Converts a Nomad client node into a `Node` fact."""
 
 import re
 from sys import intern
@@ -20,13 +20,13 @@ def node_fact(node: wire.NomadNode, time: float) -> facts.Node:
         pool=node.NodePool or "default",
         state=state_of(node),
         shape=shape_of(node),
-        max_starting=cap(meta.get("whywait.max_starting", "")),
-        max_active=cap(meta.get("whywait.max_active", "")),
+        max_starting=parse_limit(meta.get("whywait.max_starting", "")),
+        max_active=parse_limit(meta.get("whywait.max_active", "")),
         booted_at=boots[-1] if boots else None,
     )
 
 
-def cap(text: str) -> int | None:
+def parse_limit(text: str) -> int | None:
     return int(text) if re.fullmatch(r"\s*\d{1,6}\s*", text, re.A) else None
 
 
@@ -43,13 +43,13 @@ def device_name(device: wire.Device) -> str:
 
 
 def shape_of(node: wire.NomadNode) -> facts.Shape:
-    offered, reserved = node.NodeResources or wire.Offered(), node.ReservedResources or wire.Reserved()
+    capacity, reserved = node.NodeResources or wire.NodeCapacity(), node.ReservedResources or wire.NodeReservation()
     addresses: dict[str, tuple[str, ...]] = {}
-    for network in offered.NodeNetworks or ():
+    for network in capacity.NodeNetworks or ():
         for address in network.Addresses or ():
             addresses[address.Alias] = (*addresses.get(address.Alias, ()), address.Address)
-    cores = set(offered.Cpu.ReservableCpuCores or ()) - set(reserved.Cpu.ReservedCpuCores or ())
-    topology = offered.Processors and offered.Processors.Topology
+    cores = set(capacity.Cpu.ReservableCpuCores or ()) - set(reserved.Cpu.ReservedCpuCores or ())
+    topology = capacity.Processors and capacity.Processors.Topology
     speeds = [core.BaseSpeed or core.MaxSpeed or core.GuessSpeed for core in (topology and topology.Cores) or ()]
     ports = PORT_RANGE.findall(reserved.Networks.ReservedHostPorts)
     return facts.Shape(
@@ -57,14 +57,14 @@ def shape_of(node: wire.NomadNode) -> facts.Shape:
         attributes=attributes_of(node),
         drivers=drivers_of(node),
         volumes={name: not volume.ReadOnly for name, volume in (node.HostVolumes or {}).items()},
-        devices={device_name(d): sum(one.Healthy for one in d.Instances or ()) for d in offered.Devices or ()},
-        network_modes=tuple(sorted({network.Mode or "host" for network in offered.Networks or ()})),
+        devices={device_name(d): sum(one.Healthy for one in d.Instances or ()) for d in capacity.Devices or ()},
+        network_modes=tuple(sorted({network.Mode or "host" for network in capacity.Networks or ()})),
         addresses=addresses,
         reserved_ports=tuple((int(low), int(high or low)) for low, high in ports),
         room=facts.Room(
-            cpu=offered.Cpu.CpuShares - reserved.Cpu.CpuShares,
-            memory=offered.Memory.MemoryMB - reserved.Memory.MemoryMB,
-            disk=offered.Disk.DiskMB - reserved.Disk.DiskMB,
+            cpu=capacity.Cpu.CpuShares - reserved.Cpu.CpuShares,
+            memory=capacity.Memory.MemoryMB - reserved.Memory.MemoryMB,
+            disk=capacity.Disk.DiskMB - reserved.Disk.DiskMB,
             cores=len(cores),
         ),
         core_speed=min(speeds, default=0),
@@ -73,7 +73,7 @@ def shape_of(node: wire.NomadNode) -> facts.Shape:
 
 
 def attributes_of(node: wire.NomadNode) -> dict[str, str]:
-    """Names and values are interned, because most are the same on thousands of nodes."""
+    """Returns the values that constraints can refer to. They are interned, because most repeat on every node."""
     return {
         "node.unique.id": node.ID,
         "node.unique.name": node.Name,
@@ -86,7 +86,10 @@ def attributes_of(node: wire.NomadNode) -> dict[str, str]:
 
 
 def drivers_of(node: wire.NomadNode) -> dict[str, str]:
-    """Nomad falls back on the attribute `driver.NAME` for a driver that reports no health."""
+    """Returns each driver's problem, or "" if it is healthy.
+
+    Nomad falls back on the attribute `driver.NAME` for a driver that reports no health.
+    """
     flags = (node.Attributes or {}).items()
     drivers = {name[7:]: "" for name, on in flags if re.fullmatch(r"driver\.[^.]+", name) and on in ("1", "true")}
     for name, driver in sorted((node.Drivers or {}).items()):

@@ -1,4 +1,4 @@
-"""Nomad's own account of a failed placement: the first obstacle on each node, at one past moment."""
+"""Reads Nomad's own report of a failed placement, which gives each node's first obstacle at one past moment."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ MEASURED = ("cpu", "memory", "disk", "cores")
 
 
 class PlacementFailure(NamedTuple):
-    metric: wire.Metric
+    metric: wire.AllocationMetric
     time: float
     quota: str = ""
 
     @property
-    def words(self) -> str:
+    def summary(self) -> str:
         metric = self.metric
         parts = [f"quota {self.quota} is used up"] if self.quota else []
         parts += [f"quota: {text}" for text in metric.QuotaExhausted or ()]
@@ -30,7 +30,7 @@ class PlacementFailure(NamedTuple):
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence("scheduler", f"Nomad's last word, which it does not update: {self.words}.", self.time)
+        return Evidence("scheduler", f"Nomad's last word, which it does not update: {self.summary}.", self.time)
 
     @property
     def over_quota(self) -> bool:
@@ -38,7 +38,7 @@ class PlacementFailure(NamedTuple):
 
     @property
     def checkable(self) -> bool:
-        """whywait can itself tell whether each obstacle that it names is still there."""
+        """Says whether whywait can check for itself that each reported obstacle is still there."""
         plain = all(
             key.startswith(("${", "missing drivers", "computed class")) for key in self.metric.ConstraintFiltered or ()
         )
@@ -48,8 +48,8 @@ class PlacementFailure(NamedTuple):
     def nodes_seen(self) -> int:
         return sum((self.metric.NodesAvailable or {}).values())
 
-    def repeated(self) -> Explanation:
-        """For when whywait cannot work the reason out."""
+    def as_explanation(self) -> Explanation:
+        """Returns Nomad's report as an explanation, for use when whywait cannot work out the reason."""
         exhausted, filtered = self.metric.DimensionExhausted or {}, self.metric.ConstraintFiltered or {}
         if self.over_quota:
             reason = Reason.QUOTA
@@ -61,4 +61,4 @@ class PlacementFailure(NamedTuple):
             reason = Reason.DRIVER if "missing drivers" in filtered else Reason.CONSTRAINT
         else:
             reason = Reason.UNKNOWN
-        return usual(reason, f"Nomad reported that {self.words}")
+        return usual(reason, f"Nomad reported that {self.summary}")

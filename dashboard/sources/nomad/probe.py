@@ -1,4 +1,4 @@
-"""Tests a connection, asking for each thing that following needs."""
+"""Tests a connection to Nomad by making each kind of request that the follower needs."""
 
 from dashboard.sources.base import Refused, Settings
 from dashboard.sources.nomad import logs, wire
@@ -8,7 +8,10 @@ from dashboard.wording import counted
 
 
 async def visible_namespaces(api: NomadApi) -> str:
-    """Only a policy for the namespace "*" lets a token read one that does not exist."""
+    """Describes the namespaces that the token may read.
+
+    Only a policy for the namespace "*" lets a token read a namespace that does not exist.
+    """
     if api.namespace != "*":
         return f"the namespace {api.namespace}"
     try:
@@ -23,8 +26,8 @@ async def probe(settings: Settings) -> str:
         api = NomadApi(client, settings)
         await api.indexes()
         async with api.stream():
-            nodes, _ = await api.every("nodes", wire.NomadObject)
-        allocations, _, _ = await api.page("allocations", wire.NomadAllocation, per_page=1)
+            nodes, _ = await api.list_all("nodes", wire.NomadObject)
+        allocations, _, _ = await api.list_page("allocations", wire.NomadAllocation, per_page=1)
         seen = await visible_namespaces(api)
         found = f"Connected. It sees {counted(len(nodes), 'node')} and {seen}."
         if not settings.keep_logs:

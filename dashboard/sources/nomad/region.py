@@ -1,4 +1,7 @@
-"""What is open in one Nomad region. Objects go in, in arrival order, and `flush_facts` gives the facts that follow."""
+"""Tracks what is open in one Nomad region, and turns changes into facts.
+
+Callers apply Nomad's objects in the order of their arrival, and then call `flush_facts`.
+"""
 
 import heapq
 import math
@@ -16,44 +19,44 @@ from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
 from dashboard.sources.nomad.needs import claim_of
 from dashboard.sources.nomad.nodes import node_fact
-from dashboard.sources.nomad.waits import GRACE, WaitResolver
+from dashboard.sources.nomad.waits import PENDING_GRACE, WaitResolver
 from dashboard.sources.nomad.wire import NANO
 
 OUTCOMES = {"complete": Outcome.SUCCEEDED, "failed": Outcome.FAILED, "lost": Outcome.LOST}
 
 
 class RegionState:
-    def __init__(self, *, whole: bool) -> None:
-        """`whole` says that every node and allocation of the region is seen."""
-        self.whole = whole
-        self.now = 0.0  # Events have no time of their own, so this is the newest in any payload.
+    def __init__(self, *, complete_view: bool) -> None:
+        """`complete_view` says that every node and allocation of the region is visible."""
+        self.complete_view = complete_view
+        self.now = 0.0  # Events have no time of their own, so this is the newest time in any payload.
         self.skipped = 0
         self.cluster = Cluster()
         self.node_indexes: dict[str, int] = {}
         self.jobs: dict[tuple[str, str], JobState] = {}
         self.placed: dict[str, AllocationState] = {}
-        self.predecessors: dict[str, set[str]] = {}  # An allocation, and the stopping ones that it waits for.
-        self.out: list[Fact] = []
+        self.predecessors: dict[str, set[str]] = {}  # Each allocation maps to the stopping ones that it waits for.
+        self.unsent: list[Fact] = []
         self.changed_jobs: dict[JobState, None] = {}
         self.changed_allocations: dict[str, None] = {}
-        # When to look again at a job or allocation although nothing is heard of it.
+        # A timer has a job or an allocation checked again even if no event mentions it.
         self.alarms: dict[str | tuple[str, str], float] = {}
         self.alarm_order: list[tuple[float, int, str | tuple[str, str]]] = []
         self.serial = count()
 
     def apply(self, events: Iterable[wire.Event]) -> None:
-        """`Type` names the write, not the object, so the payload decides."""
+        """Applies stream events by their payload, because an event's `Type` names the write and not the object."""
         purged: list[str] = []
         for event in events:
             payload = event.Payload
             if payload.allocation:
                 self.set_allocation(payload.allocation)
             elif evaluation := payload.evaluation:
-                self.see(evaluation.ModifyTime)
+                self.advance_clock(evaluation.ModifyTime)
                 job = self.job(evaluation.Namespace, evaluation.JobID)
-                job.set_evaluation(evaluation, echo=event.Type == "PlanResult")
+                job.set_evaluation(evaluation, repeated=event.Type == "PlanResult")
             elif spec := payload.job:
-                self.see(spec.SubmitTime)
+                self.advance_clock(spec.SubmitTime)
                 # Before 1.11.3 a purged job has no flag, and its Stop may be false.
                 removed = payload.deleted or event.Type in ("JobDeregistered", "JobBatchDeregistered")
                 job = self.job(spec.Namespace, spec.ID)
@@ -71,7 +74,7 @@ class RegionState:
             self.cancel(self.placed[key].latest)
 
     def cancel(self, allocation: wire.NomadAllocation) -> None:
-        """A purge deletes the job's allocations, even running ones, and no event says so."""
+        """Ends an allocation of a purged job. Nomad deletes even running ones, and sends no event for them."""
         if allocation.ClientStatus not in OUTCOMES:
             now = int(self.now / NANO)
             self.set_allocation(replace(allocation, ClientStatus="complete", DesiredStatus="stop", ModifyTime=now))
@@ -87,7 +90,7 @@ class RegionState:
         else:
             self.set_node(node)
 
-    def see(self, nanos: int) -> None:
+    def advance_clock(self, nanos: int) -> None:
         self.now = max(self.now, nanos * NANO)
 
     def job(self, namespace: str, name: str) -> JobState:
@@ -100,17 +103,20 @@ class RegionState:
             self.node_indexes[node.ID] = node.ModifyIndex
             self.now = max(self.now, node.StatusUpdatedAt)
             if self.cluster.set_node(fact := node_fact(node, self.now)):
-                self.out.append(fact)
+                self.unsent.append(fact)
 
     def drop_node(self, key: str) -> None:
         self.node_indexes.pop(key, None)
         if machine := self.cluster.table.get(key):
-            self.out.append(fact := replace(machine.node, state=facts.GONE, time=self.now))
+            self.unsent.append(fact := replace(machine.node, state=facts.GONE, time=self.now))
             self.cluster.set_node(fact)
 
     def set_deployment(self, deployment: wire.Deployment, written_at: int = 0) -> None:
-        """A change of status wipes its `ModifyTime`, so `written_at` stands in, or 0 if that is not known either."""
-        self.see(deployment.ModifyTime)
+        """Applies a deployment.
+
+        Nomad clears `ModifyTime` when the status changes, so `written_at` replaces it. That is 0 if it is unknown too.
+        """
+        self.advance_clock(deployment.ModifyTime)
         deployment.ModifyTime = deployment.ModifyTime or written_at
         job = self.job(deployment.Namespace, deployment.JobID)
         known = job.deployment
@@ -118,34 +124,34 @@ class RegionState:
             job.deployment = deployment
 
     def set_allocation(self, allocation: wire.NomadAllocation, wanted_at: float | None = None) -> None:
-        """`wanted_at` is for one that was placed before whywait looked."""
+        """Applies an allocation. `wanted_at` dates the request for one that was placed before whywait saw it."""
         key = allocation.ID
         placed = self.placed.get(key)
         if placed is None:
             placed = self.place(allocation, wanted_at)
         elif allocation.ModifyIndex < placed.latest.ModifyIndex:
             return
-        self.see(allocation.ModifyTime)
+        self.advance_clock(allocation.ModifyTime)
         group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
-        resized = placed.stated is None or allocation.AllocatedResources != placed.latest.AllocatedResources
+        resized = placed.reported is None or allocation.AllocatedResources != placed.latest.AllocatedResources
         if resized:
             placed.claim = claim_of(allocation.AllocatedResources)
         if resized or allocation.DesiredStatus != placed.latest.DesiredStatus:
             self.cluster.add(allocation.NodeID, key, PlacedAllocation(group.work, placed.claim, stopping=not wanted))
-        placed.latest, placed.seen = allocation, failures.remember(allocation, placed.seen)
+        placed.latest, placed.seen = allocation, failures.collect_events(allocation, placed.seen)
         self.changed_jobs[placed.job] = self.changed_allocations[key] = None
         if wanted and status in ("pending", "running"):
             group.wanted[key] = allocation
         else:
             group.wanted.pop(key, None)
         if status in ("failed", "lost"):
-            group.lost_one_at = max(group.lost_one_at, allocation.ModifyTime * NANO)
+            group.last_failure_at = max(group.last_failure_at, allocation.ModifyTime * NANO)
         if status in ("failed", "lost") and allocation.FollowupEvalID and not allocation.NextAllocation:
             group.retries[key] = allocation
         elif group.retries:
             group.retries.pop(key, None)
         if wanted and status in ("complete", "failed") and not allocation.NextAllocation:
-            group.settled[allocation.NodeID if placed.job.per_node else allocation.Name] = status
+            group.finished[allocation.NodeID if placed.job.per_node else allocation.Name] = status
         if successor := allocation.NextAllocation or allocation.PreemptedByAllocation:
             self.changed_allocations[successor] = None
             if status not in OUTCOMES:
@@ -156,7 +162,7 @@ class RegionState:
         group = job.group(allocation.TaskGroup)
         # An allocation that has ended was counted when it was new, and is only being written again.
         if allocation.ClientStatus not in OUTCOMES:
-            group.settled.pop(allocation.Name, None)
+            group.finished.pop(allocation.Name, None)
             job.abandoned = False
             if allocation.CreateIndex > group.queued_index:
                 group.queued, group.placed_index = max(group.queued - 1, 0), allocation.CreateIndex
@@ -182,8 +188,8 @@ class RegionState:
     def flush_facts(self, *, review: bool = True, final: bool = False) -> list[Fact]:
         """Returns the facts that follow from what has been applied since the last call.
 
-        Without `review`, needs that were already waiting keep their diagnoses for now. `final` says that nothing more
-        will come, so nothing is held back to see whether it lasts.
+        Without `review`, needs that were already waiting keep their diagnoses for now. `final` says that no more events
+        will come, so no change is held back to see whether it lasts.
         """
         while self.alarm_order and self.alarm_order[0][0] <= self.now:
             time, _, subject = heapq.heappop(self.alarm_order)
@@ -193,22 +199,22 @@ class RegionState:
             self.changed_jobs.update(dict.fromkeys(self.jobs.values()))
         for key in self.changed_allocations:
             if placed := self.placed.get(key):
-                self.state_allocation(placed)
+                self.report_allocation(placed)
             else:
                 self.predecessors.pop(key, None)
         self.changed_allocations.clear()
         if final or (review and self.now >= self.cluster.next_review):
             self.changed_jobs.update(
-                (cast(JobState, user), None) for user in self.cluster.review(self.now, final=final)
+                (cast(JobState, job), None) for job in self.cluster.review(self.now, final=final)
             )
         for job in self.changed_jobs:
-            self.state_job(job, final)
+            self.report_job(job, final)
         self.changed_jobs.clear()
-        out, self.out, self.cluster.unsent = [*self.cluster.unsent, *self.out], [], []
-        return out
+        unsent, self.unsent, self.cluster.unsent = [*self.cluster.unsent, *self.unsent], [], []
+        return unsent
 
-    def next_look(self, *, review: bool = True) -> float:
-        """Returns when `flush_facts` may have news although nothing is heard."""
+    def next_check(self, *, review: bool = True) -> float:
+        """Returns the next time at which `flush_facts` may give new facts even if no event arrives."""
         due = self.cluster.next_review if review else math.inf
         return min(due if due > self.now else math.inf, self.alarm_order[0][0] if self.alarm_order else math.inf)
 
@@ -224,12 +230,12 @@ class RegionState:
         elif subject in self.jobs:
             self.changed_jobs[self.jobs[subject]] = None
 
-    def announce(self, job: JobState, group: GroupState) -> None:
-        if not group.announced and (job.parent or group.spec):
-            group.announced = True
-            self.out.append(facts.Work(group.work, self.now, job.parent))
+    def report_work(self, job: JobState, group: GroupState) -> None:
+        if not group.work_reported and (job.parent or group.spec):
+            group.work_reported = True
+            self.unsent.append(facts.Work(group.work, self.now, job.parent))
 
-    def state_allocation(self, placed: AllocationState) -> None:
+    def report_allocation(self, placed: AllocationState) -> None:
         allocation, work = placed.latest, placed.group.work
         placed_at, mains = allocation.CreateTime * NANO, tasks.main_tasks(allocation)
         # Tasks are timed by the client's clock, and placements by the server's.
@@ -242,24 +248,24 @@ class RegionState:
             failed = failures.is_failure(allocation)
             if not failed and allocation.DesiredStatus != "run":
                 outcome = Outcome.CANCELLED
-            # One that ran too briefly to be reported as running has not been starting all the while.
-            if started_at and placed.stated and placed.stated[1] is None:
+            # An allocation that ran too briefly to be reported as running stopped waiting when it started.
+            if started_at and placed.reported and placed.reported[1] is None:
                 time = started_at
         else:
-            waiting, time = self.standing_of(allocation, mains)
-            if waiting is None and started_at and not (placed.stated and placed.stated[1]):
+            waiting, time = self.waiting_state(allocation, mains)
+            if waiting is None and started_at and not (placed.reported and placed.reported[1]):
                 time = started_at
-            elif waiting and waiting.reason is facts.Reason.STARTING and placed.stated is None and not started_at:
+            elif waiting and waiting.reason is facts.Reason.STARTING and placed.reported is None and not started_at:
                 time = placed_at
             elif placed.unreachable:
-                # Its tasks may have run on all the while, with no event to date its return.
+                # Its tasks may have kept running, in which case no task event dates its return.
                 time = allocation.ModifyTime * NANO
         placed.unreachable = allocation.ClientStatus == "unknown"
-        stated = waiting, started_at, outcome, placed.claim
-        if stated != placed.stated:
-            placed.stated = stated
-            self.announce(placed.job, placed.group)
-            self.out.append(
+        reported = waiting, started_at, outcome, placed.claim
+        if reported != placed.reported:
+            placed.reported = reported
+            self.report_work(placed.job, placed.group)
+            self.unsent.append(
                 facts.Allocation(
                     *(work, allocation.ID, allocation.NodeID, max(time, placed_at), placed_at, waiting),
                     *(placed.wanted_at, started_at, ended_at, outcome, allocation.ID[:8], placed.claim),
@@ -267,54 +273,55 @@ class RegionState:
             )
         if ended_at is not None:
             if failed:
-                self.out.append(failures.failure_of(work, allocation, placed.seen, ended_at))
+                self.unsent.append(failures.failure_of(work, allocation, placed.seen, ended_at))
             self.drop_allocation(allocation.ID)
 
-    def standing_of(
+    def waiting_state(
         self, allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState]
     ) -> tuple[facts.Explanation | None, float]:
+        """Returns why an unfinished allocation is not running, or None if it is not waiting, and since when."""
         written_at = allocation.ModifyTime * NANO
         if allocation.DesiredStatus != "run":
             return None, written_at
         if allocation.ClientStatus == "unknown":
-            return None if allocation.NextAllocation else tasks.unreachable(allocation.NodeName), written_at
-        if (earlier := self.predecessors.get(allocation.ID)) is not None and tasks.untouched(allocation):
+            return None if allocation.NextAllocation else tasks.explain_unreachable(allocation.NodeName), written_at
+        if (earlier := self.predecessors.get(allocation.ID)) is not None and tasks.setup_not_begun(allocation):
             for key in sorted(earlier):
                 if (old := self.placed.get(key)) and old.latest.ClientStatus in ("pending", "running"):
-                    return tasks.behind(old.latest, allocation.NodeName), allocation.CreateTime * NANO
+                    return tasks.explain_predecessor(old.latest, allocation.NodeName), allocation.CreateTime * NANO
             written_at = self.now
-        waiting, time, look_again = tasks.why_not_running(allocation, mains, self.now)
-        self.set_alarm(allocation.ID, look_again)
+        waiting, time, recheck_at = tasks.why_not_running(allocation, mains, self.now)
+        self.set_alarm(allocation.ID, recheck_at)
         return waiting, max(time, written_at) if earlier is not None else time
 
-    def state_job(self, job: JobState, final: bool) -> None:
+    def report_job(self, job: JobState, final: bool) -> None:
         may_wait = job.evaluations or job.deployment or job.abandoned or job.needs or job.per_node
-        if may_wait or any(group.stated for group in job.groups.values()):
-            resolver = WaitResolver(job, self.cluster, self.now, whole=self.whole)
-            if (since := resolver.unsettled_since) and self.now < since + GRACE and not (final or job.stopped):
-                self.set_alarm(job.key, since + GRACE)
+        if may_wait or any(group.reported for group in job.groups.values()):
+            resolver = WaitResolver(job, self.cluster, self.now, complete_view=self.complete_view)
+            if (since := resolver.changing_since) and self.now < since + PENDING_GRACE and not (final or job.stopped):
+                self.set_alarm(job.key, since + PENDING_GRACE)
                 return
             for group in job.groups.values():
-                self.state_queue(job, group, resolver.waits(group))
+                self.report_queue(job, group, resolver.waits(group))
             for need in job.needs - resolver.needs:
-                self.cluster.leave(need, job)
+                self.cluster.unsubscribe(need, job)
             job.needs = resolver.needs
-            self.set_alarm(job.key, resolver.look_again)
+            self.set_alarm(job.key, resolver.recheck_at)
         if job.forgettable:
             for need in job.needs:
-                self.cluster.leave(need, job)
+                self.cluster.unsubscribe(need, job)
             self.jobs.pop(job.key, None)
 
-    def state_queue(self, job: JobState, group: GroupState, waits: tuple[facts.Wait, ...]) -> None:
+    def report_queue(self, job: JobState, group: GroupState, waits: tuple[facts.Wait, ...]) -> None:
         if waits or group.since:
             first = min((wait.since or self.now for wait in waits), default=self.now)
-            newest = max([job.asked_at, *(wait.since or 0 for wait in waits)])
-            group.expect(sum(wait.count for wait in waits), newest if group.since else first)
-        if waits != group.stated:
-            group.stated = waits
-            self.announce(job, group)
-            self.out.append(facts.Queue(group.work, self.now, waits))
+            newest = max([job.evaluated_at, *(wait.since or 0 for wait in waits)])
+            group.set_waiting_count(sum(wait.count for wait in waits), newest if group.since else first)
+        if waits != group.reported:
+            group.reported = waits
+            self.report_work(job, group)
+            self.unsent.append(facts.Queue(group.work, self.now, waits))
 
     def census(self) -> facts.Census:
-        queues = (g.work for job in self.jobs.values() for g in job.groups.values() if g.stated)
+        queues = (g.work for job in self.jobs.values() for g in job.groups.values() if g.reported)
         return facts.Census(self.now, frozenset(self.cluster.table.rows), frozenset(self.placed), frozenset(queues))

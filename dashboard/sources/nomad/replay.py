@@ -1,4 +1,4 @@
-"""Reads a saved event stream."""
+"""Replays a saved Nomad event stream and gives the facts that following it live would have given."""
 
 import codecs
 import math
@@ -13,15 +13,17 @@ from dashboard.sources.nomad.region import RegionState
 from dashboard.wording import duration
 
 NOT_A_STREAM = 'This is not a Nomad event stream, whose lines look like {"Events":[...],"Index":1}.'
-PATIENCE = 20  # Bad lines to pass over before the first good one: a capture can begin in mid-line, or with headers.
-# Reviews cost needs times recorded seconds. They get this much effort, so that an import's time follows its length.
+# This many bad lines may precede the first good one, because a capture can begin in mid-line or with headers.
+MAX_LEADING_BAD_LINES = 20
+# The cost of reviews grows with the number of needs times the recorded seconds. They get this budget, so that an
+# import's time stays proportional to its length.
 FREE_EFFORT = 2000
 EFFORT_PER_EVENT = 0.03
 NOTABLE_DELAY = 5
 
 
 def time_of(event: wire.Event) -> float:
-    """0 if it does not say."""
+    """Returns the time in an event's payload, or 0 if it has none."""
     payload = event.Payload
     if written := payload.allocation or payload.evaluation or payload.deployment:
         return written.ModifyTime * wire.NANO
@@ -36,7 +38,7 @@ def time_of(event: wire.Event) -> float:
 class Replay:
     def __init__(self) -> None:
         # The capture may have begun long after the nodes and allocations did.
-        self.region = RegionState(whole=False)
+        self.region = RegionState(complete_view=False)
         self.events = 0
         self.deferred_since = math.inf
         self.longest_delay = 0.0  # No review was put off for more recorded seconds than this.
@@ -62,7 +64,7 @@ class Replay:
     def flush_facts(self) -> list[Fact]:
         cluster = self.region.cluster
         if self.may_review:
-            # Once effort is short, it goes on reasons rather than on figures.
+            # Once the budget runs low, it is spent on finding reasons rather than on refreshing figures.
             cluster.rewordings = REWORDINGS if cluster.effort < FREE_EFFORT / 2 else 2
             self.deferred_since = math.inf
             return self.region.flush_facts()
@@ -78,15 +80,15 @@ class Replay:
             region.skipped += malformed
             if events:
                 self.events += len(events)
-                # A follower's clock ticks through a lull. Without that, a change would date from the next event.
-                while region.now < (due := region.next_look(review=self.may_review)) < math.inf:
+                # The clock advances through gaps as a live one would, or a change would date from the next event.
+                while region.now < (due := region.next_check(review=self.may_review)) < math.inf:
                     if due >= max(map(time_of, events)):
                         break
                     region.now = due
                     yield self.flush_facts()
                 region.apply(events)
                 yield self.flush_facts()
-            elif not self.events and region.skipped > PATIENCE:
+            elif not self.events and region.skipped > MAX_LEADING_BAD_LINES:
                 break
         if not self.events:
             raise SourceError(NOT_A_STREAM if region.skipped else "It holds no events.")

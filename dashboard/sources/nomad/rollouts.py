@@ -1,4 +1,4 @@
-"""Copies that a deployment holds back. Nomad counts none of them as queued."""
+"""Explains the copies that a deployment holds back. Nomad counts none of them as queued."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,17 +11,20 @@ from dashboard.wording import counted
 ENDED = ("successful", "cancelled", "failed")
 
 
-def held(
+def held_waits(
     job: JobState, deployment: wire.Deployment, group: GroupState, others: Sequence[Wait], pool: str, most: int
 ) -> Iterator[Wait]:
-    """`others` are the group's waits for other reasons, and `most` the copies that the rollout could yet place."""
+    """Yields the wait for the copies that a deployment holds back or has given up on.
+
+    `others` are the group's waits for other reasons, and `most` is how many copies the deployment could still place.
+    """
     state = job.rollout(group)
     if not (state and group.spec):
         return
-    said = f"Deployment {deployment.ID[:8]}: {deployment.StatusDescription}."
+    message = f"Deployment {deployment.ID[:8]}: {deployment.StatusDescription}."
     if deployment.Status == "failed" and not job.per_node:
         failed_at = deployment.ModifyTime * NANO or None
-        yield from left_short(group, others, pool, "Its rollout failed", Evidence("scheduler", said, failed_at))
+        yield from failed_rollout_waits(group, others, pool, "Its rollout failed", Evidence("scheduler", message, failed_at))
     elif deployment.Status not in ENDED:
         unplaced = [wait for wait in others if wait.explanation.reason is not Reason.RETRY_DELAY]
         count = min(state.DesiredTotal - state.PlacedAllocs - sum(wait.count for wait in unplaced), most)
@@ -31,22 +34,22 @@ def held(
             # Each reschedule of a new copy counts as one more placed.
             count = len(job.outdated(group)) - sum(wait.count for wait in unplaced)
         if count > 0:
-            verdict, summary, advice = progress(deployment, state, group.spec, unplaced)
-            words = Explanation(Reason.ROLLOUT, verdict, summary, advice, (Evidence("scheduler", said),))
-            yield Wait(words, count, pool, since=deployment.CreateTime * NANO or None)
+            verdict, summary, advice = describe_progress(deployment, state, group.spec, unplaced)
+            explanation = Explanation(Reason.ROLLOUT, verdict, summary, advice, (Evidence("scheduler", message),))
+            yield Wait(explanation, count, pool, since=deployment.CreateTime * NANO or None)
 
 
-def abandoned(job: JobState, group: GroupState, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
-    """For a version whose deployment Nomad has collected."""
+def abandoned_waits(job: JobState, group: GroupState, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
+    """Yields the wait for a version whose failed deployment Nomad has garbage-collected."""
     if job.spec and group.spec and group.spec.Update and group.spec.Update.MaxParallel:
-        clue = (
+        reasoning = (
             f"Version {job.spec.Version} never became stable, no copy of it runs, and it has neither a deployment nor "
             "an open evaluation. That is what remains once Nomad has collected a failed deployment."
         )
-        yield from left_short(group, others, pool, "Its rollout seems to have failed", Evidence("inferred", clue))
+        yield from failed_rollout_waits(group, others, pool, "Its rollout seems to have failed", Evidence("inferred", reasoning))
 
 
-def left_short(
+def failed_rollout_waits(
     group: GroupState, others: Sequence[Wait], pool: str, headline: str, failure: Evidence
 ) -> Iterator[Wait]:
     assert group.spec
@@ -56,14 +59,14 @@ def left_short(
             "and Nomad has stopped trying to place the rest."
         )
         advice = "Mend what stopped the deployment, then run the job again."
-        evidence = (failure, *([group.refusal.evidence] if group.refusal else []))
-        words = Explanation(Reason.ROLLOUT_FAILED, Verdict.NEEDS_ACTION, summary, advice, evidence)
-        since = failure.time and max(failure.time, group.lost_one_at)
-        yield Wait(words, count, pool, since=since, at_least=since is None)
+        evidence = (failure, *([group.placement_failure.evidence] if group.placement_failure else []))
+        explanation = Explanation(Reason.ROLLOUT_FAILED, Verdict.NEEDS_ACTION, summary, advice, evidence)
+        since = failure.time and max(failure.time, group.last_failure_at)
+        yield Wait(explanation, count, pool, since=since, at_least=since is None)
 
 
-def progress(
-    deployment: wire.Deployment, state: wire.GroupRollout, group: wire.Group, unplaced: Sequence[Wait]
+def describe_progress(
+    deployment: wire.Deployment, state: wire.GroupDeployment, group: wire.Group, unplaced: Sequence[Wait]
 ) -> tuple[Verdict, str, str]:
     short = deployment.ID[:8]
     if deployment.Status == "paused":

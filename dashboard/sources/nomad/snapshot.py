@@ -1,4 +1,4 @@
-"""Reads Nomad's lists, and puts right whatever the stream did not tell."""
+"""Reads a snapshot of Nomad's lists, and merges it into a region's state to correct what the stream missed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
@@ -14,16 +14,16 @@ from dashboard.sources.nomad.wire import NANO
 
 T = TypeVar("T")
 JobKey = tuple[str, str]
-AT_ONCE = 4
+CONCURRENT_FETCHES = 4
 
 
 @dataclass
 class Snapshot:
-    """The lists are not one atomic read: each topic has the index of its own."""
+    """A snapshot holds Nomad's lists. They are not read atomically, so each topic has its own index."""
 
     indexes: dict[str, int]
     node_ids: set[str]
-    nodes: list[wire.NomadNode]  # Whole, for those that have changed.
+    nodes: list[wire.NomadNode]  # Only the nodes that have changed are here, each with all its fields.
     jobs: list[wire.Job]
     specs: dict[JobKey, wire.Job]
     allocations: list[wire.NomadAllocation]
@@ -32,7 +32,7 @@ class Snapshot:
     time: float = 0.0  # The last list had been read by this time on Nomad's clock.
 
 
-async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
+async def fetch_each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
     remaining = iter(keys)
 
     async def work() -> None:
@@ -40,7 +40,7 @@ async def each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None
             await fetch(key)
 
     async with asyncio.TaskGroup() as group:
-        for _ in range(AT_ONCE):
+        for _ in range(CONCURRENT_FETCHES):
             group.create_task(work())
 
 
@@ -50,44 +50,47 @@ async def take(
     known: dict[JobKey, wire.Job],
     placed: Mapping[str, AllocationState] | None = None,
 ) -> Snapshot:
-    """List rows lack a job's groups and a node's attributes, so those not already known are fetched singly."""
+    """Reads the lists. Their rows lack a job's groups and a node's attributes, so unknown ones are fetched singly."""
 
     def reuse(row: wire.NomadAllocation) -> wire.NomadAllocation:
         held = same.latest if placed and (same := placed.get(row.ID)) else row
         return held if held == row else row
 
-    stubs, node_index = await api.every("nodes", wire.NomadNode)
-    jobs, job_index = await api.every("jobs", wire.Job)
-    evaluations, evaluation_index = await api.every("evaluations", wire.Evaluation)
-    allocations, allocation_index = await api.every("allocations", wire.NomadAllocation, reuse=reuse, resources="true")
-    deployments, deployment_index = await api.every("deployments", wire.Deployment)
+    stubs, node_index = await api.list_all("nodes", wire.NomadNode)
+    jobs, job_index = await api.list_all("jobs", wire.Job)
+    evaluations, evaluation_index = await api.list_all("evaluations", wire.Evaluation)
+    allocations, allocation_index = await api.list_all("allocations", wire.NomadAllocation, reuse=reuse, resources="true")
+    deployments, deployment_index = await api.list_all("deployments", wire.Deployment)
     nodes, specs = [], {}
 
     async def fetch_node(key: str) -> None:
-        if node := await api.one(f"node/{quote(key, safe='')}", wire.NomadNode):
+        if node := await api.get_object(f"node/{quote(key, safe='')}", wire.NomadNode):
             nodes.append(node)
 
     async def fetch_job(job: wire.Job) -> None:
         spec = known.get((job.Namespace, job.ID))
         if not spec or (spec.ModifyIndex, spec.SubmitTime) != (job.ModifyIndex, job.SubmitTime):
-            spec = await api.one(f"job/{quote(job.ID, safe='')}", wire.Job, namespace=job.Namespace)
+            spec = await api.get_object(f"job/{quote(job.ID, safe='')}", wire.Job, namespace=job.Namespace)
         if spec:
             specs[job.Namespace, job.ID] = spec
 
-    refused = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
+    unplaced = {(e.Namespace, e.JobID) for e in evaluations if e.Status in OPEN or e.FailedTGAllocs}
     last_placed = {(a.Namespace, a.JobID): a.CreateIndex for a in sorted(allocations, key=lambda a: a.CreateIndex)}
-    await each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
-    await each((job for job in jobs if may_wait(job, refused, last_placed)), fetch_job)
+    await fetch_each((stub.ID for stub in stubs if stub.ModifyIndex != node_indexes.get(stub.ID)), fetch_node)
+    await fetch_each((job for job in jobs if may_wait(job, unplaced, last_placed)), fetch_job)
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
     node_ids = {stub.ID for stub in stubs}
     return Snapshot(indexes, node_ids, nodes, jobs, specs, allocations, evaluations, deployments, api.now)
 
 
-def may_wait(job: wire.Job, refused: Container[JobKey], last_placed: Mapping[JobKey, int]) -> bool:
-    """Dead, too, are a sysbatch job that no node matches and a service whose failed deployment left nothing running."""
+def may_wait(job: wire.Job, unplaced: Container[JobKey], last_placed: Mapping[JobKey, int]) -> bool:
+    """Says whether a listed job could have waiting copies.
+
+    A dead job can, if it is a sysbatch job that no node matches or a service whose failed deployment left nothing.
+    """
     key = job.Namespace, job.ID
-    unmatched = job.Type == "sysbatch" and key in refused and last_placed.get(key, 0) < job.JobModifyIndex
+    unmatched = job.Type == "sysbatch" and key in unplaced and last_placed.get(key, 0) < job.JobModifyIndex
     return not job.Stop and (job.Status != "dead" or job.Type == "service" or unmatched)
 
 
@@ -97,9 +100,10 @@ def subject_of(event: wire.Event) -> str | JobKey:
 
 
 def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey], ended_before: int) -> None:
-    """`newer` is what the stream has spoken of since the lists were begun: neither its row nor its absence counts.
+    """Merges a snapshot into a region's state.
 
-    Allocations that ended by the index `ended_before` have been stated already.
+    `newer` holds the objects that the stream has changed since the snapshot began, for which the snapshot is ignored.
+    Allocations that ended by the index `ended_before` have been reported already.
     """
     for node in snapshot.nodes:
         if node.ID not in newer:
@@ -118,13 +122,13 @@ def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey
     parents = {(job.Namespace, job.ID): job.ParentID for job in snapshot.jobs if job.ParentID}
     made_at = {evaluation.ID: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for allocation in sorted(snapshot.allocations, key=lambda allocation: allocation.CreateIndex):
-        stated = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
+        reported = allocation.ClientStatus in OUTCOMES and allocation.ModifyIndex <= ended_before
         known = region.placed.get(allocation.ID)
-        if allocation.ID in newer or (known.latest == allocation if known else stated):
+        if allocation.ID in newer or (known.latest == allocation if known else reported):
             continue
-        # The stream tells of a purge only by its job.
-        unheard_of = allocation.ClientStatus not in OUTCOMES and not known
-        if unheard_of and (allocation.Namespace, allocation.JobID) in newer:
+        # The stream reports a purge only for the job, and not for its allocations.
+        is_new = allocation.ClientStatus not in OUTCOMES and not known
+        if is_new and (allocation.Namespace, allocation.JobID) in newer:
             continue
         job = region.job(allocation.Namespace, allocation.JobID)
         job.parent = job.parent or parents.get(job.key, "")
@@ -141,7 +145,7 @@ def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey
 
 
 def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:
-    """Services that look as if Nomad had collected the failed deployment of their present version.
+    """Yields the services whose current version seems to have had a failed deployment that Nomad garbage-collected.
 
     A deployment that succeeds marks its version stable, and one is collected only when none of its copies is left.
     """
@@ -149,7 +153,7 @@ def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:
     deployed = {(d.Namespace, d.JobID, d.JobVersion) for d in snapshot.deployments}
     placed = {(a.Namespace, a.JobID, a.JobVersion) for a in snapshot.allocations if a.ClientStatus not in OUTCOMES}
     for key, spec in snapshot.specs.items():
-        # A job is fetched after the lists, so it may be of a version that they do not tell of.
+        # A job is fetched after the lists, so its version may be newer than they are.
         listed = spec.ModifyIndex <= snapshot.indexes["Job"]
         unproven = spec.Type == "service" and spec.Status != "pending" and not spec.Stable
         version = (*key, spec.Version)
@@ -183,7 +187,7 @@ def merge_evaluations(
             job.set_evaluation(evaluation)
             if evaluation.Status == "blocked":
                 job.origins[evaluation.ID] = origins[evaluation.ID]
-    # Only the summary knows how many are left of what a blocked evaluation first failed to place.
+    # Only the job summary says how many of a blocked evaluation's copies are still unplaced.
     for row in snapshot.jobs:
         if row.JobSummary and (known := region.jobs.get((row.Namespace, row.ID))):
             for name, summary in (row.JobSummary.Summary or {}).items():
@@ -193,15 +197,18 @@ def merge_evaluations(
 
 
 def origins_of(evaluations: list[wire.Evaluation], jobs: list[wire.Job]) -> Iterator[tuple[str, float]]:
-    """A newer blocked evaluation cancels the older without linking to it, so its own age understates the wait."""
-    born = {(job.Namespace, job.ID): job.CreateIndex for job in jobs}  # Evaluations outlive a purge.
+    """Yields each blocked evaluation's id with the time at which its wait began.
+
+    A newer blocked evaluation cancels the older without linking to it, so its own age understates the wait.
+    """
+    job_create_indexes = {(job.Namespace, job.ID): job.CreateIndex for job in jobs}  # Evaluations outlive a purge.
     latest: dict[tuple[str, str, str], tuple[wire.Evaluation, float]] = {}
     for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.CreateIndex):
         if evaluation.Status == "blocked" or evaluation.TriggeredBy in ("queued-allocs", "max-plan-attempts"):
             key, origin = (evaluation.Namespace, evaluation.JobID, evaluation.NodeID), evaluation.CreateTime * NANO
             earlier, began = latest.get(key, (None, origin))
             overlaps = earlier and (earlier.Status == "blocked" or earlier.ModifyIndex >= evaluation.CreateIndex)
-            if earlier and overlaps and earlier.CreateIndex >= born.get(key[:2], 0):
+            if earlier and overlaps and earlier.CreateIndex >= job_create_indexes.get(key[:2], 0):
                 origin = began
             latest[key] = evaluation, origin
             yield evaluation.ID, origin

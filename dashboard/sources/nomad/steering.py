@@ -11,7 +11,7 @@ from dashboard.wording import clipped, printable
 
 
 def mark_busy(settings: Settings, token: str, node_key: str, busy: bool) -> None:
-    """`token` stands in for the source's own, which only reads."""
+    """Sets or clears a node's busy mark. It uses `token` because the source's own token can only read."""
     options = client_options(replace(settings, options={**settings.options, "token": token}))
     body = {"NodeID": node_key, "Meta": {BUSY_KEY: BUSY_VALUE if busy else None}}
     try:

@@ -1,4 +1,4 @@
-"""What an allocation is doing, read from its tasks.
+"""Works out what an allocation is doing from the states of its tasks.
 
 `ClientStatus` does not say: it is `running` while only a prestart task runs, and `pending` during a restart's back-off.
 """
@@ -11,7 +11,7 @@ from dashboard.sources.nomad.wire import NANO
 from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clock_time, duration, listed
 
-SILENCE = 300  # Seconds without a task event after which an allocation that is only being set up is called stuck.
+STUCK_AFTER = 300  # An allocation in setup counts as stuck after this many seconds without a task event.
 SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
 STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
 NO_EVENT = wire.NomadTaskEvent()
@@ -33,15 +33,15 @@ def last_event(state: wire.TaskState) -> wire.NomadTaskEvent:
     return state.Events[-1] if state.Events else NO_EVENT
 
 
-def provoked_by(state: wire.TaskState, event: wire.NomadTaskEvent | None) -> wire.NomadTaskEvent | None:
-    """What had Nomad kill the task, a failing health check say, if this exit was only the result."""
+def restart_signal_before(state: wire.TaskState, event: wire.NomadTaskEvent | None) -> wire.NomadTaskEvent | None:
+    """Returns the restart signal that caused this exit, such as one from a failing health check, if there was one."""
     pairs = pairwise(state.Events or ())
     before = next((earlier for earlier, later in pairs if later is event and later.Type == "Terminated"), NO_EVENT)
     return before if before.Type == "Restart Signaled" else None
 
 
 def started_at(mains: dict[str, wire.TaskState]) -> float | None:
-    """When the last main task first ran. `StartedAt` is overwritten by a restart, so an event is believed first."""
+    """Returns when the last of the main tasks first ran. A restart overwrites `StartedAt`, so events are preferred."""
     latest = None
     for state in mains.values():
         first = next((event.Time * NANO for event in state.Events or () if event.Type == "Started"), None)
@@ -51,12 +51,12 @@ def started_at(mains: dict[str, wire.TaskState]) -> float | None:
     return latest
 
 
-def untouched(allocation: wire.NomadAllocation) -> bool:
+def setup_not_begun(allocation: wire.NomadAllocation) -> bool:
     return all(last_event(state).Type in ("", "Received") for state in (allocation.TaskStates or {}).values())
 
 
-def holds_up(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> bool:
-    """Main tasks wait for a prestart task to end, but for a sidecar only to start."""
+def delays_main_tasks(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> bool:
+    """Says whether a task delays the main tasks, which wait for a prestart task to end or for a sidecar to start."""
     lifecycle = lifecycle_of(allocation, task)
     return (
         lifecycle.Hook == "prestart" and state.State != "dead" and not (lifecycle.Sidecar and state.State == "running")
@@ -66,53 +66,53 @@ def holds_up(allocation: wire.NomadAllocation, task: str, state: wire.TaskState)
 def why_not_running(
     allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState], now: float
 ) -> tuple[Explanation | None, float, float | None]:
-    """The explanation, the time from which it holds, and when to look again even if nothing is heard."""
+    """Returns the explanation, the time from which it applies, and when to check again if no event arrives."""
     placed_at, node = allocation.CreateTime * NANO, allocation.NodeName
     pending = {name: state for name, state in mains.items() if state.State == "pending"}
     if mains and not pending:
         return None, max(last_event(state).Time for state in mains.values()) * NANO, None
     first_start = not any(state.StartedAt for state in pending.values()) or started_at(pending) is None
     states = allocation.TaskStates or {}
-    before = {name: state for name, state in states.items() if first_start and holds_up(allocation, name, state)}
+    before = {name: state for name, state in states.items() if first_start and delays_main_tasks(allocation, name, state)}
     latest, task = NO_EVENT, ""
     for name, state in (before | pending).items():
         event = last_event(state)
         if event.Type == "Restarting" and state.State == "pending":
-            return back_off(name, state, node), event.Time * NANO, None
+            return explain_restart_delay(name, state, node), event.Time * NANO, None
         if event.Type == "Template" and event.DisplayMessage.startswith("Missing"):
-            return template(name, event, node), event.Time * NANO, None
+            return explain_template(name, event, node), event.Time * NANO, None
         if event.Time >= latest.Time:
             latest, task = event, name
-    heard_at = latest.Time * NANO or placed_at
-    evidence = (Evidence("scheduler", f"{task}: {scrubbed(latest.DisplayMessage)}", heard_at),) if task else ()
+    last_event_at = latest.Time * NANO or placed_at
+    evidence = (Evidence("scheduler", f"{task}: {scrubbed(latest.DisplayMessage)}", last_event_at),) if task else ()
     running = [name for name, state in before.items() if state.State == "running"]
-    look_again = None
+    recheck_at = None
     if running and latest.Type in ("Started", "Received"):
         step = f"waiting for prestart task {listed(running)}"
     elif latest.Type in SETTING_UP or not task:
-        if now >= heard_at + SILENCE:
-            return silent(node, evidence), heard_at, None
-        step, look_again = SETTING_UP.get(latest.Type, "its node has not reported on it yet"), heard_at + SILENCE
+        if now >= last_event_at + STUCK_AFTER:
+            return explain_silence(node, evidence), last_event_at, None
+        step, recheck_at = SETTING_UP.get(latest.Type, "its node has not reported on it yet"), last_event_at + STUCK_AFTER
     else:
         step = STEPS.get(latest.Type) or scrubbed(latest.DisplayMessage or latest.Type)[:200].rstrip(".")
     advice = "Clears when its main tasks run. Many starting at once on a node slow each other down."
     return (
         Explanation(Reason.STARTING, Verdict.CLEARS, f"Starting on {node}: {step}.", advice, evidence),
-        heard_at,
-        look_again,
+        last_event_at,
+        recheck_at,
     )
 
 
-def silent(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
-    summary = f"Placed on {node}, then silent: no task event for over {duration(SILENCE)}, and Nomad does not say why."
+def explain_silence(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
+    summary = f"Placed on {node}, then silent: no task event for over {duration(STUCK_AFTER)}, and Nomad does not say why."
     advice = f"Read the Nomad client's log on {node}. Stopping the allocation has it placed again."
     return Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence)
 
 
-def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
+def explain_restart_delay(task: str, state: wire.TaskState, node: str) -> Explanation:
     *earlier, restart = state.Events or [NO_EVENT]
     next_try = clock_time((restart.Time + restart.StartDelay) * NANO)
-    causes = [provoked_by(state, event) or event for event in earlier[-1:]]
+    causes = [restart_signal_before(state, event) or event for event in earlier[-1:]]
     evidence = tuple(Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in causes)
     cause = f" ({scrubbed(causes[0].DisplayMessage)[:160]})" if causes else ""
     summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {next_try}."
@@ -120,7 +120,7 @@ def back_off(task: str, state: wire.TaskState, node: str) -> Explanation:
     return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)
 
 
-def template(task: str, event: wire.NomadTaskEvent, node: str) -> Explanation:
+def explain_template(task: str, event: wire.NomadTaskEvent, node: str) -> Explanation:
     message = scrubbed(event.DisplayMessage)
     summary = f"A template is blocked: task {task} on {node} waits for {message.removeprefix('Missing:').strip()}."
     advice = "Create that variable, key or secret, or let the job's policy read it."
@@ -128,14 +128,14 @@ def template(task: str, event: wire.NomadTaskEvent, node: str) -> Explanation:
     return Explanation(Reason.TEMPLATE, Verdict.NEEDS_ACTION, summary, advice, evidence)
 
 
-def behind(old: wire.NomadAllocation, node: str) -> Explanation:
+def explain_predecessor(old: wire.NomadAllocation, node: str) -> Explanation:
     summary = f"Waiting for the copy it replaces: placed on {node}, but {old.Name} has not stopped on {old.NodeName}."
     advice = "Clears when the old copy stops, at the latest after its shutdown_delay and kill_timeout."
     evidence = (Evidence("inferred", f"Allocation {old.ID[:8]} is to stop and still reads {old.ClientStatus}."),)
     return Explanation(Reason.PREDECESSOR, Verdict.CLEARS, summary, advice, evidence)
 
 
-def unreachable(node: str) -> Explanation:
+def explain_unreachable(node: str) -> Explanation:
     summary = f"Its node is unreachable: {node} is disconnected, and the copy there has not been replaced."
     advice = "It may still be running. Bring the node back, or stop the allocation to have it replaced."
     return Explanation(Reason.NODE_UNREACHABLE, Verdict.UNKNOWN, summary, advice)

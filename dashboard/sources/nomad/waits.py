@@ -1,4 +1,4 @@
-"""Why a task group's copies are not placed."""
+"""Works out why a task group's copies are not placed."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dashboard import facts
 from dashboard.explain import fit
-from dashboard.explain.checks import Matcher, in_place
+from dashboard.explain.checks import Matcher, in_location
 from dashboard.explain.reasons import usual
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import rollouts, wire
@@ -17,34 +17,37 @@ from dashboard.sources.nomad.placement_failures import PlacementFailure
 from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import clock_time
 
-GRACE = 2.0  # Seconds for which an evaluation may be pending before that is news.
+PENDING_GRACE = 2.0  # An evaluation may be pending for this many seconds before it is reported as a wait.
 OVERDUE = 60.0
 NO_MATCH = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
-GIVEN_UP = Evidence("known", "Nomad has marked the job dead. Once a node matches, run it again.")
+DEAD_JOB_NOTE = Evidence("known", "Nomad has marked the job dead. Once a node matches, run it again.")
 
 
 class WaitResolver:
-    """One look at a job's queue."""
+    """Computes the waits of one job's task groups at one moment."""
 
-    def __init__(self, job: JobState, cluster: Cluster, now: float, *, whole: bool) -> None:
-        """`whole` is false when allocations or nodes may exist that were never seen."""
-        self.job, self.cluster, self.now, self.whole = job, cluster, now, whole
+    def __init__(self, job: JobState, cluster: Cluster, now: float, *, complete_view: bool) -> None:
+        """`complete_view` is false if allocations or nodes may exist that were never seen."""
+        self.job, self.cluster, self.now, self.complete_view = job, cluster, now, complete_view
         self.needs: set[facts.Need] = set()
-        self.look_again: float | None = None
+        self.recheck_at: float | None = None
         self.blocked = list(job.with_status("blocked"))
-        # One with a WaitUntil is a timer, not a backlog.
+        # An evaluation with a WaitUntil is a timer, and not a sign of a backlog.
         self.pending = [e for e in job.with_status("pending") if wire.seconds(e.WaitUntil) is None]
         self.pending_since = min(e.CreateTime for e in self.pending) * NANO if self.pending else None
         self.pool = (job.spec.NodePool or "default") if job.spec else ""
 
     @property
-    def unsettled_since(self) -> float | None:
-        """A new version comes just before its evaluation, whose writes then arrive one by one."""
+    def changing_since(self) -> float | None:
+        """Returns when Nomad began a change to the job that it has not finished, if there is one.
+
+        A new version arrives just before its evaluation, whose writes then arrive one by one.
+        """
         return self.pending_since or (self.job.spec.SubmitTime * NANO if self.job.spec and self.superseded else None)
 
     @property
     def superseded(self) -> bool:
-        """It is blocked, but only as an earlier version."""
+        """Says whether all the blocked evaluations belong to an earlier version of the job."""
         newest = max((evaluation.CreateIndex for evaluation in self.blocked), default=None)
         return newest is not None and self.job.spec is not None and newest < self.job.spec.JobModifyIndex
 
@@ -52,42 +55,45 @@ class WaitResolver:
         job = self.job
         if job.stopped or (job.spec and group.spec is None):
             return ()
-        waits = list(self.on_each_node(group) if job.per_node else self.unplaced(group))
-        waits += self.delayed(group, sum(wait.count for wait in waits))
+        waits = list(self.per_node_waits(group) if job.per_node else self.blocked_waits(group))
+        waits += self.reschedule_waits(group, sum(wait.count for wait in waits))
         if group.spec and job.spec:
-            told = sum(wait.count for wait in waits)
-            missing = self.missing(group, group.spec) - told
-            if unprocessed := self.unprocessed(group, group.spec, missing, told):
+            explained = sum(wait.count for wait in waits)
+            missing = self.missing(group, group.spec) - explained
+            if unprocessed := self.unprocessed(group, group.spec, missing, explained):
                 same = [wait for wait in waits if wait.explanation.reason is Reason.SCHEDULER and not wait.node]
                 waits = [wait for wait in waits if wait not in same]
                 waits.append(replace(unprocessed, count=unprocessed.count + sum(wait.count for wait in same)))
             elif job.deployment and job.rollout(group):
                 most = self.updatable(group) if job.per_node else group.spec.Count
-                waits += tuple(rollouts.held(job, job.deployment, group, waits, self.pool, most))
+                waits += tuple(rollouts.held_waits(job, job.deployment, group, waits, self.pool, most))
             elif job.abandoned:
-                waits += tuple(rollouts.abandoned(job, group, waits, self.pool))
+                waits += tuple(rollouts.abandoned_waits(job, group, waits, self.pool))
         return tuple(waits)
 
-    def unplaced(self, group: GroupState) -> Iterator[Wait]:
+    def blocked_waits(self, group: GroupState) -> Iterator[Wait]:
         if not (self.blocked and group.queued):
             return
         newest = max(self.blocked, key=lambda evaluation: evaluation.CreateIndex)
-        since = min(self.job.origin(newest), self.job.asked_at or self.now)
+        since = min(self.job.origin(newest), self.job.evaluated_at or self.now)
         if newest.TriggeredBy == "max-plan-attempts" and not newest.FailedTGAllocs:
             advice = "Nomad tries again by itself. If it goes on, the servers' log names the node that rejects them."
-            words = usual(Reason.SCHEDULER, "its plans were rejected too many times", advice)
-            yield Wait(words, group.queued, self.pool, since=since, last_attempt_at=newest.CreateTime * NANO)
+            explanation = usual(Reason.SCHEDULER, "its plans were rejected too many times", advice)
+            yield Wait(explanation, group.queued, self.pool, since=since, last_attempt_at=newest.CreateTime * NANO)
         else:
             need = self.job.need(group)
-            if need and (old := self.job.making_way(group)):
+            if need and (old := self.job.next_to_replace(group)):
                 need = replace(need, replaces=old)
-            wait = self.diagnosed(need, group.refusal, group.queued, since)
-            # What Nomad said of an earlier version is no account of one that it has yet to look at.
+            wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
+            # Nomad's report on an earlier version does not explain a version that it has yet to evaluate.
             if wait.diagnosis or not (self.pending and self.superseded):
                 yield wait
 
-    def on_each_node(self, group: GroupState) -> Iterator[Wait]:
-        """A system job is blocked on only the first of its full nodes, and not at all if no node matches."""
+    def per_node_waits(self, group: GroupState) -> Iterator[Wait]:
+        """Yields a system job's wait for each node.
+
+        Nomad blocks such a job on only the first of its full nodes, and not at all if no node matches.
+        """
         need, taken = self.job.need(group), {allocation.NodeID for allocation in group.wanted.values()}
         if need is None:
             return
@@ -95,19 +101,19 @@ class WaitResolver:
         since = min(map(self.job.origin, blocked.values()), default=self.now)
         found = False
         for key in self.matching_nodes(need) if blocked else ():
-            if key not in taken and key not in group.settled:
-                wait = self.diagnosed(replace(need, node=key), group.refusal, 1, since)
+            if key not in taken and key not in group.finished:
+                wait = self.diagnosed_wait(replace(need, node=key), group.placement_failure, 1, since)
                 if wait.diagnosis or key in blocked:
                     found = True
                     yield wait
         # An update that matches no node can leave old copies running, under a deployment that never ends.
         rollout = self.job.rollout(group)
         runs = taken and not (rollout and rollout.DesiredTotal and not rollout.PlacedAllocs)
-        if not (found or runs or group.settled or self.pending) and (group.refusal or not self.job.dead):
-            since = max(group.refusal.time if group.refusal else 0, self.job.asked_at)
-            wait = self.diagnosed(replace(need, node=EACH_NODE), group.refusal, 1, since or self.now)
+        if not (found or runs or group.finished or self.pending) and (group.placement_failure or not self.job.dead):
+            since = max(group.placement_failure.time if group.placement_failure else 0, self.job.evaluated_at)
+            wait = self.diagnosed_wait(replace(need, node=EACH_NODE), group.placement_failure, 1, since or self.now)
             if wait.diagnosis and wait.explanation.reason in NO_MATCH:
-                evidence = wait.explanation.evidence + ((GIVEN_UP,) if self.job.dead else ())
+                evidence = wait.explanation.evidence + ((DEAD_JOB_NOTE,) if self.job.dead else ())
                 yield replace(
                     wait, explanation=replace(wait.explanation, evidence=evidence), node="", at_least=not since
                 )
@@ -116,55 +122,59 @@ class WaitResolver:
         """Returns the keys of the nodes that a system job is meant to run on, even those that are too small."""
         table = self.cluster.table
         mask = table.present
-        for check in Matcher(need, table).lasting_checks():
+        for check in Matcher(need, table).empty_node_checks():
             if check.kind is not fit.ObstacleKind.SIZE:
                 mask = mask & ~check.failing
         return [table.keys[row] for row in mask.nonzero()[0].tolist()]
 
     def updatable(self, group: GroupState) -> int:
-        """A system job's deployment also counts old copies on nodes that the new version does not match."""
-        need = self.job.need(group)
-        homes = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
-        return sum(not (need and home and any(fit.unmet(need, home.node.shape))) for home in homes)
+        """Counts the old copies that a system job can update.
 
-    def diagnosed(self, need: facts.Need | None, refusal: PlacementFailure | None, count: int, since: float) -> Wait:
-        diagnosis = self.own_diagnosis(need, refusal)
-        evidence: tuple[Evidence, ...] = (refusal.evidence,) if refusal else ()
+        Nomad's deployment also counts those on nodes that the new version does not match.
+        """
+        need = self.job.need(group)
+        machines = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
+        return sum(not (need and machine and any(fit.requirement_obstacles(need, machine.node.shape))) for machine in machines)
+
+    def diagnosed_wait(self, need: facts.Need | None, placement_failure: PlacementFailure | None, count: int, since: float) -> Wait:
+        diagnosis = self.own_diagnosis(need, placement_failure)
+        evidence: tuple[Evidence, ...] = (placement_failure.evidence,) if placement_failure else ()
         if diagnosis:
-            words = diagnosis.explanation
+            explanation = diagnosis.explanation
         else:
-            words = refusal.repeated() if refusal else usual(Reason.UNKNOWN, "Nomad has it blocked")
+            explanation = placement_failure.as_explanation() if placement_failure else usual(Reason.UNKNOWN, "Nomad has it blocked")
             evidence += (Evidence("known", "whywait cannot confirm this against the nodes as they are now."),)
         return Wait(
-            replace(words, evidence=evidence),
+            replace(explanation, evidence=evidence),
             count,
             self.pool,
             node=need.node if need else "",
             diagnosis=diagnosis.key if diagnosis else "",
             since=since,
-            last_attempt_at=refusal.time if refusal else None,
+            last_attempt_at=placement_failure.time if placement_failure else None,
         )
 
-    def own_diagnosis(self, need: facts.Need | None, refusal: PlacementFailure | None) -> facts.Diagnosis | None:
-        """None where Nomad's word is worth more than whywait's."""
-        if need is None or (not self.whole and self.nodes_unseen(need, refusal)):
+    def own_diagnosis(self, need: facts.Need | None, placement_failure: PlacementFailure | None) -> facts.Diagnosis | None:
+        """Returns whywait's own diagnosis, or None if Nomad's report is more reliable."""
+        if need is None or (not self.complete_view and self.nodes_unseen(need, placement_failure)):
             return None
         self.needs.add(need)
-        waiting = self.cluster.join(need, self.job, self.now)
-        words = waiting.diagnosis.explanation
-        if words.reason is Reason.SCHEDULER:
-            sure = self.whole and waiting.overlooked and not need.inferred and (refusal is None or refusal.checkable)
-            return waiting.diagnosis if sure and not (refusal and refusal.over_quota) else None
-        if refusal and words.reason is Reason.CAPACITY:
-            hidden_rule = need.inferred and not refusal.metric.NodesExhausted and not refusal.checkable
-            return None if refusal.over_quota or hidden_rule else waiting.diagnosis
+        waiting = self.cluster.subscribe(need, self.job, self.now)
+        explanation = waiting.diagnosis.explanation
+        if explanation.reason is Reason.SCHEDULER:
+            sure = self.complete_view and waiting.left_unused and not need.inferred and (placement_failure is None or placement_failure.checkable)
+            return waiting.diagnosis if sure and not (placement_failure and placement_failure.over_quota) else None
+        if placement_failure and explanation.reason is Reason.CAPACITY:
+            hidden_rule = need.inferred and not placement_failure.metric.NodesExhausted and not placement_failure.checkable
+            return None if placement_failure.over_quota or hidden_rule else waiting.diagnosis
         return waiting.diagnosis
 
-    def nodes_unseen(self, need: facts.Need, refusal: PlacementFailure | None) -> bool:
+    def nodes_unseen(self, need: facts.Need, placement_failure: PlacementFailure | None) -> bool:
         table = self.cluster.table
-        return not table or (refusal is not None and refusal.nodes_seen > int(np.count_nonzero(in_place(need, table))))
+        return not table or (placement_failure is not None and placement_failure.nodes_seen > int(np.count_nonzero(in_location(need, table))))
 
-    def delayed(self, group: GroupState, told: int) -> Iterator[Wait]:
+    def reschedule_waits(self, group: GroupState, explained: int) -> Iterator[Wait]:
+        """Yields the wait for failed or lost copies that Nomad will reschedule after a delay."""
         timers = [
             (due, timer.CreateTime * NANO, allocation.ClientStatus)
             for allocation in group.retries.values()
@@ -172,16 +182,16 @@ class WaitResolver:
             and timer.TriggeredBy != "max-disconnect-timeout"
             and (due := wire.seconds(timer.WaitUntil))
         ]
-        # A timer runs on when its copy is scaled away, or is replaced by a new version.
+        # A timer keeps running even if its copy is scaled away or replaced by a new version.
         count = len(timers)
         if group.spec:
-            count = min(count, group.spec.Count + self.job.canaries(group) - len(group.wanted) - told)
+            count = min(count, group.spec.Count + self.job.canaries(group) - len(group.wanted) - explained)
         if count <= 0:
             return
         due, _, status = min(timers)
         fate = "was lost with its node" if status == "lost" else "failed"
         if self.now < due + OVERDUE:
-            self.look_again = min(due + OVERDUE, self.look_again or due + OVERDUE)
+            self.recheck_at = min(due + OVERDUE, self.recheck_at or due + OVERDUE)
             verdict = Verdict.CLEARS
             summary = f"Waiting to be rescheduled: it {fate}, and the next try is at {clock_time(due)}."
             advice = "Clears at that time. The failure says what went wrong."
@@ -196,21 +206,22 @@ class WaitResolver:
         if not self.pending:
             return 0
         retried = any(e.TriggeredBy in ("alloc-failure", "alloc-reschedule") for e in self.pending)
-        settled = sum(not (retried and status == "failed") for status in group.settled.values())
+        finished = sum(not (retried and status == "failed") for status in group.finished.values())
         if self.job.per_node and (need := self.job.need(group)):
             usable, _ = Matcher(need, self.cluster.table).usable()
-            return int(np.count_nonzero(usable)) - len(group.wanted) - len(group.settled)
-        return spec.Count - len(group.wanted) - settled
+            return int(np.count_nonzero(usable)) - len(group.wanted) - len(group.finished)
+        return spec.Count - len(group.wanted) - finished
 
-    def unprocessed(self, group: GroupState, spec: wire.Group, missing: int, told: int) -> Wait | None:
-        new_version = not told and any(evaluation.TriggeredBy == "job-register" for evaluation in self.pending)
+    def unprocessed(self, group: GroupState, spec: wire.Group, missing: int, explained: int) -> Wait | None:
+        """Returns the wait for copies whose evaluation the scheduler has not yet processed."""
+        new_version = not explained and any(evaluation.TriggeredBy == "job-register" for evaluation in self.pending)
         count = missing if missing > 0 else len(group.wanted) if new_version and spec.Count else 0
         if not count:
             return None
         oldest = min(self.pending, key=lambda evaluation: evaluation.CreateTime)
         advice = "Check that Nomad has a leader, and that its evaluation broker is neither paused nor backed up."
-        words = usual(Reason.SCHEDULER, "its evaluation is still pending", advice)
+        explanation = usual(Reason.SCHEDULER, "its evaluation is still pending", advice)
         evidence = Evidence(
             "known", f"Evaluation {oldest.ID[:8]} ({oldest.TriggeredBy}) is pending.", self.pending_since
         )
-        return Wait(replace(words, evidence=(evidence,)), count, self.pool, since=self.pending_since)
+        return Wait(replace(explanation, evidence=(evidence,)), count, self.pool, since=self.pending_since)

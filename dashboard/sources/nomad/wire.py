@@ -1,4 +1,4 @@
-"""The fields of Nomad's objects that whywait reads, under Nomad's names. Nothing else is ever parsed, let alone stored.
+"""Declares the fields of Nomad's objects that whywait reads, under Nomad's names. No others are parsed or stored.
 
 Allocations and evaluations leave empty fields out; other objects send null.
 """
@@ -18,7 +18,7 @@ NANO = 1e-9
 
 
 def seconds(stamp: datetime | None) -> float | None:
-    """Go writes a time that was never set as the year 1."""
+    """Returns a time in Unix seconds, or None if it was never set, which Go writes as the year 1."""
     return stamp.timestamp() if stamp and 1970 < stamp.year < 3000 else None
 
 
@@ -51,26 +51,26 @@ class Network(NomadObject):
     DynamicPorts: list[StaticPort] | None = None
 
 
-class AskedDevice(NomadObject):
+class RequestedDevice(NomadObject):
     Name: str
     Count: int = 1
     Constraints: list[Constraint] | None = None
 
 
-class Asked(NomadObject):
+class RequestedResources(NomadObject):
     CPU: int = 0
     Cores: int = 0
     MemoryMB: int = 0
     SecretsMB: int = 0
     Networks: list[Network] | None = None
-    Devices: list[AskedDevice] | None = None
+    Devices: list[RequestedDevice] | None = None
 
 
 class Task(NomadObject):
     Name: Label
     Driver: str = ""
     Constraints: list[Constraint] | None = None
-    Resources: Asked | None = None
+    Resources: RequestedResources | None = None
     lifecycle: Lifecycle | None = msgspec.field(default=None, name="Lifecycle")
 
 
@@ -85,7 +85,7 @@ class GroupDisk(NomadObject):
     SizeMB: int = 0
 
 
-class Strategy(NomadObject):
+class UpdateStrategy(NomadObject):
     MaxParallel: int = 0
 
 
@@ -97,20 +97,20 @@ class Group(NomadObject):
     Networks: list[Network] | None = None
     Volumes: dict[str, Volume] | None = None
     EphemeralDisk: GroupDisk | None = None
-    Update: Strategy | None = None
+    Update: UpdateStrategy | None = None
 
 
 class GroupSummary(NomadObject):
     Queued: int = 0
 
 
-class Summaries(NomadObject):
+class JobSummaries(NomadObject):
     Summary: dict[str, GroupSummary] | None = None
     ModifyIndex: int = 0
 
 
 class Job(NomadObject):
-    """A row of the job list has `JobSummary` and no groups."""
+    """A job from the job list has `JobSummary` and no task groups, and a job fetched singly has the groups."""
 
     ID: Label
     Namespace: Label = "default"
@@ -131,10 +131,10 @@ class Job(NomadObject):
     Periodic: Any = None
     ParameterizedJob: Any = None
     Dispatched: bool = False
-    JobSummary: Summaries | None = None
+    JobSummary: JobSummaries | None = None
 
 
-class Metric(NomadObject):
+class AllocationMetric(NomadObject):
     NodesAvailable: dict[str, int] | None = None
     NodesExhausted: int = 0
     ConstraintFiltered: dict[str, int] | None = None
@@ -152,7 +152,7 @@ class Evaluation(NomadObject):
     NodeID: Label = ""
     WaitUntil: datetime | None = None
     QuotaLimitReached: str = ""
-    FailedTGAllocs: dict[Label, Metric] | None = None
+    FailedTGAllocs: dict[Label, AllocationMetric] | None = None
     QueuedAllocations: dict[Label, Amount] | None = None
     CreateTime: Nanos = 0
     ModifyTime: Nanos = 0
@@ -183,23 +183,23 @@ class TaskState(NomadObject):
     Events: list[NomadTaskEvent] | None = None
 
 
-class CpuPart(NomadObject):
+class CpuResources(NomadObject):
     CpuShares: int = 0
     ReservedCores: list[int] | None = None
     ReservableCpuCores: list[int] | None = None
     ReservedCpuCores: list[int] | None = None
 
 
-class MemoryPart(NomadObject):
+class MemoryResources(NomadObject):
     MemoryMB: int = 0
 
 
-class DiskPart(NomadObject):
+class DiskResources(NomadObject):
     DiskMB: int = 0
     Ports: list[StaticPort] | None = None
 
 
-class Instance(NomadObject):
+class DeviceInstance(NomadObject):
     Healthy: bool = False
 
 
@@ -208,20 +208,20 @@ class Device(NomadObject):
     Type: str = ""
     Name: str = ""
     DeviceIDs: list[str] | None = None
-    Instances: list[Instance] | None = None
+    Instances: list[DeviceInstance] | None = None
 
 
-class Given(NomadObject):
-    Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
-    Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
+class AllocatedTaskResources(NomadObject):
+    Cpu: CpuResources = msgspec.field(default_factory=CpuResources)
+    Memory: MemoryResources = msgspec.field(default_factory=MemoryResources)
     Networks: list[Network] | None = None
     Devices: list[Device] | None = None
 
 
-class Allocated(NomadObject):
-    Tasks: dict[str, Given] | None = None
+class AllocationResources(NomadObject):
+    Tasks: dict[str, AllocatedTaskResources] | None = None
     TaskLifecycles: dict[str, Lifecycle | None] | None = None
-    Shared: DiskPart = msgspec.field(default_factory=DiskPart)
+    Shared: DiskResources = msgspec.field(default_factory=DiskResources)
 
 
 class NomadAllocation(NomadObject):
@@ -233,8 +233,8 @@ class NomadAllocation(NomadObject):
     Name: Label = ""
     NodeName: Label = ""
     EvalID: str = ""
-    DeploymentID: str = ""  # Only in the stream.
-    JobVersion: int | None = None  # Only in the list.
+    DeploymentID: str = ""  # Only the stream sends this.
+    JobVersion: int | None = None  # Only the list sends this.
     ClientStatus: str = "pending"
     DesiredStatus: str = "run"
     PreviousAllocation: str = ""
@@ -242,14 +242,14 @@ class NomadAllocation(NomadObject):
     PreemptedByAllocation: str = ""
     FollowupEvalID: str = ""
     TaskStates: dict[Label, TaskState] | None = None
-    AllocatedResources: Allocated | None = None
+    AllocatedResources: AllocationResources | None = None
     CreateTime: Nanos = 0
     ModifyTime: Nanos = 0
     CreateIndex: int = 0
     ModifyIndex: int = 0
 
 
-class GroupRollout(NomadObject):
+class GroupDeployment(NomadObject):
     DesiredTotal: Amount = 0
     DesiredCanaries: Amount = 0
     PlacedAllocs: Amount = 0
@@ -267,7 +267,7 @@ class Deployment(NomadObject):
     JobCreateIndex: int = 0
     Status: str = ""
     StatusDescription: str = ""
-    TaskGroups: dict[str, GroupRollout] | None = None
+    TaskGroups: dict[str, GroupDeployment] | None = None
     CreateTime: Nanos = 0
     ModifyTime: Nanos = 0
     CreateIndex: int = 0
@@ -295,19 +295,19 @@ class Core(NomadObject):
     GuessSpeed: int = 0
 
 
-class CoreList(NomadObject):
+class CpuTopology(NomadObject):
     Cores: list[Core] | None = None
 
 
-class ProcessorPart(NomadObject):
-    Topology: CoreList | None = None
+class ProcessorResources(NomadObject):
+    Topology: CpuTopology | None = None
 
 
-class Offered(NomadObject):
-    Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
-    Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
-    Disk: DiskPart = msgspec.field(default_factory=DiskPart)
-    Processors: ProcessorPart | None = None
+class NodeCapacity(NomadObject):
+    Cpu: CpuResources = msgspec.field(default_factory=CpuResources)
+    Memory: MemoryResources = msgspec.field(default_factory=MemoryResources)
+    Disk: DiskResources = msgspec.field(default_factory=DiskResources)
+    Processors: ProcessorResources | None = None
     Networks: list[Network] | None = None
     NodeNetworks: list[NodeNetwork] | None = None
     Devices: list[Device] | None = None
@@ -317,10 +317,10 @@ class ReservedNetworks(NomadObject):
     ReservedHostPorts: str = ""
 
 
-class Reserved(NomadObject):
-    Cpu: CpuPart = msgspec.field(default_factory=CpuPart)
-    Memory: MemoryPart = msgspec.field(default_factory=MemoryPart)
-    Disk: DiskPart = msgspec.field(default_factory=DiskPart)
+class NodeReservation(NomadObject):
+    Cpu: CpuResources = msgspec.field(default_factory=CpuResources)
+    Memory: MemoryResources = msgspec.field(default_factory=MemoryResources)
+    Disk: DiskResources = msgspec.field(default_factory=DiskResources)
     Networks: ReservedNetworks = msgspec.field(default_factory=ReservedNetworks)
 
 
@@ -343,25 +343,25 @@ class NomadNode(NomadObject):
     Meta: dict[str, str] | None = None
     Drivers: dict[str, Driver | None] | None = None
     HostVolumes: dict[str, Volume] | None = None
-    NodeResources: Offered | None = None
-    ReservedResources: Reserved | None = None
+    NodeResources: NodeCapacity | None = None
+    ReservedResources: NodeReservation | None = None
     Events: list[NodeEvent] | None = None
     StatusUpdatedAt: Annotated[int, msgspec.Meta(ge=0, le=2**33)] = 0
     ModifyIndex: int = 0
 
 
-class Objects(NomadObject, rename="pascal"):
+class EventPayload(NomadObject, rename="pascal"):
     allocation: NomadAllocation | None = None
     evaluation: Evaluation | None = None
     job: Job | None = None
     deployment: Deployment | None = None
-    node: Raw = Raw()  # Most only ride along with an allocation's update, and need not be parsed.
+    node: Raw = Raw()  # Most nodes only accompany an allocation's update, so they are parsed on demand.
     deleted: bool = False
 
 
 class Event(NomadObject):
     Topic: str
-    Payload: Objects
+    Payload: EventPayload
     Type: str = ""
     Key: str = ""
     Namespace: str = ""
@@ -381,7 +381,7 @@ MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 def parse_line(line: bytes) -> tuple[list[Event], int]:
-    """The line's events, and how many were malformed. One bad event does not cost the others."""
+    """Returns a line's events and the number that were malformed. One bad event does not lose the others."""
     try:
         events = decode_line(line).Events
     except MALFORMED:
@@ -389,11 +389,12 @@ def parse_line(line: bytes) -> tuple[list[Event], int]:
             return parse_each(msgspec.json.decode(line, type=RawLine).Events, Event)
         except MALFORMED:
             return [], int(bool(line.strip()))
-    # `{}` is the heartbeat. Any other object without events is not of this stream.
+    # `{}` is the heartbeat. Any other object without events counts as malformed.
     return events or [], int(events is None and b'"' in line)
 
 
 def parse_each(rows: list[Raw], kind: type[T]) -> tuple[list[T], int]:
+    """Returns the rows that can be decoded, and the number that cannot."""
     parsed = []
     for row in rows:
         with suppress(*MALFORMED):

@@ -29,7 +29,7 @@ def verdict(settings):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactional_db, api, monkeypatch, version):
-    monkeypatch.setattr(nomad_api, "FIRST_HEARTBEAT", 3)
+    monkeypatch.setattr(nomad_api, "HEARTBEAT_TIMEOUT", 3)
     nomad = lab(acl=True, version=version)
     nomad.put("namespace/other", {"Name": "other"})
     nomad.run(job("doomed", task(script="echo goodbye >&2; exit 3")))

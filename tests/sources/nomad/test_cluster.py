@@ -29,7 +29,7 @@ def waiting_on_a_full_node(needs):
     cluster.set_node(full_node())
     cluster.add("n", "a", holding(10_000))
     for number in range(needs):
-        cluster.join(Need(room=Room(memory=1000 + number)), number, 0)
+        cluster.subscribe(Need(room=Room(memory=1000 + number)), number, 0)
     cluster.unsent.clear()
     return cluster
 
@@ -43,7 +43,7 @@ def test_after_any_change_every_reason_is_that_of_a_fresh_diagnosis(monkeypatch)
     plain = [Need(room=Room(rng.randrange(3000), rng.randrange(2000))) for _ in range(10)]
     needs = [*plain, *(random_need(rng) for _ in range(10)), Need(node="key-1", room=Room(memory=500))]
     for need in needs:
-        cluster.join(need, need, 0)
+        cluster.subscribe(need, need, 0)
     for now in range(1, 120):
         for _ in range(rng.randrange(4)):
             change(rng, cluster.table, 4)
@@ -81,9 +81,9 @@ def test_the_scheduler_is_not_blamed_for_room_on_a_node_where_it_keeps_placing_w
 
 
 def test_a_follower_that_falls_behind_says_so_until_it_has_caught_up(transactional_db, api, monkeypatch):
-    unhindered, digest = threading.Event(), Intake.digest
-    monkeypatch.setattr(Intake, "digest", lambda *arguments: unhindered.wait(60) and digest(*arguments))
-    monkeypatch.setattr(follow, "LONGEST_LAG", 1)
+    unhindered, process = threading.Event(), Intake.process
+    monkeypatch.setattr(Intake, "process", lambda *arguments: unhindered.wait(60) and process(*arguments))
+    monkeypatch.setattr(follow, "MAX_LAG", 1)
     monkeypatch.setattr(follow, "TICK", 0.1)
     unhindered.set()
     with Recorded("no_nodes") as nomad:

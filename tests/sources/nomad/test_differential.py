@@ -103,7 +103,7 @@ def generated(rng, number):
 
 
 async def picture_of(nomad):
-    settings, region = Settings(nomad.url), RegionState(whole=True)
+    settings, region = Settings(nomad.url), RegionState(complete_view=True)
     async with connect(settings) as client:
         snapshot.merge(region, await snapshot.take(NomadApi(client, settings), {}, {}), (), 0)
     return region

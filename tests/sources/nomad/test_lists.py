@@ -44,14 +44,14 @@ def split(body, size):
 
 def every_job(answer):
     client = httpx.AsyncClient(base_url="http://127.0.0.1", transport=httpx.MockTransport(answer))
-    return run(api.NomadApi(client, Settings("http://127.0.0.1")).every("jobs", wire.Job))[0]
+    return run(api.NomadApi(client, Settings("http://127.0.0.1")).list_all("jobs", wire.Job))[0]
 
 
 def streaming(chunks):
     return lambda request: httpx.Response(200, content=arriving(chunks))
 
 
-def page(names, token=""):
+def list_page(names, token=""):
     return httpx.Response(200, json=[{"ID": name} for name in names], headers={"X-Nomad-NextToken": token})
 
 
@@ -90,11 +90,11 @@ def test_a_long_list_is_not_held_in_memory_and_other_tasks_run_meanwhile():
 @pytest.mark.parametrize(
     ("module", "limit", "value", "chunk", "complaint"),
     [
-        (api, "MOST_ROWS", 1000, b'{"ID":"a"},', "more than 1,000 rows"),
-        (api, "MOST_ROWS", 1000, b"{},", "more than 1,000 rows"),
-        (api, "LONGEST_LISTING", 0, b"{},", "did not end within"),
-        (arrays, "LARGEST_ROW", 2**20, b"[", "a row is larger than 1 MB"),
-        (arrays, "LARGEST_ARRAY", 2**20, b'{"ID":"a"},', "it is larger than"),
+        (api, "MAX_ROWS", 1000, b'{"ID":"a"},', "more than 1,000 rows"),
+        (api, "MAX_ROWS", 1000, b"{},", "more than 1,000 rows"),
+        (api, "MAX_LIST_SECONDS", 0, b"{},", "did not end within"),
+        (arrays, "MAX_ROW_BYTES", 2**20, b"[", "a row is larger than 1 MB"),
+        (arrays, "MAX_ARRAY_BYTES", 2**20, b'{"ID":"a"},', "it is larger than"),
     ],
 )
 def test_an_endless_list_ends_in_a_clear_error(monkeypatch, module, limit, value, chunk, complaint):
@@ -110,7 +110,7 @@ def test_pages_that_a_proxy_imposes_are_followed_and_no_row_is_repeated():
 
 @pytest.mark.parametrize(("period", "requests"), [(1, 2), (3, 4), (10**9, 21)])
 def test_pages_that_never_end_end_in_a_clear_error(monkeypatch, period, requests):
-    monkeypatch.setattr(api, "MOST_PAGES", 20)
+    monkeypatch.setattr(api, "MAX_PAGES", 20)
     numbers = count()
     with pytest.raises(Unreachable, match="its pages never end"):
         every_job(lambda request: page("a", str(next(numbers) % period)))

@@ -107,7 +107,7 @@ def test_a_purged_node_leaves_although_no_event_says_so(lab, transactional_db, a
         eventually(lambda: rows(api, "nodes") == [])  # What the lists lack is closed in the next transaction.
 
 
-def test_after_a_restart_or_an_overrun_buffer_the_picture_converges(lab, transactional_db, api):
+def test_after_a_restart_or_an_overrun_buffer_the_state_converges(lab, transactional_db, api):
     nomad = lab(server="server { event_buffer_size = 5 }")
     add_source("nomad", nomad.url)
     nomad.run(job("old", task(memory=9000)))

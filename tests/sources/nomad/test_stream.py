@@ -16,11 +16,11 @@ from tests.support.recordings import Recorded, stream_of
 
 
 def played(lines):
-    region, stated = RegionState(whole=True), []
+    region, reported = RegionState(complete_view=True), []
     for line in lines:
         region.apply(wire.parse_line(line)[0])
-        stated += region.flush_facts()
-    return region, stated
+        reported += region.flush_facts()
+    return region, reported
 
 
 def later(region, seconds):
@@ -29,7 +29,7 @@ def later(region, seconds):
 
 
 def waits_of(region, job):
-    return [wait for group in region.jobs["default", job].groups.values() for wait in group.stated]
+    return [wait for group in region.jobs["default", job].groups.values() for wait in group.reported]
 
 
 def last_event(name, topic):
@@ -63,9 +63,9 @@ def test_a_failure_that_only_the_buffer_remembers_is_kept(transactional_db, api)
             assert [node["running"] for node in rows(api, "nodes")] == [1]
 
 
-def test_an_ordinary_run_shows_no_passing_reason_and_leaves_nothing_in_memory():
-    region, stated = played(stream_of("churn"))
-    reasons = {wait.explanation.reason for fact in stated if isinstance(fact, facts.Queue) for wait in fact.waits}
+def test_an_ordinary_run_shows_no_transient_reason_and_leaves_nothing_in_memory():
+    region, reported = played(stream_of("churn"))
+    reasons = {wait.explanation.reason for fact in reported if isinstance(fact, facts.Queue) for wait in fact.waits}
     assert reasons <= {"capacity", "scheduler"}
     later(region, 3600)
     assert [region.jobs, region.placed, region.predecessors, region.cluster.needs, region.alarms] == [{}] * 5
@@ -105,7 +105,7 @@ def test_an_import_dates_a_change_of_reason_before_the_lull_that_follows():
         return json.dumps({"Events": [event]}).encode()
 
     lines += [closed("spare", now + 10), *(closed(key, now + 10) for key in names), closed("spare", now + 3600)]
-    queues = [fact for stated in Replay().read(lines) for fact in stated if isinstance(fact, facts.Queue)]
+    queues = [fact for reported in Replay().read(lines) for fact in reported if isinstance(fact, facts.Queue)]
     assert [wait.explanation.reason for wait in queues[-1].waits] == ["nodes_unavailable"]
     assert queues[-1].time == now + 11
 
@@ -114,19 +114,19 @@ def test_an_import_sees_a_pending_evaluation_during_a_lull():
     lines, node = stream_of("updated_unseen"), last_event("updated_unseen", "Node") | {"Type": "NodeDrain"}
     now = played(lines)[0].now
     node["Payload"]["Node"]["StatusUpdatedAt"] = int(now) + 3600
-    stated = [fact for some in Replay().read([*lines, json.dumps({"Events": [node]}).encode()]) for fact in some]
-    last = [fact for fact in stated if isinstance(fact, facts.Queue)][-1]
+    reported = [fact for some in Replay().read([*lines, json.dumps({"Events": [node]}).encode()]) for fact in some]
+    last = [fact for fact in reported if isinstance(fact, facts.Queue)][-1]
     assert (last.waits[0].explanation.reason, round(last.time - now)) == ("scheduler", 2)
 
 
 def test_the_oldest_copies_are_taken_to_be_placed_first():
-    _, stated = played(stream_of("memory_exhausted"))
-    placed = {fact.key: fact for fact in stated if isinstance(fact, facts.Allocation)}.values()
+    _, reported = played(stream_of("memory_exhausted"))
+    placed = {fact.key: fact for fact in reported if isinstance(fact, facts.Allocation)}.values()
     assert len({fact.wanted_at for fact in placed}) == 1
     assert max(fact.placed_at - fact.wanted_at for fact in placed) > 1
 
 
-def test_a_pending_evaluation_is_news_only_after_a_moment():
+def test_a_pending_evaluation_is_reported_only_after_a_moment():
     region, _ = played(stream_of("broker_paused"))
     assert waits_of(region, "new") == []
     later(region, 3)

@@ -33,7 +33,7 @@ def check_lists(nomad):
     async def read(path, kind):
         async with connect(Settings(nomad.url)) as client:
             api = NomadApi(client, Settings(nomad.url))
-            rows, _ = await api.every(path, kind)
+            rows, _ = await api.list_all(path, kind)
             assert api.skipped == 0
             return Counter((row.Namespace, row.ID) for row in rows if row.Namespace in JOBS)
 

@@ -19,6 +19,7 @@ OBSTACLE_WEIGHT = 2.0**44  # When nodes are ranked, one more obstacle outweighs 
 
 class Cause(NamedTuple):
     """A cause is one unmet requirement, with the number of nodes that fail it."""
+
     wanted: str
     subject: Rule | str
     nodes: int
@@ -149,4 +150,6 @@ class Assessment:
             return machine, list(fit.capacity_obstacles(self.need, machine))
         checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
         machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
-        return machine, [found for found in fit.empty_node_obstacles(self.need, machine.node) if found.kind is self.kind]
+        return machine, [
+            found for found in fit.empty_node_obstacles(self.need, machine.node) if found.kind is self.kind
+        ]

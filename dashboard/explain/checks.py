@@ -105,7 +105,9 @@ class Matcher:
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
         for device, count in self.need.devices:
             free = taken.column(Measure(occupancy.free_devices, (device,)))
-            yield NodeCheck(ObstacleKind.ROOM, free < as_float(count), fit.describe_devices(count, device), amounts=free)
+            yield NodeCheck(
+                ObstacleKind.ROOM, free < as_float(count), fit.describe_devices(count, device), amounts=free
+            )
         yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
 
     def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
@@ -134,7 +136,9 @@ class Matcher:
             if name == "cpu" and need.room.cores:
                 requested = self.cpu_with_cores().take(rows)
                 unbounded = np.full(len(rows), np.inf)
-                held = np.minimum(held, np.divide(column(measure).take(rows), requested, out=unbounded, where=requested != 0))
+                held = np.minimum(
+                    held, np.divide(column(measure).take(rows), requested, out=unbounded, where=requested != 0)
+                )
             elif amount := getattr(need.room, name):
                 held = np.minimum(held, column(measure).take(rows) / as_float(amount))
         for device, count in need.devices:

@@ -12,7 +12,9 @@ from dashboard.explain.table import NodeTable
 from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Verdict
 from dashboard.wording import counted, listed
 
-REPLACEMENT_NOTE = Evidence("inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free.")
+REPLACEMENT_NOTE = Evidence(
+    "inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free."
+)
 EVIDENCE_TEMPLATES = {
     ObstacleKind.PLACE: "Outside {}",
     ObstacleKind.RULE: "Without {}",
@@ -40,7 +42,9 @@ def describe(assessment: Assessment, time: float) -> Diagnosis:
     reason, verdict, summary, advice = sentences.WRITERS[assessment.kind](assessment)
     if assessment.blocker_is_stopping:
         verdict, advice = Verdict.CLEARS, "Clears when the copy in its way has stopped, which it has been told to do."
-    evidence = tuple(group_evidence(assessment, kind) for kind in assessment.groups) + ((REPLACEMENT_NOTE,) if need.replaces else ())
+    evidence = tuple(group_evidence(assessment, kind) for kind in assessment.groups) + (
+        (REPLACEMENT_NOTE,) if need.replaces else ()
+    )
     relievable = is_relievable(need, assessment.kind)
     sized = relievable and assessment.kind > ObstacleKind.SIZE
     return Diagnosis(

@@ -113,7 +113,11 @@ def obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
 
 def empty_node_obstacles(need: Need, node: Node) -> list[Obstacle]:
     """Returns the obstacles that remain when the node is empty."""
-    found = [*location_obstacles(need, node), *requirement_obstacles(need, node.shape), *size_obstacles(need, node.shape)]
+    found = [
+        *location_obstacles(need, node),
+        *requirement_obstacles(need, node.shape),
+        *size_obstacles(need, node.shape),
+    ]
     if node.state != READY:
         found.append(Obstacle(ObstacleKind.STATE, "", f"It is {node.state}.", node.state))
     return found
@@ -121,7 +125,11 @@ def empty_node_obstacles(need: Need, node: Node) -> list[Obstacle]:
 
 def occupancy_obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
     """Returns the obstacles that other allocations cause."""
-    return [*distinct_obstacles(machine.node, spread), *port_obstacles(need, machine), *capacity_obstacles(need, machine)]
+    return [
+        *distinct_obstacles(machine.node, spread),
+        *port_obstacles(need, machine),
+        *capacity_obstacles(need, machine),
+    ]
 
 
 def in_datacenters(patterns: tuple[str, ...], datacenter: str) -> bool:
@@ -263,7 +271,9 @@ def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     for device, count in need.devices:
         total = count_devices(device, shape.devices.items())
         if total >= count > (free := free_devices(device, machine)):
-            yield Obstacle(ObstacleKind.ROOM, describe_devices(count, device), f"it has {free} free of {total}", "", free)
+            yield Obstacle(
+                ObstacleKind.ROOM, describe_devices(count, device), f"it has {free} free of {total}", "", free
+            )
     if 0 < shape.max_allocations <= len(machine.allocations):
         yield Obstacle(ObstacleKind.ROOM, "an allocation slot", f"it has all {shape.max_allocations} that it allows")
 

@@ -28,6 +28,7 @@ class Measure(NamedTuple):
 
 class MeasuredColumn:
     """Holds one measure for every node, and computes it again only for rows that have changed."""
+
     def __init__(self, table: NodeTable, measure: Measure) -> None:
         self.table, self.measure = table, measure
         self._values: NDArray[Any] = np.zeros(0, measure.dtype)
@@ -111,6 +112,7 @@ class Occupancy:
 
 class ReducedOccupancy(Occupancy):
     """Shows another occupancy as it would be without some of its allocations."""
+
     def __init__(self, base: Occupancy, excluded: frozenset[str]) -> None:
         super().__init__(base.table)
         self.base, self.excluded = base, base.excluded | excluded

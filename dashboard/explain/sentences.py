@@ -40,7 +40,9 @@ def constraint(assessment: Assessment) -> Wording:
     parts, hints = [], ""
     for wanted, subject, _ in everywhere:
         if isinstance(subject, Rule):
-            values, total = assessment.table.column(quoted_value_of, rules.node_side(subject)).distinct(assessment.closest, 3)
+            values, total = assessment.table.column(quoted_value_of, rules.node_side(subject)).distinct(
+                assessment.closest, 3
+            )
             seen = "no node sets it" if values == ["not set"] else f"nodes have {listed(values, total=total)}"
             parts.append(f"{wanted} ({seen})")
             hints += spelling_hint(subject, assessment.table)
@@ -81,7 +83,12 @@ def driver(assessment: Assessment) -> Wording:
     names = assessment.names(ObstacleKind.DRIVER)
     summary = f"No node has a healthy {listed(missing)} driver: on {names} it is {listed(problems, 2, 'or')}."
     advice = "Install or repair the driver on a node, or correct the task's driver."
-    return Reason.DRIVER, Verdict.NEEDS_ACTION, summary, advice + did_you_mean(missing[0], assessment.table.driver_names)
+    return (
+        Reason.DRIVER,
+        Verdict.NEEDS_ACTION,
+        summary,
+        advice + did_you_mean(missing[0], assessment.table.driver_names),
+    )
 
 
 def shortfall(short: list[Obstacle]) -> tuple[str, str]:
@@ -110,7 +117,9 @@ def unavailable(assessment: Assessment) -> Wording:
 
 def distinct(assessment: Assessment) -> Wording:
     wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.DISTINCT)])
-    summary = f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
+    summary = (
+        f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
+    )
     advice = "Lower the count, loosen the rule, or add a node that differs."
     return Reason.DISTINCT, Verdict.NEEDS_ACTION, summary, advice
 

@@ -97,7 +97,10 @@ class NodeTable:
             larger = size + size // 8 + 1
             self.spare_rows = list(reversed(range(size, larger)))
             self.present, self.row_versions = padded(self.present, larger), padded(self.row_versions, larger)
-            self.placement_versions, self.node_versions = padded(self.placement_versions, larger), padded(self.node_versions, larger)
+            self.placement_versions, self.node_versions = (
+                padded(self.placement_versions, larger),
+                padded(self.node_versions, larger),
+            )
         return self.spare_rows.pop()
 
     def add(self, node: str, key: str, allocation: PlacedAllocation) -> None:

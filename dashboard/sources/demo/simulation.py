@@ -96,8 +96,7 @@ class Simulation:
         self.submit(sample_cluster.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
 
     def use_gate(self) -> None:
-        """Makes later builds wait at the gate. The gate works only in real time, so the past is simulated without it.
-        """
+        """Makes later builds wait at the gate. It works only in real time, so the past is simulated without it."""
         self.gated = True
         for _ in range(RELEASES):
             self.submit_build(sample_cluster.RELEASE)
@@ -143,7 +142,9 @@ class Simulation:
 
     def place(self, waiting: UnplacedJob, node: str) -> None:
         spec, need, index = waiting.spec, waiting.need, next(self.serial)
-        allocated = wire.AllocatedTaskResources(wire.CpuResources(need.room.cpu), wire.MemoryResources(need.room.memory))
+        allocated = wire.AllocatedTaskResources(
+            wire.CpuResources(need.room.cpu), wire.MemoryResources(need.room.memory)
+        )
         ports = [wire.StaticPort(port.number, f"{node}.invalid") for port in need.ports]
         allocation = wire.NomadAllocation(
             *(self.new_id(), spec.ID, "main", node),

@@ -13,7 +13,7 @@ import httpx
 import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
-from dashboard.sources.nomad import arrays, wire
+from dashboard.sources.nomad import arrays, parsing, wire
 from dashboard.sources.scrub import scrubbed
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class NomadApi:
         reply = await self.get(path, **params)
         try:
             return msgspec.json.decode(reply.content, type=kind) if reply else None
-        except wire.MALFORMED:
+        except parsing.MALFORMED:
             self.skipped += 1
             return None
 
@@ -129,7 +129,7 @@ class NomadApi:
             return rows, int(reply.headers.get("X-Nomad-Index", 0)), reply.headers.get("X-Nomad-NextToken", "")
         except arrays.ArrayTooLarge as error:
             raise unreadable(path, str(error)) from None
-        except (*wire.MALFORMED, ValueError):
+        except (*parsing.MALFORMED, ValueError):
             address = self.settings.address
             hint = " Leave /ui and what follows out of the address." if "/ui/" in f"{urlsplit(address).path}/" else ""
             raise Unreachable(f"{address} does not answer /v1/{path} as Nomad does.{hint}") from None
@@ -138,7 +138,7 @@ class NomadApi:
         rows: list[T] = []
         skipped = 0
         async for batch in arrays.batches(reply.aiter_bytes(arrays.BATCH)):
-            parsed, malformed = wire.parse_each(batch, kind)
+            parsed, malformed = parsing.parse_each(batch, kind)
             rows += map(reuse, parsed) if reuse else parsed
             skipped += malformed
             if len(rows) + skipped > MAX_ROWS:

@@ -52,6 +52,7 @@ def bits_of(mask: Mask) -> int:
 
 class WaitingNeed:
     """Holds the diagnosis of one need, which all the jobs that wait with that need share."""
+
     diagnosis: facts.Diagnosis
 
     def __init__(self, need: facts.Need) -> None:
@@ -77,7 +78,7 @@ class Cluster:
         # The last review left figures out of date, or found room that the scheduler may yet leave unused.
         self.review_again = False
         self.reviewed_at = 0.0
-        self.node_review_every = REVIEW_EVERY  # A change to a node, unlike one to an allocation, waits only this long.
+        self.node_review_every = REVIEW_EVERY  # A change to a node itself is reviewed within this time.
         self.rewordings = REWORDINGS
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
 
@@ -122,7 +123,9 @@ class Cluster:
     def next_review(self) -> float:
         if not self.needs or (self.reviewed_version == self.table.version and not self.review_again):
             return math.inf
-        return self.reviewed_at + (self.node_review_every if self.table.node_version > self.reviewed_version else REVIEW_EVERY)
+        return self.reviewed_at + (
+            self.node_review_every if self.table.node_version > self.reviewed_version else REVIEW_EVERY
+        )
 
     def review(self, now: float, *, final: bool = False) -> Iterator[Hashable]:
         """Finds the reason for every need whose nodes have changed, and yields the subscribers of any that differs."""
@@ -187,7 +190,9 @@ class Cluster:
             waiting.vacancies.periods = []
         else:
             placement_versions = table.placement_versions[rows] if rows else table.placement_versions
-            waiting.vacancies.update(bits_of(assessment.fitting), bits_of(placement_versions > waiting.assessed_version), now)
+            waiting.vacancies.update(
+                bits_of(assessment.fitting), bits_of(placement_versions > waiting.assessed_version), now
+            )
         waiting.assessed_version, waiting.left_unused = table.version, waiting.vacancies.left_unused(now)
         if assessment.fitting is not None and not (waiting.left_unused or final):
             self.review_again = True

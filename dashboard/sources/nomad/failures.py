@@ -54,7 +54,9 @@ def is_failure(allocation: wire.NomadAllocation) -> bool:
     return first is None or first.FailsTask or first.Type != "Killing"
 
 
-def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: SeenEvents | None, time: float) -> facts.Failure:
+def failure_of(
+    work: facts.WorkKey, allocation: wire.NomadAllocation, seen: SeenEvents | None, time: float
+) -> facts.Failure:
     events = sorted(((seen or {}) | events_of(allocation)).items(), key=lambda item: item[0])
     task = next(iter(failed_tasks(allocation)), "")
     state = (allocation.TaskStates or {}).get(task, wire.TaskState())
@@ -71,7 +73,9 @@ def failure_of(work: facts.WorkKey, allocation: wire.NomadAllocation, seen: Seen
         signal = f" on signal {exited.Signal}" if exited.Signal else ""
         cause = f"{'Out of memory: exited' if out_of_memory else 'Exited'} with code {exited.ExitCode}{signal}."
     elif event:
-        cause = scrubbed(event.DisplayMessage if event.Type in CONSEQUENCE_EVENTS else f"{event.Type}: {event.DisplayMessage}")
+        cause = scrubbed(
+            event.DisplayMessage if event.Type in CONSEQUENCE_EVENTS else f"{event.Type}: {event.DisplayMessage}"
+        )
     else:
         cause = "Nomad marked it failed, and no task event says why."
     return facts.Failure(

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
 from dashboard.sources.base import Feed, Settings, Unreachable
-from dashboard.sources.nomad import failures, logs, snapshot, wire
+from dashboard.sources.nomad import failures, logs, parsing, snapshot, wire
 from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from dashboard.sources.nomad.intake import Intake, Item
@@ -73,6 +73,7 @@ async def follow(settings: Settings, feed: Feed) -> None:
 
 class Connection:
     """Reads one event stream, along with the lists and logs that go with it, until it must reconnect."""
+
     def __init__(self, api: NomadApi, feed: Feed, worker: Executor, lag: LagMonitor) -> None:
         self.api, self.feed, self.worker, self.lag = api, feed, worker, lag
         self.complete_view = api.namespace == "*"
@@ -101,7 +102,7 @@ class Connection:
     async def read(self, lines: AsyncIterator[bytes], namespaces: set[str]) -> None:
         readable = {"", *namespaces}  # A node's events name no namespace.
         async for line in lines:
-            events, malformed = wire.parse_line(line)
+            events, malformed = parsing.parse_line(line)
             self.api.skipped += malformed
             for namespace in {event.Namespace for event in events} - readable:
                 await self.api.check_readable(namespace)

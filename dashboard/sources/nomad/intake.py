@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from dashboard.facts import Fact, LogTail
 from dashboard.sources.nomad import failures, snapshot, wire
-from dashboard.sources.nomad.region import OUTCOMES, RegionState
+from dashboard.sources.nomad.allocations import OUTCOMES
+from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.snapshot import JobKey, Snapshot
 
 NODE_REVIEW_EVERY = 0.4
@@ -21,7 +22,9 @@ class Intake:
     def __init__(self, *, complete_view: bool) -> None:
         self.region = RegionState(complete_view=complete_view)
         self.region.cluster.node_review_every = NODE_REVIEW_EVERY
-        self.snapshot_indexes: dict[str, int] = {}  # The first snapshot already covers each topic's events up to this index.
+        self.snapshot_indexes: dict[
+            str, int
+        ] = {}  # The first snapshot already covers each topic's events up to this index.
         self.listed_index = 0
         self.listed_failures: set[str] = set()
         # While the lists are being read, this collects the keys of the objects that the stream changes.
@@ -51,7 +54,9 @@ class Intake:
         self.region.apply(news)
         result.facts.extend(self.region.flush_facts(review=False))
         if len(news) < len(events):
-            self.past_failures([event for event in events if event.Index <= self.snapshot_indexes.get(event.Topic, 0)], result)
+            self.past_failures(
+                [event for event in events if event.Index <= self.snapshot_indexes.get(event.Topic, 0)], result
+            )
 
     def past_failures(self, events: list[wire.Event], result: IntakeResult) -> None:
         """Reports failures that are still in Nomad's event buffer but were garbage-collected before the snapshot."""

@@ -29,6 +29,10 @@ class AllocationState:
         self.reported: tuple[object, ...] | None = None
         self.unreachable = False
 
+    @property
+    def start_reported(self) -> bool:
+        return self.reported is not None and self.reported[1] is not None
+
 
 class GroupState:
     def __init__(self, work: facts.WorkKey) -> None:

@@ -3,26 +3,24 @@
 Callers apply Nomad's objects in the order of their arrival, and then call `flush_facts`.
 """
 
-import heapq
 import math
 from collections.abc import Iterable
-from itertools import count
 from typing import cast
 
 from msgspec.structs import replace
 
 from dashboard import facts
 from dashboard.explain.fit import PlacedAllocation
-from dashboard.facts import Fact, Outcome
-from dashboard.sources.nomad import failures, tasks, wire
+from dashboard.facts import Fact
+from dashboard.sources.nomad import failures, parsing, tasks, wire
+from dashboard.sources.nomad.allocations import OUTCOMES, ended_fact, unfinished_fact
 from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
 from dashboard.sources.nomad.needs import claim_of
 from dashboard.sources.nomad.nodes import node_fact
+from dashboard.sources.nomad.timers import Timers
 from dashboard.sources.nomad.waits import PENDING_GRACE, WaitResolver
 from dashboard.sources.nomad.wire import NANO
-
-OUTCOMES = {"complete": Outcome.SUCCEEDED, "failed": Outcome.FAILED, "lost": Outcome.LOST}
 
 
 class RegionState:
@@ -39,10 +37,7 @@ class RegionState:
         self.unsent: list[Fact] = []
         self.changed_jobs: dict[JobState, None] = {}
         self.changed_allocations: dict[str, None] = {}
-        # A timer has a job or an allocation checked again even if no event mentions it.
-        self.alarms: dict[str | tuple[str, str], float] = {}
-        self.alarm_order: list[tuple[float, int, str | tuple[str, str]]] = []
-        self.serial = count()
+        self.timers = Timers()
 
     def apply(self, events: Iterable[wire.Event]) -> None:
         """Applies stream events by their payload, because an event's `Type` names the write and not the object."""
@@ -81,8 +76,8 @@ class RegionState:
 
     def apply_node(self, event: wire.Event) -> None:
         try:
-            node = wire.decode_node(event.Payload.node)
-        except wire.MALFORMED:
+            node = parsing.decode_node(event.Payload.node)
+        except parsing.MALFORMED:
             self.skipped += 1
             return
         if event.Type == "NodeDeregistration":
@@ -182,7 +177,7 @@ class RegionState:
         self.cluster.remove(placed.latest.NodeID, key)
         self.predecessors.pop(key, None)
         self.predecessors.get(placed.latest.NextAllocation or placed.latest.PreemptedByAllocation, set()).discard(key)
-        self.alarms.pop(key, None)
+        self.timers.cancel(key)
         self.changed_jobs[placed.job] = None
 
     def flush_facts(self, *, review: bool = True, final: bool = False) -> list[Fact]:
@@ -191,10 +186,11 @@ class RegionState:
         Without `review`, needs that were already waiting keep their diagnoses for now. `final` says that no more events
         will come, so no change is held back to see whether it lasts.
         """
-        while self.alarm_order and self.alarm_order[0][0] <= self.now:
-            time, _, subject = heapq.heappop(self.alarm_order)
-            if self.alarms.get(subject) == time:
-                self.ring(subject)
+        for due in self.timers.pop_due(self.now):
+            if isinstance(due, str):
+                self.changed_allocations[due] = None
+            elif due in self.jobs:
+                self.changed_jobs[self.jobs[due]] = None
         if final:
             self.changed_jobs.update(dict.fromkeys(self.jobs.values()))
         for key in self.changed_allocations:
@@ -204,9 +200,7 @@ class RegionState:
                 self.predecessors.pop(key, None)
         self.changed_allocations.clear()
         if final or (review and self.now >= self.cluster.next_review):
-            self.changed_jobs.update(
-                (cast(JobState, job), None) for job in self.cluster.review(self.now, final=final)
-            )
+            self.changed_jobs.update((cast(JobState, job), None) for job in self.cluster.review(self.now, final=final))
         for job in self.changed_jobs:
             self.report_job(job, final)
         self.changed_jobs.clear()
@@ -216,19 +210,7 @@ class RegionState:
     def next_check(self, *, review: bool = True) -> float:
         """Returns the next time at which `flush_facts` may give new facts even if no event arrives."""
         due = self.cluster.next_review if review else math.inf
-        return min(due if due > self.now else math.inf, self.alarm_order[0][0] if self.alarm_order else math.inf)
-
-    def set_alarm(self, subject: str | tuple[str, str], time: float | None) -> None:
-        if time is not None and time < self.alarms.get(subject, math.inf):
-            self.alarms[subject] = time
-            heapq.heappush(self.alarm_order, (time, next(self.serial), subject))
-
-    def ring(self, subject: str | tuple[str, str]) -> None:
-        del self.alarms[subject]
-        if isinstance(subject, str):
-            self.changed_allocations[subject] = None
-        elif subject in self.jobs:
-            self.changed_jobs[self.jobs[subject]] = None
+        return min(due if due > self.now else math.inf, self.timers.next_due)
 
     def report_work(self, job: JobState, group: GroupState) -> None:
         if not group.work_reported and (job.parent or group.spec):
@@ -236,44 +218,22 @@ class RegionState:
             self.unsent.append(facts.Work(group.work, self.now, job.parent))
 
     def report_allocation(self, placed: AllocationState) -> None:
-        allocation, work = placed.latest, placed.group.work
-        placed_at, mains = allocation.CreateTime * NANO, tasks.main_tasks(allocation)
-        # Tasks are timed by the client's clock, and placements by the server's.
-        started_at = (started := tasks.started_at(mains)) and max(started, placed_at)
-        waiting = ended_at = None
-        if outcome := OUTCOMES.get(allocation.ClientStatus):
-            ends = [wire.seconds(state.FinishedAt) for state in mains.values()]
-            last = max(filter(None, ends)) if ends and all(ends) else allocation.ModifyTime * NANO
-            time = ended_at = max(last, started_at or placed_at)
-            failed = failures.is_failure(allocation)
-            if not failed and allocation.DesiredStatus != "run":
-                outcome = Outcome.CANCELLED
-            # An allocation that ran too briefly to be reported as running stopped waiting when it started.
-            if started_at and placed.reported and placed.reported[1] is None:
-                time = started_at
+        """Sends an allocation's fact if it has changed, and forgets an allocation that has ended."""
+        allocation = placed.latest
+        mains = tasks.main_tasks(allocation)
+        if allocation.ClientStatus in OUTCOMES:
+            fact = ended_fact(placed, mains)
         else:
-            waiting, time = self.waiting_state(allocation, mains)
-            if waiting is None and started_at and not (placed.reported and placed.reported[1]):
-                time = started_at
-            elif waiting and waiting.reason is facts.Reason.STARTING and placed.reported is None and not started_at:
-                time = placed_at
-            elif placed.unreachable:
-                # Its tasks may have kept running, in which case no task event dates its return.
-                time = allocation.ModifyTime * NANO
+            fact = unfinished_fact(placed, mains, *self.waiting_state(allocation, mains))
         placed.unreachable = allocation.ClientStatus == "unknown"
-        reported = waiting, started_at, outcome, placed.claim
+        reported = fact.waiting, fact.started_at, fact.outcome, fact.claim
         if reported != placed.reported:
             placed.reported = reported
             self.report_work(placed.job, placed.group)
-            self.unsent.append(
-                facts.Allocation(
-                    *(work, allocation.ID, allocation.NodeID, max(time, placed_at), placed_at, waiting),
-                    *(placed.wanted_at, started_at, ended_at, outcome, allocation.ID[:8], placed.claim),
-                )
-            )
-        if ended_at is not None:
-            if failed:
-                self.unsent.append(failures.failure_of(work, allocation, placed.seen, ended_at))
+            self.unsent.append(fact)
+        if fact.ended_at is not None:
+            if failures.is_failure(allocation):
+                self.unsent.append(failures.failure_of(fact.work, allocation, placed.seen, fact.ended_at))
             self.drop_allocation(allocation.ID)
 
     def waiting_state(
@@ -291,22 +251,23 @@ class RegionState:
                     return tasks.explain_predecessor(old.latest, allocation.NodeName), allocation.CreateTime * NANO
             written_at = self.now
         waiting, time, recheck_at = tasks.why_not_running(allocation, mains, self.now)
-        self.set_alarm(allocation.ID, recheck_at)
+        self.timers.set(allocation.ID, recheck_at)
         return waiting, max(time, written_at) if earlier is not None else time
 
     def report_job(self, job: JobState, final: bool) -> None:
+        """Sends the queues of a job's groups if they have changed, and forgets a job that has nothing open."""
         may_wait = job.evaluations or job.deployment or job.abandoned or job.needs or job.per_node
         if may_wait or any(group.reported for group in job.groups.values()):
             resolver = WaitResolver(job, self.cluster, self.now, complete_view=self.complete_view)
             if (since := resolver.changing_since) and self.now < since + PENDING_GRACE and not (final or job.stopped):
-                self.set_alarm(job.key, since + PENDING_GRACE)
+                self.timers.set(job.key, since + PENDING_GRACE)
                 return
             for group in job.groups.values():
                 self.report_queue(job, group, resolver.waits(group))
             for need in job.needs - resolver.needs:
                 self.cluster.unsubscribe(need, job)
             job.needs = resolver.needs
-            self.set_alarm(job.key, resolver.recheck_at)
+            self.timers.set(job.key, resolver.recheck_at)
         if job.forgettable:
             for need in job.needs:
                 self.cluster.unsubscribe(need, job)

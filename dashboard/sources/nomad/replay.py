@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dashboard.facts import Fact
 from dashboard.sources.base import SourceError
-from dashboard.sources.nomad import wire
+from dashboard.sources.nomad import parsing, wire
 from dashboard.sources.nomad.cluster import REWORDINGS
 from dashboard.sources.nomad.region import RegionState
 from dashboard.wording import duration
@@ -30,8 +30,8 @@ def time_of(event: wire.Event) -> float:
     if payload.job:
         return payload.job.SubmitTime * wire.NANO
     if event.Type != "AllocationUpdated":
-        with suppress(*wire.MALFORMED):
-            return wire.decode_node(payload.node).StatusUpdatedAt
+        with suppress(*parsing.MALFORMED):
+            return parsing.decode_node(payload.node).StatusUpdatedAt
     return 0
 
 
@@ -76,7 +76,7 @@ class Replay:
     def read(self, lines: Iterable[bytes]) -> Iterator[list[Fact]]:
         region = self.region
         for line in lines:
-            events, malformed = wire.parse_line(line.removeprefix(codecs.BOM_UTF8))
+            events, malformed = parsing.parse_line(line.removeprefix(codecs.BOM_UTF8))
             region.skipped += malformed
             if events:
                 self.events += len(events)

@@ -24,7 +24,9 @@ def held_waits(
     message = f"Deployment {deployment.ID[:8]}: {deployment.StatusDescription}."
     if deployment.Status == "failed" and not job.per_node:
         failed_at = deployment.ModifyTime * NANO or None
-        yield from failed_rollout_waits(group, others, pool, "Its rollout failed", Evidence("scheduler", message, failed_at))
+        yield from failed_rollout_waits(
+            group, others, pool, "Its rollout failed", Evidence("scheduler", message, failed_at)
+        )
     elif deployment.Status not in ENDED:
         unplaced = [wait for wait in others if wait.explanation.reason is not Reason.RETRY_DELAY]
         count = min(state.DesiredTotal - state.PlacedAllocs - sum(wait.count for wait in unplaced), most)
@@ -46,7 +48,9 @@ def abandoned_waits(job: JobState, group: GroupState, others: Sequence[Wait], po
             f"Version {job.spec.Version} never became stable, no copy of it runs, and it has neither a deployment nor "
             "an open evaluation. That is what remains once Nomad has collected a failed deployment."
         )
-        yield from failed_rollout_waits(group, others, pool, "Its rollout seems to have failed", Evidence("inferred", reasoning))
+        yield from failed_rollout_waits(
+            group, others, pool, "Its rollout seems to have failed", Evidence("inferred", reasoning)
+        )
 
 
 def failed_rollout_waits(

@@ -7,9 +7,10 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.allocations import OUTCOMES
 from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.jobs import OPEN, AllocationState
-from dashboard.sources.nomad.region import OUTCOMES, RegionState
+from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.wire import NANO
 
 T = TypeVar("T")
@@ -59,7 +60,9 @@ async def take(
     stubs, node_index = await api.list_all("nodes", wire.NomadNode)
     jobs, job_index = await api.list_all("jobs", wire.Job)
     evaluations, evaluation_index = await api.list_all("evaluations", wire.Evaluation)
-    allocations, allocation_index = await api.list_all("allocations", wire.NomadAllocation, reuse=reuse, resources="true")
+    allocations, allocation_index = await api.list_all(
+        "allocations", wire.NomadAllocation, reuse=reuse, resources="true"
+    )
     deployments, deployment_index = await api.list_all("deployments", wire.Deployment)
     nodes, specs = [], {}
 

@@ -73,7 +73,9 @@ def why_not_running(
         return None, max(last_event(state).Time for state in mains.values()) * NANO, None
     first_start = not any(state.StartedAt for state in pending.values()) or started_at(pending) is None
     states = allocation.TaskStates or {}
-    before = {name: state for name, state in states.items() if first_start and delays_main_tasks(allocation, name, state)}
+    before = {
+        name: state for name, state in states.items() if first_start and delays_main_tasks(allocation, name, state)
+    }
     latest, task = NO_EVENT, ""
     for name, state in (before | pending).items():
         event = last_event(state)
@@ -92,7 +94,10 @@ def why_not_running(
     elif latest.Type in SETTING_UP or not task:
         if now >= last_event_at + STUCK_AFTER:
             return explain_silence(node, evidence), last_event_at, None
-        step, recheck_at = SETTING_UP.get(latest.Type, "its node has not reported on it yet"), last_event_at + STUCK_AFTER
+        step, recheck_at = (
+            SETTING_UP.get(latest.Type, "its node has not reported on it yet"),
+            last_event_at + STUCK_AFTER,
+        )
     else:
         step = STEPS.get(latest.Type) or scrubbed(latest.DisplayMessage or latest.Type)[:200].rstrip(".")
     advice = "Clears when its main tasks run. Many starting at once on a node slow each other down."
@@ -104,7 +109,9 @@ def why_not_running(
 
 
 def explain_silence(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
-    summary = f"Placed on {node}, then silent: no task event for over {duration(STUCK_AFTER)}, and Nomad does not say why."
+    summary = (
+        f"Placed on {node}, then silent: no task event for over {duration(STUCK_AFTER)}, and Nomad does not say why."
+    )
     advice = f"Read the Nomad client's log on {node}. Stopping the allocation has it placed again."
     return Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence)
 

@@ -134,15 +134,23 @@ class WaitResolver:
         """
         need = self.job.need(group)
         machines = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
-        return sum(not (need and machine and any(fit.requirement_obstacles(need, machine.node.shape))) for machine in machines)
+        return sum(
+            not (need and machine and any(fit.requirement_obstacles(need, machine.node.shape))) for machine in machines
+        )
 
-    def diagnosed_wait(self, need: facts.Need | None, placement_failure: PlacementFailure | None, count: int, since: float) -> Wait:
+    def diagnosed_wait(
+        self, need: facts.Need | None, placement_failure: PlacementFailure | None, count: int, since: float
+    ) -> Wait:
         diagnosis = self.own_diagnosis(need, placement_failure)
         evidence: tuple[Evidence, ...] = (placement_failure.evidence,) if placement_failure else ()
         if diagnosis:
             explanation = diagnosis.explanation
         else:
-            explanation = placement_failure.as_explanation() if placement_failure else usual(Reason.UNKNOWN, "Nomad has it blocked")
+            explanation = (
+                placement_failure.as_explanation()
+                if placement_failure
+                else usual(Reason.UNKNOWN, "Nomad has it blocked")
+            )
             evidence += (Evidence("known", "whywait cannot confirm this against the nodes as they are now."),)
         return Wait(
             replace(explanation, evidence=evidence),
@@ -154,7 +162,9 @@ class WaitResolver:
             last_attempt_at=placement_failure.time if placement_failure else None,
         )
 
-    def own_diagnosis(self, need: facts.Need | None, placement_failure: PlacementFailure | None) -> facts.Diagnosis | None:
+    def own_diagnosis(
+        self, need: facts.Need | None, placement_failure: PlacementFailure | None
+    ) -> facts.Diagnosis | None:
         """Returns whywait's own diagnosis, or None if Nomad's report is more reliable."""
         if need is None or (not self.complete_view and self.nodes_unseen(need, placement_failure)):
             return None
@@ -162,16 +172,26 @@ class WaitResolver:
         waiting = self.cluster.subscribe(need, self.job, self.now)
         explanation = waiting.diagnosis.explanation
         if explanation.reason is Reason.SCHEDULER:
-            sure = self.complete_view and waiting.left_unused and not need.inferred and (placement_failure is None or placement_failure.checkable)
+            sure = (
+                self.complete_view
+                and waiting.left_unused
+                and not need.inferred
+                and (placement_failure is None or placement_failure.checkable)
+            )
             return waiting.diagnosis if sure and not (placement_failure and placement_failure.over_quota) else None
         if placement_failure and explanation.reason is Reason.CAPACITY:
-            hidden_rule = need.inferred and not placement_failure.metric.NodesExhausted and not placement_failure.checkable
+            hidden_rule = (
+                need.inferred and not placement_failure.metric.NodesExhausted and not placement_failure.checkable
+            )
             return None if placement_failure.over_quota or hidden_rule else waiting.diagnosis
         return waiting.diagnosis
 
     def nodes_unseen(self, need: facts.Need, placement_failure: PlacementFailure | None) -> bool:
         table = self.cluster.table
-        return not table or (placement_failure is not None and placement_failure.nodes_seen > int(np.count_nonzero(in_location(need, table))))
+        return not table or (
+            placement_failure is not None
+            and placement_failure.nodes_seen > int(np.count_nonzero(in_location(need, table)))
+        )
 
     def reschedule_waits(self, group: GroupState, explained: int) -> Iterator[Wait]:
         """Yields the wait for failed or lost copies that Nomad will reschedule after a delay."""

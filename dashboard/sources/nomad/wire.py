@@ -3,14 +3,12 @@
 Allocations and evaluations leave empty fields out; other objects send null.
 """
 
-from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-T = TypeVar("T")
 Label = Annotated[str, Meta(max_length=512, pattern=r"\A[^\x00]*\Z")]
 Nanos = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
@@ -366,37 +364,3 @@ class Event(NomadObject):
     Key: str = ""
     Namespace: str = ""
     Index: int = 0
-
-
-class StreamLine(NomadObject):
-    Events: list[Event] | None = None
-
-
-class RawLine(NomadObject):
-    Events: list[Raw]
-
-
-decode_line, decode_node = msgspec.json.Decoder(StreamLine).decode, msgspec.json.Decoder(NomadNode).decode
-MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
-
-
-def parse_line(line: bytes) -> tuple[list[Event], int]:
-    """Returns a line's events and the number that were malformed. One bad event does not lose the others."""
-    try:
-        events = decode_line(line).Events
-    except MALFORMED:
-        try:
-            return parse_each(msgspec.json.decode(line, type=RawLine).Events, Event)
-        except MALFORMED:
-            return [], int(bool(line.strip()))
-    # `{}` is the heartbeat. Any other object without events counts as malformed.
-    return events or [], int(events is None and b'"' in line)
-
-
-def parse_each(rows: list[Raw], kind: type[T]) -> tuple[list[T], int]:
-    """Returns the rows that can be decoded, and the number that cannot."""
-    parsed = []
-    for row in rows:
-        with suppress(*MALFORMED):
-            parsed.append(msgspec.json.decode(row, type=kind))
-    return parsed, len(rows) - len(parsed)

@@ -51,7 +51,7 @@ def streaming(chunks):
     return lambda request: httpx.Response(200, content=arriving(chunks))
 
 
-def list_page(names, token=""):
+def page(names, token=""):
     return httpx.Response(200, json=[{"ID": name} for name in names], headers={"X-Nomad-NextToken": token})
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dashboard import facts
 from dashboard.follow.importing import import_stream
-from dashboard.sources.nomad import snapshot, wire
+from dashboard.sources.nomad import parsing, snapshot, wire
 from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.replay import Replay
 from dashboard.sources.scrub import scrubbed
@@ -18,7 +18,7 @@ from tests.support.recordings import Recorded, stream_of
 def played(lines):
     region, reported = RegionState(complete_view=True), []
     for line in lines:
-        region.apply(wire.parse_line(line)[0])
+        region.apply(parsing.parse_line(line)[0])
         reported += region.flush_facts()
     return region, reported
 
@@ -68,7 +68,7 @@ def test_an_ordinary_run_shows_no_transient_reason_and_leaves_nothing_in_memory(
     reasons = {wait.explanation.reason for fact in reported if isinstance(fact, facts.Queue) for wait in fact.waits}
     assert reasons <= {"capacity", "scheduler"}
     later(region, 3600)
-    assert [region.jobs, region.placed, region.predecessors, region.cluster.needs, region.alarms] == [{}] * 5
+    assert [region.jobs, region.placed, region.predecessors, region.cluster.needs, region.timers.due_at] == [{}] * 5
 
 
 def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
@@ -77,7 +77,7 @@ def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():
     before, _ = played(lines[:purge])
     rows = [placed.latest for placed in before.placed.values()]
     region, _ = played(lines[: purge + 1])
-    newer = set(map(snapshot.subject_of, wire.parse_line(lines[purge])[0]))
+    newer = set(map(snapshot.subject_of, parsing.parse_line(lines[purge])[0]))
     snapshot.merge(region, snapshot.Snapshot({}, set(region.node_indexes), [], [], {}, rows, [], []), newer, 0)
     assert sorted(placed.latest.JobID for placed in region.placed.values()) == ["gone", "stays"]
 

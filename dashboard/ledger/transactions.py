@@ -13,6 +13,8 @@ LOCK_TIMEOUT = 20
 HEAD_START = 3  # An urgent writer goes before those that have waited for fewer seconds than this.
 AWAITED_HEAD_START = 1
 BULK_REST = 0.2  # Bulk work pauses for this share of each batch's time.
+BUSY_REST = 8  # Background work also pauses for this many times the CPU time that other threads used during a batch.
+LONGEST_REST = 0.8
 
 
 class FairLock:
@@ -72,12 +74,18 @@ def write_transaction(*, urgent: bool = False, timeout: float = LOCK_TIMEOUT) ->
 def bulk_batch(*, awaited: bool = False) -> Iterator[None]:
     """Wraps one short transaction of a long job, such as a large push or a sweep.
 
-    All such jobs take turns, so the gate never competes with more than one. One that a client waits for gets more
-    turns. The pause lets other processes write.
+    All such jobs take turns, so the gate never competes with more than one, and a pause lets other processes write.
+    A job that a client waits for gets more turns. Any other slows down while the process has other things to do.
     """
     with bulk_writer.hold(AWAITED_HEAD_START * awaited):
         if stopping.is_set():
             raise OperationalError("whywait is stopping")
-        began = time.monotonic()
+        began, others_before = time.monotonic(), cpu_of_other_threads()
         yield
         time.sleep((time.monotonic() - began) * BULK_REST)
+    if not awaited:
+        stopping.wait(min((cpu_of_other_threads() - others_before) * BUSY_REST, LONGEST_REST))
+
+
+def cpu_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()

@@ -1,6 +1,7 @@
 """Runs the web server, the followers or both on one event loop, until Ctrl-C or SIGTERM."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -86,6 +87,9 @@ def serve(listener: socket.socket | None, from_environment: set[str] | None) -> 
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
     # A thread gives up the GIL at every query and row. By default a busy one would then keep it for 5 ms each time.
     sys.setswitchinterval(0.0002)
+    # A collection visits every open request while all threads stand still, which takes 0.3 s with 5,000 waiters.
+    gc.freeze()
+    gc.set_threshold(200_000, 10, 10)
     with anchor(), asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(run(listener, from_environment))
 

@@ -93,7 +93,8 @@ class Clients:
         while True:
             wait = ASK_EVERY if in_line and not silent_since else 0
             try:
-                status = await asyncio.wait_for(self.post(connections, f"acquire/?wait={wait}", ask), TIMEOUT + wait)
+                async with asyncio.timeout(TIMEOUT + wait):
+                    status = await self.post(connections, f"acquire/?wait={wait}", ask)
             except (OSError, EOFError):
                 self.outcomes["failed requests"] += 1
                 silent_since = silent_since or time.monotonic()

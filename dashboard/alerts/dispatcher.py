@@ -1,7 +1,11 @@
-"""Carries the outbox to its receivers, outside Celery's threads.
+"""Sends the outbox's messages to their webhooks. The Celery task `check_alerts` starts this when a message is due.
 
-One thread claims and records, for as long as there is work. The attempts share an event loop on another, where a
-receiver that hangs costs only a socket. Both are daemons: a process that stops leaves its claims to run out.
+The attempts are not Celery tasks. A worker has only eight threads and cannot interrupt one, so a few receivers that
+hang would hold up every other task and webhook. Instead, one thread claims messages and records their results for as
+long as there are any, and the requests share an event loop on a second, where a receiver that hangs costs one socket.
+
+Claims and retry times are in the database. Both threads are daemons: if the process stops, its claims run out and any
+worker sends those messages again.
 """
 
 import asyncio
@@ -20,15 +24,16 @@ from dashboard.alerts import outbox, sending
 from dashboard.alerts.models import Delivery
 
 log = logging.getLogger(__name__)
-LOOK_EVERY = 0.5
-STAY_FOR = 30  # Seconds. A retry that is due sooner is waited for, so that it is on time whatever Celery is doing.
-on_duty = threading.Lock()
+POLL_EVERY = 0.5
+# The thread stays for a retry that is due within this many seconds, so that it is on time whatever Celery is doing.
+STAY_FOR = 30
+running = threading.Lock()  # A process needs only one dispatcher. Claims keep those of several processes apart.
 
 
 def wake() -> None:
-    """Starts this process's courier if it is needed. Returns at once."""
-    if not on_duty.locked() and has_work() and on_duty.acquire(blocking=False):
-        threading.Thread(target=run, name="courier", daemon=True).start()
+    """Starts this process's dispatcher thread if there is work for it, and returns at once."""
+    if not running.locked() and has_work() and running.acquire(blocking=False):
+        threading.Thread(target=run, name="dispatcher", daemon=True).start()
 
 
 def has_work() -> bool:
@@ -41,7 +46,7 @@ def run() -> None:
     except DatabaseError as error:
         log.warning("Webhook deliveries pause, because the database failed: %s", error)
     finally:
-        on_duty.release()
+        running.release()
         connection.close()
 
 
@@ -69,7 +74,7 @@ def deliver() -> None:
             under_way[delivery.webhook_id] += 1
             asyncio.run_coroutine_threadsafe(attempt(delivery), loop())
         with suppress(queue.Empty):
-            delivery, answer = answers.get(timeout=LOOK_EVERY)
+            delivery, answer = answers.get(timeout=POLL_EVERY)
             while True:
                 under_way[delivery.webhook_id] -= 1
                 outbox.record(delivery, answer)

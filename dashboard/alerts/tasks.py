@@ -1,29 +1,32 @@
-import threading
 import time
 
 from celery import shared_task
 
 from dashboard.alerts import dispatcher, evaluation
+from dashboard.common.overlap import skip_if_running
 
-REST, LONGEST_REST = 4, 5  # After an evaluation: so many times as long as it took, up to so many seconds.
-evaluating = threading.Lock()
-rested_at = 0.0
+# After an evaluation, the next waits this many times as long as it took, up to this many seconds.
+PAUSE_FACTOR, LONGEST_PAUSE = 4, 5
+paused_until = 0.0
 
 
 @shared_task
 def check_alerts() -> None:
-    """Finds all its work in the database, so a run that Redis loses is made up for by the next."""
-    global rested_at
+    """Evaluates the rules, and then starts sending whatever is in the outbox, even if the evaluation failed."""
     try:
-        if time.monotonic() >= rested_at and evaluating.acquire(blocking=False):
-            began = time.monotonic()
-            try:
-                evaluation.evaluate()
-            finally:
-                rested_at = time.monotonic() + min(REST * (time.monotonic() - began), LONGEST_REST)
-                evaluating.release()
+        evaluate_unless_paused()
     finally:
         dispatcher.wake()
 
 
-SCHEDULE = {check_alerts: 3}
+@skip_if_running
+def evaluate_unless_paused() -> None:
+    """Pauses after each evaluation, so that slow rules leave CPU time for the rest of the process."""
+    global paused_until
+    began = time.monotonic()
+    if began < paused_until:
+        return
+    try:
+        evaluation.evaluate()
+    finally:
+        paused_until = time.monotonic() + min(PAUSE_FACTOR * (time.monotonic() - began), LONGEST_PAUSE)

@@ -1,4 +1,3 @@
-import threading
 import time
 from contextlib import suppress
 
@@ -6,18 +5,18 @@ from celery import shared_task
 from django.db.models import Exists, OuterRef, QuerySet
 
 from dashboard.common import live
+from dashboard.common.overlap import skip_if_running
 from dashboard.delays import losses, rankings, samples
 from dashboard.delays.models import Loss, Sample
 from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 from dashboard.ledger.sources import locked
 from dashboard.ledger.transactions import bulk_batch
 
-TURN = 5  # Seconds after which a long backlog is left to the next run.
-running = threading.Lock()
+LONGEST_RUN = 5  # After this many seconds, the rest of a backlog is left to the next run.
 
 
-def behind() -> QuerySet[Source]:
-    """The sources that have something unmeasured."""
+def unmeasured_sources() -> QuerySet[Source]:
+    """Selects the sources that have rows which are not measured yet, or measurements of deleted rows."""
     its = {"source": OuterRef("pk")}
     return Source.objects.filter(
         Exists(AllocationRecord.objects.filter(sampled=False, **its))
@@ -29,8 +28,8 @@ def behind() -> QuerySet[Source]:
 
 
 def measure_batch() -> bool:
-    """One batch for each source in turn, so that an import keeps no other waiting. Says whether there was any."""
-    ids = list(behind().values_list("pk", flat=True))
+    """Measures one batch of each source, so that an import delays no other. Says whether there was any work."""
+    ids = list(unmeasured_sources().values_list("pk", flat=True))
     for pk in ids:
         for catch_up in (samples.catch_up, losses.catch_up):
             with suppress(Source.DoesNotExist), bulk_batch(), locked(pk) as source:
@@ -39,16 +38,11 @@ def measure_batch() -> bool:
 
 
 @shared_task
+@skip_if_running
 def measure_delays() -> None:
-    # Runs that overlap are harmless, but would only queue for the same locks on threads that others need.
-    if not running.acquire(blocking=False):
-        return
-    try:
-        deadline = time.monotonic() + TURN
-        while time.monotonic() < deadline and measure_batch():
-            live.publish("delays")
-    finally:
-        running.release()
+    deadline = time.monotonic() + LONGEST_RUN
+    while time.monotonic() < deadline and measure_batch():
+        live.publish("delays")
 
 
 @shared_task
@@ -57,6 +51,3 @@ def rank_jobs() -> None:
         with suppress(Source.DoesNotExist):
             if rankings.refresh(source):
                 live.publish("delays")
-
-
-SCHEDULE = {measure_delays: 3, rank_jobs: 15}

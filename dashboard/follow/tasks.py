@@ -15,6 +15,3 @@ def end_orphans() -> None:
 @shared_task
 def finish_pushes() -> None:
     pushing.finish_abandoned(FINISH_EVERY)
-
-
-SCHEDULE = {end_orphans: 60, finish_pushes: FINISH_EVERY}

@@ -6,6 +6,3 @@ from dashboard.limits import reconcile
 @shared_task
 def lapse_overdue() -> None:
     reconcile.lapse_overdue()
-
-
-SCHEDULE = {lapse_overdue: 5}

@@ -1,4 +1,4 @@
-"""Deletes what is past keeping, in every app.
+"""Deletes the rows of every app that are past their retention. `dashboard.site.expiry` says which apps there are.
 
 - Nothing open or pinned is deleted: each batch is chosen again in the transaction that deletes it, under the lock of
   its source, which ingest and pinning take too.
@@ -8,16 +8,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.apps import apps
 from django.db.models import BigIntegerField, QuerySet, Value
 
 from dashboard.common import live
@@ -32,22 +29,26 @@ from dashboard.retention.rules import RetentionPolicy
 from dashboard.wording import clipped
 
 Rows = QuerySet[Any]
-LEDGER_SWEEPERS = ("dashboard.transitions", "dashboard.ledger")
+# Given the time, an app's `expiry.expired` yields the rows to delete, with a label for each kind.
+Expiry = Callable[[float], Iterable[tuple[str, Rows]]]
 CHOSEN_AT_ONCE = 40 * BATCH
 COPIED_AT_ONCE = 20
 SWEEPS_KEPT = 100
 
 
-def sweep(*, dry_run: bool = False) -> dict[str, int]:
-    """How many rows of each kind were, or would be, deleted."""
+class Expiries(NamedTuple):
+    of_apps: Sequence[Expiry]
+    of_ledger: Sequence[Expiry]  # These delete the ledger's rows. They run last, since other apps' rows refer to those.
+
+
+def sweep(expiries: Expiries) -> dict[str, int]:
+    """Returns how many rows of each kind it deleted."""
     now = time.time()
-    if dry_run:
-        return foresee(now)
     deleted: Counter[str] = Counter()
     errors: list[Exception] = []
 
     def attempt(step: Callable[[float, Counter[str]], None]) -> bool:
-        """One table's trouble must not let all the others grow."""
+        """Runs one step and saves its error for later, so that one failing table does not let all others grow."""
         try:
             step(now, deleted)
         except Exception as error:
@@ -57,31 +58,26 @@ def sweep(*, dry_run: bool = False) -> dict[str, int]:
 
     attempt(sweep_failures)
     attempt(sweep_tails)
-    copied = attempt(copy_circumstances)
-    for name in swept_apps():
-        if copied or name not in LEDGER_SWEEPERS:
-            attempt(partial(sweep_app, name))
-    record(now, +deleted, errors)
+    copied = attempt(copy_failure_context)
+    for expired in [*expiries.of_apps, *(expiries.of_ledger if copied else ())]:
+        attempt(partial(sweep_app, expired))
+    record_sweep(now, +deleted, errors)
     if errors:
         raise errors[0]
     return dict(+deleted)
 
 
-def foresee(now: float) -> dict[str, int]:
+def count_expired(expiries: Expiries) -> dict[str, int]:
+    """Returns how many rows of each kind a sweep would delete now."""
+    now = time.time()
     failures = [expired_failures(source, now) for source in Source.objects.all()]
     counts = Counter(
         {"failures": sum(rows.count() for rows in failures), "log tails": len(log_tails.surplus(failures))}
     )
-    for name in swept_apps():
-        for label, rows in import_module(f"{name}.expiry").expired(now):
+    for expired in [*expiries.of_apps, *expiries.of_ledger]:
+        for label, rows in expired(now):
             counts[label] += rows.count()
     return dict(+counts)
-
-
-def swept_apps() -> list[str]:
-    """The apps that delete the ledger's rows come last, since the others' rows refer to those."""
-    names = [config.name for config in apps.get_app_configs() if config.name.startswith("dashboard.")]
-    return [*(name for name in names if name not in LEDGER_SWEEPERS and find_spec(f"{name}.expiry")), *LEDGER_SWEEPERS]
 
 
 def expired_failures(source: Source, now: float) -> Rows:
@@ -107,9 +103,9 @@ def sweep_tails(now: float, deleted: Counter[str]) -> None:
                 live.publish("failures")
 
 
-def copy_circumstances(now: float, deleted: Counter[str]) -> None:
+def copy_failure_context(now: float, deleted: Counter[str]) -> None:
     for source in Source.objects.all():
-        # A day early, since a wait that led up to an allocation may have ended a little before it was wanted.
+        # The copy is made a day early, since a wait that led up to an allocation may end just before it was wanted.
         soon = FailureRecord.objects.filter(source=source, began_at__lt=source.now - KEEP_HISTORY + DAY)
         for ids in batches(list(soon.values_list("id", flat=True)), COPIED_AT_ONCE):
             with suppress(Source.DoesNotExist), bulk_batch(), sources.locked(source.pk):
@@ -117,20 +113,20 @@ def copy_circumstances(now: float, deleted: Counter[str]) -> None:
                     failure_context.copy(failure)
 
 
-def sweep_app(name: str, now: float, deleted: Counter[str]) -> None:
-    for label, rows in import_module(f"{name}.expiry").expired(now):
+def sweep_app(expired: Expiry, now: float, deleted: Counter[str]) -> None:
+    for label, rows in expired(now):
         for count in purge(rows.all):
             deleted[label] += count
 
 
 def purge(choose: Callable[[], Rows]) -> Iterator[int]:
     """Deletes the chosen rows, and yields how many went with each batch."""
-    while chosen := with_sources(choose()):
+    while chosen := source_and_id_pairs(choose()):
         total = 0
         for source_id, group in groupby(sorted(chosen, key=lambda pair: pair[0] or 0), itemgetter(0)):
             for ids in batches([pk for _, pk in group], SHORT_BATCH):
                 count = 0
-                with suppress(Source.DoesNotExist), bulk_batch(), guard(source_id):
+                with suppress(Source.DoesNotExist), bulk_batch(), lock_for(source_id):
                     rows = choose().filter(pk__in=ids).select_related(None).only("pk")
                     count = rows.delete()[1].get(rows.model._meta.label, 0)
                 total += count
@@ -139,17 +135,17 @@ def purge(choose: Callable[[], Rows]) -> Iterator[int]:
             return
 
 
-def with_sources(rows: Rows) -> list[tuple[int | None, Any]]:
+def source_and_id_pairs(rows: Rows) -> list[tuple[int | None, Any]]:
     owner = next((field.attname for field in rows.model._meta.fields if field.related_model is Source), None)
     return list(rows.order_by().values_list(owner or Value(None, BigIntegerField()), "pk")[:CHOSEN_AT_ONCE])
 
 
-def guard(source_id: int | None) -> AbstractContextManager[object]:
+def lock_for(source_id: int | None) -> AbstractContextManager[object]:
     return write_transaction() if source_id is None else sources.locked(source_id)
 
 
-def record(began: float, deleted: Counter[str], errors: list[Exception]) -> None:
-    """Keeps the last sweep, and the latest that did anything."""
+def record_sweep(began: float, deleted: Counter[str], errors: list[Exception]) -> None:
+    """Logs this sweep. Of the earlier ones, only the latest that deleted something or failed are kept."""
     trouble = clipped("; ".join(map(repr, errors)), 2000)
     with write_transaction():
         last = Sweep.objects.create(

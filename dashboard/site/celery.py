@@ -1,17 +1,16 @@
-"""Celery, with the schedule that the apps' `tasks.SCHEDULE` state: each task and the seconds between its runs."""
+"""Sets up Celery, and runs its worker and beat either as threads of `whywait up` or as processes of their own."""
 
 import logging
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, cast
 
 from celery import Celery, Task, beat
-from django.apps import apps
 from django.db import InterfaceError, OperationalError
+
+from dashboard.site.schedule import SCHEDULE
 
 log = logging.getLogger(__name__)
 THREADS = 8
@@ -19,7 +18,7 @@ SCHEDULER = f"{__name__}:Scheduler"
 
 
 class Scheduler(beat.Scheduler):
-    """Keeps no file: every task finds its work in the database."""
+    """This scheduler keeps no file of past runs, because every task finds its work in the database."""
 
     def adjust(self, n: Any, drift: float = 0) -> Any:
         """Celery wakes 10 ms early and spins until the task is due, which costs more than an idle task does."""
@@ -27,7 +26,7 @@ class Scheduler(beat.Scheduler):
 
 
 class DatabaseTolerantTask(Task):  # type: ignore[type-arg]
-    """A task that finds the database away leaves its work to the next run."""
+    """If the database is unavailable, the task logs a warning and leaves its work to the next run."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -42,15 +41,13 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
 app.conf.beat_schedule = {
     task.name: {"task": task.name, "schedule": seconds, "options": {"expires": max(seconds * 2, 10)}}
-    for config in apps.get_app_configs()
-    if config.name.startswith("dashboard.") and find_spec(f"{config.name}.tasks")
-    for task, seconds in import_module(f"{config.name}.tasks").SCHEDULE.items()
+    for task, seconds in SCHEDULE.items()
 }
 
 
 @contextmanager
 def embedded() -> Iterator[None]:
-    """A worker and beat as threads of this process."""
+    """Runs a worker and beat as threads of this process."""
     worker: Any = app.WorkController(
         pool_cls="threads", concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
     )

@@ -181,7 +181,7 @@ def with_progress(stream: IO[bytes]) -> Iterator[bytes]:
 def sweep(dry_run: bool) -> None:
     """Apply retention now."""
     prepare()
-    from dashboard.retention.sweeping import sweep
+    from dashboard.site.expiry import sweep
 
     deleted = {name: count for name, count in sweep(dry_run=dry_run).items() if count}
     verb = "Would delete" if dry_run else "Deleted"

@@ -8,6 +8,3 @@ from dashboard.steering.marking import steer_all
 @shared_task
 def steer() -> None:
     steer_all(time.time())
-
-
-SCHEDULE = {steer: 5}

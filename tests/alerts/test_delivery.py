@@ -196,7 +196,7 @@ def test_hanging_receivers_do_not_hold_up_a_healthy_one(transactional_db, fire, 
     finally:
         Webhook.objects.update(enabled=False)
         receiver.closing.set()
-        eventually(lambda: not dispatcher.on_duty.locked())
+        eventually(lambda: not dispatcher.running.locked())
 
 
 def test_a_claim_is_exclusive_until_it_runs_out(fire):

@@ -26,7 +26,7 @@ def measure(failures):
 
     from dashboard.ingest import ingest
     from dashboard.ledger.models import Source
-    from dashboard.retention.sweeping import sweep
+    from dashboard.site.expiry import sweep
     from tests.benchmarks.variety import EXIT_CODES, Variety, node_name, work
     from tests.retention.support import ended, failure, tail
 

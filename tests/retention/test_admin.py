@@ -3,7 +3,7 @@ import pytest
 from dashboard.ingest import ingest
 from dashboard.retention import ingestion, log_tails
 from dashboard.retention.models import FailureRecord, RetentionRule
-from dashboard.retention.sweeping import sweep
+from dashboard.site.expiry import sweep
 from tests.retention.support import DAY, failure, tail
 from tests.support.facts import key
 

@@ -11,14 +11,13 @@ from django.db import connection
 from django.utils import timezone
 
 from dashboard import facts
-from dashboard.access import expiry as access_expiry
 from dashboard.explain.reasons import usual
 from dashboard.ingest import ingest
 from dashboard.ledger import sources
 from dashboard.ledger.models import AllocationRecord, DiagnosisRecord, NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.retention import failure_context, ingestion, log_tails, sweeping
 from dashboard.retention.models import FailureRecord, LogAllowance, RetentionRule, Sweep, Tail
-from dashboard.retention.sweeping import sweep
+from dashboard.site.expiry import EXPIRIES, sweep
 from tests.retention.support import DAY, ended, failure, tail
 from tests.support.facts import T, allocation, key, node, queue
 from tests.support.programs import eventually
@@ -184,7 +183,9 @@ def test_two_sweeps_at_once_delete_each_row_once(transactional_db):
 def test_one_app_s_trouble_is_recorded_and_stops_no_other(source, monkeypatch, operator):
     ingest(source.pk, [failure()])
     RetentionRule.objects.create(keep_failed_for=1)
-    monkeypatch.setattr(access_expiry, "expired", lambda now: 1 / 0)
+    monkeypatch.setattr(
+        "dashboard.site.expiry.EXPIRIES", EXPIRIES._replace(of_apps=[lambda now: 1 / 0, *EXPIRIES.of_apps])
+    )
     with pytest.raises(ZeroDivisionError):
         sweep()
     assert kept() == set()

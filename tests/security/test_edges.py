@@ -16,8 +16,8 @@ from drf_spectacular.generators import SchemaGenerator
 from dashboard.alerts.models import Delivery
 from dashboard.boosts.models import Maximum
 from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
-from dashboard.retention import sweeping
 from dashboard.retention.models import FailureRecord
+from dashboard.site.expiry import sweep
 from dashboard.steering.models import Steering
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.events import ended, placed, push, seen, waiting
@@ -101,7 +101,7 @@ def answered(reply):
 
 def act_on_settings(operator):
     evaluate()
-    sweeping.sweep()
+    sweep()
     for path in ("/alerts/", "/limits/", "/failures/", "/api/v1/failures/"):
         assert operator.get(path).status_code == 200
 

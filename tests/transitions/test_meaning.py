@@ -12,7 +12,7 @@ from dashboard import facts, ingest
 from dashboard.follow import pushing
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.retention.models import FailureRecord, Tail
-from dashboard.retention.sweeping import sweep
+from dashboard.site.expiry import sweep
 from dashboard.transitions.models import Bookmark, PushedNode, Sighting, Transition
 from tests.support.events import START, ended, placed, push, seen, started, waiting, work_ended
 

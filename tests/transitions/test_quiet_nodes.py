@@ -5,7 +5,7 @@ import time
 import pytest
 
 from dashboard.ledger.models import NodeRecord
-from dashboard.retention.sweeping import sweep
+from dashboard.site.expiry import sweep
 from dashboard.transitions import expiry
 from dashboard.transitions.models import PushedNode, Sighting
 from tests.support.events import ended, placed, push, seen

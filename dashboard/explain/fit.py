@@ -149,6 +149,7 @@ def location_obstacles(need: Need, node: Node) -> Iterator[Obstacle]:
 
 
 def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
+    """Yields the constraints, volumes, devices, networks and drivers that a node does not satisfy."""
     for rule in need.rules:
         if not rules.holds(rule, shape.attributes):
             yield Obstacle(
@@ -262,6 +263,7 @@ def free_devices(device: str, machine: Machine) -> int:
 
 
 def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
+    """Yields the resources of which a node has enough in total, but too little free."""
     shape = machine.node.shape
     for name, amount in requested_amounts(need, shape):
         total = getattr(shape.room, name)

@@ -21,6 +21,7 @@ def attribute_of(target: str) -> str | None:
 
 
 def resolve(target: str, attributes: Mapping[str, str]) -> str | None:
+    """Returns the value of `${attribute}`, or None if it is not set. Any other text is a literal."""
     name = attribute_of(target)
     return target if name is None else attributes.get(name)
 

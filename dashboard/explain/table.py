@@ -21,6 +21,8 @@ STOPPING = "stopping"
 
 
 class NodeTable:
+    """Holds the nodes and their allocations, and records which rows change so that columns can catch up."""
+
     def __init__(self, machines: Iterable[Machine] = ()) -> None:
         self.rows: dict[str, int] = {}  # This maps a node's key to its row.
         self.keys: dict[int, str] = {}

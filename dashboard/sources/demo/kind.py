@@ -9,8 +9,8 @@ from dashboard.sources.base import Feed, Kind, Settings
 from dashboard.sources.demo import sample_cluster
 from dashboard.sources.demo.simulation import Simulation
 
-HISTORY = 3 * 3600
-SERVICES_WITHIN = 2 * 3600
+HISTORY = 3 * 3600  # The first run simulates this many past seconds.
+SERVICES_WITHIN = 2 * 3600  # The services are deployed over this many of the last ones.
 INITIAL_BUILDS = 14
 
 

@@ -21,7 +21,7 @@ from dashboard.explain.table import Mask, NodeTable
 REVIEW_EVERY = 1.0
 REWORDINGS = 100  # This many diagnoses get fresh figures each second. A new reason is never held back.
 REWORDING_EFFORT = 6  # Wording a diagnosis takes about this many times as long as finding its reason.
-FEW_ROWS = 300
+FEW_ROWS = 300  # If more nodes than this have changed, every need is assessed in full.
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
 EACH_NODE = "*"  # A need with this as its node runs on whatever nodes exist, so it is no reason to add one.
 
@@ -107,6 +107,7 @@ class Cluster:
             del self.awaiting_node[node]
 
     def subscribe(self, need: facts.Need, subscriber: Hashable, now: float) -> WaitingNeed:
+        """Records that a job waits with this need, and diagnoses the need if it is new."""
         waiting = self.needs.get(need)
         if waiting is None:
             waiting = self.needs[need] = WaitingNeed(need)

@@ -35,7 +35,7 @@ def failed_tasks(allocation: wire.NomadAllocation) -> list[str]:
 
 def cause_event(state: wire.TaskState) -> wire.NomadTaskEvent | None:
     events = state.Events or []
-    # A task that Nomad kills as failed, for a template's error say, exits only as a consequence.
+    # If Nomad fails a task itself, as it does for a template error, the task's exit is only a consequence.
     fatal = [event for event in events if event.FailsTask and event.Type != "Not Restarting"]
     causes = [event for event in events if event.Type not in CONSEQUENCE_EVENTS]
     return fatal[0] if fatal else causes[-1] if causes else None

@@ -168,6 +168,7 @@ class Connection:
         return " ".join([*notes, *([f"{counted(skipped, 'malformed event')} skipped."] if skipped else [])])
 
     async def relist(self) -> None:
+        """Queues a fresh snapshot of the lists at intervals, or sooner if `watch` asks for one."""
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.lists_wanted.wait(), SNAPSHOT_EVERY)

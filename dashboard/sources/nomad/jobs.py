@@ -35,6 +35,8 @@ class AllocationState:
 
 
 class GroupState:
+    """Tracks the placed and the waiting copies of one task group."""
+
     def __init__(self, work: facts.WorkKey) -> None:
         self.work = work
         self.spec: wire.Group | None = None
@@ -54,6 +56,7 @@ class GroupState:
         self.work_reported = False
 
     def take_oldest(self) -> float | None:
+        """Removes the copy that has waited longest, and returns when it was requested."""
         if not self.since:
             return None
         time, count = self.since.popleft()
@@ -210,4 +213,5 @@ class JobState:
 
 
 def launches_others(spec: wire.Job) -> bool:
+    """Says whether a job is a periodic or parameterized parent, which has no allocations of its own."""
     return bool(spec.Periodic) or (spec.ParameterizedJob is not None and not spec.Dispatched)

@@ -19,7 +19,7 @@ MAX_LEADING_BAD_LINES = 20
 # import's time stays proportional to its length.
 FREE_EFFORT = 2000
 EFFORT_PER_EVENT = 0.03
-NOTABLE_DELAY = 5
+NOTABLE_DELAY = 5  # The user is warned if a review was put off for this many recorded seconds.
 
 
 def time_of(event: wire.Event) -> float:

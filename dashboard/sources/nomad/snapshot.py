@@ -34,6 +34,7 @@ class Snapshot:
 
 
 async def fetch_each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
+    """Calls `fetch` for every key, a few at a time."""
     remaining = iter(keys)
 
     async def work() -> None:

@@ -18,7 +18,7 @@ from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import clock_time
 
 PENDING_GRACE = 2.0  # An evaluation may be pending for this many seconds before it is reported as a wait.
-OVERDUE = 60.0
+OVERDUE = 60.0  # A reschedule that is this many seconds late is reported as overdue.
 NO_MATCH = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
 DEAD_JOB_NOTE = Evidence("known", "Nomad has marked the job dead. Once a node matches, run it again.")
 
@@ -187,6 +187,7 @@ class WaitResolver:
         return waiting.diagnosis
 
     def nodes_unseen(self, need: facts.Need, placement_failure: PlacementFailure | None) -> bool:
+        """Says whether Nomad considered nodes that whywait has not seen."""
         table = self.cluster.table
         return not table or (
             placement_failure is not None
@@ -223,6 +224,7 @@ class WaitResolver:
         yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), count, self.pool, since=since)
 
     def missing(self, group: GroupState, spec: wire.Group) -> int:
+        """Returns how many copies the group lacks while an evaluation is pending."""
         if not self.pending:
             return 0
         retried = any(e.TriggeredBy in ("alloc-failure", "alloc-reschedule") for e in self.pending)

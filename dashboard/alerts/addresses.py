@@ -1,4 +1,4 @@
-"""Which addresses a webhook may reach."""
+"""Decides which addresses a webhook may reach, so that its URL cannot be used to probe a private network."""
 
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -10,8 +10,8 @@ from django.core.exceptions import ValidationError
 Address = IPv4Address | IPv6Address
 LONGEST_URL = 2000
 NAT64 = ip_network("64:ff9b::/96")
-# The other forms that end in an IPv4 address: compatible, translated and local NAT64.
-CARRIERS = [ip_network("::/96"), ip_network("::ffff:0:0:0/96"), ip_network("64:ff9b:1::/48")]
+# These IPv6 ranges also end in an IPv4 address. They are the compatible, translated and local NAT64 forms.
+EMBEDS_IPV4 = [ip_network("::/96"), ip_network("::ffff:0:0:0/96"), ip_network("64:ff9b:1::/48")]
 ISATAP = (b"\0\0\x5e\xfe", b"\2\0\x5e\xfe")
 # Python counts these as global, or did before 3.11.10.
 NOT_PUBLIC = [ip_network("192.0.0.0/24"), ip_network("fec0::/10")]
@@ -22,13 +22,13 @@ class ForbiddenAddress(Exception):
 
 
 def destinations(address: Address) -> list[Address]:
-    """Everywhere that a packet for this address may end up."""
+    """Returns every address at which a packet for this one may end up, since IPv6 can wrap IPv4."""
     if isinstance(address, IPv4Address) or address.is_loopback or address.is_unspecified:
         return [address]
     tail = IPv4Address(address.packed[12:])
     if address.ipv4_mapped or address in NAT64:
         return [tail]
-    carries = any(address in network for network in CARRIERS) or address.packed[8:12] in ISATAP
+    carries = any(address in network for network in EMBEDS_IPV4) or address.packed[8:12] in ISATAP
     inner = [tail if carries else None, address.sixtofour, *(address.teredo or ())]
     return [address, *filter(None, inner)]
 
@@ -39,7 +39,7 @@ def is_public(address: Address) -> bool:
 
 
 def objection(address: Address) -> str:
-    """Why it may not be reached, or nothing."""
+    """Returns the reason why webhooks may not reach the address, or an empty string if they may."""
     ends = destinations(address)
     if any(end.is_link_local for end in ends):
         return f"{address} is link-local, which webhooks never reach, whatever WHYWAIT_WEBHOOK_ALLOW says."
@@ -50,7 +50,7 @@ def objection(address: Address) -> str:
 
 
 def permitted(addresses: list[Address]) -> list[Address]:
-    """Those of a host's addresses that may be connected to. There is at least one."""
+    """Returns those of a host's addresses that webhooks may reach, or raises ForbiddenAddress if there is none."""
     if usable := [address for address in addresses if not objection(address)]:
         return usable
     raise ForbiddenAddress(objection(addresses[0]))
@@ -62,7 +62,10 @@ def resolve(host: bytes, flags: int = 0) -> list[Address]:
 
 
 def literal(host: bytes) -> list[Address]:
-    """What a host means without asking DNS. The system's parser knows the odd spellings, such as `0x7f.1`."""
+    """Returns the addresses that a host stands for without DNS.
+
+    The system's parser is used, because it knows odd spellings such as `0x7f.1`.
+    """
     host = host.rstrip(b".").partition(b"%")[0]
     if host == b"localhost" or host.endswith(b".localhost"):
         return [ip_address("127.0.0.1"), ip_address("::1")]
@@ -73,7 +76,7 @@ def literal(host: bytes) -> list[Address]:
 
 
 def valid_url(text: str) -> None:
-    """Says at once what can be known at once. What a name resolves to is checked at each delivery."""
+    """Validates a webhook's URL without asking DNS. What a name resolves to is checked at each delivery."""
     try:
         url = httpx.URL(text)
         host = url.host

@@ -24,6 +24,8 @@ FILTERS: Any = ("Filters", {"fields": ["source", *TERMS], "description": "Exact 
 
 
 class AuthoredAdmin(admin.ModelAdmin[M]):
+    """Records who last saved each object."""
+
     readonly_fields = ["changed_by"]
 
     def save_model(self, request: HttpRequest, obj: M, form: Any, change: bool) -> None:
@@ -32,7 +34,8 @@ class AuthoredAdmin(admin.ModelAdmin[M]):
         live.publish("alerts")
 
 
-def button(model_admin: admin.ModelAdmin[Any], name: str, view: Callable[..., HttpResponse]) -> URLPattern:
+def button_route(model_admin: admin.ModelAdmin[Any], name: str, view: Callable[..., HttpResponse]) -> URLPattern:
+    """Returns the route for a button that posts an action on one object."""
     guarded = model_admin.admin_site.admin_view(require_POST(view))
     return path(f"<int:pk>/{name}/", guarded, name=f"alerts_{model_admin.opts.model_name}_{name}")
 
@@ -98,7 +101,11 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
         return render(request, "admin/secret.html", self.admin_site.each_context(request) | context)
 
     def get_urls(self) -> list[URLPattern]:
-        return [button(self, "test", self.test_view), button(self, "rotate", self.rotate_view), *super().get_urls()]
+        return [
+            button_route(self, "test", self.test_view),
+            button_route(self, "rotate", self.rotate_view),
+            *super().get_urls(),
+        ]
 
     def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         return self.send_a_test(request, Webhook.objects.filter(pk=pk))
@@ -122,7 +129,7 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
         return self.show_secret(request, webhook, secret)
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
-        """Django would list the whole log."""
+        """Summarises what will be deleted. Django would list every delivery in the log."""
         return [f"{webhook}, with its log and any messages not yet delivered" for webhook in objs], {}, set(), []
 
 
@@ -196,7 +203,7 @@ class DeliveryAdmin(ReadOnlyAdmin[Delivery]):
         return format_html("{}<br><small>{}</small>", delivery.outcome, clipped(delivery.reply, 80))
 
     def get_urls(self) -> list[URLPattern]:
-        return [button(self, "resend", self.resend_view), *super().get_urls()]
+        return [button_route(self, "resend", self.resend_view), *super().get_urls()]
 
     def resend_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         self.resend(request, Delivery.objects.filter(pk=pk))

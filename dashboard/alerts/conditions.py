@@ -1,4 +1,7 @@
-"""When each kind of rule is true, and what it then says. Those about nodes are in `crowding`."""
+"""Tests each kind of alert rule, and words its alerts. The rules about nodes are in `node_conditions`.
+
+A condition is a function that takes a `RuleScope` and yields a `RuleMatch` for each alert that should be open.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -27,17 +30,18 @@ from dashboard.wording import clipped, counted, duration
 
 
 def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
+    """Matches once for each reason for which some work has waited longer than the threshold."""
     cutoff = scope.now - scope.rule.threshold
     for reason in sorted({tally.reason for tally in scope.tallies}):
         ranks = {RANKS[Verdict(tally.verdict)] for tally in scope.tallies if tally.reason == reason}
         # Naming the ranks lets the index skip every wait that is too young.
         old = scope.waits().filter(reason=reason, rank__in=ranks, waiting_since__lt=cutoff)
         if reason == Reason.STARTING:
-            old = old.filter(since__lt=cutoff)  # That a long wait is about to end is no cause for a new alert.
+            old = old.filter(since__lt=cutoff)  # Work that has only just begun to start must not raise a new alert.
         if (since := first_since(old)) is not None:
-            loud = scope.loud(old, reason=reason)
-            silenced = bool(scope.silences(reason=reason)) and not loud.exists()
-            describe = partial(describe_age, scope, old if silenced else loud, Reason(reason))
+            unsilenced = scope.unsilenced(old, reason=reason)
+            silenced = bool(scope.silences(reason=reason)) and not unsilenced.exists()
+            describe = partial(describe_age, scope, old if silenced else unsilenced, Reason(reason))
             yield RuleMatch(
                 reason, since, silenced, describe, {"reason": reason}, moved_since=since + scope.rule.threshold
             )
@@ -57,7 +61,7 @@ def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) ->
 
 
 def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
-    """What is starting has left the queue, unless the rule asks for just that."""
+    """Matches when too many copies wait. Copies that are starting count only if the rule names that reason."""
     rule = scope.rule
     reasons = {tally.reason for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING}
     tallies = [tally for tally in scope.tallies if tally.reason in reasons]
@@ -67,13 +71,13 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
         size = size_of(queue)
     if size.copies <= rule.threshold:
         return
-    loud = scope.loud(queue)
-    loud_size = size_of(loud) if scope.silences() else size
-    silenced = loud_size.copies <= rule.threshold
-    shown, (waits, copies) = (queue, size) if silenced else (loud, loud_size)
+    unsilenced = scope.unsilenced(queue)
+    unsilenced_size = size_of(unsilenced) if scope.silences() else size
+    silenced = unsilenced_size.copies <= rule.threshold
+    shown, (waits, copies) = (queue, size) if silenced else (unsilenced, unsilenced_size)
 
     def describe() -> AlertDetails:
-        """The examples are of the reason that holds the most."""
+        """Takes the examples from the reason for which the most copies wait."""
         for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
             if first := list(shown.filter(reason=reason).order_by(*queries.URGENT_FIRST[:2])[:EXAMPLES]):
                 break
@@ -84,6 +88,7 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
 
 
 def failures(scope: RuleScope) -> Iterator[RuleMatch]:
+    """Matches when the rule's window holds more failures than its threshold."""
     rule = scope.rule
     in_window = Q(source=scope.source, failed_at__gt=scope.now - rule.window)
     recent = FailureRecord.objects.filter(in_window, matching(FailureRecord, rule.terms)).order_by()
@@ -92,9 +97,9 @@ def failures(scope: RuleScope) -> Iterator[RuleMatch]:
         return rows[int(rule.threshold) :].exists()
 
     if too_many(recent):
-        loud = scope.loud(recent)
-        silenced = bool(scope.silences()) and not too_many(loud)
-        yield RuleMatch("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else loud))
+        unsilenced = scope.unsilenced(recent)
+        silenced = bool(scope.silences()) and not too_many(unsilenced)
+        yield RuleMatch("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else unsilenced))
 
 
 def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> AlertDetails:
@@ -119,7 +124,7 @@ def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> Aler
 
 
 def source_stale(scope: RuleScope) -> Iterator[RuleMatch]:
-    """Whoever turned a source off knows that it is silent."""
+    """Matches a stale source, unless an operator has turned it off and so knows that it is silent."""
     source = scope.source
     if source.stale and source.enabled:
         advice = "Check that it is up and that whywait can reach it. Until then its other alerts stand still."

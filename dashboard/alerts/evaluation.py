@@ -1,6 +1,6 @@
 """Takes each alert from pending to firing to resolved.
 
-A rule is worked out with no transaction open. What changed is then written, with its messages, in one transaction,
+A rule is evaluated with no transaction open. What changed is then written, with its messages, in one transaction,
 and only if nobody has edited or written that rule meanwhile. So any number of workers may evaluate at once.
 """
 
@@ -22,19 +22,19 @@ from dashboard.ledger.models import Source, Tally
 from dashboard.ledger.transactions import write_transaction
 
 log = logging.getLogger(__name__)
-HEARTBEAT = 60  # A rule is touched at least this often, so that the page can tell when no worker is running.
-# Seconds for which a firing alert's words are kept. A large group takes long to count.
+HEARTBEAT = 60  # A rule's row is updated at least this often, so that the page can tell if no worker runs.
+# A firing alert's text is refreshed after this many seconds, and later for a large group, which takes long to count.
 REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
 
 
 class AlertChange(NamedTuple):
     alert: Alert
-    tell: Sequence[Webhook] = ()  # That it fires.
+    notify: Sequence[Webhook] = ()  # These webhooks are to be told that the alert fires.
 
 
 def evaluate(now: float | None = None) -> None:
     now = time.time() if now is None else now
-    # Rules are read first: whatever is written after that voids the work on them.
+    # The rules are read first, so that `commit` notices any write that comes after one of these reads.
     rules = list(AlertRule.objects.filter(enabled=True))
     alerts = list(Alert.objects.filter(resolved_at=None))
     sources = list(Source.objects.filter(frozen_at=None, deleting=False))
@@ -59,47 +59,53 @@ def evaluate(now: float | None = None) -> None:
 
 
 def changes_in(scope: RuleScope, known: dict[str, Alert]) -> Iterator[AlertChange]:
+    """Compares what one rule matches in one source with its open alerts, which `known` holds by key."""
     rule, source = scope.rule, scope.source
     watched = rule.source_id in (None, source.pk)
     if watched and source.stale and rule.kind != RuleKind.SOURCE_STALE:
-        # Nobody knows whether a condition holds. What fires stays so, and what was pending starts again.
+        # Stale data cannot show whether a condition holds, so firing alerts stay and pending ones start again.
         yield from (AlertChange(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
         return
-    found = {f"{rule.kind}/{finding.key}": finding for finding in CONDITIONS[rule.kind](scope)} if watched else {}
+    found = {f"{rule.kind}/{match.key}": match for match in CONDITIONS[rule.kind](scope)} if watched else {}
     gone = [alert for key, alert in known.items() if key not in found]
     for alert in gone:
         checked = watched and alert.kind == rule.kind
         yield AlertChange(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
-    # Work takes its hold along to its new group. Otherwise one whose reason keeps changing would never fire.
+    # Time spent pending carries over when work moves to another group of the rule. Otherwise, work whose reason keeps
+    # changing would never reach `hold_for`.
     held_since = min((a.seen_at for a in gone if a.fired_at is None and a.kind == rule.kind), default=scope.now)
     webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
-    for key, finding in found.items():
-        seen_at = scope.now if finding.moved_since is None else max(held_since, finding.moved_since)
-        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=finding.since, seen_at=seen_at)
-        if change := advance(scope, alert, finding, webhooks):
+    for key, match in found.items():
+        seen_at = scope.now if match.moved_since is None else max(held_since, match.moved_since)
+        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=match.since, seen_at=seen_at)
+        if change := advance(scope, alert, match, webhooks):
             yield change
 
 
-def advance(scope: RuleScope, alert: Alert, finding: RuleMatch, webhooks: list[Webhook]) -> AlertChange | None:
+def advance(scope: RuleScope, alert: Alert, match: RuleMatch, webhooks: list[Webhook]) -> AlertChange | None:
+    """Moves an alert whose condition is true towards firing. Returns None if there is nothing to write."""
     rule, now = scope.rule, scope.now
     alert.rule_name, alert.kind, alert.threshold = rule.name, rule.kind, rule.threshold
     alert.source_name = scope.source.name
-    alert.reason, alert.pool, alert.node = (finding.labels.get(name, "") for name in ("reason", "pool", "node"))
-    true_since = max(alert.seen_at, alert.since + finding.must_last) if finding.must_last else alert.seen_at
+    alert.reason, alert.pool, alert.node = (match.labels.get(name, "") for name in ("reason", "pool", "node"))
+    true_since = max(alert.seen_at, alert.since + match.must_last) if match.must_last else alert.seen_at
     if alert.fired_at is None and now < true_since + rule.hold_for:
         return None if alert.pk else AlertChange(alert)
-    tell = [] if finding.silenced else [webhook for webhook in webhooks if is_owed(scope, alert, webhook)]
-    if alert.fired_at is not None and not tell and alert.silenced == finding.silenced:
+    notify = [] if match.silenced else [webhook for webhook in webhooks if needs_message(scope, alert, webhook)]
+    if alert.fired_at is not None and not notify and alert.silenced == match.silenced:
         kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
         if now < alert.described_at + kept_for:
             return None
-    alert.fired_at, alert.silenced = alert.fired_at or now, finding.silenced
-    alert.details, alert.described_at = finding.describe(), now
-    return AlertChange(alert, tell)
+    alert.fired_at, alert.silenced = alert.fired_at or now, match.silenced
+    alert.details, alert.described_at = match.describe(), now
+    return AlertChange(alert, notify)
 
 
-def is_owed(scope: RuleScope, alert: Alert, webhook: Webhook) -> bool:
-    """An alert that comes out of silence is news again. Reminders do not pile up behind an undelivered message."""
+def needs_message(scope: RuleScope, alert: Alert, webhook: Webhook) -> bool:
+    """Says whether the webhook should be told now that the alert fires.
+
+    It is told once, again when a silence ends, and at each reminder, but not while an earlier message is undelivered.
+    """
     told_at, every = alert.told.get(str(webhook.pk)), scope.rule.repeat_every
     if told_at is None:
         return True
@@ -113,6 +119,7 @@ def end(alert: Alert, now: float, resolution: Resolution = Resolution.CLEARED) -
 
 
 def commit(rule: AlertRule, changes: list[AlertChange]) -> None:
+    """Writes the changes, unless the rule's row has been written since it was read."""
     now = timezone.now()
     if not changes and (now - rule.touched_at).total_seconds() < HEARTBEAT:
         return
@@ -123,16 +130,16 @@ def commit(rule: AlertRule, changes: list[AlertChange]) -> None:
 
 
 def write(change: AlertChange) -> None:
-    alert, tell = change
+    alert, notify = change
     live.publish("alerts")
     if alert.resolved_at is not None and alert.fired_at is None:
         alert.delete()
         return
-    repeats = {webhook.pk for webhook in tell if str(webhook.pk) in alert.told}
-    alert.told |= {str(webhook.pk): alert.described_at for webhook in tell}
+    repeats = {webhook.pk for webhook in notify if str(webhook.pk) in alert.told}
+    alert.told |= {str(webhook.pk): alert.described_at for webhook in notify}
     alert.save()
-    # Whoever heard that it fires hears that it is over, even if it was silenced or detached since.
-    for webhook in tell if alert.resolved_at is None else Webhook.objects.filter(pk__in=alert.told):
+    # Every webhook that was told of the alert is told that it resolved, even if it was silenced or detached since.
+    for webhook in notify if alert.resolved_at is None else Webhook.objects.filter(pk__in=alert.told):
         outbox.post(alert, webhook, repeat=webhook.pk in repeats)
 
 

@@ -1,4 +1,4 @@
-"""The rules about nodes. Each node has an alert of its own, until so many would make a storm."""
+"""Tests the alert rules about nodes. Each node gets its own alert up to a limit, and the rest share one."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial, reduce
@@ -15,27 +15,27 @@ from dashboard.limits import models as limits
 from dashboard.limits.caps import applying
 from dashboard.wording import clipped, counted, duration, listed
 
-MOST_APART = 20  # Alerts for each rule and source. Further nodes share one.
+MOST_SEPARATE_ALERTS = 20  # This is counted for each rule and source.
 LOAD: Mapping[str, Any] = {
     limits.LimitKind.STARTING: F("starting"),
     limits.LimitKind.ACTIVE: F("starting") + F("held") + F("running"),
 }
-LONGEST_KEY = 500  # Even in four-byte characters it fits a PostgreSQL index entry.
-WATCHED = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
+LONGEST_KEY = 500  # Even in four-byte characters, a key this long fits a PostgreSQL index entry.
+WATCH_LIMIT_ADVICE = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
 
 
 class Overload(NamedTuple):
-    """Too much on a node, or in a pool or source that shares a limit."""
+    """Describes a node, or a pool or source with a shared limit, that has too much work."""
 
     key: str
     title: str
     value: float
     since: float
-    reason: str = ""  # Of the waits that make it up, if waits do.
+    reason: str = ""  # If the overload consists of waits, this is their reason.
     pool: str = ""
     node_id: int | None = None
     node: str = ""
-    most: int = 0  # How many copies would be no cause for an alert.
+    most: int = 0  # Up to this many copies would not raise an alert.
 
     @property
     def labels(self) -> dict[str, str]:
@@ -43,9 +43,10 @@ class Overload(NamedTuple):
 
 
 def node_starting(scope: RuleScope) -> Iterator[RuleMatch]:
-    lowest_last = sorted([*over_threshold(scope), *over_watch_limits(scope)], key=lambda crowd: -crowd.most)
-    crowds = {crowd.key: crowd for crowd in lowest_last}
-    return findings(scope, sorted(crowds.values(), key=lambda crowd: -crowd.value))
+    """Matches where starts exceed the threshold, or work exceeds a watch limit. The lowest bound is reported."""
+    lowest_last = sorted([*over_threshold(scope), *over_watch_limits(scope)], key=lambda overload: -overload.most)
+    overloads = {overload.key: overload for overload in lowest_last}
+    return matches_for(scope, sorted(overloads.values(), key=lambda overload: -overload.value))
 
 
 def over_threshold(scope: RuleScope) -> Iterator[Overload]:
@@ -60,7 +61,10 @@ def over_threshold(scope: RuleScope) -> Iterator[Overload]:
 
 
 def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
-    """A limit counts all work, so a rule about some of it leaves limits alone."""
+    """Yields the watch limits that are exceeded.
+
+    A limit counts all work, so a rule that filters by job, namespace, reason or verdict ignores limits.
+    """
     rule = scope.rule
     if rule.terms.keys() - {"pool", "node"}:
         return
@@ -85,7 +89,7 @@ def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
 
 def nodes_over(scope: RuleScope, nodes: QuerySet[NodeRecord], watched: list[limits.Limit]) -> Iterator[Overload]:
     over = [Q((f"load_{limit.kind}__gt", limit.max)) & located(limit.pool, limit.node) for limit in watched]
-    if not scope.source.gate.enforces_node_limits:  # What its nodes advertise can only be watched.
+    if not scope.source.gate.enforces_node_limits:  # The caps that its nodes advertise act as watch limits.
         over += [Q((f"load_{kind}__gt", F(f"max_{kind}"))) for kind in LOAD]
     if not over:
         return
@@ -108,58 +112,60 @@ def reason_of(kind: str) -> str:
 
 
 def node_limited(scope: RuleScope) -> Iterator[RuleMatch]:
-    """Work that is held before it has a node counts for its pool."""
-    crowds = {}
+    """Matches where work is held at a limit. Work that has no node yet counts for its pool."""
+    overloads = {}
     if any(tally.reason == Reason.LIMIT for tally in scope.tallies):
         held = scope.waits().filter(reason=Reason.LIMIT).values_list("node", "node__name", "pool")
         for pk, name, pool, since in held.annotate(first=Min("since")).order_by("-first"):
             where = f"Node {name}" if pk else f"Pool {pool}" if pool else scope.source.name
             title = f"{where} has held work at a limit for more than {duration(scope.rule.threshold)}"
             key = f"node/{pk}" if pk else f"pool/{pool[:LONGEST_KEY]}"
-            crowds[key] = Overload(key, title, scope.now - since, since, Reason.LIMIT.value, pool, pk, name or "")
-    return findings(scope, sorted(crowds.values(), key=lambda crowd: crowd.since), scope.rule.threshold)
+            overloads[key] = Overload(key, title, scope.now - since, since, Reason.LIMIT.value, pool, pk, name or "")
+    return matches_for(scope, sorted(overloads.values(), key=lambda overload: overload.since), scope.rule.threshold)
 
 
-def findings(scope: RuleScope, crowds: list[Overload], must_last: float = 0) -> Iterator[RuleMatch]:
-    """`crowds` come worst first. One that has its own alert keeps it."""
-    crowds.sort(key=lambda crowd: f"{scope.rule.kind}/{crowd.key}" not in scope.open_keys)
-    for crowd in crowds[:MOST_APART]:
-        waits = waits_of(scope, crowd)
-        loud = scope.loud(waits, **crowd.labels)
-        some_silenced = bool(crowd.reason and scope.silences(**crowd.labels))
-        silenced = scope.covered(**crowd.labels) or (some_silenced and size_of(loud).copies <= crowd.most)
-        describe = partial(describe_one, scope, crowd, waits if silenced else loud)
-        yield RuleMatch(crowd.key, crowd.since, silenced, describe, crowd.labels, must_last)
-    # With no alert of its own, a node has no record of how long it has been so, beyond its present waits.
-    if rest := [crowd for crowd in crowds[MOST_APART:] if crowd.since + must_last <= scope.now]:
-        unsilenced = [crowd for crowd in rest if not scope.covered(**crowd.labels)]
-        since = min(crowd.since for crowd in rest)
-        yield RuleMatch("others", since, not unsilenced, partial(describe_rest, scope, unsilenced or rest))
+def matches_for(scope: RuleScope, overloads: list[Overload], must_last: float = 0) -> Iterator[RuleMatch]:
+    """Turns overloads, which come worst first, into matches. One that already has its own alert keeps it."""
+    overloads.sort(key=lambda overload: f"{scope.rule.kind}/{overload.key}" not in scope.open_keys)
+    for overload in overloads[:MOST_SEPARATE_ALERTS]:
+        waits = waits_of(scope, overload)
+        unsilenced = scope.unsilenced(waits, **overload.labels)
+        some_silenced = bool(overload.reason and scope.silences(**overload.labels))
+        silenced = scope.covered(**overload.labels) or (some_silenced and size_of(unsilenced).copies <= overload.most)
+        describe = partial(describe_one, scope, overload, waits if silenced else unsilenced)
+        yield RuleMatch(overload.key, overload.since, silenced, describe, overload.labels, must_last)
+    # A node without its own alert has no stored history, so only its open waits show how long it has been overloaded.
+    if rest := [overload for overload in overloads[MOST_SEPARATE_ALERTS:] if overload.since + must_last <= scope.now]:
+        uncovered = [overload for overload in rest if not scope.covered(**overload.labels)]
+        since = min(overload.since for overload in rest)
+        yield RuleMatch("others", since, not uncovered, partial(describe_rest, scope, uncovered or rest))
 
 
-def waits_of(scope: RuleScope, crowd: Overload) -> QuerySet[WaitRecord]:
-    waits = scope.waits().filter(reason=crowd.reason)
-    if crowd.node_id:
-        return waits.filter(node=crowd.node_id)
-    if crowd.reason == Reason.LIMIT:
-        return waits.filter(node=None, pool=crowd.pool)
-    return waits.filter(located(crowd.pool, ""))
+def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
+    waits = scope.waits().filter(reason=overload.reason)
+    if overload.node_id:
+        return waits.filter(node=overload.node_id)
+    if overload.reason == Reason.LIMIT:
+        return waits.filter(node=None, pool=overload.pool)
+    return waits.filter(located(overload.pool, ""))
 
 
-def describe_one(scope: RuleScope, crowd: Overload, waits: QuerySet[WaitRecord]) -> AlertDetails:
+def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecord]) -> AlertDetails:
     first = list(waits.order_by("since", "pk")[:EXAMPLES])
     if scope.rule.kind == RuleKind.NODE_LIMITED:
-        return of_waits(crowd.title, round(crowd.value, 1), waits.count(), first)
-    path = NodeRecord(pk=crowd.node_id).get_absolute_url() if crowd.node_id else "/limits/"
-    if not crowd.reason:
-        return AlertDetails(crowd.title, "More is placed than the limit allows.", WATCHED, path, crowd.value, 0)
+        return of_waits(overload.title, round(overload.value, 1), waits.count(), first)
+    path = NodeRecord(pk=overload.node_id).get_absolute_url() if overload.node_id else "/limits/"
+    if not overload.reason:
+        return AlertDetails(
+            overload.title, "More is placed than the limit allows.", WATCH_LIMIT_ADVICE, path, overload.value, 0
+        )
     summary = "Work that starts together competes for the network, disk and CPU, so it may all start slowly."
     advice = "Enforce a starting limit at the gate, or spread the work over more nodes."
-    return AlertDetails(crowd.title, summary, advice, path, crowd.value, waits.count(), examples_of(first))
+    return AlertDetails(overload.title, summary, advice, path, overload.value, waits.count(), examples_of(first))
 
 
-def describe_rest(scope: RuleScope, crowds: list[Overload]) -> AlertDetails:
-    names = listed([clipped(crowd.node or crowd.pool or scope.source.name, 80) for crowd in crowds], 10)
-    title = f"{counted(len(crowds), 'more node')}: {scope.rule.condition}"
-    advice = f"Only {MOST_APART} nodes get an alert each. The Nodes page shows them all."
-    return AlertDetails(title, f"Also affected: {names}.", advice, "/nodes/", round(crowds[0].value, 1), 0)
+def describe_rest(scope: RuleScope, overloads: list[Overload]) -> AlertDetails:
+    names = listed([clipped(overload.node or overload.pool or scope.source.name, 80) for overload in overloads], 10)
+    title = f"{counted(len(overloads), 'more node')}: {scope.rule.condition}"
+    advice = f"Only {MOST_SEPARATE_ALERTS} nodes get an alert each. The Nodes page shows them all."
+    return AlertDetails(title, f"Also affected: {names}.", advice, "/nodes/", round(overloads[0].value, 1), 0)

@@ -1,4 +1,4 @@
-"""Messages wait here until a receiver has accepted them.
+"""Keeps webhook messages in the database until their receivers have accepted them.
 
 An attempt claims its row for a little longer than it can take. If its worker dies the claim runs out, and the same
 message is sent again. A message waits for the earlier ones of its alert to the same webhook, and for nothing else.
@@ -19,12 +19,12 @@ from dashboard.common import live
 from dashboard.ledger.transactions import write_transaction
 
 CLAIM = DEADLINE + 5
-PAUSES = (3, 20, 60, 300, 900, 1800, 3600, 7200)  # After each failed attempt. The last is repeated.
+PAUSES = (3, 20, 60, 300, 900, 1800, 3600, 7200)  # These seconds follow each failed attempt. The last repeats.
 JITTER = 0.2
 KEEP_TRYING = 3 * 86400
 LONGEST_RETRY_AFTER = 86400
 AT_ONCE_PER_WEBHOOK = 4
-CROWDED = 100  # With this many attempts open in a process, each webhook gets only one.
+MANY_ATTEMPTS = 100  # With this many attempts open in a process, each webhook gets only one.
 GONE = 410
 
 
@@ -33,7 +33,10 @@ def pending() -> QuerySet[Delivery]:
 
 
 def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
-    """Call it in the transaction that changes the alert. An unsaved alert is a test, and is tried once."""
+    """Queues a message about the alert.
+
+    Call it in the transaction that changes the alert. An unsaved alert is a test, and is tried only once.
+    """
     render = payloads.slack if webhook.format == Webhook.Format.SLACK else payloads.standard
     live.publish("alerts")
     return Delivery.objects.create(
@@ -55,7 +58,10 @@ def post_test(webhook: Webhook) -> Delivery:
 
 
 def resend(delivery: Delivery) -> None:
-    """Sends it again under the same id. If its alert has resolved, that news follows it again, so that it is last."""
+    """Sends the message again under the same id.
+
+    If its alert has resolved, the message that says so is sent again too, so that the receiver hears that last.
+    """
     again = Q(pk=delivery.pk)
     if delivery.alert_id:
         again |= Q(alert=delivery.alert_id, webhook=delivery.webhook_id, type=payloads.RESOLVED)
@@ -71,14 +77,14 @@ def resend(delivery: Delivery) -> None:
 
 
 def next_in_line(until: float) -> QuerySet[Delivery]:
-    """Messages that only wait for their time, which comes no later than `until`."""
+    """Selects the messages that are due by `until` and have no earlier message to wait for."""
     earlier = pending().filter(alert=OuterRef("alert"), webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
     return pending().filter(~Exists(earlier), webhook__enabled=True, due_at__lte=until, claimed_until__lte=until)
 
 
 def claim(under_way: Counter[int]) -> list[Delivery]:
-    """Takes what is due, leaving room for the attempts that this process has open to each webhook."""
-    most = AT_ONCE_PER_WEBHOOK if under_way.total() < CROWDED else 1
+    """Claims the messages that are due. `under_way` counts this process's open attempts by webhook."""
+    most = AT_ONCE_PER_WEBHOOK if under_way.total() < MANY_ATTEMPTS else 1
     due = next_in_line(time.time()).exclude(webhook__in=[pk for pk, count in under_way.items() if count >= most])
     due = due.annotate(place=Window(RowNumber(), partition_by="webhook", order_by=["due_at", "pk"]))
     firsts = due.filter(place__lte=most).values_list("pk", "webhook", "place", "claimed_until")
@@ -87,7 +93,7 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
         return []
     with write_transaction():
         until = time.time() + CLAIM
-        # In the order of their ids, so that two workers cannot deadlock.
+        # Rows are updated in the order of their ids, so that two workers cannot deadlock.
         won = [
             pk for pk, seen in sorted(chosen) if pending().filter(pk=pk, claimed_until=seen).update(claimed_until=until)
         ]
@@ -100,7 +106,7 @@ def pause_after(attempts: int, retry_after: float) -> float:
 
 
 def record(delivery: Delivery, answer: AttemptResult) -> None:
-    """Ends a claim. If it has passed to another worker, that one's answer counts."""
+    """Stores an attempt's result and ends its claim, unless another worker has claimed the message since."""
     now, attempts = time.time(), delivery.attempts + 1
     if answer.accepted:
         state = Delivery.State.DELIVERED
@@ -110,7 +116,7 @@ def record(delivery: Delivery, answer: AttemptResult) -> None:
         state = Delivery.State.PENDING
     with write_transaction():
         if answer.status == GONE:
-            # Unless it has been given another URL since.
+            # A 410 turns the webhook off, unless it has been given another URL since the attempt began.
             webhook = Webhook.objects.filter(pk=delivery.webhook_id, sealed_url=delivery.webhook.sealed_url)
             webhook.update(enabled=False, gone_at=now)
         Delivery.objects.filter(pk=delivery.pk, claimed_until=delivery.claimed_until).update(

@@ -1,4 +1,4 @@
-"""What a webhook is sent."""
+"""Builds the body of a webhook message, in the standard format or in Slack's."""
 
 import re
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from dashboard.wording import clipped, printable
 
 FIRING, RESOLVED = "alert.firing", "alert.resolved"
 # Each of these begins a mention, or joins the parts of a link, in Slack or in Mattermost.
-JOINTS = re.compile(r"[@#~]|\](?=[(\[:])|[.:](?=\S)")
+CHAT_SYNTAX = re.compile(r"[@#~]|\](?=[(\[:])|[.:](?=\S)")
 ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -66,13 +66,13 @@ def example_data(example: AlertExample) -> dict[str, Any]:
 
 
 def inert(text: str, most: int = 500) -> str:
-    """Text that reads the same in a chat message, but mentions nobody, links nowhere and opens no code block."""
+    """Escapes text so that it reads the same in chat, but mentions nobody, links nowhere and opens no code block."""
     line = " ".join(printable(clipped(text, most)).split()).replace("`", "'")
-    return escape(JOINTS.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", line), quote=False)
+    return escape(CHAT_SYNTAX.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", line), quote=False)
 
 
 def slack(alert: Alert, repeat: bool) -> dict[str, Any]:
-    """Only `text` and `<url|label>` links, which Slack and Mattermost read alike."""
+    """Builds a chat message from only `text` and `<url|label>` links, which Slack and Mattermost read alike."""
     details = alert.details
     heading = f"{inert(details.title, 200)} ({inert(alert.rule_name)}, {inert(alert.source_name)})"
     if alert.resolved_at is not None:

@@ -1,4 +1,4 @@
-"""What one rule sees of one source, and which part of that is silenced."""
+"""Selects the waits of one source that one alert rule covers, and works out which of them are silenced."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,14 +21,14 @@ WAIT_COLUMNS = {"namespace": "work__namespace", "job": "work__job", "parent": "w
 
 @dataclass(frozen=True)
 class RuleMatch:
-    """A group for which a rule's condition is true now."""
+    """Stands for a group of work, such as one reason or one node, for which a rule's condition is true now."""
 
     key: str
     since: float
     silenced: bool
-    describe: Callable[[], AlertDetails]  # May count a long queue, so it is called only when the words are needed.
+    describe: Callable[[], AlertDetails]  # This may count a long queue, so it is called only when needed.
     labels: Mapping[str, str] = field(default_factory=dict)
-    must_last: float = 0  # Seconds from the earliest `since` that was seen without a break.
+    must_last: float = 0  # The condition must hold for this many seconds from `since`, without a break.
     moved_since: float | None = None  # From this time on, its work may have been in another group of the rule.
 
 
@@ -52,6 +52,8 @@ def matching(model: type[Model], terms: Mapping[str, str]) -> Q:
 
 @dataclass(frozen=True)
 class RuleScope:
+    """Holds what a condition needs in order to test one rule against one source."""
+
     rule: AlertRule
     source: Source
     now: float
@@ -61,7 +63,7 @@ class RuleScope:
 
     @property
     def tallies(self) -> list[Tally]:
-        """The sums that may hold waits of this rule. They know nothing of namespaces, jobs and nodes."""
+        """Returns the sums of waits that may match the rule. Sums are not split by namespace, job or node."""
         terms = {name: value for name, value in self.rule.terms.items() if name in ("pool", "reason", "verdict")}
         ours = (tally for tally in self.all_tallies if tally.source_id == self.source.pk)
         return [tally for tally in ours if all(getattr(tally, name) == value for name, value in terms.items())]
@@ -70,7 +72,7 @@ class RuleScope:
         return queries.open_waits().filter(matching(WaitRecord, self.rule.terms), source=self.source)
 
     def silences(self, **labels: str) -> list[dict[str, str]]:
-        """For each silence that may touch a group with these labels, the filters that the labels leave open."""
+        """Finds the silences that may apply to a group with these labels, and returns each one's other filters."""
         known = self.rule.terms | labels
         known.pop("job", None)  # A dispatched job matches two names.
         return [
@@ -82,11 +84,11 @@ class RuleScope:
         ]
 
     def covered(self, **labels: str) -> bool:
-        """A silence takes in the whole group."""
+        """Says whether one silence covers the whole group."""
         return {} in self.silences(**labels)
 
-    def loud(self, rows: QuerySet[M], **labels: str) -> QuerySet[M]:
-        """The rows that no silence matches: silencing one job must not hide the others in its group."""
+    def unsilenced(self, rows: QuerySet[M], **labels: str) -> QuerySet[M]:
+        """Leaves out the rows that a silence matches. Silencing one job must not hide the others in its group."""
         for terms in self.silences(**labels):
             rows = rows.exclude(matching(rows.model, terms)) if terms else rows.none()
         return rows
@@ -108,7 +110,7 @@ def examples_of(waits: Sequence[WaitRecord]) -> tuple[AlertExample, ...]:
 
 
 def of_waits(title: str, value: float, count: int, waits: Sequence[WaitRecord]) -> AlertDetails:
-    """The first wait speaks for all. There is none if the last ended a moment ago."""
+    """Words an alert from its first wait. `waits` is empty if the last one ended a moment ago."""
     if not waits:
         return AlertDetails(title, "", "", "/", value, count)
     first, *_ = examples = examples_of(waits)

@@ -1,4 +1,4 @@
-"""One attempt to hand one message to its receiver. Nothing here touches the database."""
+"""Makes one attempt to send one message to its webhook. Nothing here touches the database."""
 
 import asyncio
 import os
@@ -19,8 +19,8 @@ from dashboard.alerts import addresses
 from dashboard.alerts.models import Delivery
 from dashboard.wording import clipped, printable
 
-DEADLINE = 10  # Seconds for all of an attempt, from the look-up to the last byte.
-PATIENCE = 3  # Seconds for a reply's body, and for connecting while the host has another address to try.
+DEADLINE = 10  # An attempt may take this many seconds, from the DNS look-up to the last byte.
+STEP_TIMEOUT = 3  # Reading the reply may take this long, and so may connecting while another address is left.
 REPLY_BYTES = 2048
 UNREADABLE = "Its URL and secret were encrypted with another secret key. Enter the URL again and rotate the secret."
 
@@ -40,7 +40,7 @@ async def send(delivery: Delivery) -> AttemptResult:
     url, secrets = delivery.webhook.url, delivery.webhook.secrets
     if not url or not secrets:
         return AttemptResult(error=UNREADABLE)
-    # Never past the claim, however late the attempt begins.
+    # The attempt must end before its claim does, however late it begins.
     deadline = asyncio.get_running_loop().time() + min(DEADLINE, delivery.claimed_until - time.time())
     try:
         return await post(httpx.URL(url), signed(delivery, secrets), delivery.body.encode(), deadline)
@@ -79,7 +79,7 @@ async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: f
         # The status decides. The body is only for the log, and is never decompressed.
         reply = b""
         with suppress(TimeoutError, httpx.HTTPError):
-            async with asyncio.timeout_at(min(deadline, asyncio.get_running_loop().time() + PATIENCE)):
+            async with asyncio.timeout_at(min(deadline, asyncio.get_running_loop().time() + STEP_TIMEOUT)):
                 async for chunk in response.aiter_raw():
                     reply += chunk
                     if len(reply) >= REPLY_BYTES:
@@ -97,15 +97,18 @@ async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: f
 async def first_to_connect(
     client: httpx.AsyncClient, url: httpx.URL, headers: dict[str, str], body: bytes
 ) -> httpx.Response:
-    """The name is looked up once. Requests go to the checked addresses, and carry the name only for HTTP and TLS."""
+    """Posts to the first permitted address of the host that accepts a connection.
 
-    async def to(address: addresses.Address, patience: float | None) -> httpx.Response:
+    The name is looked up only once, so DNS cannot swap in another address after the check.
+    """
+
+    async def to(address: addresses.Address, connect_timeout: float | None) -> httpx.Response:
         request = client.build_request(
             "POST",
             url.copy_with(host=str(address)),
             content=body,
             headers=headers | {"Host": url.netloc.decode()},
-            timeout=httpx.Timeout(None, connect=patience),
+            timeout=httpx.Timeout(None, connect=connect_timeout),
             extensions={"sni_hostname": url.raw_host.decode()},
         )
         return await client.send(request, stream=True, follow_redirects=False)
@@ -113,12 +116,15 @@ async def first_to_connect(
     *others, last = addresses.permitted(addresses.literal(url.raw_host) or await look_up(url.raw_host))
     for address in others:
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-            return await to(address, PATIENCE)
+            return await to(address, STEP_TIMEOUT)
     return await to(last, None)
 
 
 async def look_up(host: bytes) -> list[addresses.Address]:
-    """On a thread of its own: in the loop's pool, hanging look-ups would hold up the others, and the process's exit."""
+    """Resolves the host on a thread of its own.
+
+    In the loop's pool, look-ups that hang would hold up the others, and the process's exit.
+    """
     found: Future[list[addresses.Address]] = Future()
     found.set_running_or_notify_cancel()
 
@@ -140,7 +146,7 @@ def seconds_until(retry_after: str) -> float:
 
 
 def cause_of(error: BaseException) -> str:
-    """httpx wraps the system's error, which is the one that says what happened, in vaguer ones."""
+    """Words a failed request. httpx wraps the system's error, which says what happened, in vaguer ones."""
     root = error
     while inner := root.__cause__ or root.__context__:
         root = inner

@@ -7,5 +7,5 @@ from dashboard.ledger.expiry import KEEP_HISTORY
 
 
 def expired(now: float) -> Iterable[tuple[str, QuerySet[Boost]]]:
-    """Those without an end go too: their agent is not coming back."""
+    """Selects old boosts, including those with no reported end, since their agent is not coming back."""
     return [("CPU boosts", Boost.objects.filter(started_at__lt=now - KEEP_HISTORY))]

@@ -6,11 +6,11 @@ from django.db.models import Q
 
 from dashboard.ledger.models import Source, WorkRecord
 
-GRACE = 15  # Seconds past a boost's end within which its agent should have reported it.
+GRACE = 15  # An agent should report a boost's end within this many seconds.
 
 
 class Maximum(models.Model):
-    """Without one, a source's tasks get no boost."""
+    """Bounds the CPU boosts of one source. A source without a maximum gets no boosts."""
 
     source = models.OneToOneField(Source, models.CASCADE, related_name="+")
     max_factor = models.FloatField(
@@ -44,7 +44,10 @@ class BoostEnding(models.TextChoices):
 
 
 class Boost(models.Model):
-    """An agent may report one before the ledger knows its node or work, so it refers to them by their keys."""
+    """Records one CPU boost of one task.
+
+    An agent may report it before the ledger knows its node or work, so it refers to those by their keys.
+    """
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     key = models.CharField(max_length=64)
@@ -60,14 +63,14 @@ class Boost(models.Model):
     asked_seconds = models.FloatField()
     usual_weight = models.BigIntegerField(null=True)
     raised_weight = models.BigIntegerField(null=True)
-    usual_quota = models.BigIntegerField(null=True)  # Microseconds of CPU a period.
+    usual_quota = models.BigIntegerField(null=True)  # Quotas are in microseconds of CPU for each period.
     raised_quota = models.BigIntegerField(null=True)
     started_at = models.FloatField(db_index=True)
     until = models.FloatField()
     ended_at = models.FloatField(null=True)
     ending = models.CharField(max_length=16, blank=True, choices=BoostEnding)
 
-    work: WorkRecord | None = None  # Set by `reading.of_node`.
+    work: WorkRecord | None = None  # `queries` sets this when it reads a node's boosts.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="boost_key")]
@@ -82,12 +85,12 @@ class Boost(models.Model):
 
     @property
     def state(self) -> str:
-        """`unconfirmed`: its time is up, and its agent has not said that it restored the task."""
+        """Returns `active`, `ended`, or `unconfirmed` if the time is up and the agent has not reported the end."""
         if self.ended_at is not None:
             return "ended"
         return "active" if time.time() < self.until + GRACE else "unconfirmed"
 
     @property
     def length(self) -> float:
-        """Until it has ended, the length planned."""
+        """Returns how many seconds the boost lasted or, until it has ended, how many are planned."""
         return max((self.until if self.ended_at is None else self.ended_at) - self.started_at, 0)

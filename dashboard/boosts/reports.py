@@ -1,4 +1,4 @@
-"""Stores what agents report."""
+"""Stores the CPU boosts that agents report."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ from dashboard.ledger.transactions import write_transaction
 
 
 def source_of(node_key: str) -> int | None:
-    """The followed source that has this node. An import of the same cluster has it too, and is a frozen picture."""
+    """Returns the id of the followed source that has this node. An import of the same cluster is ignored."""
     current = Source.objects.filter(frozen_at=None)
     followed = [source for source in current if source.followed]
     return NodeRecord.objects.filter(source__in=followed, key=node_key).values_list("source", flat=True).first()
 
 
 def record(source_id: int, node_key: str, boosts: Sequence[Boost]) -> None:
-    """Repeats are harmless, and a late report that a boost is active never takes back its end."""
+    """Stores the boosts. Repeats are harmless, and a late report that a boost is active never undoes its end."""
     if not boosts:
         return
     for boost in boosts:

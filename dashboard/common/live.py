@@ -1,6 +1,7 @@
-"""Wakes viewers and waiters, from any thread or process.
+"""Tells open pages and waiting requests that something has changed, from any thread or process.
 
-A wake-up carries only a topic and may be lost, so whoever waits also looks at the database now and then.
+A writer calls `publish` with a topic, and a reader calls `subscribe` and then `wait`. A notification carries only its
+topic and may be lost, so every reader also polls the database.
 """
 
 import asyncio
@@ -21,27 +22,30 @@ R = TypeVar("R")
 log = logging.getLogger(__name__)
 
 GROUP = "changes"
-PATIENCE = 2  # Seconds to wait for the channel layer.
+LAYER_TIMEOUT = 2  # A call to the channel layer may take this many seconds.
 REJOIN_EVERY = 60  # A layer may forget its groups.
 
 
 class Relay:
-    """Lives on one event loop, because channel layers are not safe across threads."""
+    """Passes topics between this process's subscribers and the channel layer.
+
+    It lives on one event loop, because channel layers are not thread-safe.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.name = uuid.uuid4().hex
-        self.bells: dict[str, set[asyncio.Event]] = {}
+        self.subscribers: dict[str, set[asyncio.Event]] = {}
         self.unsent: set[str] = set()
         self.sender: asyncio.Task[None] | None = None
 
-    def ring(self, topics: list[str]) -> None:
+    def notify_local(self, topics: list[str]) -> None:
         for topic in topics:
-            for subscribe in self.bells.get(topic, ()):
-                subscribe.set()
+            for event in self.subscribers.get(topic, ()):
+                event.set()
 
-    def spread(self, topics: list[str]) -> None:
-        self.ring(topics)
+    def notify_everywhere(self, topics: list[str]) -> None:
+        self.notify_local(topics)
         self.unsent.update(topics)
         if self.sender is None or self.sender.done():
             self.sender = self.loop.create_task(self.send())
@@ -52,7 +56,7 @@ class Relay:
             message = {"type": "wake", "from": self.name, "topics": list(self.unsent)}
             self.unsent.clear()
             try:
-                await asyncio.wait_for(layer.group_send(GROUP, message), PATIENCE)
+                await asyncio.wait_for(layer.group_send(GROUP, message), LAYER_TIMEOUT)
             except Exception as error:
                 log.debug("Other processes were not woken: %r", error)
                 await asyncio.sleep(1)
@@ -63,17 +67,17 @@ class Relay:
             channel = ""
             try:
                 async with asyncio.timeout(REJOIN_EVERY):
-                    # A new one each time: the pub/sub layer forgets a channel whose `receive` was cancelled.
+                    # Each round needs a new channel: the pub/sub layer forgets one whose `receive` was cancelled.
                     channel = await layer.new_channel()
                     await layer.group_add(GROUP, channel)
                     while True:
                         message = await layer.receive(channel)
                         if message["from"] != self.name:
-                            self.ring(message["topics"])
+                            self.notify_local(message["topics"])
             except Exception as error:
                 log.debug("Joining the channel layer again after %r", error)
                 with suppress(Exception):
-                    await asyncio.wait_for(layer.group_discard(GROUP, channel), PATIENCE)
+                    await asyncio.wait_for(layer.group_discard(GROUP, channel), LAYER_TIMEOUT)
                 await asyncio.sleep(0 if isinstance(error, TimeoutError) else 1)
 
 
@@ -82,7 +86,7 @@ _lock = threading.Lock()
 
 
 def relay() -> Relay:
-    """The server's relay or, in a process without a server, one on a thread of its own."""
+    """Returns the server's relay. A process without a server gets one on a thread of its own."""
     global _relay
     with _lock:
         if _relay is None or _relay.loop.is_closed():
@@ -93,7 +97,7 @@ def relay() -> Relay:
 
 @asynccontextmanager
 async def serving() -> AsyncIterator[None]:
-    """Moves the relay to the running loop, so that `bell` can be used there."""
+    """Moves the relay to the running loop, so that `subscribe` can be used there."""
     global _relay
     _relay = Relay(asyncio.get_running_loop())
     listener = asyncio.create_task(_relay.listen())
@@ -105,28 +109,30 @@ async def serving() -> AsyncIterator[None]:
 
 
 def publish(*topics: str) -> None:
-    """Rings every bell for these topics, in all processes, once the present transaction commits."""
+    """Notifies the subscribers of these topics, in all processes, once the current transaction commits."""
     current = relay()
-    transaction.on_commit(partial(current.loop.call_soon_threadsafe, current.spread, list(topics)), robust=True)
+    transaction.on_commit(
+        partial(current.loop.call_soon_threadsafe, current.notify_everywhere, list(topics)), robust=True
+    )
 
 
 @contextmanager
 def subscribe(*topics: str) -> Iterator[asyncio.Event]:
-    """An event that is set by each `wake` of one of the topics. Its owner clears it."""
-    bells, event = relay().bells, asyncio.Event()
+    """Yields an event that is set whenever one of the topics is published. The caller clears it."""
+    subscribers, event = relay().subscribers, asyncio.Event()
     for topic in topics:
-        bells.setdefault(topic, set()).add(event)
+        subscribers.setdefault(topic, set()).add(event)
     try:
         yield event
     finally:
         for topic in topics:
-            bells[topic].discard(event)
-            if not bells[topic]:
-                del bells[topic]
+            subscribers[topic].discard(event)
+            if not subscribers[topic]:
+                del subscribers[topic]
 
 
 async def wait(event: asyncio.Event, seconds: float) -> bool:
-    """Waits for a bell, at most that long, and clears it."""
+    """Waits at most that long for the event, clears it, and says whether it was set."""
     try:
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -8,7 +8,7 @@ M = TypeVar("M", bound=Model)
 
 
 class ReadOnlyAdmin(admin.ModelAdmin[M]):
-    """For logs, which only whywait writes."""
+    """Shows a log in the admin. People may read it, and only whywait writes it."""
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 class DatabaseThreads:
-    """A few threads that are set aside for one kind of work, so that it never queues behind another kind."""
+    """Sets a few threads aside for one kind of work, so that it never queues behind another kind."""
 
     def __init__(self, name: str, count: int) -> None:
         self.executor = ThreadPoolExecutor(count, thread_name_prefix=name)

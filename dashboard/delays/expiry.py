@@ -1,4 +1,7 @@
-"""`Loss` rows go with their waits, and the totals and rankings have a fixed size for each source."""
+"""Selects the expired delay samples and roll-ups.
+
+`Loss` rows are deleted with their waits, and the totals and rankings have a fixed size for each source.
+"""
 
 from collections.abc import Iterator
 from typing import Any

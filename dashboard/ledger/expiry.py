@@ -1,4 +1,4 @@
-"""The ledger's rows that are past keeping. Nothing that is open ever is."""
+"""Selects the ledger's rows that are past their retention. An open row never is."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,7 @@ KEEP_UNUSED_DIAGNOSIS = 3600
 
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
-    """Works and nodes come last, so that deleting them takes little else along."""
+    """Yields the rows to delete. Works and nodes come last, so that deleting them cascades to little else."""
     for source in Source.objects.all():
         clock = now if source.frozen_at is None else source.frozen_at
         cutoff = clock - KEEP_HISTORY
@@ -35,7 +35,7 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
         yield "diagnoses", diagnoses.exclude(Exists(Tally.objects.filter(source=source, diagnosis_key=OuterRef("key"))))
         works = WorkRecord.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
         yield "works", works.filter(unused(WorkRecord, cutoff))
-        # Nobody says that a node which pushes its own events has gone: it is last seen down.
+        # A pushed source never reports that a node has gone, so a node that stays down counts as gone.
         left = Q(state__in=[GONE, "down"] if source.pushed else [GONE], stated_at__lt=cutoff)
         yield (
             "nodes",
@@ -44,7 +44,10 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
 
 
 def unused(model: type[Model], cutoff: float) -> Q:
-    """It has no open or recent row in the ledger, and none at all in another app, which bounds its own."""
+    """Matches the works or nodes that no open or recent ledger row refers to.
+
+    A row in another app always counts as a use, because that app expires its own rows.
+    """
     condition = Q()
     for relation in model._meta.get_fields(include_hidden=True):
         other = relation.related_model

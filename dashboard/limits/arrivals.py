@@ -1,4 +1,4 @@
-"""Gives tickets to allocations that ask the gate for the first time. A crowd costs as many queries as one does."""
+"""Gives tickets to allocations that ask the gate for the first time, in a fixed number of queries for any batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from dashboard.limits.transaction import PLACE_KEPT, GateTransaction
 
 
 class Ask(NamedTuple):
+    """Holds one allocation's request for a slot."""
+
     work: WorkKey
     allocation: str
     node: str = ""  # This is the node's name, or else its key.
@@ -26,7 +28,10 @@ class Ask(NamedTuple):
 
 
 def arrive(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, Ticket]:
-    """Returns a ticket for each allocation. No waiter can be granted at this point, so a newcomer overtakes nobody."""
+    """Returns a ticket for each allocation: granted if there is room, waiting if not, or closed if it has ended.
+
+    No earlier waiter can be granted at this point, so a newcomer overtakes nobody.
+    """
     if not asks:
         return {}
     found = AllocationRecord.objects.filter(source=transaction.source, key__in=[ask.allocation for ask in asks])
@@ -70,18 +75,19 @@ def arrive(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, Ticke
 def blank_tickets(
     transaction: GateTransaction, asks: Sequence[Ask], allocations: dict[str, AllocationRecord]
 ) -> dict[str, Ticket]:
-    homes = {
+    """Returns an unsaved ticket for each allocation, with its work, node and pool filled in."""
+    placed_on = {
         ask.allocation: placed.node
         for ask in asks
         if (placed := allocations.get(ask.allocation)) and ask.node in ("", placed.node.name)
     }
     works, named = (
         works_of(transaction, asks),
-        nodes_named(transaction, [ask for ask in asks if ask.allocation not in homes]),
+        nodes_named(transaction, [ask for ask in asks if ask.allocation not in placed_on]),
     )
     tickets = {}
     for ask in asks:
-        node = homes.get(ask.allocation) or named.get(ask.node) if transaction.source.gate.knows_node else None
+        node = placed_on.get(ask.allocation) or named.get(ask.node) if transaction.source.gate.knows_node else None
         tickets[ask.allocation] = Ticket(
             source=transaction.source,
             work=works[ask.work],
@@ -97,6 +103,7 @@ def blank_tickets(
 
 
 def works_of(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[WorkKey, WorkRecord]:
+    """Returns the works that the asks name, and adds those that the ledger does not know."""
     keys = {ask.work for ask in asks}
     stored = WorkRecord.objects.filter(source=transaction.source, digest__in=[digest_of(key) for key in keys])
     works = {work.key: work for work in stored}
@@ -125,12 +132,12 @@ def nodes_named(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, 
 
 
 def record_bypass(transaction: GateTransaction, ticket: Ticket) -> None:
-    """The allocation runs already, so it cannot be held, and there is no slot to give it. That is counted once."""
+    """Records, once, that an allocation runs without a slot. It has already started, so it cannot be held."""
     ticket.stage, ticket.ending, ticket.closed_at = Stage.CLOSED.value, TicketEnding.BYPASSED.value, transaction.now
     alike = Ticket.objects.filter(allocation=ticket.allocation).values_list("id", "source", "ending")
     earlier = {pk: ending for pk, source, ending in alike if source == ticket.source_id}
     if {TicketEnding.BYPASSED, TicketEnding.FREED}.intersection(earlier.values()):
-        # With no grant to renew, this is the only sign that its client lives.
+        # With no grant to renew, this is the only sign that its client is still running.
         Ticket.objects.filter(pk=max(earlier)).update(asked_at=transaction.now, ttl=ticket.ttl)
     else:
         ticket.save()

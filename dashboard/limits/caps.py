@@ -1,4 +1,4 @@
-"""Which limits apply where."""
+"""Works out which caps apply to a node or pool. A cap comes from a `Limit`, or is advertised by a node."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from dashboard.limits.models import Limit, LimitKind, Mode, Per
 
 
 class SlotScope(NamedTuple):
-    """What shares slots, and so one line."""
+    """Names the node, pool or whole source whose work shares one set of slots, and so one line."""
 
     per: str
     node: int | None = None
@@ -32,18 +32,20 @@ def within(scopes: Iterable[SlotScope]) -> Q:
 
 
 class Cap(NamedTuple):
+    """Allows at most `max` starting or active allocations in one scope."""
+
     kind: str
     max: int
     mode: str
     scope: SlotScope
-    limit: Limit | None = None  # None for what a node advertises.
+    limit: Limit | None = None  # This is None for a cap that a node advertises.
 
     def __str__(self) -> str:
         return f"the limit of {self.limit}" if self.limit else f"its own cap of {self.max:,} {self.kind}"
 
 
 def applying(source: Source, limits: Iterable[Limit], node: NodeRecord | None, pool: str) -> list[Cap]:
-    """Every cap on work that is bound for this node and pool, given the source's limits."""
+    """Returns every cap on work that is bound for this node and pool, given the source's limits."""
     caps = [
         Cap(limit.kind, limit.max, limit.mode, SlotScope.of(limit.per, node.pk if node else None, pool), limit)
         for limit in limits
@@ -58,7 +60,7 @@ def applying(source: Source, limits: Iterable[Limit], node: NodeRecord | None, p
 
 
 def caps_of(nodes: Iterable[NodeRecord]) -> dict[int, dict[str, Cap]]:
-    """Each node's lowest per-node cap of each kind that it has one of. Of two that are equal, the enforced one."""
+    """Returns each node's lowest per-node cap of each kind. Of two equal caps, the enforced one is chosen."""
     nodes = list(nodes)
     sources = Source.objects.in_bulk({node.source_id for node in nodes})
     limits: dict[int, list[Limit]] = {pk: [] for pk in sources}

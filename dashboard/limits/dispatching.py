@@ -18,7 +18,7 @@ GRANT_COLUMNS = {LimitKind.STARTING.value: "granted_starting", LimitKind.ACTIVE.
 
 class ReadyNodes(NamedTuple):
     number: int
-    caps: set[str]  # These are the words for each per-node cap that some of them have.
+    caps: set[str]  # Each entry describes a per-node cap that some of the nodes have.
 
 
 def ready_nodes(source: Source, pool: str) -> QuerySet[NodeRecord]:
@@ -45,7 +45,7 @@ def free_nodes(source: Source, pool: str, limits: Iterable[Limit]) -> QuerySet[N
 
 
 def is_only_a_name(source: Source, pool: str, limits: Iterable[Limit]) -> bool:
-    """A pool may be just something to count under, with no nodes to choose from."""
+    """Says whether the pool has no nodes to choose from, and so is only a name to count work under."""
     nodes = NodeRecord.objects.filter(source=source, pool=pool).exclude(state=GONE)
     return not (per_node_limits(limits, pool) or nodes.exists())
 

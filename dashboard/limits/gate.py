@@ -1,4 +1,4 @@
-"""Asking the gate for slots, and giving them back."""
+"""Acquires, renews and releases slots at the gate. A `Ticket` is first a place in line, and then a grant."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -18,7 +18,10 @@ RENEWAL_MARGIN = 30  # A place with fewer seconds left might lapse before a dela
 
 
 class Renewal(NamedTuple):
-    """A waiter's new deadline. It only moves later, unless it replaces that of a request that was cut short."""
+    """Holds a waiter's new deadline.
+
+    A deadline only moves later, unless `instead_of` names the deadline of a request that was cut short.
+    """
 
     ticket_id: int
     expires_at: float
@@ -60,7 +63,10 @@ def open_tickets(source_id: int, allocations: Collection[str]) -> dict[str, Tick
 
 
 def reused_names(source: Source, asks: Sequence[Ask]) -> dict[Ask, str]:
-    """Returns the keys that pushed events give to allocations whose name an ended allocation of another work had."""
+    """Finds asks that reuse the name of another work's ended allocation, and returns the key that each gets instead.
+
+    Pushed events give such an allocation the same key.
+    """
     if not (asks and source.pushed):
         return {}
     ended = AllocationRecord.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
@@ -81,7 +87,7 @@ def renew(transaction: GateTransaction, ticket: Ticket, ask: Ask) -> None:
 
 
 def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
-    """Says for each whether it still waits on the same terms, so that asking again would only move its deadline."""
+    """Says for each ticket whether it still waits on the same terms, so that asking again only moves its deadline."""
     rows = Ticket.objects.filter(pk__in=[ticket.pk for ticket in waiters])
     safe_after = time.time() + RENEWAL_MARGIN
     terms = {
@@ -95,7 +101,7 @@ def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
 
 
 def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
-    """Writes the deadlines of requests that were answered, or held, without the write lock."""
+    """Stores the new deadlines of waiters that asked again and were served without taking the write lock."""
     with sources.locked(source_id, urgent=True) as source:
         found = Ticket.objects.in_bulk({renewal.ticket_id for renewal in renewals})
         for renewal in renewals:
@@ -117,7 +123,8 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
 def collect(ticket_ids: Collection[int]) -> dict[int, Ticket]:
     """Reads tickets whose owners are about to be answered.
 
-    A grant that came just as its request ran out was made to lapse early. It is given its full time here.
+    A slot that was granted just as its request ran out has a short deadline, in case the client never hears of it. The
+    client is about to hear, so the grant gets its full time here.
     """
     found = Ticket.objects.select_related("node").defer("node__shape_json", "node__notes_json").in_bulk(ticket_ids)
     for ticket in found.values():
@@ -132,12 +139,12 @@ def collect(ticket_ids: Collection[int]) -> dict[int, Ticket]:
 def release(source_id: int, allocation: str) -> bool:
     """Frees the allocation's slots or its place, and says whether it had any."""
     with gate_transaction(source_id) as transaction:
-        if ticket := open_tickets(source_id, [allocation]).get(allocation) or reuser_of(transaction, allocation):
+        if ticket := open_tickets(source_id, [allocation]).get(allocation) or renamed_ticket(transaction, allocation):
             transaction.close(ticket, TicketEnding.RELEASED)
         return ticket is not None
 
 
-def reuser_of(transaction: GateTransaction, name: str) -> Ticket | None:
+def renamed_ticket(transaction: GateTransaction, name: str) -> Ticket | None:
     """Returns the oldest ticket that was asked for under this name and given another key."""
     alike = transaction.open_tickets().filter(allocation__startswith=f"{name}~").order_by("id")
     return next((ticket for ticket in alike if ticket.allocation == second_key(name, ticket.work.digest)), None)

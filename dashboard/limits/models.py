@@ -94,7 +94,7 @@ class Limit(models.Model):
 
 class Stage(StrEnum):
     WAITING = "waiting"
-    STARTING = "starting"  # Holds a starting slot and an active one.
+    STARTING = "starting"  # The ticket holds a starting slot and an active one.
     ACTIVE = "active"
     CLOSED = "closed"
 
@@ -108,11 +108,11 @@ class TicketEnding(StrEnum):
     ENDED = "ended"
     LAPSED = "lapsed"
     BYPASSED = "bypassed"  # It started without a grant.
-    FREED = "freed"  # By an operator.
+    FREED = "freed"  # An operator took the slot back.
 
 
 class Ticket(models.Model):
-    """A place in line, which becomes a grant. Its id is its place."""
+    """Records one allocation's place in line, which later becomes its grant. The line is in the order of ids."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="tickets", db_index=False)
@@ -123,7 +123,7 @@ class Ticket(models.Model):
     stage = models.CharField(max_length=16, default=Stage.WAITING.value)
     ending = models.CharField(max_length=16, blank=True)
     ttl = models.FloatField(null=True)
-    earlier_end = models.FloatField(null=True)  # An end that its work had before it asked, so not its own.
+    earlier_end = models.FloatField(null=True)  # If the work had ended before it asked, that end is ignored.
     asked_at = models.FloatField()
     granted_at = models.FloatField(null=True)
     start_by = models.FloatField(null=True, db_index=True)
@@ -148,17 +148,17 @@ class Ticket(models.Model):
 
     @property
     def topic(self) -> str:
-        """Rung when it leaves the line."""
+        """Returns the topic that is published when the ticket leaves the line."""
         return f"ticket {self.pk}"
 
     @property
     def grant_topic(self) -> str:
-        """Rung when it is granted. A waiter that expected this node learns all from that, and need not read."""
+        """Returns the topic that is published at its grant. It names the node, so a waiter need not read the row."""
         return f"ticket {self.pk} granted on {self.node_id}"
 
 
 class Change(models.Model):
-    """Who changed a limit, or overruled the gate. Django's own log cannot name a token."""
+    """Records who changed a limit or overruled the gate. Django's own admin log cannot name a token."""
 
     source = models.ForeignKey(Source, models.CASCADE)
     time = models.FloatField(db_index=True)

@@ -1,4 +1,4 @@
-"""What an operator does. Each act takes effect in its own transaction, and is recorded with its author."""
+"""Carries out an operator's changes to limits and tickets, and logs each with its author."""
 
 from dashboard.common import live
 from dashboard.limits import dispatching
@@ -46,7 +46,7 @@ def free(seen: Ticket, author: str) -> bool:
 
 
 def let_through(seen: Ticket, author: str) -> bool:
-    """Grants a waiter whatever the limits say. One that needs a node still needs a ready one."""
+    """Grants a waiter whatever the limits say. If the gate must choose its node, a ready one is still needed."""
     with gate_transaction(seen.source_id) as transaction:
         ticket = transaction.open_tickets().filter(pk=seen.pk, stage=Stage.WAITING).first()
         if ticket is None:

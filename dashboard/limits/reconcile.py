@@ -12,7 +12,7 @@ from dashboard.limits.transaction import LOST, GateTransaction, due, gate_transa
 
 
 def follow_changes(source: Source, changes: LedgerChanges) -> None:
-    """Runs in the transaction that stored the changes. While nobody is at the gate it costs one query."""
+    """Updates tickets in the transaction that stored the changes. With no open ticket, this costs one query."""
     ended = [work for work in changes.works if work.ended_at is not None]
     if not (changes.allocations or changes.nodes or ended):
         return
@@ -53,7 +53,7 @@ def follow_allocations(transaction: GateTransaction, allocations: list[Allocatio
 def follow_works(transaction: GateTransaction, ended: list[WorkRecord]) -> None:
     for works in batches(ended):
         for ticket in tickets().filter(work__in=works, stage__in=OPEN):
-            # What is on a node keeps its place or its slot until that ends too.
+            # A placed allocation keeps its place or its slot until the allocation itself ends.
             on_a_node = ticket.placed and transaction.source.gate.asks_per_allocation
             if ticket.work.ended_at != ticket.earlier_end and not on_a_node:
                 transaction.close(ticket, TicketEnding.ENDED)
@@ -74,6 +74,7 @@ def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
 
 
 def lapse_overdue() -> None:
+    """Ends the places, grants and starts that are overdue. Opening a gate transaction does that by itself."""
     for source_id in set(Ticket.objects.filter(due(time.time())).values_list("source", flat=True)):
         with suppress(Source.DoesNotExist), gate_transaction(source_id):
             pass

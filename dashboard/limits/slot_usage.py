@@ -1,4 +1,4 @@
-"""How full a source's enforced caps are. Only what is asked about is counted, and only once."""
+"""Counts the slots in use under a source's enforced caps. Only scopes that are asked about are counted, each once."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -14,6 +14,8 @@ from dashboard.limits.models import GRANTED, Limit, LimitKind, Mode, Per, Stage,
 
 
 class Opening(NamedTuple):
+    """Says that a ticket can be granted, and on which node if it has one."""
+
     node: NodeRecord | None
 
 
@@ -24,7 +26,7 @@ class SlotUsage:
         self.used: Counter[tuple[SlotScope, str]] = Counter()
         self.free_nodes: dict[str, list[NodeRecord]] = {}
         self.only_names: set[str] = set()
-        self.unplaced: Counter[int | None] = Counter()  # By node: grants that the ledger does not count yet.
+        self.unplaced: Counter[int | None] = Counter()  # This counts each node's grants that the ledger lacks.
 
     @cached_property
     def limits(self) -> list[Limit]:
@@ -34,17 +36,19 @@ class SlotUsage:
         return [cap for cap in applying(self.source, self.limits, node, pool) if cap.mode == Mode.ENFORCE]
 
     def full(self, node: NodeRecord | None, pool: str, kinds: Collection[str] = tuple(LimitKind)) -> list[Cap]:
+        """Returns the enforced caps on this node and pool that have no free slot. Call `survey` first."""
         return [cap for cap in self.caps(node, pool) if cap.kind in kinds and self.used[cap.scope, cap.kind] >= cap.max]
 
     def wants_node(self, ticket: Ticket) -> bool:
+        """Says whether the gate must choose a node for the ticket."""
         return self.source.gate.chooses_node and ticket.node_id is None and bool(ticket.pool)
 
     def survey(self, tickets: Sequence[Ticket]) -> None:
-        """Loads all that `full` needs for these tickets."""
+        """Counts the grants under every cap on these tickets, which `full` needs."""
         self.count({cap.scope for ticket in tickets for cap in self.caps(ticket.node, ticket.pool)} - self.counted)
 
     def find_free_nodes(self, tickets: Sequence[Ticket]) -> None:
-        """Loads what `opening` needs besides. So many tickets can use up at most so many of the least busy nodes."""
+        """Loads the free nodes that `opening` chooses from. Each pool needs at most one for each ticket."""
         pools = {ticket.pool for ticket in tickets if self.wants_node(ticket) and not self.full(None, ticket.pool)}
         self.free_nodes = {
             pool: dispatching.least_busy(dispatching.free_nodes(self.source, pool, self.limits), len(tickets))
@@ -76,10 +80,11 @@ class SlotUsage:
                 self.unplaced[node] += count
 
     def take(self, ticket: Ticket) -> None:
+        """Counts a ticket that has just been granted."""
         self.add(self.counted, ticket.node_id, ticket.pool, ticket.stage, ticket.placed, 1)
 
     def opening(self, ticket: Ticket) -> Opening | None:
-        """Where it can go now, if anywhere."""
+        """Returns where the ticket can be granted now, or None if it must wait."""
         if self.full(ticket.node, ticket.pool):
             return None
         if not self.wants_node(ticket) or ticket.pool in self.only_names:

@@ -1,7 +1,7 @@
-"""One visit to a source's gate, under its lock.
+"""Changes a source's tickets in one transaction, under the source's lock.
 
-Every turn leaves no waiter that could be granted. So a newcomer that finds room overtakes nobody, and a freed slot
-concerns only those who share a cap with it.
+Before it commits, each transaction grants every waiter that can be granted. So a newcomer that finds room overtakes
+nobody, and a freed slot concerns only the waiters that share a cap with it.
 """
 
 import time
@@ -20,8 +20,8 @@ from dashboard.limits.caps import SlotScope, within
 from dashboard.limits.models import DAY, GRANTED, START_TIMEOUT, LimitKind, Per, Stage, Ticket, TicketEnding
 from dashboard.limits.slot_usage import SlotUsage
 
-PLACE_KEPT = 60  # Seconds after a waiter's last request.
-LEASE = 300
+PLACE_KEPT = 60  # A waiter keeps its place for this many seconds after its last request.
+LEASE = 300  # Where grants are leases, one lasts this many seconds unless its request gives a ttl.
 LOST = ("down", "disconnected", facts.GONE)
 COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end"))
 VALUES = attrgetter(*COLUMNS, "id")
@@ -36,12 +36,14 @@ def due(now: float) -> Q:
 
 
 class GateTransaction:
+    """Collects changes to tickets and writes them in bulk. Open one with `gate_transaction`."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.now = time.time()
         self.changed: dict[int, Ticket] = {}
         self.holds: list[facts.Hold] = []
-        self.freed_places: set[tuple[int | None, str]] = set()  # Nodes and pools where there may be room now.
+        self.freed_places: set[tuple[int | None, str]] = set()  # These nodes and pools may have room now.
         self.freed_everywhere = False
         self.nodes_to_recount: set[int | None] = set()
 
@@ -49,7 +51,8 @@ class GateTransaction:
         return tickets().filter(source=self.source, closed_at=None)
 
     def lapse(self) -> None:
-        # Not filtered by source in SQL, where that would draw SQLite to an index of all the source's tickets.
+        """Closes the tickets that have expired, and frees the starting slots that have timed out."""
+        # The source is filtered in Python. In SQL, that would make SQLite scan an index of all the source's tickets.
         found = Ticket.objects.filter(due(self.now)).values_list("id", "source")
         for ids in bulk.batches([pk for pk, source in found if source == self.source.pk]):
             for ticket in tickets().filter(pk__in=ids):
@@ -60,11 +63,15 @@ class GateTransaction:
         self.flush()
 
     def went_ahead(self, ticket: Ticket) -> bool:
-        """A followed allocation that stops asking, has not ended and still has its node, has opened its own gate."""
+        """Says whether a waiter that stopped asking has started without a slot.
+
+        That is assumed if a followed scheduler still has the allocation on a live node.
+        """
         followed = ticket.placed and not self.source.pushed
         return followed and ticket.stage == Stage.WAITING and ticket.node is not None and ticket.node.state not in LOST
 
     def hold(self, ticket: Ticket, *, holding: bool = True) -> None:
+        """Notes for the ledger that the gate begins, or ceases, to hold the ticket's allocation."""
         node = ticket.node.key if ticket.node else ""
         self.holds.append(facts.Hold(ticket.work.key, ticket.allocation, self.now, holding, node, ticket.pool))
 
@@ -84,6 +91,7 @@ class GateTransaction:
         self.changed[ticket.pk] = ticket
 
     def end_start(self, ticket: Ticket) -> None:
+        """Frees the ticket's starting slot. It keeps its active one."""
         if ticket.stage == Stage.STARTING:
             ticket.stage, ticket.start_by = Stage.ACTIVE.value, None
             self.note_freed(ticket)
@@ -98,6 +106,7 @@ class GateTransaction:
                 self.note_freed(ticket)
 
     def lease_end(self, ticket: Ticket) -> float | None:
+        """Returns when the ticket's grant lapses unless it is renewed, or None if it does not lapse."""
         if ticket.ttl is not None:
             return self.now + ticket.ttl
         if self.source.gate.grants_leases:
@@ -111,7 +120,8 @@ class GateTransaction:
         ticket.expires_at = lease_ends
         self.nodes_to_recount.add(ticket.node_id)
         if place_ends is not None and place_ends - PLACE_KEPT < self.now:
-            # No request is open to hear of it. Unless its owner comes back, it goes when the place would have.
+            # The slot is granted between two of the client's requests. The client must ask again within a minute of
+            # its last one, or it loses the slot.
             ticket.expires_at = min(place_ends, lease_ends or place_ends)
         if self.source.gate.sees_starts:
             caps = usage.caps(node, ticket.pool)
@@ -119,6 +129,7 @@ class GateTransaction:
             ticket.start_by = self.now + min(timeouts, default=START_TIMEOUT)
 
     def admit(self, ticket: Ticket, node: NodeRecord | None, usage: SlotUsage) -> None:
+        """Takes a waiter out of the line, grants it and wakes its request."""
         self.hold(ticket, holding=False)
         self.grant(ticket, node, usage)
         live.publish(ticket.grant_topic, ticket.topic)
@@ -142,7 +153,7 @@ class GateTransaction:
         self.freed_places, self.freed_everywhere = set(), False
         full: set[SlotScope] = set()
         nodeless: set[str] = set()
-        size = 1  # Mostly one slot is free, the first in line takes it, and the rest need not be read.
+        size = 1  # Usually one slot is free and the first in line takes it, so the rest need not be read.
         while some := list(rest[:size]):
             usage.survey(some)
             usage.find_free_nodes(some)
@@ -178,7 +189,7 @@ class GateTransaction:
 
 @contextmanager
 def within_lock(source: Source) -> Iterator[GateTransaction]:
-    """The caller holds `ledger.sources.locked`."""
+    """Opens a gate transaction for a caller that already holds `ledger.sources.locked`."""
     transaction = GateTransaction(source)
     transaction.lapse()
     yield transaction

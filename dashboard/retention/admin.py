@@ -38,7 +38,7 @@ class RetentionRuleAdmin(admin.ModelAdmin[RetentionRule]):
         )
 
     def previewed(self, request: HttpRequest, object_id: str | None) -> HttpResponse | None:
-        """Shows what the rule would delete, when asked to, and before saving one that would delete anything."""
+        """Returns a page that shows what the rule would delete, if that was asked for or it would delete anything."""
         if request.method != "POST" or "_confirmed" in request.POST or not self.has_change_permission(request):
             return None
         form = RetentionRuleForm(
@@ -92,7 +92,7 @@ class LogAllowanceAdmin(admin.ModelAdmin[LogAllowance]):
 
 @admin.register(Sweep)
 class SweepAdmin(ReadOnlyAdmin[Sweep]):
-    """The last sweep, and the latest that deleted anything."""
+    """Lists the last sweep, and the latest ones that deleted anything."""
 
     list_display = ["finished", "took", "summary", "trouble"]
     list_display_links = None

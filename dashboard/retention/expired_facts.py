@@ -1,4 +1,4 @@
-"""Leaves out finished facts that are already past keeping, so that a snapshot cannot bring back what was swept.
+"""Leaves out finished facts that are past their retention, so that a snapshot cannot bring back what was swept.
 
 Such a fact still counts if it may end something that the ledger holds, or that the same batch has opened.
 """
@@ -33,10 +33,10 @@ def without_expired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
     if not old:
         return stated
     recent = [fact for fact in stated if id(fact) not in old]
-    allocations = allocations_in_hand(source, old.values(), cutoff)
+    allocations = stored_allocations(source, old.values(), cutoff)
     allocations.update(fact.key for fact in recent if isinstance(fact, facts.Allocation))
     trimmed = {id(f): trim(f, cutoff, allocations) for f in old.values() if isinstance(f, facts.History)}
-    works = works_in_hand(source, stated)
+    works = works_to_keep(source, stated)
     works.update(fact.work for fact in recent if isinstance(fact, facts.Queue | facts.Allocation | facts.History))
     works.update(history.work for history in trimmed.values() if history.facts)
     gone = [fact.key for fact in old.values() if isinstance(fact, facts.Node)]
@@ -54,7 +54,8 @@ def without_expired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
     return [trimmed.get(id(fact), fact) for fact in stated if id(fact) not in old or matters(fact)]
 
 
-def allocations_in_hand(source: Source, old: Collection[Fact], cutoff: float) -> set[str]:
+def stored_allocations(source: Source, old: Collection[Fact], cutoff: float) -> set[str]:
+    """Returns the keys of the old allocations that the ledger still has, or that the gate still holds."""
     flat = [inner for fact in old for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
     found: set[str] = set()
     for keys in batches([fact.key for fact in flat if isinstance(fact, facts.Allocation) and is_old(fact, cutoff)]):
@@ -64,8 +65,8 @@ def allocations_in_hand(source: Source, old: Collection[Fact], cutoff: float) ->
     return found
 
 
-def works_in_hand(source: Source, stated: Sequence[Fact]) -> set[WorkKey]:
-    """Those that the ledger has, and those with a failure that a rule keeps for longer than their history."""
+def works_to_keep(source: Source, stated: Sequence[Fact]) -> set[WorkKey]:
+    """Returns the works that the ledger has, and those with a failure that a rule keeps longer than their history."""
     keys = {digest_of(f.work): f.work for f in stated if isinstance(f, facts.Queue | facts.Work | facts.History)}
     stored = WorkRecord.objects.filter(source=source, digest__in=keys).values_list("digest", flat=True)
     found = {keys[digest] for digest in stored}
@@ -80,10 +81,10 @@ def works_in_hand(source: Source, stated: Sequence[Fact]) -> set[WorkKey]:
     return found
 
 
-def trim(history: facts.History, cutoff: float, in_hand: Collection[str]) -> facts.History:
-    """Without the allocations that ended long ago, and the queue up to when it was last empty long ago."""
+def trim(history: facts.History, cutoff: float, stored: Collection[str]) -> facts.History:
+    """Drops a history's expired allocations, and its queue facts up to the last expired one that was empty."""
     old = [(place, fact) for place, fact in enumerate(history.facts) if is_old(fact, cutoff)]
-    ended = {fact.key for _, fact in old if isinstance(fact, facts.Allocation) and fact.key not in in_hand}
+    ended = {fact.key for _, fact in old if isinstance(fact, facts.Allocation) and fact.key not in stored}
     emptied = max((place for place, fact in old if isinstance(fact, facts.Queue)), default=-1)
     kept = tuple(
         fact

@@ -27,6 +27,7 @@ def truncated(text: str, most: int = LONGEST_NAME) -> str:
 
 
 def number(value: int | None) -> int | None:
+    """Returns the value, or None if it does not fit a 64-bit column."""
     return value if value is not None and -(2**63) <= value < 2**63 else None
 
 
@@ -43,8 +44,11 @@ def blank(source: Source, fact: facts.Failure) -> FailureRecord:
     )
 
 
-def write(source: Source, stated: Sequence[facts.Failure], retold: Collection[WorkKey]) -> bool:
-    """Says whether anything changed. What is stated of a work in `retold` is all that there is to say of it."""
+def write(source: Source, stated: Sequence[facts.Failure], replaced: Collection[WorkKey]) -> bool:
+    """Stores the failures, and says whether anything changed.
+
+    For a work in `replaced`, the stated task events replace the stored ones. For others they are merged.
+    """
     table = bulk.Table(FailureRecord, fixed=FIXED)
     keys = {truncated(fact.allocation) for fact in stated}
     rows = {
@@ -55,7 +59,7 @@ def write(source: Source, stated: Sequence[facts.Failure], retold: Collection[Wo
         if key not in rows:
             rows[key] = table.add(blank(source, fact))
         if rows[key].work_digest == digest_of(fact.work):  # As in the ledger, a key belongs to its first work.
-            restate(rows[key], fact, whole=fact.work in retold)
+            restate(rows[key], fact, whole=fact.work in replaced)
     describe(source, rows.values())
     policy, now = RetentionPolicy(source), source.now
     table.drop([row for row in table.new if policy.expiry_of(row) <= now])
@@ -63,6 +67,7 @@ def write(source: Source, stated: Sequence[facts.Failure], retold: Collection[Wo
 
 
 def restate(row: FailureRecord, fact: facts.Failure, *, whole: bool) -> None:
+    """Updates a stored failure from a fact about it."""
     row.failed_at, row.cause, row.task = fact.time, truncated(fact.cause, LONGEST_TEXT), truncated(fact.task)
     row.exit_code, row.signal, row.out_of_memory = number(fact.exit_code), number(fact.signal), fact.out_of_memory
     row.node_key = truncated(fact.node) or row.node_key
@@ -78,7 +83,7 @@ def restate(row: FailureRecord, fact: facts.Failure, *, whole: bool) -> None:
 
 
 def describe(source: Source, rows: Collection[FailureRecord]) -> None:
-    """Copies what the ledger knows of their nodes, works and allocations."""
+    """Copies into the failures what the ledger knows of their nodes, works and allocations."""
     nodes = names_of(source, {row.node_key for row in rows})
     works = WorkRecord.objects.filter(source=source, digest__in={row.work_digest for row in rows})
     parents = dict(works.values_list("digest", "parent"))
@@ -98,14 +103,18 @@ def names_of(source: Source, keys: Collection[str]) -> dict[str, tuple[str, str]
 
 
 def likeness_of(row: FailureRecord) -> int:
-    """Words with digits are ids, addresses and times, which change with each turn. So does a build's name."""
+    """Returns a hash that is the same for every failure of one crash loop.
+
+    It leaves out the build's name and words with digits, such as ids, addresses and times, since those change with each
+    attempt.
+    """
     gist = [word for word in WORDS.findall(row.cause) if word.isalpha()]
     parts = row.source_id, row.namespace, row.family, row.task, row.exit_code, row.signal, row.out_of_memory, gist
     return int.from_bytes(blake2b(msgspec.json.encode(parts), digest_size=7).digest())
 
 
 def follow_nodes(source: Source, keys: Collection[str]) -> bool:
-    """A node may be described only after something has failed on it."""
+    """Updates the node names and pools of stored failures. A node may be described only after a failure on it."""
     on_them = FailureRecord.objects.filter(source=source, node_key__in=keys)
     copied = list(on_them.values_list("node_key", "node", "pool").distinct())
     nodes = names_of(source, {key for key, _, _ in copied})
@@ -116,7 +125,7 @@ def follow_nodes(source: Source, keys: Collection[str]) -> bool:
 
 
 def follow_parents(source: Source, stated: Iterable[facts.Work]) -> bool:
-    """So may a job's parent, whose retention rule then covers it."""
+    """Gives stored failures a parent job that was learned late, so that the parent's retention rule covers them."""
     parents = {digest_of(fact.work): truncated(fact.parent) for fact in stated}
     table = bulk.Table(FailureRecord, fixed=FIXED)
     for row in table.track(FailureRecord.objects.filter(source=source, work_digest__in=parents, parent="")):
@@ -126,7 +135,7 @@ def follow_parents(source: Source, stated: Iterable[facts.Work]) -> bool:
 
 
 def retract(source: Source, histories: Iterable[facts.History]) -> bool:
-    """Late news may show that an allocation ended some other way."""
+    """Deletes the unpinned failures whose allocations, by later events, succeeded or were cancelled."""
     unfailed = {
         (digest_of(history.work), fact.key)
         for history in histories

@@ -1,4 +1,4 @@
-"""Retention's part in the write path, and the changes that people make to a failure."""
+"""Keeps failures and log tails as facts are ingested, and lets people pin a failure or delete its logs."""
 
 from collections.abc import Collection, Sequence
 
@@ -13,12 +13,15 @@ from dashboard.retention.models import FailureRecord, Tail
 
 
 def unexpired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
-    """What the ledger should hear. Failures have rules of their own, which `keep` applies."""
+    """Leaves out the facts that are past the ledger's retention. Failures have their own rules, applied by `keep`."""
     return without_expired(source, stated)
 
 
 def keep(source: Source, stated: Sequence[Fact]) -> None:
-    """The caller holds the source's lock, and has written the ledger."""
+    """Stores the failures and log tails among the facts.
+
+    The caller holds the source's lock, and has written the ledger.
+    """
     histories = [fact for fact in stated if isinstance(fact, facts.History)]
     changed = bool(histories) and failure_writer.retract(source, histories)
     if nodes := {fact.key for fact in stated if isinstance(fact, facts.Node)}:
@@ -34,12 +37,15 @@ def keep(source: Source, stated: Sequence[Fact]) -> None:
 
 
 def kept_logs(source: Source, allocations: Collection[str]) -> set[str]:
-    """Those among these failed allocations whose log tails need not be fetched."""
+    """Returns those of the failed allocations whose log tails need not be fetched."""
     return log_tails.settled(source, allocations) if source.keep_logs else set(allocations)
 
 
 def pin(failure: FailureRecord, *, pinned: bool) -> bool:
-    """False if a sweep took it first. The lock keeps a sweep from taking it just after."""
+    """Pins or unpins the failure, and returns False if a sweep deleted it first.
+
+    The lock keeps a sweep from deleting it just afterwards.
+    """
     with sources.locked(failure.source_id):
         failure.pinned = pinned
         live.publish("failures")

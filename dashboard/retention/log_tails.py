@@ -1,4 +1,4 @@
-"""Stores log tails, and holds them to their total size."""
+"""Stores the ends of failures' logs, and keeps their total size within the allowance."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -12,8 +12,8 @@ from dashboard.retention.failure_writer import LONGEST_TEXT, truncated
 from dashboard.retention.models import FailureRecord, LogAllowance, Tail
 
 MB = 2**20
-MOST_TAILS = 32  # For one failure.
-RETRY_FOR = 3600
+MOST_TAILS = 32  # One failure keeps at most this many tails.
+RETRY_FOR = 3600  # A tail that could not be fetched is tried again for this many seconds.
 OVER_ALLOWANCE = "It was deleted to keep all log tails within their total size."
 
 
@@ -23,7 +23,7 @@ def end_of(text: str) -> bytes:
 
 
 def write(source: Source, stated: Sequence[LogTail]) -> bool:
-    """Says whether anything changed. The caller holds the source's lock."""
+    """Stores the tails, and says whether anything changed. The caller holds the source's lock."""
     failures = FailureRecord.objects.filter(
         source=source, allocation__in={truncated(fact.allocation) for fact in stated}
     )
@@ -56,7 +56,7 @@ def restate(row: Tail, fact: LogTail) -> None:
 
 
 def settled(source: Source, allocations: Collection[str]) -> set[str]:
-    """Those that have tails, of which none is still worth another try."""
+    """Returns the allocations that have tails, of which none is worth another attempt to fetch."""
     tried, worth_trying, since = set(), set(), time.time() - RETRY_FOR
     for keys in bulk.batches([truncated(key) for key in allocations]):
         tails = Tail.objects.filter(failure__source=source, failure__allocation__in=keys)
@@ -79,7 +79,7 @@ def allowance() -> LogAllowance:
 
 
 def surplus(going: Collection[QuerySet[FailureRecord]] = ()) -> list[int]:
-    """The oldest unpinned tails that do not fit the allowance, even when those failures have gone with theirs."""
+    """Returns the ids of the oldest unpinned tails that exceed the allowance once the failures in `going` are gone."""
     staying = Tail.objects.filter(size__gt=0)
     for failures in going:
         staying = staying.exclude(failure__in=failures)
@@ -96,5 +96,5 @@ def surplus(going: Collection[QuerySet[FailureRecord]] = ()) -> list[int]:
 
 
 def discard(tails: QuerySet[Tail], why: str) -> int:
-    """The rows stay to say why, and so that the same text is not fetched again."""
+    """Empties the tails. Their rows stay to say why, and so that the same text is not fetched again."""
     return tails.filter(discarded=False).update(text="", size=0, discarded=True, missing=why)

@@ -11,13 +11,13 @@ from dashboard.wording import clock_time, duration
 
 DAY = 86400
 LONGEST_KEEP = 36500 * DAY
-LONGEST_NAME = 600  # Even in four-byte characters it fits a PostgreSQL index entry.
+LONGEST_NAME = 600  # Even in four-byte characters, a name this long fits a PostgreSQL index entry.
 # Other numbers differ between systems, and the node need not be the same kind as this machine.
 PORTABLE_SIGNALS = {1, 2, 3, 4, 6, 8, 9, 11, 13, 14, 15}
 
 
 class FailureRecord(models.Model):
-    """A copy that refers to nothing but its source, so that it outlives its allocation, work and node."""
+    """Keeps a failure. It refers to nothing but its source, so that it outlives its allocation, work and node."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     allocation = models.TextField()
@@ -28,7 +28,7 @@ class FailureRecord(models.Model):
     parent = models.TextField(blank=True)
     name = models.TextField()
     work_digest = models.BigIntegerField(default=0)
-    likeness = models.BigIntegerField(default=0)  # The same for every turn of a crash loop.
+    likeness = models.BigIntegerField(default=0)  # This is the same for every failure of one crash loop.
     node_key = models.TextField(blank=True)
     node = models.TextField(blank=True)
     pool = models.TextField(blank=True)
@@ -39,7 +39,7 @@ class FailureRecord(models.Model):
     out_of_memory = models.BooleanField(default=False)
     replacement = models.TextField(blank=True)
     # What led up to it is read from the ledger, back to `began_at`, and copied here before the ledger forgets that.
-    began_at = models.FloatField(null=True)  # Null once it is copied.
+    began_at = models.FloatField(null=True)  # This is null once the copy is made.
     circumstances_json = models.TextField(blank=True)
     events_json = models.TextField(default="[]")
 
@@ -87,14 +87,14 @@ class FailureRecord(models.Model):
 
 
 class Tail(models.Model):
-    """The end of one stream of one task, or why it is not here."""
+    """Holds the end of one log stream of one task, or the reason why that is missing."""
 
     failure = models.ForeignKey(FailureRecord, models.CASCADE, related_name="tails", db_index=False)
     task = models.TextField(blank=True)
     stream = models.TextField()
-    size = models.IntegerField(default=0)  # Bytes of `text`.
+    size = models.IntegerField(default=0)  # This is the length of `text` in bytes.
     first_tried_at = models.FloatField()
-    discarded = models.BooleanField(default=False)  # On purpose, so it is not to be fetched or stored again.
+    discarded = models.BooleanField(default=False)  # The text was deleted on purpose, and is not fetched again.
     missing = models.TextField(blank=True)
     text = models.TextField(blank=True)
 
@@ -109,7 +109,7 @@ class Tail(models.Model):
 
     @property
     def truncated(self) -> bool:
-        """It fills its allowance, less a character cut in two, so the log most likely began earlier."""
+        """Says whether the log was probably longer. A full tail may be short by one character that was cut in two."""
         return self.size > facts.LOG_TAIL_BYTES - 4
 
 
@@ -140,7 +140,7 @@ class RetentionRule(models.Model):
 
 
 class LogAllowance(models.Model):
-    """At most one row. Without it the default holds."""
+    """Sets the total size of all log tails. There is at most one row, and without it the default holds."""
 
     megabytes = models.PositiveIntegerField(
         default=1024,
@@ -156,9 +156,11 @@ class LogAllowance(models.Model):
 
 
 class Sweep(models.Model):
+    """Logs one run of the retention sweep."""
+
     started_at = models.FloatField()
     finished_at = models.FloatField()
-    deleted = models.JSONField(default=dict)  # label: count
+    deleted = models.JSONField(default=dict)  # This maps each kind of row to the number deleted.
     trouble = models.TextField(blank=True)
     idle = models.BooleanField()  # It found nothing to do.
 

@@ -1,4 +1,4 @@
-"""What a change of rules would delete."""
+"""Works out what a change of retention rules would delete, before it is saved."""
 
 import time
 from collections.abc import Collection
@@ -23,7 +23,7 @@ class DeletionPreview(NamedTuple):
 
 
 def loss(*, saving: Collection[RetentionRule] = (), deleting: Collection[RetentionRule] = ()) -> DeletionPreview:
-    """What would be past keeping at once, and is not under the present rules."""
+    """Counts the failures and log bytes that the changed rules would expire at once and the present ones keep."""
     now, present = time.time(), list(RetentionRule.objects.all())
     touched = {rule.pk for rule in (*saving, *deleting)}
     proposed = [*(rule for rule in present if rule.pk not in touched), *saving]

@@ -24,7 +24,7 @@ class Site(admin.AdminSite):
     index_title = "Settings"
 
     def admin_view(self, view: Any, cacheable: bool = False) -> Any:
-        """Django hands the ids of chosen rows to the database unchecked, and SQLite cannot take a large one."""
+        """Answers 400 to a bad row id. Django passes ids to the database unchecked, and SQLite fails on a large one."""
 
         @wraps(view)
         def checked(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ class Site(admin.AdminSite):
         ]
 
     def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
-        """Grouped by what an operator comes for, rather than by app."""
+        """Groups the admin's index by what an operator comes for, and not by app."""
         apps = {app["app_label"]: app for app in super().get_app_list(request, app_label)}
         sections = ((name, [apps[label] for label in labels if label in apps]) for name, labels in SECTIONS.items())
         return [

@@ -1,4 +1,4 @@
-"""The application that `whywait up` and `whywait web` serve."""
+"""Builds the ASGI application that `whywait up` and `whywait web` serve."""
 
 from typing import Any
 

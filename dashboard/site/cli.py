@@ -1,4 +1,4 @@
-"""The `whywait` command. A subcommand is imported when it is used, so the clients start without Django."""
+"""Defines the `whywait` command. A subcommand is imported when it is used, so the clients start without Django."""
 
 import gc
 from pkgutil import resolve_name

@@ -1,4 +1,4 @@
-"""The server's commands. Each imports what it needs only once Django is loaded."""
+"""Defines the server's commands. Each imports what it needs only once Django is loaded."""
 
 import gzip
 import io
@@ -61,7 +61,7 @@ def up(host: str, port: int, demo: bool) -> None:
         raise click.ClickException(str(error)) from None
     listener = serving.listen(host, port)
     if connection.vendor == "sqlite":
-        leases.release()  # Whoever held them was this process before a crash.
+        leases.release()  # With SQLite, any lease was left by an earlier run of this process.
     with celery.embedded():
         serving.serve(listener, from_environment)
 

@@ -74,7 +74,7 @@ def secret_key(folder: Path) -> str:
     path = folder / "secret-key"
     try:
         if not path.exists():
-            # Linked into place, so that processes that start together all read the same whole key.
+            # The file is linked into place, so that processes that start together all read the same whole key.
             with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
                 print(secrets.token_urlsafe(50), file=draft, flush=True)
                 os.link(draft.name, path)

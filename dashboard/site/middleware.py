@@ -1,4 +1,4 @@
-"""What stands in front of every request."""
+"""Holds the middleware that answers health checks, refuses bad requests, and answers 503 when the database fails."""
 
 import logging
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from dashboard.ledger.models import Source
 log = logging.getLogger(__name__)
 
 # Plotly and the bars on the pages set styles inline. Scripts are never inline.
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
     "object-src 'none'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
@@ -29,7 +29,10 @@ class MethodPreservingRedirect(HttpResponsePermanentRedirect):
 
 
 class AddSlash(CommonMiddleware):
-    """After Django's usual 301, clients repeat a POST as a GET, which would answer 200 and save nothing."""
+    """Adds a missing slash with a 308.
+
+    After Django's usual 301, clients repeat a POST as a GET, which would answer 200 and save nothing.
+    """
 
     response_redirect_class = MethodPreservingRedirect
 
@@ -40,11 +43,11 @@ class RequestGuard:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         response = self.health(request) or self.refusal(request) or self.get_response(request)
-        response.headers.setdefault("Content-Security-Policy", POLICY)
+        response.headers.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
         return response
 
     def health(self, request: HttpRequest) -> HttpResponse | None:
-        """Answered before the host is checked, because probes use whatever address the process has."""
+        """Answers health checks. This comes before the host check, because probes use any address of the process."""
         if request.path == "/readyz":
             try:
                 Source.objects.exists()

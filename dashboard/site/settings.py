@@ -172,5 +172,5 @@ LOGGING = {
     },
 }
 
-# Lets annotations give Django's classes the type parameters that their stubs have.
+# This lets annotations give Django's classes the type parameters that their stubs have.
 django_stubs_ext.monkeypatch(extra_classes=[BaseModelForm])

@@ -1,4 +1,4 @@
-"""What every server command does first."""
+"""Loads Django and checks the database, which every server command does first."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 
 def prepare(*, migrate: bool = False) -> None:
-    """Loads Django and makes sure of the database. SQLite is always migrated, PostgreSQL only when asked."""
+    """Loads Django and checks the schema. SQLite is always migrated, and PostgreSQL only if `migrate` is set."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "dashboard.site.settings"
     try:
         django.setup()
@@ -35,7 +35,7 @@ def update_schema(may_migrate: bool) -> None:
         with connection.wrap_database_errors:
             connection.Database.connect(**connection.get_connection_params()).close()  # type: ignore[attr-defined]
     else:
-        # It holds sessions and logs, and SQLite would let everybody read it. Connecting reports any other trouble.
+        # The file holds sessions and logs, and SQLite would let everybody read it. Connecting reports any error.
         with suppress(OSError):
             Path(connection.settings_dict["NAME"]).touch(0o600, exist_ok=False)
     executor = MigrationExecutor(connection)

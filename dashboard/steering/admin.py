@@ -65,11 +65,11 @@ class SteeringAdmin(admin.ModelAdmin[Steering]):
     def save_model(self, request: HttpRequest, obj: Steering, form: SteeringForm, change: bool) -> None:
         if form.cleaned_data["token"]:
             obj.keep_token(form.cleaned_data["token"])
-        # A pass writes the other columns meanwhile.
+        # The steering task may be writing the other columns.
         obj.save(update_fields=["enabled", "sealed_token", "mark_after", "clear_after"] if change else None)
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
-        """Without its token nothing could clear the marks."""
+        """Refuses the deletion while nodes are marked, because nothing could clear the marks without the token."""
         deleted, counts, needed, protected = super().get_deleted_objects(objs, request)
         marks = [
             f"Busy marks on nodes of {steering.source}. Turn steering off, which clears them, and then delete it."

@@ -1,4 +1,4 @@
-"""Marks nodes that have had a line for a while, and clears them once it has been gone for a while.
+"""Marks a node as busy in its scheduler while it has a lasting line at the gate, so that new work prefers others.
 
 What a node should show is stored before the scheduler is told, so a crash between the two leaves no mark forgotten.
 """
@@ -17,8 +17,8 @@ from dashboard.sources.base import Refused, Unreachable
 from dashboard.steering.models import Line, Steering
 
 MARK = f"meta.{BUSY_KEY}"
-LEASE = 60
-PASS_FOR = 20  # Seconds after which a pass leaves the remaining nodes to the next, well within its lease.
+LEASE = 60  # A worker claims a source for this many seconds, so that only one steers it at a time.
+PASS_FOR = 20  # After this many seconds, well within its lease, a pass leaves the remaining nodes to the next.
 RETRY_AFTER = 15
 COMPARE_EVERY = 60
 SHOWS_WITHIN = 30  # A mark takes some seconds to reach Nomad's servers, and from them the ledger.
@@ -33,8 +33,8 @@ def steer_all(now: float) -> None:
             continue
         resume_at, problem = 0.0, ""
         try:
-            decide(steering, now)
-            tell(steering, now)
+            decide_marks(steering, now)
+            send_marks(steering, now)
         except Refused as error:
             resume_at, problem = now + RETRY_AFTER, str(error)
         finally:
@@ -55,7 +55,8 @@ def has_work(steering: Steering, now: float) -> bool:
     return steering.enabled and (now >= steering.compared_at + COMPARE_EVERY or holds_of(steering).exists())
 
 
-def decide(steering: Steering, now: float) -> None:
+def decide_marks(steering: Steering, now: float) -> None:
+    """Stores which nodes should be marked. Now and then it also compares that with the marks that nodes show."""
     lines_of(steering).filter(node__state=GONE).delete()
     table = Table(Line, fixed=("node_id",))
     lines = {line.node_id: line for line in table.track(lines_of(steering))}
@@ -91,11 +92,13 @@ def should_be_busy(steering: Steering, line: Line, now: float) -> bool:
 
 
 def shown_busy(steering: Steering) -> set[int]:
+    """Returns the ids of the nodes that carry the mark, as far as the ledger knows."""
     nodes = NodeRecord.objects.filter(source=steering.source_id, shape_json__contains=MARK).exclude(state=GONE)
     return {node.pk for node in nodes if node.shape.attributes.get(MARK) == BUSY_VALUE}
 
 
-def tell(steering: Steering, now: float) -> None:
+def send_marks(steering: Steering, now: float) -> None:
+    """Sends the scheduler the changes of marks that it has not accepted yet."""
     source, deadline = steering.source, time.monotonic() + PASS_FOR
     mark_busy, token = source.connector.mark_busy, steering.token
     untold = lines_of(steering).filter(told=False, tried_at__lte=now - RETRY_AFTER)

@@ -7,6 +7,8 @@ from dashboard.sources.base import Refused
 
 
 class Steering(models.Model):
+    """Holds one source's settings for marking busy nodes, and the state of its last pass."""
+
     source = models.OneToOneField(Source, models.CASCADE, related_name="+")
     enabled = models.BooleanField(default=True, help_text="Turn off to clear every mark and set no more.")
     sealed_token = models.TextField(blank=True)
@@ -22,8 +24,8 @@ class Steering(models.Model):
         "Each change makes Nomad evaluate every job on the node, so keep this long enough not to flap.",
     )
     problem = models.TextField(blank=True)
-    resume_at = models.FloatField(default=0)  # No pass begins before this: one is under way, or was refused.
-    compared_at = models.FloatField(default=0)  # When the marks were last compared with those that nodes show.
+    resume_at = models.FloatField(default=0)  # No pass begins before this time, as one is running or was refused.
+    compared_at = models.FloatField(default=0)  # The marks were last compared with the nodes' own at this time.
 
     class Meta:
         verbose_name = verbose_name_plural = "steering"
@@ -36,7 +38,7 @@ class Steering(models.Model):
 
     @property
     def token(self) -> str:
-        """Only for the address that it was entered for: whoever changes the address must not be sent it."""
+        """Returns the token, unless the source's address has changed. Whoever changed it must not be sent the token."""
         stored = encryption.decrypt(self.sealed_token)
         if stored and stored["address"] != self.source.address:
             raise Refused("The source's address has changed. Enter the steering token again.")
@@ -44,13 +46,13 @@ class Steering(models.Model):
 
 
 class Line(models.Model):
-    """A node that has a line at the gate, or may still carry the mark that it got for one."""
+    """Tracks a node that has a line at the gate, or that may still carry the mark that it got for one."""
 
     node = models.OneToOneField(NodeRecord, models.CASCADE, related_name="+")
-    since = models.FloatField(null=True)  # The start of the unbroken line; null while there is none.
+    since = models.FloatField(null=True)  # The line began at this time. It is null while there is no line.
     emptied_at = models.FloatField(null=True)
-    busy = models.BooleanField(default=False)  # What the node should show.
-    told = models.BooleanField(default=True)  # The scheduler has accepted that.
+    busy = models.BooleanField(default=False)  # The node should carry the mark.
+    told = models.BooleanField(default=True)  # The scheduler has accepted the value of `busy`.
     tried_at = models.FloatField(default=0)
     problem = models.TextField(blank=True)
 

@@ -1,4 +1,4 @@
-"""An event is kept for as long as the ledger keeps something that was derived from it.
+"""Selects expired pushed events. An event is kept for as long as the ledger keeps something derived from it.
 
 Quiet nodes are chosen here and not by the ledger, because only a node's record knows when it was last heard of.
 """
@@ -24,7 +24,7 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     kept = Q(ended_at=None) | Q(ended_at__gte=cutoff)
     of_work = WaitRecord.objects.filter(kept, work__source=OuterRef("source"), work__digest=OuterRef("work"))
     old = Transition.objects.filter(~Exists(of_work.filter(waiting_since__lte=OuterRef("time"))), time__lt=cutoff)
-    # Statements of a queue go first: without the placements that emptied it, it would fill again.
+    # Queue events are deleted first. If they outlived the placements that emptied the queue, it would fill again.
     yield "pushed work events", old.filter(key="")
     allocation = AllocationRecord.objects.filter(kept, source=OuterRef("source"), key=OuterRef("key"))
     yield "pushed allocation events", old.filter(~Exists(allocation)).exclude(key="")
@@ -60,7 +60,7 @@ def surplus_quiet_nodes(source: Source, cutoff: float) -> QuerySet[NodeRecord]:
 
 
 def repeated_sightings() -> QuerySet[Sighting]:
-    """Heartbeats: those that say what the one before said, except each node's last."""
+    """Selects the heartbeats that only repeat the state of the one before, except each node's last."""
     of_node = Sighting.objects.filter(source=OuterRef("source"), node=OuterRef("node"))
 
     def latest(**which: Any) -> Coalesce:

@@ -346,7 +346,7 @@ def test_many_crowded_nodes_make_no_storm(source, hook):
     evaluate()
     ingest(source.pk, starting(9, "worst"))
     evaluate(20)
-    assert states() == ["firing"] * (node_conditions.MOST_APART + 1)
+    assert states() == ["firing"] * (node_conditions.MOST_SEPARATE_ALERTS + 1)
     assert Alert.objects.latest("pk").details.title.startswith("11 more nodes")
 
 

@@ -12,7 +12,7 @@ OPEN = Q(resolved_at=None)
 
 
 class AlertExample(msgspec.Struct, frozen=True):
-    """One of the waits or failures behind an alert."""
+    """Describes one of the waits or failures behind an alert."""
 
     namespace: str
     job: str
@@ -26,12 +26,14 @@ class AlertExample(msgspec.Struct, frozen=True):
 
 
 class AlertDetails(msgspec.Struct, frozen=True):
+    """Holds the text and figures of a firing alert. It is stored as JSON."""
+
     title: str
     summary: str
     advice: str
     path: str
-    value: float  # What was compared with the threshold.
-    count: int  # How many things the examples were taken from.
+    value: float  # This figure was compared with the threshold.
+    count: int  # The examples were taken from this many waits or failures.
     examples: tuple[AlertExample, ...] = ()
     verdict: str | None = None
 
@@ -54,7 +56,10 @@ ENDINGS = {
 
 
 class Alert(models.Model):
-    """One group of one rule, from when its condition is first seen until it resolves. It outlives both."""
+    """Tracks one group that a rule matches, such as one node, from when it is first seen until it resolves.
+
+    The row outlives its rule and its source.
+    """
 
     rule = models.ForeignKey(AlertRule, models.SET_NULL, related_name="alerts", null=True)
     source = models.ForeignKey(Source, models.SET_NULL, related_name="+", null=True)
@@ -63,14 +68,14 @@ class Alert(models.Model):
     source_name = models.TextField()
     kind = models.CharField(max_length=32, choices=RuleKind)
     threshold = models.FloatField()
-    # What the whole group has in common, if anything.
+    # These three are set if the whole group has them in common.
     reason = models.CharField(max_length=32, blank=True)
     pool = models.TextField(blank=True)
     node = models.TextField(blank=True)
-    details_json = models.TextField(blank=True)  # Empty until it fires.
+    details_json = models.TextField(blank=True)  # This is empty until the alert fires.
     described_at = models.FloatField(default=0)
     silenced = models.BooleanField(default=False)
-    told = models.JSONField(default=dict)  # A webhook's id: when a firing message was last queued for it.
+    told = models.JSONField(default=dict)  # This maps a webhook's id to the time of its last firing message.
     since = models.FloatField()
     seen_at = models.FloatField()
     fired_at = models.FloatField(null=True)
@@ -101,7 +106,7 @@ class Alert(models.Model):
 
     @property
     def stale(self) -> bool:
-        """Its source is silent, so nobody knows whether it still holds."""
+        """Says whether its source is stale, so that nobody knows if the condition still holds."""
         return (
             self.resolved_at is None and self.kind != RuleKind.SOURCE_STALE and bool(self.source and self.source.stale)
         )

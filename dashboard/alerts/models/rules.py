@@ -42,7 +42,7 @@ TERMS_OF: Mapping[str, tuple[str, ...]] = {
 
 
 class Filters(models.Model):
-    """Each is an exact name, or empty for any."""
+    """Holds the filters that rules and silences share. Each is an exact name, or is empty to match any."""
 
     source = models.ForeignKey(Source, models.CASCADE, related_name="+", null=True, blank=True)
     namespace = models.CharField(max_length=500, blank=True)
@@ -58,7 +58,7 @@ class Filters(models.Model):
 
     @property
     def terms(self) -> dict[str, str]:
-        """The filters that are set, but for the source."""
+        """Returns the filters that are set, except the source."""
         return {name: value for name in TERMS if (value := getattr(self, name))}
 
     @property
@@ -98,7 +98,7 @@ class AlertRule(Filters):
     )
     webhooks = models.ManyToManyField(Webhook, related_name="rules", blank=True, through="RuleWebhook")
     enabled = models.BooleanField(default=True, help_text="Turning it off resolves its alerts.")
-    # Moves at each edit and each evaluation that writes, so a worker can tell that what it read is out of date.
+    # Each edit and each evaluation that writes updates this, so a worker can tell that what it read is out of date.
     touched_at = models.DateTimeField(auto_now=True)
 
     class Meta:

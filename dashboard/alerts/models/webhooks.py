@@ -10,7 +10,7 @@ from django.db.models import Q
 from dashboard.ledger import encryption
 from dashboard.sources.base import Refused
 
-OVERLAP = 86400  # Seconds for which a replaced secret still signs.
+OVERLAP = 86400  # Messages are also signed with a replaced secret for this many seconds.
 
 
 class Webhook(models.Model):
@@ -24,7 +24,7 @@ class Webhook(models.Model):
     origin = models.TextField()
     format = models.CharField(max_length=16, choices=Format, default=Format.STANDARD.value)
     enabled = models.BooleanField(default=True, help_text="While it is off, nothing is sent to it.")
-    gone_at = models.FloatField(null=True)  # When a 410 turned it off.
+    gone_at = models.FloatField(null=True)  # A reply of 410 turned the webhook off at this time.
     sealed_secrets = models.TextField()
     rotated_at = models.FloatField(null=True)
     changed_by = models.CharField(max_length=200, blank=True)
@@ -41,8 +41,8 @@ class Webhook(models.Model):
 
     @property
     def url(self) -> str:
-        """Empty if it was sealed with another secret key."""
-        return opened(self.sealed_url).get("url", "")
+        """Returns the URL, or an empty string if it was encrypted with another secret key."""
+        return decrypt_or_empty(self.sealed_url).get("url", "")
 
     @url.setter
     def url(self, url: str) -> None:
@@ -51,12 +51,12 @@ class Webhook(models.Model):
 
     @property
     def secrets(self) -> list[str]:
-        """Those that sign now, newest first."""
-        kept = list(opened(self.sealed_secrets).values())
+        """Returns the secrets that messages are signed with now, newest first."""
+        kept = list(decrypt_or_empty(self.sealed_secrets).values())
         return kept if self.rotated_at and time.time() < self.rotated_at + OVERLAP else kept[:1]
 
     def new_secret(self) -> str:
-        """The caller saves the webhook and shows the secret, once."""
+        """Makes and returns a new signing secret. The caller saves the webhook and shows the secret once."""
         secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
         previous = {"previous": self.secrets[0]} if self.secrets else {}
         self.sealed_secrets = encryption.encrypt({"current": secret, **previous})
@@ -64,7 +64,7 @@ class Webhook(models.Model):
         return secret
 
 
-def opened(sealed: str) -> dict[str, str]:
+def decrypt_or_empty(sealed: str) -> dict[str, str]:
     try:
         return encryption.decrypt(sealed)
     except Refused:
@@ -76,7 +76,7 @@ def new_message_id() -> str:
 
 
 class Delivery(models.Model):
-    """One message for one webhook: the outbox while it is pending, and the log afterwards."""
+    """Holds one message for one webhook. Pending rows are the outbox, and the others are the delivery log."""
 
     class State(models.TextChoices):
         PENDING = "pending"
@@ -93,9 +93,9 @@ class Delivery(models.Model):
     state = models.CharField(max_length=16, choices=State, default=State.PENDING.value)
     due_at = models.FloatField(default=time.time)
     give_up_at = models.FloatField()
-    claimed_until = models.FloatField(default=0)  # Never takes a value twice, so it also tells claims apart.
+    claimed_until = models.FloatField(default=0)  # No value is used twice, so this also identifies a claim.
     attempts = models.IntegerField(default=0)
-    # Of the latest attempt.
+    # The remaining fields describe the latest attempt.
     attempted_at = models.FloatField(null=True)
     status = models.IntegerField(null=True)
     reply = models.TextField(blank=True)

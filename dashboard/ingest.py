@@ -1,4 +1,4 @@
-"""The whole write path."""
+"""Stores a source's facts in the ledger, keeps their failures, and lets the limits react to the changes."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -27,14 +27,14 @@ def ingest(source_id: int, facts: Sequence[Fact], follower: str | None = None) -
 
 
 def up_to_each_census(facts: Sequence[Fact]) -> Iterator[Sequence[Fact]]:
-    """A census ends its batch, or it would close what the facts after it have opened."""
-    ends = [place for place, fact in enumerate(facts, 1) if isinstance(fact, Census)]
+    """Splits facts into batches. A census ends its batch, or it would close what the facts after it have opened."""
+    ends = [position for position, fact in enumerate(facts, 1) if isinstance(fact, Census)]
     for start, end in pairwise([0, *ends, len(facts)]):
         yield from batches(facts[start:end])
 
 
 def store(source: Source, facts: Sequence[Fact]) -> None:
-    """The caller holds the source's lock."""
+    """Stores one batch. The caller holds the source's lock."""
     facts = ingestion.unexpired(source, facts)
     changes = writer.write(source, facts)
     ingestion.keep(source, facts)

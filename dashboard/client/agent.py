@@ -1,4 +1,4 @@
-"""`whywait agent`: start-up CPU boosts on one Nomad client."""
+"""`whywait agent` applies start-up CPU boosts on one Nomad client."""
 
 import asyncio
 import logging

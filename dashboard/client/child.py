@@ -15,18 +15,20 @@ from pathlib import Path
 from types import FrameType
 
 TAIL_BYTES = 64 * 1024
-LINGER = 1  # Seconds for which the output of what the command left running is still passed on.
-PIPE_BYTES = 1024 * 1024  # The most that a pipe can hold.
+LINGER = 1  # Output from processes that the command left running is passed on for this many seconds.
+PIPE_BYTES = 1024 * 1024  # No pipe can hold more than this.
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 STOPPING = (*FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Stopped(BaseException):
-    """A signal asked for an end while no command was running."""
+    """A signal asked this process to stop while no command was running."""
 
 
 class Child:
+    """A child runs one command, passes signals on to it, and copies its output while keeping the tail."""
+
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.stopped_by = 0
@@ -36,7 +38,7 @@ class Child:
         self.tail = bytearray()
         self.tail_lock = threading.Lock()
         for number in (*STOPPING, signal.SIGUSR1, signal.SIGUSR2):
-            if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, the command must inherit that.
+            if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, the command must inherit the ignored signal.
                 signal.signal(number, self.on_signal)
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -54,29 +56,32 @@ class Child:
         # Streams that lead to the same place share a channel, which keeps their lines in order.
         shared = len(streams) == 2 and os.path.sameopenfile(1, 2)
         channels = {fd: channel_like(fd) for fd in (streams[:1] if shared else streams)}
-        inlets = {fd: channels[1 if shared else fd][1] for fd in streams}
+        write_ends = {fd: channels[1 if shared else fd][1] for fd in streams}
         try:
             # Inherited descriptors stay open: make's job server is one.
-            process = subprocess.Popen(command, stdout=inlets.get(1), stderr=inlets.get(2), close_fds=False)
+            process = subprocess.Popen(command, stdout=write_ends.get(1), stderr=write_ends.get(2), close_fds=False)
         finally:
-            for _, inlet in channels.values():
-                os.close(inlet)
+            for _, write_end in channels.values():
+                os.close(write_end)
         missed, self.process = self.stopped_by, process
         if missed:
             process.send_signal(missed)
-        for fd, (outlet, _) in channels.items():
-            self.pumps.append(threading.Thread(target=self.pump, args=(outlet, fd), daemon=True))
+        for fd, (read_end, _) in channels.items():
+            self.pumps.append(threading.Thread(target=self.pump, args=(read_end, fd), daemon=True))
             self.pumps[-1].start()
 
     def wait(self) -> int:
-        """Its exit code, or the negative of the signal that killed it."""
+        """Returns the command's exit code, or the negative of the signal that killed it."""
         assert self.process
         status = self.process.wait()
         self.exited_at = time.monotonic()
         return status
 
     def share_interrupt(self) -> None:
-        """A shell stops its script after Ctrl-C only if what it waited for died of the signal."""
+        """Dies of SIGINT if the command did.
+
+        A shell stops its script after Ctrl-C only if what it waited for died of the signal.
+        """
         died_of_it = self.process is None or self.process.returncode == -signal.SIGINT
         if self.stopped_by == signal.SIGINT and died_of_it and in_foreground():
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -86,24 +91,24 @@ class Child:
         for pump in self.pumps:
             pump.join()
 
-    def pump(self, outlet: int, destination: int) -> None:
+    def pump(self, read_end: int, destination: int) -> None:
         overdue = 0
-        # A terminal's end is an error, not an empty read. If the reader has gone, closing tells the command so.
+        # A closed terminal gives an error, not an empty read. If our reader has gone, closing tells the command so.
         with suppress(OSError):
             while overdue <= PIPE_BYTES:
                 late = self.exited_at is not None and time.monotonic() > self.exited_at + LINGER
-                if not select.select([outlet], [], [], 0 if late else 0.25)[0]:
+                if not select.select([read_end], [], [], 0 if late else 0.25)[0]:
                     if late:
                         break
                     continue
-                if not (data := os.read(outlet, TAIL_BYTES)):
+                if not (data := os.read(read_end, TAIL_BYTES)):
                     break
                 overdue += len(data) if late else 0
                 with self.tail_lock:
                     self.tail += data
                     del self.tail[:-TAIL_BYTES]
                 write_all(destination, data)
-        os.close(outlet)
+        os.close(read_end)
 
     def log(self) -> str:
         with self.tail_lock:
@@ -111,13 +116,13 @@ class Child:
 
 
 def channel_like(fd: int) -> tuple[int, int]:
-    """A pipe's two ends, or a terminal's if `fd` is one, so that colours and line buffering stay as they were."""
+    """Opens a pipe, or a terminal if `fd` is one, so that colours and line buffering stay as they were."""
     if not os.isatty(fd):
         return os.pipe()
-    outlet, inlet = os.openpty()
-    tty.setraw(inlet)
-    termios.tcsetwinsize(inlet, termios.tcgetwinsize(fd))
-    return outlet, inlet
+    read_end, write_end = os.openpty()
+    tty.setraw(write_end)
+    termios.tcsetwinsize(write_end, termios.tcgetwinsize(fd))
+    return read_end, write_end
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -129,7 +134,10 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 def is_open(fd: int) -> bool:
-    """A number that the caller left closed may since have gone to a socket of ours, which is not inheritable."""
+    """Returns whether the caller passed `fd` in.
+
+    A number that the caller left closed may since have gone to a socket of ours, which is not inheritable.
+    """
     try:
         return os.get_inheritable(fd)
     except OSError:
@@ -137,7 +145,7 @@ def is_open(fd: int) -> bool:
 
 
 def in_foreground() -> bool:
-    """The keyboard's signals come even when all three standard streams are redirected."""
+    """Returns whether this process gets the keyboard's signals, which come even if its streams are redirected."""
     with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

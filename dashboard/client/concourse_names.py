@@ -1,4 +1,4 @@
-"""Concourse's pipelines and jobs, named as `fly` writes them."""
+"""Names Concourse's pipelines and jobs as `fly` writes them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 ONE_OFF = "one-off"
 SEPARATOR = re.compile(r"[,:/ ]")
-# Text that YAML 1.1 reads as something other than that same string: null, a boolean, a number, or syntax.
+# This matches text that YAML 1.1 reads as something other than that same string: null, a boolean, a number, or syntax.
 NOT_PLAIN = re.compile(
     r"""
     | ~ | null | Null | NULL | - | \? | ---
@@ -22,7 +22,7 @@ NOT_PLAIN = re.compile(
 
 
 def job_name(pipeline: str, instance_vars: Mapping[str, object], job: str) -> str:
-    """`shop/unit`, or `preview/branch:"feature/cart",pr:12/unit` for an instance."""
+    """Returns a name such as `shop/unit`, or `preview/branch:"feature/cart",pr:12/unit` for an instance."""
     return f"{pipeline_name(pipeline, instance_vars)}/{job}" if job else ONE_OFF
 
 

@@ -1,4 +1,4 @@
-"""A client of whywait's gate, for whom waiting must never fail the work."""
+"""Takes, renews and releases slots at whywait's gate, for commands whose work must not fail because of the gate."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -12,16 +12,16 @@ from dashboard.client import server
 from dashboard.wording import clipped, duration, printable
 
 TIMEOUT = 5
-ASK_EVERY = 10  # Seconds for which each request stays open, and so how soon a new place in line is told.
-RESTART = 15  # Seconds for which a waiter bears with a silent whywait, so that a restart does not empty the line.
+ASK_EVERY = 10  # Each request stays open for this many seconds, so a new position in the queue is shown that soon.
+RESTART = 15  # A waiting client retries for this many seconds, so that a restart of whywait does not empty the queue.
 
 
 class GateError(Exception):
-    """whywait did not do what it was asked."""
+    """A request to whywait failed. It is `transient` if a retry may work, and `slow` if it timed out."""
 
-    def __init__(self, message: str, *, passing: bool, slow: bool = False) -> None:
+    def __init__(self, message: str, *, transient: bool, slow: bool = False) -> None:
         super().__init__(message.rstrip("."))
-        self.passing, self.slow = passing, slow
+        self.transient, self.slow = transient, slow
 
 
 class ServerConnection:
@@ -36,63 +36,65 @@ class ServerConnection:
             self.client = self.client or server.connect(self.url, self.token)
             params = {} if wait is None else {"wait": f"{wait:.1f}"}
             reply = self.client.post(route, json=body, params=params, timeout=timeout + (wait or 0))
-        except httpx.LocalProtocolError:  # Its message would show the token.
-            raise GateError("whywait's token holds a character that it cannot have", passing=False) from None
+        except httpx.LocalProtocolError:  # The error's message would show the token.
+            raise GateError("whywait's token holds a character that it cannot have", transient=False) from None
         except httpx.ReadTimeout:
-            raise GateError("whywait took the request and did not answer in time", passing=True, slow=True) from None
+            raise GateError("whywait took the request and did not answer in time", transient=True, slow=True) from None
         except httpx.HTTPError as error:
             cause = printable(clipped(str(error) or type(error).__name__, 200))
-            raise GateError(f"whywait cannot be reached: {cause}", passing=True) from None
+            raise GateError(f"whywait cannot be reached: {cause}", transient=True) from None
         except (click.ClickException, OSError, ValueError) as error:
-            raise GateError(f"whywait cannot be asked: {printable(str(error))}", passing=False) from None
+            raise GateError(f"whywait cannot be asked: {printable(str(error))}", transient=False) from None
         if not reply.is_success:
-            passing = reply.is_server_error or reply.status_code in (409, 429)
-            raise GateError(server.complaint(reply), passing=passing, slow=reply.status_code == 504)
+            transient = reply.is_server_error or reply.status_code in (409, 429)
+            raise GateError(server.complaint(reply), transient=transient, slow=reply.status_code == 504)
         try:
             return reply.status_code, dict(reply.json())
         except (ValueError, TypeError):
-            raise GateError("What answers at whywait's address is not whywait", passing=False) from None
+            raise GateError("What answers at whywait's address is not whywait", transient=False) from None
 
 
 class Slot:
-    def __init__(self, link: ServerConnection, ask: Mapping[str, object]) -> None:
-        self.link = link
-        self.ask = {field: value for field, value in ask.items() if value not in (None, "")}
+    def __init__(self, connection: ServerConnection, request: Mapping[str, object]) -> None:
+        self.connection = connection
+        self.request = {field: value for field, value in request.items() if value not in (None, "")}
 
     def acquire(self, say: Callable[[str], None], max_wait: float | None = None) -> float:
-        """Returns the seconds spent in line once the slot is granted. Raises Trouble if it never will be."""
+        """Returns the seconds spent queueing once the slot is granted. Raises GateError if it never will be."""
         began = time.monotonic()
         deadline = inf if max_wait is None else began + max_wait
-        said, silent_since, slow = "", inf, False
+        last_summary, silent_since, slow = "", inf, False
         while True:
-            # The first request is answered at once, so that the reason is told before the wait and not after it.
-            wait = max(min(ASK_EVERY, deadline - time.monotonic()), 0) if said and silent_since == inf else 0
+            # The first request is answered at once, so that the reason is shown before the wait and not after it.
+            wait = max(min(ASK_EVERY, deadline - time.monotonic()), 0) if last_summary and silent_since == inf else 0
             # A server that takes the request and is slow to answer is there, so the next try gives it longer.
             timeout = max(min(RESTART, deadline - time.monotonic()), TIMEOUT) if slow else TIMEOUT
             try:
-                status, reply = self.link.post("gate/acquire/", self.ask, wait, timeout)
-            except GateError as trouble:
-                # A restart is followed by a crowd, so the first slow answer starts the clock again.
-                silent_since = min(inf if trouble.slow and not slow else silent_since, time.monotonic())
-                present = said or slow or trouble.slow
-                if not (present and trouble.passing) or time.monotonic() >= min(silent_since + RESTART, deadline):
+                status, reply = self.connection.post("gate/acquire/", self.request, wait, timeout)
+            except GateError as error:
+                # Every client asks at once after a restart, so the first slow answer starts the clock again.
+                silent_since = min(inf if error.slow and not slow else silent_since, time.monotonic())
+                reachable = last_summary or slow or error.slow
+                if not (reachable and error.transient) or time.monotonic() >= min(silent_since + RESTART, deadline):
                     raise
-                if trouble.slow and not (said or slow):
-                    say(f"{trouble}. Asking again.")
-                slow = slow or trouble.slow
+                if error.slow and not (last_summary or slow):
+                    say(f"{error}. Asking again.")
+                slow = slow or error.slow
                 time.sleep(0.5)
                 continue
             silent_since, slow = inf, False
             if status != 202:
-                return time.monotonic() - began if said else 0
+                return time.monotonic() - began if last_summary else 0
             summary = printable(str(reply.get("summary") or f"Number {reply.get('position')} in line."))
-            if summary != said:
-                say(said := summary)
+            if summary != last_summary:
+                say(last_summary := summary)
             if time.monotonic() >= deadline:
-                raise GateError(f"No slot came free within {duration(deadline - began + 0.001)}", passing=False)
+                raise GateError(f"No slot came free within {duration(deadline - began + 0.001)}", transient=False)
 
     def renew(self) -> None:
-        self.link.post("gate/acquire/", self.ask, 0)
+        self.connection.post("gate/acquire/", self.request, 0)
 
     def release(self) -> None:
-        self.link.post("gate/release/", {key: self.ask[key] for key in ("source", "allocation") if key in self.ask})
+        self.connection.post(
+            "gate/release/", {key: self.request[key] for key in ("source", "allocation") if key in self.request}
+        )

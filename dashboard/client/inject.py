@@ -1,4 +1,4 @@
-"""`whywait inject`: adds the gate, steering and log keeping to a Nomad job."""
+"""`whywait inject` adds the gate, steering and log keeping to a Nomad job."""
 
 import os
 import re
@@ -52,8 +52,8 @@ def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait:
         if avoid_busy:
             warnings += add_affinity(job)
         for group in job.blocks("TaskGroups") if gate or keep_logs else []:
-            gaps = add_tasks(job, group, url, max_wait, retry_for, keep_logs)
-            warnings += [f'Group "{clipped(group.text("Name"), 100)}" {gap}' for gap in gaps]
+            group_warnings = add_tasks(job, group, url, max_wait, retry_for, keep_logs)
+            warnings += [f'Group "{clipped(group.text("Name"), 100)}" {warning}' for warning in group_warnings]
         result = job_file.written(document)
     except BadJob as error:
         raise click.ClickException(printable(str(error))) from None
@@ -63,7 +63,7 @@ def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait:
 
 
 def gate_url(source: str) -> str:
-    """Percent-encoded, so that nothing in it means anything to Nomad's interpolation."""
+    """Returns the gate's URL, percent-encoded so that nothing in it means anything to Nomad's interpolation."""
     if not source.strip(". "):
         raise click.BadParameter("It must be the name of a source.", param_hint="--source")
     try:
@@ -103,7 +103,7 @@ def add_tasks(
                 f"waits at most {duration(safe)} and then starts whatever the limit, since Nomad counts the wait "
                 "against its health deadlines. To let it wait longer, raise them in its update and migrate blocks."
             )
-        yield from gate_gaps(group, own, url)
+        yield from gate_warnings(group, own, url)
         group.put("Tasks", job_parts.gate_task(url, max_wait or 0, retry_for), identified_by="Name")
     if keep_logs:
         if silent := [task.text("Name") for task in own if task.block("LogConfig").fields.get("Disabled")]:
@@ -137,7 +137,10 @@ def on_windows(*blocks: JobBlock) -> bool:
 
 
 def safe_wait(job: JobBlock, group: JobBlock) -> int | None:
-    """Half the time that an allocation has to become healthy. The other half is left for pulling and booting."""
+    """Returns half the time that an allocation has to become healthy.
+
+    The other half is left for pulling and booting.
+    """
     if job.text("Type") in ("batch", "sysbatch"):
         return None
 
@@ -147,13 +150,14 @@ def safe_wait(job: JobBlock, group: JobBlock) -> int | None:
 
     deadlines = [("Update", "HealthyDeadline"), ("Update", "ProgressDeadline")]
     if job.text("Type") != "system":
-        deadlines.append(("Migrate", "HealthyDeadline"))  # It judges allocations placed outside a deployment.
-    # A deadline of 0 is none.
+        # This deadline applies to allocations placed outside a deployment.
+        deadlines.append(("Migrate", "HealthyDeadline"))
+    # A deadline of 0 means that there is none.
     spans = [limit - seconds(block, "MinHealthyTime") for block, name in deadlines if (limit := seconds(block, name))]
     return max(int(min(spans) / 2), 1) if spans else None
 
 
-def gate_gaps(group: JobBlock, tasks: list[JobBlock], url: str) -> Iterator[str]:
+def gate_warnings(group: JobBlock, tasks: list[JobBlock], url: str) -> Iterator[str]:
     early = [task.text("Name") for task in tasks if hook(task) == "prestart"]
     if any(s.block("Connect").get("SidecarService", dict) is not None for s in group.blocks("Services")):
         early.append("the Connect proxy")

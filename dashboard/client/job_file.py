@@ -1,4 +1,4 @@
-"""A Nomad job's JSON, changed in place so that what whywait does not know passes through."""
+"""Reads a Nomad job's JSON and changes it in place so that what whywait does not know passes through."""
 
 import json
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ class BadJob(Exception):
 
 @dataclass
 class JobBlock:
-    """One JSON object, and the path by which a message names it."""
+    """A block is one JSON object, and the path by which a message names it."""
 
     fields: dict[str, Any]
     path: str = ""
 
     def spelling(self, name: str) -> str:
-        """Nomad reads names in any letter case."""
+        """Returns the key as the job spells it, since Nomad reads names in any letter case."""
         return next((key for key in reversed(self.fields) if key.lower() == name.lower()), name)
 
     def get(self, name: str, kind: type) -> Any:
@@ -45,7 +45,7 @@ class JobBlock:
         return [JobBlock(item, f"{self.path}{name}[{index}].") for index, item in enumerate(items)]
 
     def put(self, name: str, item: dict[str, Any], identified_by: str) -> None:
-        """Adds `item` to a list, in the place of its earlier self if that is there."""
+        """Adds `item` to a list, replacing an entry that has the same `identified_by` field."""
         items = self.blocks(name)
         place = next((n for n, old in enumerate(items) if old.text(identified_by) == item[identified_by]), len(items))
         kept = [old.fields for old in items]
@@ -58,7 +58,7 @@ def not_json(constant: str) -> NoReturn:
 
 
 def read(data: bytes) -> tuple[JobBlock, JobBlock]:
-    """The whole document, and the job in it."""
+    """Returns the whole document, and the job in it."""
     if len(data) > LARGEST:
         raise BadJob(f"The job is larger than {LARGEST >> 20} MB.")
     if not data.strip():

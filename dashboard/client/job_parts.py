@@ -1,4 +1,4 @@
-"""What `whywait inject` adds to a Nomad job, as Nomad's JSON."""
+"""Builds the tasks and the affinity that `whywait inject` adds to a job, as Nomad's JSON."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def shell_task(name: str, hook: str, script: str) -> dict[str, Any]:
 
 
 def gate_task(url: str, max_wait: int, retry_for: int) -> dict[str, Any]:
-    """With a `max_wait` of 0 it waits for as long as whywait says to."""
+    """Returns the gate task. With a `max_wait` of 0 it waits for as long as whywait says to."""
     return shell_task(GATE, "prestart", GATE_SCRIPT) | {
         "Env": {"WHYWAIT_GATE": url, "WHYWAIT_MAX_WAIT": str(max_wait), "WHYWAIT_RETRY_FOR": str(retry_for)},
         "Identities": [{"Name": "whywait", "Audience": [AUDIENCE], "File": True, "TTL": 3600 * SECOND}],
@@ -62,7 +62,10 @@ def gate_task(url: str, max_wait: int, retry_for: int) -> dict[str, Any]:
 
 
 def keep_logs_task() -> dict[str, Any]:
-    """A client collects no allocation while one of its tasks runs, which leaves time to fetch a failed task's logs."""
+    """Returns a task that delays clean-up.
+
+    A client collects no allocation while one of its tasks runs, which leaves time to fetch a failed task's logs.
+    """
     return shell_task(KEEP_LOGS, "poststop", "sleep 3; exit 0")
 
 

@@ -1,4 +1,4 @@
-"""Tells whywait of one run. What cannot be delivered now is sent again with the next event."""
+"""Reports one run's events to whywait. What cannot be delivered now is sent again with the next event."""
 
 import time
 from collections.abc import Mapping
@@ -7,17 +7,19 @@ from dashboard.client.gate import ServerConnection
 
 
 class Report:
-    def __init__(self, link: ServerConnection, about: Mapping[str, object], node: Mapping[str, object]) -> None:
-        self.link, self.about = link, about
+    def __init__(
+        self, connection: ServerConnection, common_fields: Mapping[str, object], node: Mapping[str, object]
+    ) -> None:
+        self.connection, self.common_fields = connection, common_fields
         self.node = {field: value for field, value in node.items() if value is not None}
         self.unsent: list[dict[str, object]] = []
-        self.begun = False  # whywait knows of the run, and would show it as running for ever if it heard no end.
+        self.begun = False  # Once whywait knows of the run, it shows it as running until an end is reported.
 
-    def note(self, kind: str, time: float, **fields: object) -> None:
-        self.unsent.append({"type": kind, "time": time, **self.about, **fields})
+    def add(self, kind: str, time: float, **fields: object) -> None:
+        self.unsent.append({"type": kind, "time": time, **self.common_fields, **fields})
 
     def send(self) -> None:
         events = self.unsent[:]
-        self.link.post("events/", [{"type": "node.seen", "time": time.time(), **self.node}, *events])
+        self.connection.post("events/", [{"type": "node.seen", "time": time.time(), **self.node}, *events])
         del self.unsent[: len(events)]
         self.begun = True

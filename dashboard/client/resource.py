@@ -1,4 +1,4 @@
-"""A Concourse resource type whose `put` takes and frees a slot at whywait's gate.
+"""This is a Concourse resource type whose `put` takes and frees a slot at whywait's gate.
 
 Concourse runs `check`, `in` or `out` with a JSON request on standard input. Standard output is the JSON answer, and
 standard error the build's log.
@@ -87,12 +87,16 @@ def put(folder: str | None) -> None:
     action = params.action.strip().lower()
     if action not in ("acquire", "release"):
         raise click.ClickException(f"params.action is {params.action!r}, and must be acquire or release.")
-    ask = this_build() | {"source": source.source, "pool": params.pool or source.pool, "ttl": params.ttl or source.ttl}
-    slot = Slot(ServerConnection(source.url.strip(), source.token), ask)
-    with tempfile.NamedTemporaryFile("w") as authority:
+    slot_request = this_build() | {
+        "source": source.source,
+        "pool": params.pool or source.pool,
+        "ttl": params.ttl or source.ttl,
+    }
+    slot = Slot(ServerConnection(source.url.strip(), source.token), slot_request)
+    with tempfile.NamedTemporaryFile("w") as ca_file:
         if source.ca_cert:
-            print(source.ca_cert, file=authority, flush=True)
-            os.environ["SSL_CERT_FILE"] = authority.name
+            print(source.ca_cert, file=ca_file, flush=True)
+            os.environ["SSL_CERT_FILE"] = ca_file.name
         metadata = acquire(slot, source, params) if action == "acquire" else release(slot)
     answer({"build": os.environ["BUILD_ID"], "action": action}, metadata)
 
@@ -106,20 +110,20 @@ def acquire(slot: Slot, source: ResourceSource, params: Params) -> dict[str, str
     try:
         waited = duration(slot.acquire(say, source.max_wait if params.max_wait is None else params.max_wait))
     except SystemExit:
-        leave_line(slot)
+        leave_queue(slot)
         raise
-    except GateError as trouble:
-        if not trouble.passing:
-            leave_line(slot)
+    except GateError as error:
+        if not error.transient:
+            leave_queue(slot)
         if source.fail_closed:
-            raise click.ClickException(f"{trouble}.") from None
-        say(f"{trouble}. Going on without a slot.")
-        return {"slot": "bypassed", "cause": str(trouble)}
+            raise click.ClickException(f"{error}.") from None
+        say(f"{error}. Going on without a slot.")
+        return {"slot": "bypassed", "cause": str(error)}
     say(f"Got a slot after {waited}.")
     return {"slot": "granted", "waited": waited}
 
 
-def leave_line(slot: Slot) -> None:
+def leave_queue(slot: Slot) -> None:
     with suppress(GateError):
         slot.release()
 
@@ -127,15 +131,15 @@ def leave_line(slot: Slot) -> None:
 def release(slot: Slot) -> dict[str, str]:
     try:
         slot.release()
-    except GateError as trouble:
-        say(f"{trouble}. The slot will be freed when whywait sees the build end.")
-        return {"slot": "not released", "cause": str(trouble)}
+    except GateError as error:
+        say(f"{error}. The slot will be freed when whywait sees the build end.")
+        return {"slot": "not released", "cause": str(error)}
     say("Released the slot.")
     return {"slot": "released"}
 
 
 def this_build() -> dict[str, object]:
-    """Named as whywait's Concourse connector names it. A one-off build has no pipeline or job."""
+    """Describes the build, named as whywait's Concourse connector names it. A one-off build has no pipeline or job."""
     env = os.environ
     if missing := [name for name in ("BUILD_ID", "BUILD_TEAM_NAME") if not env.get(name)]:
         raise click.ClickException(f"{missing[0]} is not set. This must run as a put step of a Concourse build.")
@@ -153,7 +157,7 @@ def this_build() -> dict[str, object]:
 
 def read(sent: bytes, shape: type[T]) -> T:
     try:
-        # Not strict, because a credential manager gives every value as a string.
+        # Decoding is not strict, because a credential manager gives every value as a string.
         return msgspec.json.decode(sent, type=shape, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         cause = printable(str(error)).replace("`$.", "`")

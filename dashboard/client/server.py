@@ -1,4 +1,4 @@
-"""How the client commands reach whywait."""
+"""Connects the client commands to whywait's API."""
 
 import os
 
@@ -15,7 +15,7 @@ def address() -> str:
 
 
 def connect(url: str = "", token: str = "", timeout: float = 10) -> httpx.Client:
-    """A client for routes under /api/v1/, by default from WHYWAIT_URL and WHYWAIT_TOKEN."""
+    """Returns a client for routes under /api/v1/, by default from WHYWAIT_URL and WHYWAIT_TOKEN."""
     token = (token or os.environ.get("WHYWAIT_TOKEN", "")).strip()
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
@@ -25,7 +25,7 @@ def connect(url: str = "", token: str = "", timeout: float = 10) -> httpx.Client
 
 
 def complaint(response: httpx.Response) -> str:
-    """One printable line about a reply that is not a success."""
+    """Returns one printable line about a reply that is not a success."""
     try:
         detail = str(response.json()["detail"])
     except (ValueError, LookupError, TypeError):

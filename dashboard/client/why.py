@@ -1,4 +1,4 @@
-"""`whywait why`: the Why page in a terminal."""
+"""`whywait why` shows the Why page in a terminal."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ VERDICTS = {
 
 
 class Unavailable(click.ClickException):
-    """Worth another try."""
+    """The request failed in a way that is worth another try."""
 
 
 @click.command()
@@ -52,10 +52,10 @@ def why(job_or_url: str, watch: bool, as_json: bool) -> None:
                 if not (answer["work"] or watch):
                     stale = "".join(f" {line}" for line in stale_lines(answer))
                     raise click.ClickException(printable(f"whywait knows no work that matches {job_or_url}.{stale}"))
-                if gist(answer) != shown:
+                if change_key(answer) != shown:
                     click.echo(json.dumps(answer, indent=None if watch else 2) if as_json else "\n".join(lines(answer)))
                     sys.stdout.flush()
-                shown = gist(answer)
+                shown = change_key(answer)
             if not watch:
                 return
             time.sleep(WATCH_EVERY)
@@ -71,27 +71,28 @@ def get(client: httpx.Client, route: str, **params: str | int) -> Row:
             "Set WHYWAIT_TOKEN to a valid token. Make one with: whywait token create me --scope read"
         )
     if not reply.is_success:
-        passing = reply.is_server_error or route[-2].isdigit()
-        raise (Unavailable if passing else click.ClickException)(server.complaint(reply))
+        transient = reply.is_server_error or route[-2].isdigit()
+        raise (Unavailable if transient else click.ClickException)(server.complaint(reply))
     try:
         return dict(reply.json())
     except (ValueError, TypeError):
         raise click.ClickException(printable(f"{server.address()} does not answer as whywait does.")) from None
 
 
-def ask(client: httpx.Client, words: str) -> Row:
-    waits = get(client, "waits/", q=words, open="true", limit=MOST_WAITS)
+def ask(client: httpx.Client, query: str) -> Row:
+    waits = get(client, "waits/", q=query, open="true", limit=MOST_WAITS)
     details = [get(client, f"waits/{wait['id']}/") for wait in waits["results"]]
     details.sort(key=lambda wait: (list(VERDICTS).index(wait["verdict"]), wait["id"]))
     return {
         "waits": details,
         "more": waits["next"] is not None,
-        "work": get(client, "work/", q=words, limit=MOST_WAITS)["results"],
+        "work": get(client, "work/", q=query, limit=MOST_WAITS)["results"],
         "sources": get(client, "sources/", limit=1000)["results"],
     }
 
 
-def gist(answer: Row) -> object:
+def change_key(answer: Row) -> object:
+    """Returns the parts of an answer whose change makes `--watch` print again."""
     waits = [(wait["id"], wait["count"], wait["summary"]) for wait in answer["waits"]]
     return waits, bool(answer["work"]), [source["state"] for source in answer["sources"]]
 
@@ -137,13 +138,13 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
         details.append("The page has the other nodes.")
     if wait["nodes"] and wait["nodes_inferred"]:
         details.append("Which nodes match is inferred.")
-    if holders := list(dict.fromkeys(map(holder_words, wait["holders"]))):
+    if holders := list(dict.fromkeys(map(describe_holder, wait["holders"]))):
         details.append(f"Held by {listed(holders, most=5)}.")
     details += [f"({item['basis']}) {item['text']}" for item in wait["evidence"]]
     yield from (f"  {printable(line)}" for line in [*details, wait["url"]])
     yield ""
 
 
-def holder_words(holder: Row) -> str:
+def describe_holder(holder: Row) -> str:
     place = f"{listed(holder['labels'])} on {holder['node']}" if holder["labels"] else holder["node"]
     return f"{holder['job']} {holder['name']}" + (f" ({place})" if place else "")

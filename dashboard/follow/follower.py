@@ -1,4 +1,4 @@
-"""Runs one source's connector for ever, and feeds ingest."""
+"""Runs one source's connector, restarts it when it fails, and passes its facts to `ingest`."""
 
 import asyncio
 import logging
@@ -28,10 +28,12 @@ FACTS_AT_ONCE = 5000
 
 
 class Follower:
+    """A follower is the `Feed` to which a connector sends its facts and its state."""
+
     def __init__(self, source: Source, name: str) -> None:
         self.source = source
         self.name = name
-        self.in_order = asyncio.Lock()
+        self.write_lock = asyncio.Lock()
         self.reported: tuple[SourceState, str] | None = None
         self.reported_at = 0.0
 
@@ -64,10 +66,10 @@ class Follower:
     async def send(self, facts: Sequence[Fact]) -> None:
         if not facts:
             return
-        async with self.in_order:
+        async with self.write_lock:
             # The supervisor renews no lease while it waits for a follower to stop, so no one write may be long.
-            for some in batches(facts, FACTS_AT_ONCE):
-                writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, some, self.name))
+            for batch in batches(facts, FACTS_AT_ONCE):
+                writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, batch, self.name))
                 try:
                     await asyncio.shield(writing)
                 except asyncio.CancelledError:

@@ -52,7 +52,8 @@ def forked(function: Callable[[T], None]) -> Iterator[Callable[[T], None]]:
 
 def serve(function: Callable[[T], None], pipe: Connection, parents_end: Connection) -> None:
     parents_end.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops the parent, and this then ends after its present call.
+    # Ctrl-C stops the parent, and the child then ends after its present call.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, OSError):
         while True:
             argument = pipe.recv()

@@ -16,45 +16,48 @@ from dashboard.sources.base import Import, SourceError
 from dashboard.wording import counted
 
 
-def unrepeated(reader: Import, lines: Iterable[bytes], told_until: float) -> Iterator[list[Fact]]:
-    """Of the time that an earlier import covers, gives only how things stood at its end, so no wait is stored twice."""
-    standing: dict[object, Fact] = {}
+def without_repeats(reader: Import, lines: Iterable[bytes], imported_until: float) -> Iterator[list[Fact]]:
+    """Yields a stream's facts without storing a wait twice.
+
+    For the time that an earlier import covers, it yields only the state at the end of that time.
+    """
+    still_open: dict[object, Fact] = {}
     for facts in reader.read(lines):
-        if reader.now > told_until:
-            yield [*standing.values(), *facts]
-            standing.clear()
+        if reader.now > imported_until:
+            yield [*still_open.values(), *facts]
+            still_open.clear()
             continue
         passed: list[Fact] = []
         for fact in facts:
             if isinstance(fact, Census):
-                passed += standing.values()
+                passed += still_open.values()
             if isinstance(fact, Queue):
-                standing[fact.work] = fact
+                still_open[fact.work] = fact
                 if not fact.waits:
-                    del standing[fact.work]
+                    del still_open[fact.work]
             elif isinstance(fact, Node) or (isinstance(fact, Allocation) and fact.ended_at is None):
-                standing[fact.key] = fact
+                still_open[fact.key] = fact
             else:
-                standing.pop(fact.key if isinstance(fact, Allocation) else None, None)
+                still_open.pop(fact.key if isinstance(fact, Allocation) else None, None)
                 passed.append(fact)
         yield passed
 
 
-class Instalment(NamedTuple):
+class ImportBatch(NamedTuple):
     facts: list[Fact]
     now: float
     detail: str
 
 
-def store(name: str, kind: str, instalment: Instalment) -> None:
-    source, _ = Source.objects.get_or_create(name=name, defaults={"kind": kind, "frozen_at": instalment.now})
-    now = max(instalment.now, source.now)
-    Source.objects.filter(pk=source.pk).update(frozen_at=now, last_heard_at=now, reported_detail=instalment.detail)
-    ingest(source.pk, instalment.facts)
+def store(name: str, kind: str, batch: ImportBatch) -> None:
+    source, _ = Source.objects.get_or_create(name=name, defaults={"kind": kind, "frozen_at": batch.now})
+    now = max(batch.now, source.now)
+    Source.objects.filter(pk=source.pk).update(frozen_at=now, last_heard_at=now, reported_detail=batch.detail)
+    ingest(source.pk, batch.facts)
 
 
 def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes], *, fork: bool = False) -> Source:
-    """Nothing is stored until the input has shown itself to be such a stream. What was read before an error stays.
+    """Imports a stream. Nothing is stored until the input proves to be one, and what was read before an error stays.
 
     With `fork` a second process does the writing, which is safe only while this one has no other thread.
     """
@@ -66,12 +69,12 @@ def import_stream(name: str, kind: str, reader: Import, lines: Iterable[bytes], 
     with forked(store_here) if fork else nullcontext(store_here) as write:
 
         def flush(detail: str) -> None:
-            instalment = Instalment(pending.copy(), reader.now, detail)
+            batch = ImportBatch(pending.copy(), reader.now, detail)
             pending.clear()
-            write(instalment)
+            write(batch)
 
         try:
-            for facts in unrepeated(reader, lines, existing.now) if existing else reader.read(lines):
+            for facts in without_repeats(reader, lines, existing.now) if existing else reader.read(lines):
                 pending += facts
                 if len(pending) >= BATCH * 4:
                     flush("The import has not finished.")

@@ -1,4 +1,4 @@
-"""Which process follows which source. A lease that is not renewed passes to another."""
+"""Leases decide which process follows which source. A lease that is not renewed passes to another."""
 
 import time
 from collections.abc import Collection

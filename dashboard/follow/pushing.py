@@ -64,11 +64,11 @@ def apply(source: Source, push: Push) -> None:
     """The caller holds the source's lock."""
     affected: set[WorkKey] = set()
     if push.nodes:
-        ingest.store(source, nodes.hear(source, push.nodes))
-        affected = nodes.note_outages(source, push.nodes)
+        ingest.store(source, nodes.record_sightings(source, push.nodes))
+        affected = nodes.record_outages(source, push.nodes)
     by_work, logs = events_by_work(push), push.logs if source.keep_logs else {}
     for some in bulk.batches([*by_work, *sorted(affected - by_work.keys())]):
-        if stated := works.hear(source, {work: by_work[work] for work in some}, logs, affected):
+        if stated := works.record_events(source, {work: by_work[work] for work in some}, logs, affected):
             ingest.store(source, stated)
 
 

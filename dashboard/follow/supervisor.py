@@ -17,8 +17,8 @@ from dashboard.ledger.sources import NameTaken, adopt_environment
 from dashboard.sources.base import SourceError
 
 log = logging.getLogger(__name__)
-LOOK_EVERY = 3
-REREAD_ENVIRONMENT_EVERY = 60  # The certificate files that it names get replaced.
+CHECK_EVERY = 3
+REREAD_ENVIRONMENT_EVERY = 60  # The certificate files that the environment names get replaced.
 
 Running = dict[tuple[object, ...], asyncio.Task[None]]
 
@@ -27,29 +27,29 @@ async def supervise(from_environment: set[str]) -> None:
     name, read_at = f"{os.getpid()}-{uuid.uuid4().hex}", time.monotonic()
     running: Running = {}
     try:
-        with live.subscribe("sources") as bell:
+        with live.subscribe("sources") as subscription:
             while True:
                 try:
-                    await match(running, await live.in_thread(leases.renew, name, from_environment), name)
+                    await sync_followers(running, await live.in_thread(leases.renew, name, from_environment), name)
                     if time.monotonic() > read_at + REREAD_ENVIRONMENT_EVERY:
                         read_at = time.monotonic()
                         await live.in_thread(adopt_environment, os.environ)
                 except (DatabaseError, SourceError, NameTaken) as error:
                     log.warning("Sources could not be looked after: %s", error)
-                await live.wait(bell, LOOK_EVERY)
+                await live.wait(subscription, CHECK_EVERY)
     finally:
-        await match(running, [], name)
+        await sync_followers(running, [], name)
         with suppress(DatabaseError):
             await live.in_thread(leases.release, name)
 
 
-async def match(running: Running, sources: list[Source], name: str) -> None:
-    """A source whose settings have changed gets a new follower."""
+async def sync_followers(running: Running, sources: list[Source], name: str) -> None:
+    """Starts and stops followers to match `sources`. A source whose settings have changed gets a new follower."""
     wanted = {(s.pk, s.address, s.sealed_options, s.keep_logs): s for s in sources}
-    over = [running.pop(key) for key in list(running) if key not in wanted or running[key].done()]
-    for task in over:
+    stopping = [running.pop(key) for key in list(running) if key not in wanted or running[key].done()]
+    for task in stopping:
         task.cancel()
-    await asyncio.gather(*over, return_exceptions=True)
+    await asyncio.gather(*stopping, return_exceptions=True)
     for key, source in wanted.items():
         if key not in running:
             running[key] = asyncio.create_task(Follower(source, name).run())

@@ -1,3 +1,5 @@
+"""Lets an operator add, edit, test and delete sources in Django's admin."""
+
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -46,13 +48,16 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         live.publish("sources")
 
     def response_add(self, request: HttpRequest, obj: Source, post_url_continue: str | None = None) -> HttpResponse:
-        return self.tested(request, obj) or super().response_add(request, obj, post_url_continue)
+        return self.redirect_to_test(request, obj) or super().response_add(request, obj, post_url_continue)
 
     def response_change(self, request: HttpRequest, obj: Source) -> HttpResponse:
-        return self.tested(request, obj) or super().response_change(request, obj)
+        return self.redirect_to_test(request, obj) or super().response_change(request, obj)
 
-    def tested(self, request: HttpRequest, source: Source) -> HttpResponse | None:
-        """Leaves the test to a request of its own: this one holds a transaction, and the test may be slow."""
+    def redirect_to_test(self, request: HttpRequest, source: Source) -> HttpResponse | None:
+        """Redirects to the connection test if it was asked for.
+
+        The test needs its own request: this one holds a transaction, and the test may be slow.
+        """
         return (
             redirect("admin:ledger_source_test", source.pk, preserve_request=True) if "_test" in request.POST else None
         )
@@ -77,7 +82,7 @@ class SourceAdmin(admin.ModelAdmin[Source]):
                 messages.error(request, f"{source}: {error}")
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
-        """Django would list every row of the source's history."""
+        """Summarises what will be deleted, since Django would list every row of the source's history."""
         return [f"{source}, with all its history, failures, limits and tokens" for source in objs], {}, set(), []
 
     def delete_model(self, request: HttpRequest, obj: Source) -> None:

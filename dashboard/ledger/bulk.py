@@ -40,20 +40,20 @@ def execute(statement: str, rows: Sequence[Sequence[Any]]) -> None:
 
 
 def insert(model: type[M], rows: Iterable[M]) -> None:
-    """The rows are not given their ids."""
+    """Inserts the rows, which are not given their ids."""
     columns = columns_of(model)
     names, marks = ", ".join(f'"{name}"' for name in columns), ", ".join(["%s"] * len(columns))
     execute(f"INSERT INTO {model._meta.db_table} ({names}) VALUES ({marks})", list(map(attrgetter(*columns), rows)))
 
 
 def update(model: type[Model], columns: Sequence[str], rows: Sequence[Sequence[Any]], *, add: bool = False) -> None:
-    """Each row is the columns' values and then the id."""
+    """Sets the columns, or with `add` increments them. Each row is the columns' values and then the id."""
     changes = ", ".join(f'"{name}" = "{name}" + %s' if add else f'"{name}" = %s' for name in columns)
     execute(f"UPDATE {model._meta.db_table} SET {changes} WHERE id = %s", rows)
 
 
 class Table(Generic[M]):
-    """Rows in hand, of which `save` writes those that are new or have changed."""
+    """A table tracks rows in memory, and `save` writes those that are new or have changed."""
 
     def __init__(self, model: type[M], *, fixed: tuple[str, ...]) -> None:
         self.model = model
@@ -63,7 +63,7 @@ class Table(Generic[M]):
         self.new: list[M] = []
 
     def track(self, rows: Iterable[M]) -> list[M]:
-        """Returns those not already in hand."""
+        """Starts tracking the rows, and returns those that were not tracked already."""
         fresh = [row for row in rows if row.pk not in self.loaded]
         self.loaded.update((row.pk, (row, self.values(row))) for row in fresh)
         return fresh
@@ -93,5 +93,5 @@ def encoded(value: object) -> str:
 
 
 def storable(text: str) -> str:
-    """PostgreSQL refuses NUL in text."""
+    """Replaces NUL characters, since PostgreSQL refuses them in text."""
     return text.replace("\0", "\ufffd")

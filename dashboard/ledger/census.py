@@ -1,4 +1,4 @@
-"""Turns "this is all that is open" into facts that close the rest."""
+"""Turns a census, which lists all that is open in a source, into facts that close everything else."""
 
 from collections.abc import Iterator
 

@@ -47,7 +47,7 @@ def delete_batch(source: Source) -> None:
 
 
 def rows_of(source: Source) -> list[QuerySet[Any]]:
-    """Lists the source's rows in every app. Those that refer to others come first, so that little cascades."""
+    """Lists the source's rows in every app. Rows that refer to others come first, so that little cascades."""
     owned = {rel.related_model: rel.field.name for rel in relations_to(Source) if rel.on_delete is CASCADE}
     order = TopologicalSorter({model: [rel.related_model for rel in relations_to(model)] for model in owned})
     return [model._base_manager.filter(**{owned[model]: source}) for model in order.static_order() if model in owned]

@@ -1,4 +1,4 @@
-"""A source's form, made from the options of its kind."""
+"""Builds a source's admin form from the options of its kind."""
 
 from contextlib import suppress
 from typing import Any
@@ -60,6 +60,8 @@ class SourceForm(forms.ModelForm[Source]):
 
 
 class SecretText(forms.Textarea):
+    """This text area never shows its stored value."""
+
     def format_value(self, value: object) -> None:
         return None
 

@@ -1,4 +1,4 @@
-"""Writes nodes. Called by the ledger's writer, under the source's lock."""
+"""Writes nodes for the ledger's writer, which holds the source's lock."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,7 +8,7 @@ from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, So
 
 
 def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, str]]:
-    """Each key's id and pool. A node that nobody has described yet is named by its key."""
+    """Returns each node's id and pool by key. An unknown node is created, and named by its key."""
 
     def find(wanted: Collection[str]) -> dict[str, tuple[int, str]]:
         rows = NodeRecord.objects.filter(source=source, key__in=wanted).values_list("key", "id", "pool")
@@ -20,17 +20,17 @@ def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, 
     return found | find(missing) if missing else found
 
 
-def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[NodeRecord]:
-    """Returns the nodes that changed."""
-    if not stated:
+def write_nodes(source: Source, node_facts: Sequence[facts.Node]) -> list[NodeRecord]:
+    """Stores the facts, and returns the nodes that changed."""
+    if not node_facts:
         return []  # Django takes as long to build a query that can match nothing as to run one.
-    keys = {fact.key for fact in stated}
+    keys = {fact.key for fact in node_facts}
     ensure_nodes(source, keys)
     table = bulk.Table(NodeRecord, fixed=("source_id", "key", "starting", "held", "running"))
     nodes = {node.key: node for node in table.track(NodeRecord.objects.filter(source=source, key__in=keys))}
     pools = {key: node.pool for key, node in nodes.items()}
     changes = []
-    for fact in stated:
+    for fact in node_facts:
         node = nodes[fact.key]
         before = table.values(node)
         if node.state != fact.state:
@@ -45,12 +45,12 @@ def write_nodes(source: Source, stated: Sequence[facts.Node]) -> list[NodeRecord
             node.stated_at = fact.time
     bulk.insert(NodeChange, changes)
     changed = table.save()
-    repool(source, [node for node in changed if node.pool != pools[node.key]])
+    move_to_pools(source, [node for node in changed if node.pool != pools[node.key]])
     return changed
 
 
-def repool(source: Source, nodes: Sequence[NodeRecord]) -> None:
-    """What stands on a node follows it to its pool, which may be told only after the allocations were."""
+def move_to_pools(source: Source, nodes: Sequence[NodeRecord]) -> None:
+    """Moves the nodes' waits and allocations to their new pool, which may be reported after the allocations were."""
     pools = {node.pk: node.pool for node in nodes}
     table = bulk.Table(WaitRecord, fixed=("source_id", "work_id"))
     waits = table.track(WaitRecord.objects.filter(node__in=pools, derived=True))

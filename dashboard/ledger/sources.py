@@ -1,4 +1,4 @@
-"""Makes sources, and gives out the lock under which each is written."""
+"""Creates sources, and provides the lock under which each source is written."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ class NameTaken(Exception):
 
 @contextmanager
 def locked(source_id: int, *, urgent: bool = False) -> Iterator[Source]:
-    """A transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
+    """Opens a transaction in which nobody else writes this source's ledger or grants. SQLite has one writer anyway."""
     with write_transaction(urgent=urgent):
         yield Source.objects.select_for_update(no_key=True).get(pk=source_id, deleting=False)
 

@@ -1,4 +1,4 @@
-"""Keeps the sums of open waits and of each node's allocations, from what a batch found and what it left."""
+"""Keeps the totals of open waits and of each node's allocations, by comparing a batch's rows before and after."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, Tally, WaitRecord
 
-Group = tuple[str, str, str, str]  # pool, reason, verdict, diagnosis
-Sums = tuple[Counter[Group], Counter[Group]]  # waits, copies
+Group = tuple[str, str, str, str]  # A group is a pool, a reason, a verdict and a diagnosis key.
+Sums = tuple[Counter[Group], Counter[Group]]  # The first counts waits and the second copies.
 PHASES = [Phase.STARTING.value, Phase.HELD.value, Phase.RUNNING.value]
 
 
@@ -26,15 +26,15 @@ def of_waits(rows: Iterable[WaitRecord]) -> Sums:
 
 
 def adjust_waits(source: Source, before: Sums, after: Sums) -> None:
-    steps = {
-        group: step
+    deltas = {
+        group: delta
         for group in before[0].keys() | after[0].keys()
-        if any(step := (after[0][group] - before[0][group], after[1][group] - before[1][group]))
+        if any(delta := (after[0][group] - before[0][group], after[1][group] - before[1][group]))
     }
     table = bulk.Table(Tally, fixed=("source_id", "pool", "reason", "verdict", "diagnosis_key"))
-    rows = Tally.objects.filter(source=source, diagnosis_key__in={group[3] for group in steps})
+    rows = Tally.objects.filter(source=source, diagnosis_key__in={group[3] for group in deltas})
     stored = {group_of(row): row for row in table.track(rows)}
-    for group, (waits, copies) in steps.items():
+    for group, (waits, copies) in deltas.items():
         pool, reason, verdict, key = group
         row = stored.get(group) or table.add(
             Tally(source_id=source.pk, pool=pool, reason=reason, verdict=verdict, diagnosis_key=key)
@@ -51,5 +51,5 @@ def of_allocations(rows: Iterable[AllocationRecord]) -> Counter[tuple[int, str]]
 
 def adjust_nodes(before: Counter[tuple[int, str]], after: Counter[tuple[int, str]]) -> None:
     nodes = sorted({node for node, _ in before.keys() | after.keys()})
-    steps = [(*(after[node, phase] - before[node, phase] for phase in PHASES), node) for node in nodes]
-    bulk.update(NodeRecord, PHASES, [step for step in steps if any(step[:-1])], add=True)
+    deltas = [(*(after[node, phase] - before[node, phase] for phase in PHASES), node) for node in nodes]
+    bulk.update(NodeRecord, PHASES, [delta for delta in deltas if any(delta[:-1])], add=True)

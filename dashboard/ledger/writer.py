@@ -1,4 +1,4 @@
-"""The ledger's only writer: a batch of facts in, a fixed number of queries, under the source's lock."""
+"""Writes a batch of facts to the ledger in a fixed number of queries, under the source's lock."""
 
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
@@ -22,7 +22,7 @@ from dashboard.ledger.models import (
 )
 from dashboard.ledger.models.work import digest_of
 from dashboard.ledger.nodes import ensure_nodes, write_nodes
-from dashboard.ledger.timeline import Timeline, slot_of
+from dashboard.ledger.timeline import Timeline, wait_key_of
 
 WorkFact = facts.Work | facts.Queue | facts.Allocation | facts.Hold | facts.History
 Row = TypeVar("Row", WaitRecord, AllocationRecord, HoldRecord)
@@ -32,18 +32,18 @@ LIMIT = Reason.LIMIT.value
 
 
 class LedgerChanges(NamedTuple):
-    """The rows that a batch changed. A new allocation has no id here."""
+    """These are the rows that a batch changed. A new allocation has no id here."""
 
     nodes: list[NodeRecord]
     works: list[WorkRecord]
     allocations: list[AllocationRecord]
 
 
-def write(source: Source, stated: Sequence[Fact]) -> LedgerChanges:
-    """The caller holds `ledger.sources.locked`."""
-    nodes = write_nodes(source, [fact for fact in stated if isinstance(fact, facts.Node)])
-    write_diagnoses(source, {fact.key: fact for fact in stated if isinstance(fact, facts.Diagnosis)})
-    about_work = [fact for fact in stated if isinstance(fact, WorkFact)]
+def write(source: Source, incoming: Sequence[Fact]) -> LedgerChanges:
+    """Applies the facts and returns what changed. The caller holds `ledger.sources.locked`."""
+    nodes = write_nodes(source, [fact for fact in incoming if isinstance(fact, facts.Node)])
+    write_diagnoses(source, {fact.key: fact for fact in incoming if isinstance(fact, facts.Diagnosis)})
+    about_work = [fact for fact in incoming if isinstance(fact, WorkFact)]
     batch = Batch(source, about_work)
     for fact in about_work:
         batch.apply(fact)
@@ -51,11 +51,11 @@ def write(source: Source, stated: Sequence[Fact]) -> LedgerChanges:
     return LedgerChanges(nodes, *batch.save())
 
 
-def write_diagnoses(source: Source, stated: dict[str, facts.Diagnosis]) -> None:
+def write_diagnoses(source: Source, incoming: dict[str, facts.Diagnosis]) -> None:
     bulk.execute(
         f'INSERT INTO {DiagnosisRecord._meta.db_table} (source_id, "key", "time", fact_json) VALUES (%s, %s, %s, %s) '
         'ON CONFLICT (source_id, "key") DO UPDATE SET "time" = excluded."time", fact_json = excluded.fact_json',
-        [(source.pk, key, fact.time, bulk.encoded(fact)) for key, fact in stated.items()],
+        [(source.pk, key, fact.time, bulk.encoded(fact)) for key, fact in incoming.items()],
     )
 
 
@@ -68,32 +68,32 @@ def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
 
 
 def neighbours(works: Collection[int], nodes: Collection[int]) -> QuerySet[AllocationRecord]:
-    """Those that share a wait, and may have to speak for it. The gate's waits always say the same."""
+    """Returns the allocations that share a wait and may have to explain it. The gate's waits need none."""
     waiting = AllocationRecord.objects.filter(work__in=works, phase__in=[Phase.STARTING, Phase.HELD])
     # Adding zero keeps the planner off the index by node, which holds each node's whole history.
     return waiting.alias(on=F("node_id") + 0).filter(on__in=nodes).exclude(phase=Phase.HELD, reason=Reason.STARTING)
 
 
 class Batch:
-    """Loads all that some facts touch, applies them in memory, and saves the difference."""
+    """A batch loads the rows that its facts touch, applies the facts in memory, and saves the difference."""
 
-    def __init__(self, source: Source, stated: Sequence[WorkFact]) -> None:
+    def __init__(self, source: Source, incoming: Sequence[WorkFact]) -> None:
         self.source = source
         self.works = bulk.Table(WorkRecord, fixed=("source_id", "digest", "namespace", "job", "name"))
         self.waits = bulk.Table(WaitRecord, fixed=("source_id", "work_id", "node_id", "derived", "reason"))
         self.allocations = bulk.Table(AllocationRecord, fixed=("source_id", "work_id", "key"))
         self.holds = bulk.Table(HoldRecord, fixed=("source_id", "work_id", "allocation"))
-        flat = [inner for fact in stated for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
+        flat = [inner for fact in incoming for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
         self.pools: dict[int, str] = {}
         self.node_ids: dict[str, int] = {}
         self.load_nodes(flat)
-        self.timelines = self.load_works({fact.work: 0.0 for fact in stated} | {f.work: f.time for f in flat})
+        self.timelines = self.load_works({fact.work: 0.0 for fact in incoming} | {f.work: f.time for f in flat})
         self.by_id = {timeline.work.pk: timeline for timeline in self.timelines.values()}
         self.by_key: dict[str, AllocationRecord] = {}
-        # Rows that a history no longer has, deleted together when the batch is saved.
-        self.untold: list[AllocationRecord] = []
-        self.undone: list[WaitRecord] = []
-        self.retold = [self.timelines[fact.work].work.pk for fact in stated if isinstance(fact, facts.History)]
+        # Rows that a replayed history no longer has are deleted together when the batch is saved.
+        self.obsolete_allocations: list[AllocationRecord] = []
+        self.obsolete_waits: list[WaitRecord] = []
+        self.replayed = [self.timelines[fact.work].work.pk for fact in incoming if isinstance(fact, facts.History)]
         keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
         self.load_rows(keys | {fact.allocation for fact in flat if isinstance(fact, facts.Hold)})
         self.waits_before = tallies.of_waits(self.waits.rows())
@@ -126,44 +126,44 @@ class Batch:
         return {keys[work.digest]: Timeline(work, self.waits, self.pools) for work in found}
 
     def load_rows(self, keys: Collection[str]) -> None:
-        """The named allocations with their holds and neighbours, each work's open waits, and all of a retold work."""
+        """Loads the named allocations with their holds and neighbours, the open waits, and replayed works whole."""
         waits = self.waits.track(WaitRecord.objects.filter(work__in=self.old_works, ended_at=None))
         found: list[AllocationRecord] = []
         holds: list[HoldRecord] = []
-        for some in bulk.batches(list(keys), 5000):
-            found += self.allocations.track(AllocationRecord.objects.filter(source=self.source, key__in=some))
+        for chunk in bulk.batches(list(keys), 5000):
+            found += self.allocations.track(AllocationRecord.objects.filter(source=self.source, key__in=chunk))
             if any(wait.reason == LIMIT for wait in waits):
-                named = HoldRecord.objects.filter(source=self.source, allocation__in=some, ended_at=None)
+                named = HoldRecord.objects.filter(source=self.source, allocation__in=chunk, ended_at=None)
                 holds += self.holds.track(hold for hold in named if hold.work_id in self.by_id)
         nodes = {*self.pools, *(allocation.node_id for allocation in found)}
         sharing = {wait.work_id for wait in waits if wait.derived and wait.reason != LIMIT and wait.node_id in nodes}
         if sharing:
             found += self.allocations.track(neighbours(sharing, nodes))
-        if self.retold:
-            waits += self.waits.track(WaitRecord.objects.filter(work__in=self.retold))
-            holds += self.holds.track(HoldRecord.objects.filter(work__in=self.retold).order_by("id"))
-            found += self.allocations.track(AllocationRecord.objects.filter(work__in=self.retold))
+        if self.replayed:
+            waits += self.waits.track(WaitRecord.objects.filter(work__in=self.replayed))
+            holds += self.holds.track(HoldRecord.objects.filter(work__in=self.replayed).order_by("id"))
+            found += self.allocations.track(AllocationRecord.objects.filter(work__in=self.replayed))
         for wait in waits:
             if wait.ended_at is None:
-                self.by_id[wait.work_id].open[slot_of(wait)] = wait
+                self.by_id[wait.work_id].open[wait_key_of(wait)] = wait
                 if wait.derived and wait.node_id:
                     self.pools.setdefault(wait.node_id, wait.pool)
         for hold in holds:
             if hold.ended_at is None:
                 self.by_id[hold.work_id].holds[hold.allocation] = hold
-                self.by_id[hold.work_id].enrol((True, hold.node_id, LIMIT), hold.allocation, hold)
+                self.by_id[hold.work_id].add_member((True, hold.node_id, LIMIT), hold.allocation, hold)
         for allocation in sorted(found, key=attrgetter("reason_since", "id")):
             self.by_key[allocation.key] = allocation
             if timeline := self.by_id.get(allocation.work_id):
-                timeline.enrol(timeline.slot_for(allocation), allocation.key, allocation)
+                timeline.add_member(timeline.wait_key_for(allocation), allocation.key, allocation)
         for timeline in self.by_id.values():
             timeline.count_unloaded()
-        self.past = by_work(waits, self.retold), by_work(found, self.retold), by_work(holds, self.retold)
+        self.past = by_work(waits, self.replayed), by_work(found, self.replayed), by_work(holds, self.replayed)
 
     def apply(self, fact: WorkFact) -> None:
         timeline = self.timelines[fact.work]
         if isinstance(fact, facts.Allocation):
-            self.state_allocation(timeline, fact)
+            self.apply_allocation(timeline, fact)
         elif isinstance(fact, facts.Queue):
             waits = {(False, self.node_ids.get(w.node), w.explanation.reason.value): w for w in fact.waits}
             timeline.set_queue(waits, fact.time)
@@ -172,11 +172,11 @@ class Batch:
             work.parent, work.reference = fact.parent, fact.reference
             work.ended_at = (work.ended_at or fact.time) if fact.ended else None
         elif isinstance(fact, facts.Hold):
-            self.state_hold(timeline, fact)
+            self.apply_hold(timeline, fact)
         else:
-            self.retell(timeline, fact)
+            self.replay(timeline, fact)
 
-    def state_allocation(self, timeline: Timeline, fact: facts.Allocation) -> None:
+    def apply_allocation(self, timeline: Timeline, fact: facts.Allocation) -> None:
         row = self.by_key.get(fact.key)
         if row is None:
             row = AllocationRecord(
@@ -185,7 +185,7 @@ class Batch:
             self.by_key[fact.key] = self.allocations.add(row)
         elif row.work_id != timeline.work.pk or (row.ended_at is not None and row.outcome != Outcome.GONE):
             return  # A key belongs to its first work, and an end is final.
-        old = timeline.slot_for(row)
+        old = timeline.wait_key_for(row)
         waiting = fact.waiting if fact.ended_at is None else None
         reason = waiting.reason.value if waiting else ""
         if reason != row.reason:
@@ -200,9 +200,9 @@ class Batch:
         row.started_at = fact.started_at if row.started_at is None else row.started_at
         row.wanted_at = fact.wanted_at if row.wanted_at is None else row.wanted_at
         row.phase = timeline.phase_of(row).value
-        timeline.move(row.key, row, old, timeline.slot_for(row), fact.time, waiting)
+        timeline.move(row.key, row, old, timeline.wait_key_for(row), fact.time, waiting)
 
-    def state_hold(self, timeline: Timeline, fact: facts.Hold) -> None:
+    def apply_hold(self, timeline: Timeline, fact: facts.Hold) -> None:
         hold = timeline.holds.get(fact.allocation)
         if not fact.holding:
             if hold:
@@ -223,23 +223,26 @@ class Batch:
     def switch_hold(self, timeline: Timeline, hold: HoldRecord, time: float, *, holding: bool) -> None:
         row = self.by_key.get(hold.allocation)
         row = row if row and row.work_id == hold.work_id and row.reason else None
-        old, slot = timeline.slot_for(row) if row else None, (True, hold.node_id, LIMIT)
+        old, wait_key = timeline.wait_key_for(row) if row else None, (True, hold.node_id, LIMIT)
         if holding:
             timeline.holds[hold.allocation] = hold
         else:
             del timeline.holds[hold.allocation]
-        timeline.move(hold.allocation, hold, None if holding else slot, slot if holding else None, time, None)
+        timeline.move(hold.allocation, hold, None if holding else wait_key, wait_key if holding else None, time, None)
         if row:
             row.phase = timeline.phase_of(row).value
-            timeline.move(row.key, row, old, timeline.slot_for(row), time, None)
+            timeline.move(row.key, row, old, timeline.wait_key_for(row), time, None)
 
-    def retell(self, timeline: Timeline, history: facts.History) -> None:
-        """A batch has at most one history for a work, and no other fact about its waits before it."""
+    def replay(self, timeline: Timeline, history: facts.History) -> None:
+        """Rebuilds a work's waits.
+
+        A batch has at most one history for a work, and no other fact about its waits before it.
+        """
         pk = timeline.work.pk
         waits, allocations, holds = self.past[0][pk], self.past[1][pk], self.past[2][pk]
-        timeline.forget(waits)
-        told = {fact.key for fact in history.facts if isinstance(fact, facts.Allocation)}
-        self.untold += [row for row in allocations if row.key not in told]
+        timeline.reset(waits)
+        in_history = {fact.key for fact in history.facts if isinstance(fact, facts.Allocation)}
+        self.obsolete_allocations += [row for row in allocations if row.key not in in_history]
         for row in allocations:
             row.reason, row.held, row.wanted_at, row.started_at, row.ended_at = "", 0, None, None, None
         switches = [(hold.since, True, hold) for hold in holds]
@@ -252,12 +255,12 @@ class Batch:
                     self.switch_hold(timeline, hold, time, holding=holding)
             if fact:
                 self.apply(fact)
-        self.undone += [wait for unused in timeline.spare.values() for wait in unused]
-        timeline.spare = {}
+        self.obsolete_waits += [wait for unused in timeline.reusable_waits.values() for wait in unused]
+        timeline.reusable_waits = {}
 
     def save(self) -> tuple[list[WorkRecord], list[AllocationRecord]]:
-        self.allocations.drop(self.untold)
-        self.waits.drop(self.undone)
+        self.allocations.drop(self.obsolete_allocations)
+        self.waits.drop(self.obsolete_waits)
         for key, before in self.times_before.items():
             if TIMES(self.by_key[key]) != before:
                 self.by_key[key].sampled = False

@@ -1,4 +1,4 @@
-"""What pushed sources said. The ledger is derived from it, so that late and repeated events land in their place."""
+"""These models store pushed events. The ledger is derived from them, so events may come late or twice."""
 
 import time
 
@@ -8,13 +8,13 @@ from dashboard.ledger.models import Source
 
 
 class Transition(models.Model):
-    """One event of a work, without its log."""
+    """A transition is one event of a work, stored without its log."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    digest = models.BigIntegerField()  # Of the event as it was sent.
-    work = models.BigIntegerField()  # The digest of its work.
-    allocation = models.TextField(blank=True)  # As it was sent.
-    key = models.TextField(blank=True)  # The allocation's key in the ledger.
+    digest = models.BigIntegerField()  # The digest identifies the event as it was sent.
+    work = models.BigIntegerField()  # A work is identified by the digest of its key.
+    allocation = models.TextField(blank=True)  # The sender used this name.
+    key = models.TextField(blank=True)  # The ledger knows the allocation by this key.
     time = models.FloatField(db_index=True)
     event_json = models.TextField()
 
@@ -30,7 +30,7 @@ class Transition(models.Model):
 
 
 class PendingPush(models.Model):
-    """A part of a large request that has been saved and not yet applied."""
+    """A pending push is a part of a large request that has been saved and not yet applied."""
 
     source = models.ForeignKey(Source, models.CASCADE)
     saved_at = models.FloatField(default=time.time)
@@ -41,7 +41,7 @@ class PendingPush(models.Model):
 
 
 class Bookmark(models.Model):
-    """A work's queue after its latest event."""
+    """A bookmark stores a work's queue after its latest event, so that the next event needs no replay."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.BigIntegerField()
@@ -56,7 +56,7 @@ class Bookmark(models.Model):
 
 
 class Sighting(models.Model):
-    """One `node.seen`, of which only this much is needed to tell when the node was down."""
+    """A sighting stores just enough of one `node.seen` event to tell when the node was down."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     node = models.TextField()
@@ -71,7 +71,7 @@ class Sighting(models.Model):
 
 
 class PushedNode(models.Model):
-    """The latest word on each of a node's fields."""
+    """A pushed node stores the latest reported value of each of a node's fields."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     node = models.TextField()

@@ -1,4 +1,4 @@
-"""Keeps what was said of nodes. The caller holds the source's lock."""
+"""Stores pushed `node.seen` events and works out each node's outages. The caller holds the source's lock."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -17,29 +17,29 @@ from dashboard.sources.pushed.nodes import DOWN, NodeStatus, Outage
 from dashboard.transitions.models import PushedNode, Sighting
 
 
-def hear(source: Source, sightings: Sequence[Seen]) -> list[facts.Node]:
-    """Returns how each node stands now, after any states that it passed through."""
+def record_sightings(source: Source, sightings: Sequence[Seen]) -> list[facts.Node]:
+    """Updates each node's status, and returns a fact for each state that it passed through, the current one last."""
     table = bulk.Table(PushedNode, fixed=("source_id", "node"))
     stored = PushedNode.objects.filter(source=source, node__in={seen.node for seen in sightings})
     records = {record.node: record for record in table.track(stored)}
     by_node: dict[str, list[Seen]] = defaultdict(list)
     for seen in sorted(sightings, key=attrgetter("time")):
         by_node[seen.node].append(seen)
-    stated: list[facts.Node] = []
-    for node, heard in by_node.items():
+    node_facts: list[facts.Node] = []
+    for node, of_node in by_node.items():
         record = records.get(node) or table.add(PushedNode(source_id=source.pk, node=node, standing_json="{}"))
-        standing, passed = msgspec.json.decode(record.standing_json, type=NodeStatus), {}
-        for seen in heard:
-            standing.hear(seen)
-            passed[standing.seen_at] = standing.fact(node)
-        stated += passed.values()
-        record.seen_at, record.standing_json = standing.seen_at, bulk.encoded(standing)
+        status, by_time = msgspec.json.decode(record.standing_json, type=NodeStatus), {}
+        for seen in of_node:
+            status.update(seen)
+            by_time[status.seen_at] = status.fact(node)
+        node_facts += by_time.values()
+        record.seen_at, record.standing_json = status.seen_at, bulk.encoded(status)
     table.save()
-    return stated
+    return node_facts
 
 
-def note_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
-    """Returns the works that had an allocation on a node while its outages now differ."""
+def record_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
+    """Stores the sightings, and returns the works that had an allocation on a node whose outages have changed."""
     names = {seen.node for seen in sightings}
     before = outages(source, names)
     bulk.execute(
@@ -52,9 +52,9 @@ def note_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
     changed = {node: min(spans).since for node, spans in differing.items() if spans}
     if not changed:
         return set()
-    there = AllocationRecord.objects.filter(node__source=source, node__key__in=changed)
-    there = there.filter(Q(ended_at=None) | Q(ended_at__gte=min(changed.values())))
-    return {WorkKey(*names) for names in there.values_list("work__namespace", "work__job", "work__name")}
+    affected = AllocationRecord.objects.filter(node__source=source, node__key__in=changed)
+    affected = affected.filter(Q(ended_at=None) | Q(ended_at__gte=min(changed.values())))
+    return {WorkKey(*names) for names in affected.values_list("work__namespace", "work__job", "work__name")}
 
 
 def outages(source: Source, names: Collection[str]) -> dict[str, list[Outage]]:

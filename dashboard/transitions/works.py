@@ -1,4 +1,4 @@
-"""Keeps the events of works, and derives their facts. The caller holds the source's lock."""
+"""Stores the pushed events of works, and derives their facts. The caller holds the source's lock."""
 
 import time
 from collections import defaultdict
@@ -23,51 +23,55 @@ from dashboard.transitions.models import Bookmark, Transition
 
 EVENT: msgspec.json.Decoder[WorkEvent] = msgspec.json.Decoder(WorkEvent)
 QUEUE = msgspec.json.Decoder(QueueState)
-RECENT = 86_400  # Retention judges older news best from a whole history.
+RECENT = 86_400  # Events older than this cause a replay, because retention needs the whole history to judge them.
 ByWork = dict[int, list[WorkEvent]]
 
 
-def hear(
-    source: Source, sent: Mapping[WorkKey, Sequence[WorkEvent]], logs: Mapping[str, str], upset: set[WorkKey]
+def record_events(
+    source: Source, sent: Mapping[WorkKey, Sequence[WorkEvent]], logs: Mapping[str, str], must_replay: set[WorkKey]
 ) -> list[Fact]:
-    """Events that follow all that is known of a work cost the same however long its history is.
+    """Stores the events and returns the facts that follow from them.
 
-    Any other event has the work told again from its beginning, as does being in `upset`.
+    An event later than all that is known of its work costs the same however long the history is. Any other event makes
+    the work's history be replayed from its beginning, as does naming the work in `must_replay`.
     """
     keys = {digest_of(work): work for work in sent}
-    past, fresh = keep(source, {digest: sent[work] for digest, work in keys.items()})
+    past, fresh = store_new(source, {digest: sent[work] for digest, work in keys.items()})
     table = bulk.Table(Bookmark, fixed=("source_id", "work"))
-    marks = {mark.work: mark for mark in table.track(Bookmark.objects.filter(source=source, work__in=keys))}
-    ensure_nodes(source, nodes_of(fresh))  # Also those of an event that another contradicts, whichever came first.
+    bookmarks = {
+        bookmark.work: bookmark for bookmark in table.track(Bookmark.objects.filter(source=source, work__in=keys))
+    }
+    # This includes the nodes of contradicted events, so that the order of arrival does not matter.
+    ensure_nodes(source, nodes_of(fresh))
     outages = nodes.outages(source, nodes_of(past) | nodes_of(fresh))
     gated, recently = last_at_gate(source, fresh), time.time() - RECENT
-    stated: list[Fact] = []
-    again = {digest for digest, work in keys.items() if work in upset}
+    derived: list[Fact] = []
+    to_replay = {digest for digest, work in keys.items() if work in must_replay}
     queues = {
-        digest: QUEUE.decode(marks[digest].queue_json) if digest in marks else QueueState()
-        for digest in {*fresh, *again}
+        digest: QUEUE.decode(bookmarks[digest].queue_json) if digest in bookmarks else QueueState()
+        for digest in {*fresh, *to_replay}
     }
-    for digest in [digest for digest in fresh if digest not in again]:
+    for digest in [digest for digest in fresh if digest not in to_replay]:
         queue = queues[digest]
         after = max(queue.until, gated.get(digest, 0), recently)
-        told = works.advance(keys[digest], queue, past[digest], fresh[digest], outages, after)
-        if told is None:
-            again.add(digest)
-        stated += told or ()
-    histories = everything(source, again)
+        work_facts = works.advance(keys[digest], queue, past[digest], fresh[digest], outages, after)
+        if work_facts is None:
+            to_replay.add(digest)
+        derived += work_facts or ()
+    histories = load_histories(source, to_replay)
     outages = nodes.outages(source, nodes_of(histories))
     for digest, events in histories.items():
-        queues[digest], told = works.replay(keys[digest], events, outages, queues[digest].ended_at)
-        stated += told
+        queues[digest], work_facts = works.replay(keys[digest], events, outages, queues[digest].ended_at)
+        derived += work_facts
     for digest, queue in queues.items():
-        mark = marks.get(digest) or table.add(Bookmark(source_id=source.pk, work=digest))
-        mark.until, mark.queue_json = queue.until, bulk.encoded(queue)
+        bookmark = bookmarks.get(digest) or table.add(Bookmark(source_id=source.pk, work=digest))
+        bookmark.until, bookmark.queue_json = queue.until, bulk.encoded(queue)
     table.save()
     for digest, events in fresh.items():
-        stated += [
-            fact for life in works.histories_of([*past[digest], *events]).values() for fact in life.failure(logs)
+        derived += [
+            fact for history in works.histories_of([*past[digest], *events]).values() for fact in history.failure(logs)
         ]
-    return stated
+    return derived
 
 
 def late_until(source: Source, work: WorkKey) -> float:
@@ -77,8 +81,8 @@ def late_until(source: Source, work: WorkKey) -> float:
     return max([time.time() - RECENT, *applied, *last_at_gate(source, [digest]).values()])
 
 
-def keep(source: Source, sent: Mapping[int, Sequence[WorkEvent]]) -> tuple[ByWork, ByWork]:
-    """Stores the events that are no repeats. Returns the earlier events of their allocations, and them."""
+def store_new(source: Source, sent: Mapping[int, Sequence[WorkEvent]]) -> tuple[ByWork, ByWork]:
+    """Stores the events that are not repeats. Returns the earlier events of their allocations, and the new events."""
     stored = Transition.objects.filter(source=source)
     unknown = {fingerprint(event): (work, event) for work, events in sent.items() for event in events}
     for digest in stored.filter(digest__in=list(unknown)).values_list("digest", flat=True):
@@ -115,7 +119,7 @@ def fingerprint(event: WorkEvent) -> int:
     return int.from_bytes(blake2b(msgspec.json.encode(event), digest_size=8).digest(), signed=True)
 
 
-def everything(source: Source, digests: set[int]) -> ByWork:
+def load_histories(source: Source, digests: set[int]) -> ByWork:
     found: ByWork = defaultdict(list)
     for work, event_json in Transition.objects.filter(source=source, work__in=digests).values_list(
         "work", "event_json"
@@ -125,7 +129,10 @@ def everything(source: Source, digests: set[int]) -> ByWork:
 
 
 def last_at_gate(source: Source, digests: Collection[int]) -> dict[int, float]:
-    """The gate's holds are part of a work's timeline, so an event from before one is late too."""
+    """Returns when each work's holds last changed.
+
+    The gate's holds are part of a work's timeline, so an event from before one is late too.
+    """
     holds = HoldRecord.objects.filter(work__source=source, work__digest__in=list(digests))
     return dict(holds.values_list("work__digest").annotate(last=Max(Coalesce("ended_at", "since"))))
 

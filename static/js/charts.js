@@ -32,7 +32,7 @@ function draw() {
   }
   for (const { dataset, firstElementChild: plot } of document.querySelectorAll("[data-chart]")) {
     const state = [dark.matches, plot.clientWidth, dataset.values].join();
-    // Drawing would take away the figures under the pointer.
+    // Redrawing would remove the tooltip under the pointer.
     const inUse = drawn.has(plot) && plot.querySelector(".hoverlayer > *");
     if (!dataset.values || drawn.get(plot) === state || inUse) continue;
     drawn.set(plot, state);

@@ -11,7 +11,7 @@ const REASON_COLOURS = {
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 // Plotly renders some tags and entities in any label.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const clipped = (text, most) => ([...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text);
 const rounded = (number) => Number(number.toPrecision(3)).toLocaleString([], { maximumSignificantDigits: 3 });
 
@@ -23,7 +23,7 @@ function local(seconds) {
 
 const unitFor = (seconds, units = UNITS) => units.find(([, size]) => seconds >= 2 * size) ?? units.at(-1);
 
-function spoken(seconds, units) {
+function formatDuration(seconds, units) {
   if (seconds === null) return "";
   const [unit, size] = unitFor(seconds, units);
   return `${rounded(seconds / size)} ${unit}`;
@@ -45,7 +45,7 @@ function durations(data, styles) {
   const traces = Object.entries(styles).map(([name, style]) => ({
     name,
     y: data[name].map((seconds) => (seconds === null ? null : seconds / size)),
-    customdata: data[name].map((seconds, index) => [spoken(seconds), data.size[index].toLocaleString()]),
+    customdata: data[name].map((seconds, index) => [formatDuration(seconds), data.size[index].toLocaleString()]),
     hovertemplate: name === "p50" ? "%{customdata[0]} (of %{customdata[1]})" : "%{customdata[0]}",
     ...style,
   }));
@@ -76,16 +76,16 @@ function depth(data) {
 
 function ranking({ labels, seconds, reasons }) {
   const rows = labels.map((_, row) => row);
-  const lost = seconds.map((value) => spoken(value, UNITS.slice(1)));
+  const lost = seconds.map((value) => formatDuration(value, UNITS.slice(1)));
   const trace = {
     type: "bar", orientation: "h", x: seconds, y: rows, width: 0.24,
     marker: { color: reasons?.map((reason) => REASON_COLOURS[reason]) ?? colour("accent") },
-    customdata: labels.map((label, row) => `${plain(clipped(label, 80))}: ${lost[row]}`),
+    customdata: labels.map((label, row) => `${escaped(clipped(label, 80))}: ${lost[row]}`),
     hovertemplate: "%{customdata}<extra></extra>",
   };
   const above = (row, text, x, xanchor) => ({ text, x, xanchor, xref: "paper", y: row, yshift: 15, showarrow: false });
   const annotations = rows.flatMap((row) => [
-    { ...above(row, plain(clipped(labels[row], 34)), 0, "left"), font: { color: colour("text"), size: 13 } },
+    { ...above(row, escaped(clipped(labels[row], 34)), 0, "left"), font: { color: colour("text"), size: 13 } },
     above(row, lost[row], 1, "right"),
   ]);
   return [[trace], {
@@ -114,7 +114,7 @@ function starts(data) {
   const shapes = data.marks.map(({ time, state }) => ({
     type: "line", x0: local(time), x1: local(time), yref: "paper", y0: 0, y1: 1,
     line: { color: colour(state === "ready" ? "good" : "unsure"), dash: "dot", width: 1.5 },
-    label: label(plain(state), { textposition: state === "restarted" ? "middle" : "end", textangle: -90, xanchor: "right", yanchor: "top" }),
+    label: label(escaped(state), { textposition: state === "restarted" ? "middle" : "end", textangle: -90, xanchor: "right", yanchor: "top" }),
   }));
   if (data.cap !== null) {
     shapes.push({

@@ -10,12 +10,12 @@ let socket, watchdog, pause = 250, updating = Promise.resolve();
 const here = () => location.pathname + location.search;
 htmx.config.morphIgnore.push("open");
 
-function show(trouble, state = trouble ? "offline" : "live") {
+function show(problem, state = problem ? "offline" : "live") {
   link.dataset.state = state;
   link.textContent = { live: "Live", behind: "Lagging", offline: "Not live" }[state];
   offline.className = `notice ${state === "behind" ? "unsure" : "bad"}`;
-  offline.hidden = !trouble;
-  if (trouble && offline.textContent !== trouble) offline.textContent = trouble;
+  offline.hidden = !problem;
+  if (problem && offline.textContent !== problem) offline.textContent = problem;
 }
 
 async function update({ url, now, fragments, behind }) {
@@ -24,7 +24,7 @@ async function update({ url, now, fragments, behind }) {
   if (behind !== undefined) return show(`whywait is busy and serves the gate first, so this page is about ${behind} s behind.`, "behind");
   show(fragments ? "" : "whywait cannot update this page at the moment, so it may be out of date. Trying again.");
   for (const [id, html] of Object.entries(fragments ?? {})) {
-    // Times are put right first, so that the morph leaves unchanged text, and any selection of it, alone.
+    // Times are formatted first, so that the morph leaves unchanged text, and any selection of it, alone.
     const draft = document.createElement("template");
     draft.innerHTML = html;
     showTimes(draft.content);
@@ -39,22 +39,22 @@ const unpack = (blob) => new Response(blob.stream().pipeThrough(new Decompressio
 function connect() {
   socket = new WebSocket(`${location.origin.replace(/^http/, "ws")}/ws/`);
   socket.onopen = () => socket.send(here());
-  socket.onclose = lost;
+  socket.onclose = reconnect;
   socket.onmessage = ({ data }) => {
     pause = 250;
-    expectNews();
-    // One after another, so that an older update cannot finish last.
+    resetWatchdog();
+    // Updates run one after another, so that an older update cannot finish last.
     updating = updating.then(() => unpack(data)).then(update).catch(reportError);
   };
-  expectNews();
+  resetWatchdog();
 }
 
-function expectNews() {
+function resetWatchdog() {
   clearTimeout(watchdog);
-  watchdog = setTimeout(lost, SILENCE);
+  watchdog = setTimeout(reconnect, SILENCE);
 }
 
-async function lost(event) {
+async function reconnect(event) {
   clearTimeout(watchdog);
   socket.onclose = socket.onmessage = null;
   socket.close();

@@ -14,10 +14,10 @@ from click.testing import CliRunner
 from dashboard.client.agent import agent
 from dashboard.client.boosting import booster as booster_module
 from dashboard.client.boosting import cgroups, docker, loops
-from dashboard.client.boosting.booster import REST, Booster
+from dashboard.client.boosting.booster import SKIPPED_STEPS, Booster
 from dashboard.client.boosting.cgroups import CgroupTree
 from dashboard.client.boosting.journal import Journal
-from dashboard.client.boosting.nomad import LocalAllocation, asks_in
+from dashboard.client.boosting.nomad import LocalAllocation, requests_in
 from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize, InvalidBoostRequest, size_in
 
 ALLOCATION, CONTAINER = "0a1b2c3d-0000-4000-8000-000000000001", "ab" * 32
@@ -61,7 +61,7 @@ class Machine:
             (self.cgroup / name).write_text(f"{value}\n")
 
     def settle(self):
-        for _ in range(REST + 3):
+        for _ in range(SKIPPED_STEPS + 3):
             self.booster.step()
         return self.read()
 
@@ -111,10 +111,10 @@ def clock(monkeypatch):
 )
 def test_weight_and_quota_rise_and_return(machine, clock, version, place):
     node = machine(place, LIMITED[version], in_docker=CONTAINER in place)
-    assert node.booster.seeks_container == (CONTAINER in place)
+    assert node.booster.needs_container == (CONTAINER in place)
     node.booster.note_containers({TASK: CONTAINER})
     assert node.settle() == RAISED[version]
-    assert not node.booster.seeks_container
+    assert not node.booster.needs_container
     clock.ahead = 1000
     assert node.settle() == LIMITED[version]
     assert node.endings == ["elapsed"]
@@ -277,7 +277,7 @@ def test_a_tasks_meta_overrides_its_groups_and_its_jobs():
     groups = [{"Name": "g", "Meta": {"whywait_boost_duration": "9s"}, "Tasks": tasks}, {"Name": "h", "Tasks": tasks}]
     fields = {"ID": ALLOCATION, "Namespace": "n", "JobID": "j", "TaskGroup": "g", "ClientStatus": "running"}
     fields |= {"Job": {"Meta": meta("2", "1s"), "TaskGroups": groups}, "TaskStates": {"finished": {"State": "dead"}}}
-    asks = list(asks_in(msgspec.convert(fields, LocalAllocation)))
+    asks = list(requests_in(msgspec.convert(fields, LocalAllocation)))
     assert [(task.name, ask.size._asdict()) for task, ask in asks] == [
         ("inherits", {"factor": 2, "seconds": 9}),
         ("own", {"factor": 8, "seconds": 9}),

@@ -65,7 +65,7 @@ def test_the_gate_overrides_starting(source, hold_first):
     assert spans(source)[-1] == Span("starting", since=9, until=None, count=1, waiting_since=0)
 
 
-def test_a_history_told_again_keeps_the_ids_of_unchanged_waits(source):
+def test_a_replayed_history_keeps_the_ids_of_unchanged_waits(source):
     ingest(source.pk, [facts.History(key(), (queue(0),))])
     first = WaitRecord.objects.get().pk
     ingest(source.pk, [facts.History(key(), (queue(0), queue(4, 1, "port")))])

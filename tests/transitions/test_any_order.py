@@ -55,7 +55,7 @@ numbers = count()
 def ledger_after(requests):
     source = Source.objects.create(name=f"s{next(numbers)}", kind="pushed")
     for request in requests:
-        pushing.take(source.pk, parse(json.dumps(request).encode(), time.time()))
+        pushing.take(source, parse(json.dumps(request).encode(), time.time()))
 
     def rows(model, fields):
         return sorted(model.objects.filter(source=source).values_list(*fields.split()), key=repr)

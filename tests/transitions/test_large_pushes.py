@@ -58,7 +58,7 @@ def test_parts_give_the_same_waits_nodes_and_failures(whole, api, client_with, s
 
 def test_a_push_that_is_cut_short_is_finished_later(whole, api, client_with, source, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(pushing.works, "hear", lambda *_: (_ for _ in ()).throw(OperationalError("gone")))
+        patch.setattr(pushing.works, "record_events", lambda *_: (_ for _ in ()).throw(OperationalError("gone")))
         reply = client_with("ingest", source=source).post("/api/v1/events/", lines(*mixed_events()), "text/plain")
     assert reply.status_code == 503
     PendingPush.objects.update(saved_at=0)

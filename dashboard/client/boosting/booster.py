@@ -1,6 +1,7 @@
-"""Keeps each asking task's cgroup raised for as long as its process is younger than the boost.
+"""Keeps a task's CPU raised for as long as its process is younger than the boost that it asked for.
 
-It acts on how things stand and not on events, so it needs no notice of a start, a restart or a change of the maximum.
+The booster acts on current state and not on events, so it needs no notice of a start, a restart or a change of the
+maximum.
 A cgroup's usual values are in the journal before it is raised.
 """
 
@@ -18,7 +19,7 @@ from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, Cpu
 from dashboard.wording import printable
 
 log = logging.getLogger(__name__)
-REST = 4  # A task that is past its boost is looked at on one step in five, to see whether it has restarted.
+SKIPPED_STEPS = 4  # A task that is past its boost is checked on one step in five, to see whether it has restarted.
 
 
 @dataclass
@@ -27,10 +28,10 @@ class WatchedTask:
     places: list[Path]
     cgroup: Path | None = None
     process: Process | None = None
-    refused: Process | None = None  # A start whose cgroup could not be raised.
-    resting: int = 0  # Steps to skip.
+    refused: Process | None = None  # The cgroup could not be raised for this process.
+    steps_to_skip: int = 0  # The task is skipped for this many steps.
 
-    def look(self) -> None:
+    def find_process(self) -> None:
         known, self.process = self.process, None
         for place in self.places:
             if found := oldest_process(place, known):
@@ -43,17 +44,17 @@ class Booster:
         self.tree, self.journal, self.state = tree, journal, journal.state
         self.node = ""
         self.watches: dict[BoostableTask, WatchedTask] = {}
-        self.news = False  # There is something to tell whywait, or to ask it.
+        self.report_due = False  # This is true when there is something to report to whywait, or to ask it.
 
-    def watch(self, asks: Mapping[BoostableTask, BoostRequest]) -> None:
-        self.news |= bool(asks.keys() - self.watches.keys())
+    def watch(self, requests: Mapping[BoostableTask, BoostRequest]) -> None:
+        self.report_due |= bool(requests.keys() - self.watches.keys())
         known, self.watches = self.watches, {}
-        for task, ask in asks.items():
+        for task, ask in requests.items():
             self.watches[task] = known.get(task) or WatchedTask(ask, [] if ask.in_docker else self.tree.of_task(task))
             self.watches[task].ask = ask
 
     @property
-    def seeks_container(self) -> bool:
+    def needs_container(self) -> bool:
         return bool(self.state.maximum) and any(w.ask.in_docker and not w.process for w in self.watches.values())
 
     def note_containers(self, containers: Mapping[BoostableTask, str]) -> None:
@@ -62,7 +63,7 @@ class Booster:
                 watch.places = self.tree.of_container(containers[task])
 
     def due(self, watch: WatchedTask) -> CpuSize | None:
-        """The factor that the operator allows it, and the seconds for which it has it still."""
+        """Returns the factor that the operator allows the task, and the seconds of boost that it has left."""
         if not (self.state.maximum and watch.process):
             return None
         factor, seconds = map(min, watch.ask.size, self.state.maximum)
@@ -75,11 +76,11 @@ class Booster:
             gone = not any(oldest_process(Path(change.path).parent, None) for change in active[task].changes)
             self.end(active[task], "task_ended" if gone else "withdrawn")
         for task, watch in self.watches.items():
-            if watch.resting:
-                watch.resting -= 1
+            if watch.steps_to_skip:
+                watch.steps_to_skip -= 1
                 continue
             before = watch.process
-            watch.look()
+            watch.find_process()
             due = self.due(watch)
             if boost := active.get(task):
                 if ending := self.ending(boost, watch, due, restarted=watch.process != before):
@@ -88,7 +89,7 @@ class Booster:
             elif due and watch.process == before and watch.process != watch.refused:
                 self.begin(task, watch, due)
             elif watch.process and not due:
-                watch.resting = REST
+                watch.steps_to_skip = SKIPPED_STEPS
 
     def ending(self, boost: JournalEntry, watch: WatchedTask, due: CpuSize | None, restarted: bool) -> Ending | None:
         if restarted:
@@ -114,11 +115,11 @@ class Booster:
         for change in list(boost.changes):
             try:
                 change.swap(change.usual, change.raised)
-            except OSError as error:  # As when v1 refuses a quota above the parent's.
+            except OSError as error:  # For example, cgroup v1 refuses a quota above the parent's.
                 boost.changes.remove(change)
                 log.warning("Cannot raise the %s of %s: %s", change.kind, printable(str(task)), error.strerror)
         if boost.changes:
-            self.news = True
+            self.report_due = True
             log.info("Boosted %s by %g for %.1f s.", printable(str(task)), *due)
         else:
             self.state.active.remove(boost)
@@ -129,19 +130,19 @@ class Booster:
             with suppress(OSError):  # The cgroup may go at any moment.
                 change.swap(change.raised, change.usual)
         if any(change.holds(change.raised) for change in boost.changes):
-            return  # It stays in the journal, and is tried again.
+            return  # The boost stays in the journal, and is tried again.
         boost.ended_at, boost.ending = time.time(), ending
         self.state.active.remove(boost)
         self.state.unreported.append(boost)
-        self.news = True
-        self.remember()
+        self.report_due = True
+        self.save_journal()
         log.info("Restored %s (%s).", printable(str(boost.task)), ending.replace("_", " "))
 
     def end_all(self, ending: Ending) -> None:
         for boost in list(self.state.active):
             self.end(boost, ending)
 
-    def remember(self) -> None:
+    def save_journal(self) -> None:
         try:
             self.journal.save()
         except OSError as error:

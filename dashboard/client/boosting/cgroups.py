@@ -1,4 +1,4 @@
-"""Where a task's cgroup is, when its process started, and what raising its CPU means on v1 and v2."""
+"""Finds a task's cgroup and its oldest process, and raises its CPU weight and quota on cgroup v1 and v2."""
 
 import os
 import re
@@ -15,9 +15,9 @@ from dashboard.client.boosting.task_meta import BoostableTask
 
 
 class CgroupLayout(NamedTuple):
-    tasks: tuple[str, ...]  # For raw_exec and exec, by ALLOCATION.TASK.
+    tasks: tuple[str, ...]  # These are the paths of raw_exec and exec tasks, to be filled in with ALLOCATION.TASK.
     weight: str
-    heaviest: int
+    max_weight: int
     quota: str
 
 
@@ -25,11 +25,12 @@ V1 = CgroupLayout(("nomad/{}",), "cpu.shares", 262_144, "cpu.cfs_quota_us")
 V2 = CgroupLayout(
     ("nomad.slice/share.slice/{}.scope", "nomad.slice/reserve.slice/{}.scope"), "cpu.weight", 10_000, "cpu.max"
 )
-CONTAINERS = ("system.slice/docker-{}.scope", "docker/{}")  # With Docker's systemd driver, and with cgroupfs.
+# Docker uses the first path with its systemd driver, and the second with cgroupfs.
+CONTAINERS = ("system.slice/docker-{}.scope", "docker/{}")
 
 
 class ControlFileChange(Struct, frozen=True):
-    """One control file's text before a boost, and during it."""
+    """A change records one control file's text before a boost, and during it."""
 
     kind: Literal["weight", "quota"]
     path: str
@@ -43,14 +44,14 @@ class ControlFileChange(Struct, frozen=True):
             return False
 
     def swap(self, old: str, new: str) -> None:
-        """Leaves alone a value that Nomad or a person has set meanwhile, and never makes a file."""
+        """Writes `new` only if the file exists and holds `old`, since Nomad or a person may have set another value."""
         if self.holds(old):
             with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "w") as file:
                 file.write(new)
 
 
 class Process(NamedTuple):
-    started: float  # Seconds after boot.
+    started: float  # This is in seconds after boot.
     pid: str
 
     @property
@@ -70,7 +71,7 @@ class CgroupTree:
             raise click.ClickException(f"The agent cannot write under {self.root}. Run it as root.")
 
     def of_task(self, task: BoostableTask) -> list[Path]:
-        """The places where its cgroup may be."""
+        """Returns the paths where the task's cgroup may be."""
         valid = re.fullmatch(r"[0-9a-f-]{36}", task.allocation) and not re.search(r"[/\0]", task.name)
         return [self.root / p.format(f"{task.allocation}.{task.name}") for p in self.layout.tasks] if valid else []
 
@@ -80,16 +81,19 @@ class CgroupTree:
     def changes(self, cgroup: Path, factor: float) -> Iterator[ControlFileChange]:
         weight, quota = cgroup / self.layout.weight, cgroup / self.layout.quota
         usual = weight.read_text().strip()
-        if (raised := min(round(int(usual) * factor), self.layout.heaviest)) > int(usual):
+        if (raised := min(round(int(usual) * factor), self.layout.max_weight)) > int(usual):
             yield ControlFileChange("weight", str(weight), usual, str(raised))
-        # No quota reads "-1" on v1 and "max PERIOD" on v2.
+        # Without a quota the file reads "-1" on v1 and "max PERIOD" on v2.
         usual = quota.read_text().strip() if quota.exists() else ""
         if found := re.fullmatch(r"(\d+)( \d+)?", usual):
             yield ControlFileChange("quota", str(quota), usual, f"{round(int(found[1]) * factor)}{found[2] or ''}")
 
 
 def oldest_process(cgroup: Path, known: Process | None) -> Process | None:
-    """A task's restart keeps its cgroup, so only its processes tell when it last started."""
+    """Returns the cgroup's oldest process.
+
+    A task's restart keeps its cgroup, so only its processes tell when it last started.
+    """
     try:
         pids = (cgroup / "cgroup.procs").read_text().split()
     except OSError:

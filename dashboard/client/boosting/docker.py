@@ -20,7 +20,7 @@ class DockerContainer(msgspec.Struct):
 
 
 def client() -> httpx.AsyncClient:
-    """Nothing is contacted until a Docker task asks for a boost."""
+    """Returns a client for Docker, which is not contacted until a Docker task asks for a boost."""
     address = os.environ.get("DOCKER_HOST", "").strip() or "unix:///var/run/docker.sock"
     try:
         return connect(address.replace("tcp://", "http://"))
@@ -29,7 +29,7 @@ def client() -> httpx.AsyncClient:
 
 
 async def containers(docker: httpx.AsyncClient) -> dict[BoostableTask, str]:
-    """The id of each running container that Nomad both labelled and named, as TASK-ALLOCATION."""
+    """Returns the id of each running container that Nomad both labelled and named, as TASK-ALLOCATION."""
     reply = await docker.get("/containers/json", params={"filters": json.dumps({"label": [LABEL]})})
     found = {}
     for container in msgspec.json.decode(reply.raise_for_status().content, type=list[DockerContainer]):

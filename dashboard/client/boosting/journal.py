@@ -1,4 +1,4 @@
-"""What the agent must remember across `kill -9`: the values to put back, and what whywait has not been told."""
+"""Stores what the agent needs after `kill -9`: the values to restore, and the boosts that it has not reported."""
 
 import logging
 import os
@@ -53,14 +53,14 @@ class JournalEntry(Struct):
 
 
 class JournalState(Struct):
-    maximum: CpuSize | None = None  # The operator's, as last heard.
+    maximum: CpuSize | None = None  # This is the operator's maximum, as whywait last gave it.
     active: list[JournalEntry] = []
-    unreported: list[JournalEntry] = []  # Ended ones.
+    unreported: list[JournalEntry] = []  # These boosts have ended.
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        import fcntl  # Not on Windows, where `whywait --help` also loads this module.
+        import fcntl  # Windows lacks fcntl, and `whywait --help` loads this module there too.
 
         self.path, self.state = folder / "boosts.json", JournalState()
         try:
@@ -77,7 +77,7 @@ class Journal:
             log.warning("%s cannot be read. Any boost that it records stays on until its task restarts.", self.path)
 
     def save(self) -> None:
-        """Without fsync: whatever loses unwritten data loses the cgroups too."""
+        """Replaces the file. It needs no fsync, because whatever loses unwritten data loses the cgroups too."""
         del self.state.unreported[:-MOST_UNREPORTED]
         draft = self.path.with_suffix(".new")
         draft.write_bytes(msgspec.json.encode(self.state))

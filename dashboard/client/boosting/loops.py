@@ -1,4 +1,4 @@
-"""The agent's four loops. Only `tend` touches cgroups, and it waits on no network."""
+"""Runs the agent's four loops. Only `apply_boosts` touches cgroups, and it never waits on the network."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ import msgspec
 from dashboard.client import server
 from dashboard.client.boosting import docker
 from dashboard.client.boosting.booster import Booster
-from dashboard.client.boosting.nomad import LocalNomad, NomadError, asks_in
+from dashboard.client.boosting.nomad import LocalNomad, NomadError, requests_in
 from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize
 from dashboard.wording import printable
 
 log = logging.getLogger(__name__)
 TICK = 0.05
-PAUSE = 2  # Seconds before trying again.
-ASK_EVERY = 30  # Seconds between asks for the maximum, when nothing else happens.
+PAUSE = 2  # A failed request is tried again after this many seconds.
+ASK_EVERY = 30  # An idle agent asks for the maximum this often, in seconds.
 BATCH = 200
 
 
@@ -34,27 +34,30 @@ class ReportRefusal(Exception):
 
 
 class Peer:
-    """Logs a peer's trouble when it begins, changes and ends, rather than at each try."""
+    """A peer is a service that the agent calls.
+
+    Its error is logged when it begins, changes and ends, not at each try.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self.trouble = name, ""
+        self.name, self.last_error = name, ""
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, OSError, msgspec.DecodeError, UnicodeError, NomadError, ReportRefusal) as error:
-            trouble = printable(str(error)) or type(error).__name__
-            if trouble != self.trouble:
-                log.warning("Cannot use %s, and will keep trying: %s", self.name, trouble)
-            self.trouble = trouble
+            last_error = printable(str(error)) or type(error).__name__
+            if last_error != self.last_error:
+                log.warning("Cannot use %s, and will keep trying: %s", self.name, last_error)
+            self.last_error = last_error
         else:
-            if self.trouble:
+            if self.last_error:
                 log.info("%s answers again.", self.name)
-            self.trouble = ""
+            self.last_error = ""
 
 
-async def tend(booster: Booster) -> None:
+async def apply_boosts(booster: Booster) -> None:
     while True:
         booster.step()
         await asyncio.sleep(TICK)
@@ -66,35 +69,35 @@ async def follow_nomad(booster: Booster, nomad: LocalNomad) -> None:
     while True:
         with peer.attempt():
             if index == "0" and (node := await nomad.node()) != booster.node:
-                booster.node, booster.news = node, True
+                booster.node, booster.report_due = node, True
                 log.info("Watching the tasks of node %s.", printable(node))
             allocations, index = await nomad.allocations(booster.node, index)
             found: dict[BoostableTask, BoostRequest | Exception] = {
-                task: ask for a in allocations for task, ask in asks_in(a)
+                task: request for a in allocations for task, request in requests_in(a)
             }
-            booster.watch({task: ask for task, ask in found.items() if isinstance(ask, BoostRequest)})
+            booster.watch({task: request for task, request in found.items() if isinstance(request, BoostRequest)})
             known, mistakes = (
                 mistakes,
-                {f"{task}: {ask}" for task, ask in found.items() if not isinstance(ask, BoostRequest)},
+                {f"{task}: {request}" for task, request in found.items() if not isinstance(request, BoostRequest)},
             )
             for mistake in mistakes - known:
                 log.warning("Not boosting %s.", printable(mistake))
-        if peer.trouble:
+        if peer.last_error:
             index = "0"
-        await asyncio.sleep(PAUSE if peer.trouble else 0.2)
+        await asyncio.sleep(PAUSE if peer.last_error else 0.2)
 
 
 async def follow_docker(booster: Booster, client: httpx.AsyncClient) -> None:
     peer = Peer("Docker")
     while True:
-        if booster.seeks_container:
+        if booster.needs_container:
             with peer.attempt():
                 booster.note_containers(await docker.containers(client))
-        await asyncio.sleep(PAUSE if peer.trouble else 0.25)
+        await asyncio.sleep(PAUSE if peer.last_error else 0.25)
 
 
 async def report(booster: Booster, whywait: httpx.Client) -> None:
-    """Tells whywait of active and ended boosts, and hears the operator's maximum."""
+    """Reports active and ended boosts to whywait, and reads the operator's maximum from the reply."""
     state = booster.state
     node = state.unreported[0].node if state.unreported else booster.node
     ended = [boost for boost in state.unreported if boost.node == node][:BATCH]
@@ -103,8 +106,10 @@ async def report(booster: Booster, whywait: httpx.Client) -> None:
     reply = await asyncio.to_thread(whywait.post, "boosts/report/", json=body)
     before = state.maximum
     if reply.is_success:
-        heard = msgspec.json.decode(reply.content, type=AllowedBoost)
-        state.maximum = CpuSize(heard.max_factor, heard.max_seconds) if heard.max_factor and heard.max_seconds else None
+        allowed = msgspec.json.decode(reply.content, type=AllowedBoost)
+        state.maximum = (
+            CpuSize(allowed.max_factor, allowed.max_seconds) if allowed.max_factor and allowed.max_seconds else None
+        )
     elif reply.status_code in (401, 403):
         state.maximum = None
     # A report that whywait can never take must not stand in the way of later ones.
@@ -112,24 +117,26 @@ async def report(booster: Booster, whywait: httpx.Client) -> None:
         sent = {boost.key for boost in ended}
         state.unreported = [boost for boost in state.unreported if boost.key not in sent]
     if ended or state.maximum != before:
-        booster.remember()
+        booster.save_journal()
     if not reply.is_success:
         raise ReportRefusal(server.complaint(reply))
 
 
 async def keep_reporting(booster: Booster, whywait: httpx.Client) -> None:
-    peer, next_at, said = Peer("whywait"), 0.0, ""
+    peer, next_at, logged = Peer("whywait"), 0.0, ""
     while True:
-        if booster.node and (booster.news or booster.state.unreported or peer.trouble or time.monotonic() > next_at):
-            booster.news, next_at = False, time.monotonic() + ASK_EVERY
+        if booster.node and (
+            booster.report_due or booster.state.unreported or peer.last_error or time.monotonic() > next_at
+        ):
+            booster.report_due, next_at = False, time.monotonic() + ASK_EVERY
             with peer.attempt():
                 await report(booster, whywait)
-                if said != (words := allowance(booster.state.maximum)):
-                    log.info(said := words)
-        await asyncio.sleep(PAUSE if peer.trouble else 0.1)
+                if logged != (message := describe_maximum(booster.state.maximum)):
+                    log.info(logged := message)
+        await asyncio.sleep(PAUSE if peer.last_error else 0.1)
 
 
-def allowance(maximum: CpuSize | None) -> str:
+def describe_maximum(maximum: CpuSize | None) -> str:
     if maximum is None:
         return "Nothing is boosted until a maximum is set in whywait's admin, under Boosts."
     return f"A boost may be up to {maximum.factor:g} times, for up to {maximum.seconds:g} s."
@@ -143,7 +150,7 @@ async def serve(booster: Booster, nomad: LocalNomad, containers: httpx.AsyncClie
     try:
         async with nomad.http, containers, asyncio.TaskGroup() as group:
             loops = [
-                group.create_task(tend(booster)),
+                group.create_task(apply_boosts(booster)),
                 group.create_task(follow_nomad(booster, nomad)),
                 group.create_task(follow_docker(booster, containers)),
                 group.create_task(keep_reporting(booster, whywait)),

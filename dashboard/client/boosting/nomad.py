@@ -14,7 +14,7 @@ from dashboard.client.job_parts import GATE, KEEP_LOGS
 from dashboard.wording import clipped
 
 BLOCK_FOR = 60
-RIGHTS = "NOMAD_TOKEN needs agent:read, node:read, and read-job in the namespaces whose tasks are boosted."
+ACL_HINT = "NOMAD_TOKEN needs agent:read, node:read, and read-job in the namespaces whose tasks are boosted."
 
 
 class NomadError(Exception):
@@ -67,7 +67,7 @@ def variable(name: str) -> str:
 
 def tls_context() -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=variable("CACERT") or None, capath=variable("CAPATH") or None)
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It rejects some certificates that Nomad accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Strict mode rejects some certificates that Nomad accepts.
     if variable("CLIENT_CERT"):
         context.load_cert_chain(variable("CLIENT_CERT"), variable("CLIENT_KEY") or None, password="")
     if variable("SKIP_VERIFY").lower() in ("1", "t", "true"):
@@ -76,7 +76,9 @@ def tls_context() -> ssl.SSLContext:
 
 
 def connect(address: str, verify: ssl.SSLContext | bool = True) -> httpx.AsyncClient:
-    """A client, past any proxy, for a daemon on this machine: at an http://, https:// or unix:// address."""
+    """Returns a client that bypasses any proxy, for a daemon on this machine: at an http://, https:// or unix://
+    address.
+    """
     socket = address.removeprefix("unix://") if address.startswith("unix://") else None
     transport = httpx.AsyncHTTPTransport(verify=verify, uds=socket)
     return httpx.AsyncClient(base_url="http://localhost" if socket else address, transport=transport, timeout=10)
@@ -106,7 +108,7 @@ class LocalNomad:
         timeout = httpx.Timeout(10, read=BLOCK_FOR + 30)
         reply = await self.http.get(f"/v1/{route}", params=params, extensions=sni, timeout=timeout)
         if not reply.is_success:
-            why = RIGHTS if reply.status_code == 403 else clipped(reply.text, 200)
+            why = ACL_HINT if reply.status_code == 403 else clipped(reply.text, 200)
             raise NomadError(f"it answered {reply.status_code}. {why}")
         return reply
 
@@ -117,14 +119,14 @@ class LocalNomad:
         raise NomadError("the agent at NOMAD_ADDR is not a client. Give the address of this machine's own.")
 
     async def allocations(self, node: str, after: str) -> tuple[list[LocalAllocation], str]:
-        """Returns when they have changed since the index `after`, with the new index."""
+        """Blocks until the node's allocations change after the index `after`, and returns them with the new index."""
         reply = await self.get(f"node/{node}/allocations", index=after, wait=f"{BLOCK_FOR}s")
         found = msgspec.json.decode(reply.content, type=list[LocalAllocation] | None)
         return found or [], reply.headers.get("X-Nomad-Index", "0")
 
 
-def asks_in(allocation: LocalAllocation) -> Iterator[tuple[BoostableTask, BoostRequest | InvalidBoostRequest]]:
-    """Those of its tasks that have not ended. A task's meta overrides its group's, and that its job's."""
+def requests_in(allocation: LocalAllocation) -> Iterator[tuple[BoostableTask, BoostRequest | InvalidBoostRequest]]:
+    """Yields the request of each task that has not ended. A task's meta overrides its group's, and that its job's."""
     job, states = allocation.Job, allocation.TaskStates or {}
     if job is None or allocation.ClientStatus in ("complete", "failed"):
         return

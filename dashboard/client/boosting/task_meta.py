@@ -1,4 +1,4 @@
-"""The boost that a task asks for in its `meta`."""
+"""Parses the boost that a task asks for in its `meta`."""
 
 import re
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class BoostRequest(NamedTuple):
 
 
 def size_in(meta: Mapping[str, str]) -> CpuSize | None:
-    """None if it asks for nothing. A factor of 1 lets a task opt out of its group's boost."""
+    """Returns the boost asked for, or None. A factor of 1 lets a task opt out of its group's boost."""
     stated = {key.strip().lower().replace(".", "_"): value.strip().lower() for key, value in meta.items()}
     factor, duration = stated.get(FACTOR_KEY), stated.get(DURATION_KEY)
     if not factor and not duration:

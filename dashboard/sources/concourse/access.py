@@ -1,4 +1,4 @@
-"""What the signed-in user may see. To a user without teams Concourse looks like an idle cluster."""
+"""Checks what the signed-in user may see. To a user without teams Concourse looks like an idle cluster."""
 
 import re
 from collections.abc import Collection
@@ -22,17 +22,19 @@ async def read_user(api: ConcourseApi) -> wire.User:
 
 
 def release(info: wire.Info) -> tuple[int, ...]:
+    """Returns Concourse's major and minor version."""
     return tuple(map(int, re.findall(r"[0-9]{1,9}", info.version)[:2]))
 
 
-def outlook(info: wire.Info, user: wire.User, lost: Collection[str] = ()) -> str:
-    sight = "as an admin, who sees every team" if user.is_admin else f"seeing {teams(user.teams or {})}"
-    words = f"Concourse {clipped(info.version, 40)}, {sight}."
+def describe_access(info: wire.Info, user: wire.User, lost: Collection[str] = ()) -> str:
+    """Describes the Concourse version and the teams in view, for the source's status line."""
+    visibility = "as an admin, who sees every team" if user.is_admin else f"seeing {teams(user.teams or {})}"
+    text = f"Concourse {clipped(info.version, 40)}, {visibility}."
     if lost:
-        words += f" It can no longer see {teams(lost)}, whose builds are left out."
+        text += f" It can no longer see {teams(lost)}, whose builds are left out."
     if (0, 0) < release(info) < OLDEST:
-        words += " Versions before 7.11 are not supported, and some waits may be missed."
-    return words
+        text += " Versions before 7.11 are not supported, and some waits may be missed."
+    return text
 
 
 def teams(names: Collection[str]) -> str:

@@ -18,7 +18,7 @@ from dashboard.sources.concourse import wire
 from dashboard.sources.connecting import transport_options
 
 T = TypeVar("T")
-FLY = ("fly", "Zmx5")  # The OAuth client that is built into every copy of fly.
+FLY = ("fly", "Zmx5")  # This OAuth client is built into every copy of fly.
 SCOPE = "openid profile email federated:id groups"
 SLOW_DOWN = (429, 501, 503)
 BUSY = (429, 500, 502, 503, 504)
@@ -42,28 +42,33 @@ class StatusError(Unreachable):
 
 @dataclass
 class Session:
+    """A session holds the access token and the back-off state of one user at one Concourse."""
+
     token: str = ""
     renew_at: float = 0
     not_before: float = 0
-    strikes: int = 0
+    refusals: int = 0
 
     def back_off(self, retry_after: str = "") -> None:
         now = time.monotonic()
-        # Requests that were already under way are one strike, not one each.
+        # Requests that were already under way count as one refusal, not one each.
         if now >= self.not_before:
-            self.not_before = now + min(2**self.strikes, LONGEST_BACK_OFF)
-            self.strikes = min(self.strikes + 1, 10)
+            self.not_before = now + min(2**self.refusals, LONGEST_BACK_OFF)
+            self.refusals = min(self.refusals + 1, 10)
         if retry_after.isascii() and retry_after.isdecimal():
             self.not_before = max(self.not_before, now + min(float(retry_after), LONGEST_RETRY_AFTER))
 
-    async def turn(self) -> None:
+    async def wait_out_back_off(self) -> None:
         while (left := self.not_before - time.monotonic()) > 0:
             await asyncio.sleep(left)
 
 
 @lru_cache(maxsize=256)
 def session_of(address: str, username: str, password: str) -> Session:
-    """It outlives a connection, because each sign-in stores a row in Concourse and a back-off must not be forgotten."""
+    """Returns the shared session.
+
+    It outlives a connection, because each sign-in stores a row in Concourse and a back-off must not be forgotten.
+    """
     return Session()
 
 
@@ -101,7 +106,7 @@ class ConcourseApi:
         await self.streams.aclose()
 
     async def get(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None) -> T:
-        """For what whywait cannot do without. It asks three times, since giving up closes every stream."""
+        """Reads something that whywait cannot do without. It asks three times, since giving up closes every stream."""
         for _ in range(2):
             try:
                 return await self.get_once(path, shape, query)
@@ -111,7 +116,10 @@ class ConcourseApi:
         return await self.get_once(path, shape, query)
 
     async def find(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None) -> T | None:
-        """For what may be forbidden, deleted or turned off. A server that is only busy is asked once more."""
+        """Reads something that may be forbidden, deleted or turned off, or returns None.
+
+        A server that is only busy is asked once more.
+        """
         for _ in range(2):
             try:
                 return await self.get_once(path, shape, query)
@@ -125,7 +133,10 @@ class ConcourseApi:
             return await decoded(response, shape)
 
     async def events(self, build: int, after: int = -1) -> AsyncGenerator[list[wire.BuildEvent]]:
-        """Events in the batches in which they arrive. The caller must close it, since Concourse never does."""
+        """Yields a build's events in the batches in which they arrive.
+
+        The caller must close the stream: Concourse never does.
+        """
         headers = {"Accept-Encoding": "identity"} | ({"Last-Event-ID": str(after)} if after >= 0 else {})
         async with self.opened(self.streams, f"/api/v1/builds/{build}/events", None, headers) as response:
             unread = bytearray()
@@ -145,7 +156,7 @@ class ConcourseApi:
         rejected = ""
         try:
             for _ in range(2):
-                await self.session.turn()
+                await self.session.wait_out_back_off()
                 token = await self.token(rejected)
                 signed = headers | {"Authorization": f"Bearer {token}"}
                 async with client.stream("GET", path, params=query, headers=signed) as response:
@@ -155,7 +166,7 @@ class ConcourseApi:
                         return
                 rejected = token
         except httpx.HTTPError as error:
-            raise Unreachable(f"Concourse cannot be reached: {trouble(error)}") from None
+            raise Unreachable(f"Concourse cannot be reached: {describe_error(error)}") from None
         self.session.back_off()
         raise Refused("Concourse does not accept the token that it has just given.")
 
@@ -164,14 +175,14 @@ class ConcourseApi:
             self.session.back_off(response.headers.get("Retry-After", ""))
         if response.status_code != 200:
             raise StatusError(response.status_code, path)
-        self.session.strikes = 0
+        self.session.refusals = 0
 
     async def token(self, rejected: str) -> str:
         session = self.session
         async with self.signing_in:
             if session.token == rejected or time.time() >= session.renew_at:
                 session.token = ""
-                await session.turn()
+                await session.wait_out_back_off()
                 given = await self.sign_in()
                 session.token, session.renew_at = given.access_token, time.time() + max(given.expires_in * 0.9, 1)
         return session.token
@@ -208,13 +219,13 @@ def event_of(line: bytearray) -> wire.BuildEvent | None:
     if line.startswith(b"data: "):
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             return EVENT.decode(line[6:])
-        # It still takes its place in the sequence, or it would look like a missed one.
+        # An unreadable event still takes its place in the sequence, or it would look like a missed one.
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             return wire.BuildEvent("", msgspec.json.decode(line[6:], type=wire.Envelope).event_id, wire.EventData())
     return END if line.rstrip() == b"event: end" else None
 
 
-def trouble(error: httpx.HTTPError) -> str:
+def describe_error(error: httpx.HTTPError) -> str:
     return "it did not answer in time." if isinstance(error, httpx.TimeoutException) else str(error) or "it hung up."
 
 

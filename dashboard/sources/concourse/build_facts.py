@@ -19,10 +19,10 @@ class BuildFactEmitter:
         self.work = build.key
         self.build = build
         self.steps = steps
-        self.pipeline: PipelineSummary | None = None  # As it was when a step first waited.
+        self.pipeline: PipelineSummary | None = None  # This is the configuration as it was when a step first waited.
         self.waits: tuple[Wait, ...] | None = None
         self.diagnosis: facts.Diagnosis | None = None
-        self.unreachable: dict[str, str] = {}  # By allocation: what is wrong with its worker.
+        self.unreachable: dict[str, str] = {}  # This says, for each allocation, what is wrong with its worker.
 
     def queue(self, waits: tuple[Wait, ...], time: float) -> Iterator[Fact]:
         if waits != self.waits:
@@ -30,51 +30,53 @@ class BuildFactEmitter:
             yield facts.Queue(self.work, time, waits)
 
     def changes(self, fleet: Fleet, now: float, *, sees_workers: bool) -> Iterator[Fact]:
-        """What the events since the last call have changed."""
+        """Yields the facts that the events since the last call have changed."""
         steps = self.steps
         if steps.queue_changed_at is not None or self.waits is None:
             yield from self.waiting(fleet, steps.queue_changed_at or self.build.start_time or steps.time or now)
         for placement in steps.moved.values():
             yield self.allocation(placement, fleet, now, sees_workers=sees_workers)
-        for fault in steps.faults:
-            yield from self.failure(fault, fleet)
-        steps.moved, steps.faults, steps.queue_changed_at = {}, [], None
+        for failure in steps.failures:
+            yield from self.failure(failure, fleet)
+        steps.moved, steps.failures, steps.queue_changed_at = {}, [], None
 
-    def reconsider(self, fleet: Fleet, now: float, *, sees_workers: bool) -> Iterator[Fact]:
-        """What a change in the workers has changed."""
+    def worker_changes(self, fleet: Fleet, now: float, *, sees_workers: bool) -> Iterator[Fact]:
+        """Yields the facts that a change in the workers has changed."""
         if self.steps.waiting:
             yield from self.waiting(fleet, now)
         for key, placement in self.steps.placed.items():
-            if absence(placement.worker, fleet, sees_workers=sees_workers) != self.unreachable.get(key, ""):
+            if worker_problem(placement.worker, fleet, sees_workers=sees_workers) != self.unreachable.get(key, ""):
                 yield replace(self.allocation(placement, fleet, now, sees_workers=sees_workers), time=now)
 
     def waiting(self, fleet: Fleet, time: float) -> Iterator[Fact]:
         waits, diagnosis = [], None
         if waiting := list(self.steps.waiting.values()):
             leaves, pipeline = self.steps.leaves, self.pipeline or PipelineSummary()
-            wants = [capacity.want_of(self.build, step, leaves.get(step.waiting_part), pipeline) for step in waiting]
-            diagnosis, pool = capacity.diagnose(waiting, wants, fleet)
+            requirements = [
+                capacity.requirements_of(self.build, step, leaves.get(step.waiting_part), pipeline) for step in waiting
+            ]
+            diagnosis, pool = capacity.diagnose(waiting, requirements, fleet)
             if diagnosis != self.diagnosis:
                 yield replace(diagnosis, time=time)
             since = waiting[0].waiting_since
-            said = Evidence("scheduler", f"waiting-for-worker: {waiting[0].title}.", since)
-            words = replace(diagnosis.explanation, evidence=(said,))
-            waits.append(Wait(words, len(waiting), pool, diagnosis=diagnosis.key, since=since))
+            evidence = Evidence("scheduler", f"waiting-for-worker: {waiting[0].title}.", since)
+            explanation = replace(diagnosis.explanation, evidence=(evidence,))
+            waits.append(Wait(explanation, len(waiting), pool, diagnosis=diagnosis.key, since=since))
         if locked := list(self.steps.locked.values()):
             names = listed([step.title for step in locked])
             summary = f"Waiting for an input: another step is fetching the same version as {names}."
-            words = Explanation(Reason.INPUTS, Verdict.CLEARS, summary, "Clears when that get ends.")
-            waits.append(Wait(words, len(locked), since=locked[0].locked_since))
+            explanation = Explanation(Reason.INPUTS, Verdict.CLEARS, summary, "Clears when that get ends.")
+            waits.append(Wait(explanation, len(locked), since=locked[0].locked_since))
         self.diagnosis = diagnosis
         yield from self.queue(tuple(waits), time)
 
     def allocation(self, placed: Placement, fleet: Fleet, now: float, *, sees_workers: bool) -> facts.Allocation:
         title, time, waiting = placed.step.title, placed.ended_at or placed.started_at or placed.moved_at, None
         self.unreachable.pop(placed.key, None)
-        if placed.ended_at is None and (trouble := absence(placed.worker, fleet, sees_workers=sees_workers)):
-            self.unreachable[placed.key], time = trouble, now
+        if placed.ended_at is None and (problem := worker_problem(placed.worker, fleet, sees_workers=sees_workers)):
+            self.unreachable[placed.key], time = problem, now
             advice = "Bring the worker back, or abort the build and remove the worker with fly prune-worker."
-            waiting = usual(Reason.NODE_UNREACHABLE, f"{title} is on {placed.worker}, which {trouble}", advice)
+            waiting = usual(Reason.NODE_UNREACHABLE, f"{title} is on {placed.worker}, which {problem}", advice)
         elif placed.ended_at is None and placed.started_at is None:
             waiting = usual(Reason.STARTING, f"on {placed.worker}, {title} {placed.doing}")
         return facts.Allocation(
@@ -91,28 +93,30 @@ class BuildFactEmitter:
             label=placed.step.leaf.name,
         )
 
-    def failure(self, fault: StepFailure, fleet: Fleet) -> Iterator[Fact]:
-        name, events = fault.step.leaf.name, tuple(fault.step.events)
-        cause = self.cause(fault, fleet)
-        yield facts.Failure(self.work, fault.key, fault.time, cause, fault.worker, name, fault.exit_code, events=events)
+    def failure(self, failure: StepFailure, fleet: Fleet) -> Iterator[Fact]:
+        name, events = failure.step.leaf.name, tuple(failure.step.events)
+        cause = self.cause(failure, fleet)
+        yield facts.Failure(
+            self.work, failure.key, failure.time, cause, failure.worker, name, failure.exit_code, events=events
+        )
         if self.steps.keep_logs:
-            missing = "" if fault.log or fault.worker else "The step never ran on a worker, so it has no log."
+            missing = "" if failure.log or failure.worker else "The step never ran on a worker, so it has no log."
             # A task has a terminal, so its two outputs come mixed.
-            yield facts.LogTail(fault.key, name, "output", fault.log, missing)
+            yield facts.LogTail(failure.key, name, "output", failure.log, missing)
 
-    def cause(self, fault: StepFailure, fleet: Fleet) -> str:
-        title, message = fault.step.title[0].upper() + fault.step.title[1:], " ".join(fault.message.split())
+    def cause(self, failure: StepFailure, fleet: Fleet) -> str:
+        title, message = failure.step.title[0].upper() + failure.step.title[1:], " ".join(failure.message.split())
         if "no workers" in message:
-            lack = fleet.lack(self.build.team_name, message)
-            return f'{title} found no worker{f": {lack}" if lack else ""}. Concourse said "{message}".'
+            shortage = fleet.explain_no_workers(self.build.team_name, message)
+            return f'{title} found no worker{f": {shortage}" if shortage else ""}. Concourse said "{message}".'
         if message == "timeout exceeded":
             return f"{title} was stopped: timeout exceeded."
-        if fault.exit_code is not None:
-            return f"{title} exited with status {fault.exit_code}."
+        if failure.exit_code is not None:
+            return f"{title} exited with status {failure.exit_code}."
         return f"{title} errored: {message.rstrip('.')}." if message else f"{title} failed."
 
     def stepless_failure(self, gap: str) -> Iterator[Fact]:
-        """For a build that failed, though no step is known to have. `gap` says why its events are missing."""
+        """Yields the failure of a build when no step is known to have. `gap` says why its events are missing."""
         steps, key = self.steps, str(self.build.id)
         detail = f": {steps.error.rstrip('.')}." if steps.error else f". {gap}" if gap else ", in no known step."
         yield facts.Failure(self.work, key, steps.time, f"The build {steps.status}{detail}")
@@ -120,8 +124,11 @@ class BuildFactEmitter:
             yield facts.LogTail(key, "", "output", missing=gap or "No step is known to have failed.")
 
 
-def absence(worker: str, fleet: Fleet, *, sees_workers: bool) -> str:
-    """Another team's exposed build may run on workers that are not listed for this user."""
+def worker_problem(worker: str, fleet: Fleet, *, sees_workers: bool) -> str:
+    """Says what is wrong with a worker, if anything.
+
+    Another team's exposed build may run on workers that are not listed for this user.
+    """
     if worker in fleet.workers:
         return "is stalled" if fleet.workers[worker].state == "stalled" else ""
     return "Concourse no longer lists" if sees_workers and worker in fleet.missing else ""

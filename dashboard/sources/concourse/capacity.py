@@ -15,8 +15,8 @@ from dashboard.sources.concourse.workers import Fleet, WorkerMatch, WorkerRequir
 from dashboard.wording import listed
 
 
-def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: PipelineSummary) -> WorkerRequirements:
-    """`part` is what waits: the step itself, or one of its image steps."""
+def requirements_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: PipelineSummary) -> WorkerRequirements:
+    """Returns what a step asks of a worker. `part` is what waits: the step itself, or one of its image steps."""
     job = pipeline.jobs.get(build.job_name, JobConfig())
     kind, name, resource_type = step.leaf
     # The get that follows a put is not in the configuration, and has the put's tags.
@@ -31,11 +31,14 @@ def want_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: Pipeline
     return WorkerRequirements(build.team_name, config.tags, type=base_type)
 
 
-def diagnose(steps: Sequence[Step], wants: Sequence[WorkerRequirements], fleet: Fleet) -> tuple[Diagnosis, str]:
-    """The diagnosis, which has no time yet, and the pool. The workers are those of the step that has waited longest."""
-    want = wants[0]
-    match = fleet.match(want)
-    alike = [step for step, other in zip(steps, wants, strict=True) if other == want]
+def diagnose(steps: Sequence[Step], requirements: Sequence[WorkerRequirements], fleet: Fleet) -> tuple[Diagnosis, str]:
+    """Returns the diagnosis, which has no time yet, and the pool.
+
+    The workers are those of the step that has waited longest.
+    """
+    required = requirements[0]
+    match = fleet.match(required)
+    alike = [step for step, other in zip(steps, requirements, strict=True) if other == required]
     names = [worker.name for worker in match.workers]
     if not names:
         where = "; whywait cannot tell which workers could take it"
@@ -46,12 +49,12 @@ def diagnose(steps: Sequence[Step], wants: Sequence[WorkerRequirements], fleet: 
     else:
         where = f", and the {len(names):,} workers that match ({listed(names)}) are full"
     summary = f"Waiting for worker capacity: {titles(alike)} {'needs' if len(alike) == 1 else 'need'} a worker{where}"
-    if others := [step for step, other in zip(steps, wants, strict=True) if other != want]:
+    if others := [step for step, other in zip(steps, requirements, strict=True) if other != required]:
         summary += f"; also waiting, for other workers: {titles(others)}"
-    verdict, advice = outlook(want, match, fleet)
-    words = Explanation(Reason.CAPACITY, verdict, summary + ".", advice, tuple(evidence(want, match, fleet)))
-    key = key_of(replace(match.need, node=repr((want, titles(alike), titles(others)))))
-    return Diagnosis(key, 0, match.need, words, tuple(names[:NEAREST]), relievable=True), match.pool
+    verdict, advice = verdict_and_advice(required, match, fleet)
+    explanation = Explanation(Reason.CAPACITY, verdict, summary + ".", advice, tuple(evidence(required, match, fleet)))
+    key = key_of(replace(match.need, node=repr((required, titles(alike), titles(others)))))
+    return Diagnosis(key, 0, match.need, explanation, tuple(names[:NEAREST]), relievable=True), match.pool
 
 
 def titles(steps: Sequence[Step]) -> str:
@@ -59,9 +62,9 @@ def titles(steps: Sequence[Step]) -> str:
     return listed([title if count == 1 else f"{count:,} copies of {title}" for title, count in sorted(counts.items())])
 
 
-def outlook(want: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> tuple[Verdict, str]:
+def verdict_and_advice(required: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> tuple[Verdict, str]:
     unseen = [w.name for w in match.workers if 0 < w.active_tasks <= fleet.unaccounted.get(w.name, 0)]
-    if want.is_task and unseen and len(unseen) == len(match.workers):
+    if required.is_task and unseen and len(unseen) == len(match.workers):
         if fleet.admin:
             advice = f"No task runs on {listed(unseen)}, yet Concourse counts a slot as taken."
             return Verdict.NEEDS_ACTION, f"{advice} Recreate the worker to reset its leaked active_tasks."
@@ -69,23 +72,25 @@ def outlook(want: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> tuple
             f"Clears when a task ends on {listed(unseen, joint='or')}, where whywait sees none: they may be another "
             "team's. If it lasts, have an admin look for a leaked slot."
         )
-    if want.is_task:
+    if required.is_task:
         return Verdict.CLEARS, "Clears when a step ends on a matching worker. To wait less, add such a worker."
     return Verdict.CLEARS, "Clears when a matching worker frees containers or volumes. To wait less, add a worker."
 
 
-def evidence(want: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> Iterator[Evidence]:
-    asked = [f"platform {want.platform}"] if want.platform else []
-    asked += [f"resource type {want.type}"] if want.type else []
-    asked += ["no tags"] if want.tags == () else [f"tag {tag}" for tag in want.tags or ()]
+def evidence(required: WorkerRequirements, match: WorkerMatch, fleet: Fleet) -> Iterator[Evidence]:
+    asked = [f"platform {required.platform}"] if required.platform else []
+    asked += [f"resource type {required.type}"] if required.type else []
+    asked += ["no tags"] if required.tags == () else [f"tag {tag}" for tag in required.tags or ()]
     if asked:
         yield Evidence("inferred", f"Going by its plan and present configuration, it asks for {listed(asked, 8)}.")
-    if want.unknown:
-        yield Evidence("inferred", f"Concourse does not show its {listed(want.unknown)}, so fewer workers may match.")
+    if required.unknown:
+        yield Evidence(
+            "inferred", f"Concourse does not show its {listed(required.unknown)}, so fewer workers may match."
+        )
     if match.passed_over:
         shared = listed([worker.name for worker in match.passed_over])
-        yield Evidence("inferred", f"Team {want.team} has workers of its own, so Concourse does not use {shared}.")
-    if not (want.is_task and any(worker.active_tasks for worker in match.workers)):
+        yield Evidence("inferred", f"Team {required.team} has workers of its own, so Concourse does not use {shared}.")
+    if not (required.is_task and any(worker.active_tasks for worker in match.workers)):
         for worker in sorted(match.workers, key=lambda worker: worker.active_containers)[:3]:
             counts = f"containers: {worker.active_containers:,}, volumes: {worker.active_volumes:,}"
             yield Evidence("scheduler", f"At the last heartbeat of {worker.name}, {counts}.")

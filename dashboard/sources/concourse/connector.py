@@ -1,4 +1,4 @@
-"""Follows one Concourse: polls its builds and workers, and keeps a watch on each unfinished build."""
+"""Follows one Concourse: polls its builds and workers, and runs a watcher for each unfinished build."""
 
 import asyncio
 import time
@@ -17,12 +17,14 @@ from dashboard.sources.concourse.workers import Fleet
 from dashboard.wording import counted
 
 POLL = 2.0
-# How often each thing is done, in polls.
+# Each of these is read or sent once in so many polls.
 PREPARATIONS, ACCESS, CONFIGS, CENSUS = 2, 3, 15, 60
 PREPARATIONS_A_POLL = 100
-MISSES = 2  # Failed readings through which a pending build keeps its reason.
-STAYS = 3  # Polls for which `active_tasks` must be too high. For a moment it is ahead of the events.
-HISTORY = 100  # Finished builds read at the start, and as many failed ones from before those.
+MISSES = 2  # A pending build keeps its reason through this many failed readings.
+EXCESS_POLLS = (
+    3  # `active_tasks` must be too high for this many polls to count, since for a moment it is ahead of the events.
+)
+HISTORY = 100  # This many finished builds are read at the start, and as many failed ones from before those.
 MOST_STREAMS, HISTORY_STREAMS = 2000, 4
 WAIT_FOR_RUNNING, WAIT_FOR_HISTORY = 60, 8
 GATHER = 0.1
@@ -30,16 +32,18 @@ GATHER = 0.1
 
 async def follow(settings: Settings, feed: Feed) -> None:
     async with ConcourseApi(settings) as api:
-        ever: set[str] = set()
+        teams_seen: set[str] = set()
         while True:
             user = await access.read_user(api)
-            ever.update(user.teams or ())
+            teams_seen.update(user.teams or ())
             info = await api.get("info", wire.Info)
-            lost = [team for team in ever if not user.sees(team)]
+            lost = [team for team in teams_seen if not user.sees(team)]
             await Connector(api, feed, user, info, lost, keep_logs=settings.keep_logs).run()
 
 
 class Connector:
+    """A connector lasts while the user's teams stay the same. It gathers its watchers' facts and sends them."""
+
     def __init__(
         self, api: ConcourseApi, feed: Feed, user: wire.User, info: wire.Info, lost: Collection[str], *, keep_logs: bool
     ) -> None:
@@ -49,11 +53,11 @@ class Connector:
         self.pipelines = Pipelines(api)
         self.fleet = Fleet([], {}, frozenset(), info.worker_version, admin=user.is_admin)
         self.nodes: dict[str, facts.Node] = {}
-        self.excess: deque[dict[str, int]] = deque([{}] * STAYS, maxlen=STAYS)
+        self.excess: deque[dict[str, int]] = deque([{}] * EXCESS_POLLS, maxlen=EXCESS_POLLS)
         self.reading_workers = asyncio.Lock()
         self.workers_read_at = float("-inf")
         self.watches: dict[int, BuildWatcher] = {}
-        self.done: set[int] = set()  # Finished builds that polls still list.
+        self.done: set[int] = set()  # These builds have finished, but polls still list them.
         self.scheduler_paused = False
         self.polls = 0
         self.census_due = True
@@ -73,14 +77,14 @@ class Connector:
                     await asyncio.sleep(POLL)
                     if not await self.poll():
                         break
-                for task in (sender, *(watch.task for watch in self.watches.values() if watch.task)):
+                for task in (sender, *(watcher.task for watcher in self.watches.values() if watcher.task)):
                     task.cancel()
         except ExceptionGroup as group:
             raise first_of(group) from None
 
-    def post(self, stated: list[Fact]) -> None:
-        if stated:
-            self.outbox += stated
+    def post(self, new_facts: list[Fact]) -> None:
+        if new_facts:
+            self.outbox += new_facts
             self.posted.set()
 
     async def keep_sending(self) -> None:
@@ -89,29 +93,29 @@ class Connector:
             await self.send()
 
     async def send(self, *last: Fact) -> None:
-        stated, self.outbox = [*self.outbox, *last], []
+        new_facts, self.outbox = [*self.outbox, *last], []
         self.posted.clear()
-        await self.feed.send(stated)
+        await self.feed.send(new_facts)
 
     async def report(self) -> None:
         due, self.census_due = self.census_due or self.polls % CENSUS == 0, False
         await self.send(*([self.census()] if due else []))
-        detail = access.outlook(self.info, self.user, self.lost)
-        unread = sum(watch.troubled or (self.streams.locked() and watch.position < 0) for watch in self.started())
+        detail = access.describe_access(self.info, self.user, self.lost)
+        unread = sum(watcher.failing or (self.streams.locked() and watcher.position < 0) for watcher in self.started())
         if unread:
             detail += f" The events of {counted(unread, 'build')} cannot be read now, so some waits may be missing."
         await self.feed.heard(detail)
 
     def census(self) -> facts.Census:
-        watches = [watch for watch in self.watches.values() if not watch.over]
-        placed = [placement for watch in watches for placement in watch.steps.placed.values()]
+        watches = [watcher for watcher in self.watches.values() if not watcher.over]
+        placed = [placement for watcher in watches for placement in watcher.steps.placed.values()]
         nodes = {*self.fleet.workers, *(p.worker for p in placed if p.worker not in self.fleet.missing)}
-        queues = frozenset(watch.emitter.work for watch in watches if watch.emitter.waits)
-        works = frozenset(watch.emitter.work for watch in watches)
+        queues = frozenset(watcher.emitter.work for watcher in watches if watcher.emitter.waits)
+        works = frozenset(watcher.emitter.work for watcher in watches)
         return facts.Census(time.time(), frozenset(nodes), frozenset(p.key for p in placed), queues, works)
 
     def started(self) -> list[BuildWatcher]:
-        return [watch for watch in self.watches.values() if watch.task and not watch.over]
+        return [watcher for watcher in self.watches.values() if watcher.task and not watcher.over]
 
     async def start(self) -> None:
         await self.read_workers()
@@ -125,37 +129,37 @@ class Connector:
         self.done = {build.id for build in finished}
         self.post([facts.Work(b.key, b.end_time or time.time(), reference=str(b.id), ended=True) for b in finished])
         for build in [build for build in builds if not build.finished] + history:
-            self.adopt(build, live=build.pending)
+            self.add_watcher(build, live=build.pending)
         await self.explain_pending(len(self.watches))
         began = time.monotonic()
-        while behind := [watch for watch in self.started() if not (watch.caught_up or watch.troubled)]:
-            running = any(not watch.build.finished for watch in behind)
+        while behind := [watcher for watcher in self.started() if not (watcher.caught_up or watcher.failing)]:
+            running = any(not watcher.build.finished for watcher in behind)
             if time.monotonic() - began > (WAIT_FOR_RUNNING if running else WAIT_FOR_HISTORY):
                 break
             await asyncio.sleep(GATHER)
         self.workers_read_at = float("-inf")
         await self.read_workers()
-        self.promote()
+        self.mark_caught_up_live()
 
-    def promote(self) -> None:
-        """States how builds from before this connection stand, now that their past has been read."""
-        for watch in self.started():
-            if not watch.live and watch.caught_up:
-                watch.live = True
-                watch.tell()
+    def mark_caught_up_live(self) -> None:
+        """Emits the current state of builds from before this connection, once their past events have been read."""
+        for watcher in self.started():
+            if not watcher.live and watcher.caught_up:
+                watcher.live = True
+                watcher.emit_changes()
 
-    def adopt(self, build: wire.Build, *, live: bool) -> None:
-        self.watches[build.id] = watch = BuildWatcher(build, self, live=live, keep_logs=self.keep_logs)
-        self.open_stream(watch)
+    def add_watcher(self, build: wire.Build, *, live: bool) -> None:
+        self.watches[build.id] = watcher = BuildWatcher(build, self, live=live, keep_logs=self.keep_logs)
+        self.open_stream(watcher)
 
-    def open_stream(self, watch: BuildWatcher) -> None:
-        if watch.task is None and not watch.build.pending:
-            watch.task = self.tasks.create_task(watch.run(self.history if watch.build.finished else self.streams))
+    def open_stream(self, watcher: BuildWatcher) -> None:
+        if watcher.task is None and not watcher.build.pending:
+            watcher.task = self.tasks.create_task(watcher.run(self.history if watcher.build.finished else self.streams))
 
     async def poll(self) -> bool:
         self.polls += 1
         self.forget_ended()
-        unfinished = {pk for pk, watch in self.watches.items() if not watch.build.finished}
+        unfinished = {pk for pk, watcher in self.watches.items() if not watcher.build.finished}
         found = await self.discovery.next(unfinished)
         gone = unfinished - found.keys()
         # A deleted build and one that the user may no longer see leave the list in the same way.
@@ -167,110 +171,115 @@ class Connector:
             self.info = await self.api.get("info", wire.Info)
         for pk in gone:
             self.watches.pop(pk).drop()
-        self.take(found)
+        self.update_watchers(found)
         await self.read_workers(counts=True)
-        self.promote()
+        self.mark_caught_up_live()
         await self.explain_pending(PREPARATIONS_A_POLL)
         return True
 
     def forget_ended(self) -> None:
-        for pk in [pk for pk, watch in self.watches.items() if watch.over]:
+        for pk in [pk for pk, watcher in self.watches.items() if watcher.over]:
             self.done.add(pk)
             # A finished step makes its worker known, even one that is long gone.
             workers = self.watches.pop(pk).steps.workers
             self.census_due |= not workers <= self.fleet.workers.keys()
         self.done = {pk for pk in self.done if pk >= self.discovery.floor}
-        self.pipelines.keep_only({watch.build.pipeline_id for watch in self.watches.values()})
+        self.pipelines.keep_only({watcher.build.pipeline_id for watcher in self.watches.values()})
 
-    def take(self, found: Builds) -> None:
+    def update_watchers(self, found: Builds) -> None:
         for pk, build in sorted(found.items()):
-            watch = self.watches.get(pk)
-            if watch and build != watch.build:
-                if watch.build.pending and build.key != watch.emitter.work:  # Its pipeline or job was renamed.
-                    watch.drop()
-                    self.adopt(build, live=True)
+            watcher = self.watches.get(pk)
+            if watcher and build != watcher.build:
+                if watcher.build.pending and build.key != watcher.emitter.work:  # Its pipeline or job was renamed.
+                    watcher.drop()
+                    self.add_watcher(build, live=True)
                 else:
-                    watch.update(build)
-                    self.open_stream(watch)
-            elif not (watch or build.is_check or pk in self.done):
-                self.adopt(build, live=True)
+                    watcher.update(build)
+                    self.open_stream(watcher)
+            elif not (watcher or build.is_check or pk in self.done):
+                self.add_watcher(build, live=True)
 
     async def read_workers(self, *, counts: bool = False) -> None:
         async with self.reading_workers:
             if not counts and time.monotonic() < self.workers_read_at + POLL / 4:
                 return
-            # Taken first: a worker that a step was on before the list was read cannot be merely new.
+            # This is read first, because a worker that a step was on before the list was read cannot be merely new.
             in_use = {p.worker for w in self.started() if w.sees_workers for p in w.steps.placed.values()}
             workers = await self.api.get("workers", list[wire.Worker])
             self.workers_read_at = time.monotonic()
             if counts:
                 self.count_tasks(workers)
-            stays = {worker.name: min(excess.get(worker.name, 0) for excess in self.excess) for worker in workers}
-            missing = frozenset(in_use - stays.keys())
-            fleet = Fleet(workers, stays, missing, self.info.worker_version, admin=self.user.is_admin)
+            lasting_excess = {
+                worker.name: min(excess.get(worker.name, 0) for excess in self.excess) for worker in workers
+            }
+            missing = frozenset(in_use - lasting_excess.keys())
+            fleet = Fleet(workers, lasting_excess, missing, self.info.worker_version, admin=self.user.is_admin)
             if not fleet.same_as(self.fleet):
-                self.adopt_fleet(fleet)
+                self.set_fleet(fleet)
 
     def count_tasks(self, workers: list[wire.Worker]) -> None:
+        """Records how far each worker's `active_tasks` is above the tasks seen on it, which reveals a leaked slot."""
         watches = self.started()
-        placed = (placement for watch in watches for placement in watch.steps.placed.values())
+        placed = (placement for watcher in watches for placement in watcher.steps.placed.values())
         seen = Counter(p.worker for p in placed if p.own and p.step.leaf.kind == "task")
-        blind = any(watch.troubled or not (watch.live or watch.build.finished) for watch in watches)
-        self.excess.append({} if blind else {w.name: max(w.active_tasks - seen[w.name], 0) for w in workers})
+        incomplete = any(watcher.failing or not (watcher.live or watcher.build.finished) for watcher in watches)
+        self.excess.append({} if incomplete else {w.name: max(w.active_tasks - seen[w.name], 0) for w in workers})
 
-    def adopt_fleet(self, fleet: Fleet) -> None:
+    def set_fleet(self, fleet: Fleet) -> None:
         self.census_due |= bool(self.fleet.workers.keys() - fleet.workers.keys())
         nodes = {name: fleet.node(name, 0) for name in fleet.workers}
         self.post([fleet.node(name, time.time()) for name, node in nodes.items() if node != self.nodes.get(name)])
         self.fleet, self.nodes = fleet, nodes
-        for watch in self.started():
-            watch.reconsider()
+        for watcher in self.started():
+            watcher.emit_worker_changes()
 
     async def explain_pending(self, most: int) -> None:
-        waiting = [watch for watch in self.watches.values() if watch.build.pending]
+        waiting = [watcher for watcher in self.watches.values() if watcher.build.pending]
         if not waiting:
             return
         old = time.monotonic() - (PREPARATIONS - 0.5) * POLL
-        due = sorted((w for w in waiting if w.readiness.read_at < old), key=lambda watch: watch.readiness.read_at)
+        due = sorted((w for w in waiting if w.readiness.read_at < old), key=lambda watcher: watcher.readiness.read_at)
         async with asyncio.TaskGroup() as group:
-            for watch in due[:most]:
-                group.create_task(self.read_preparation(watch))
+            for watcher in due[:most]:
+                group.create_task(self.read_preparation(watcher))
         if self.user.is_admin and self.polls % ACCESS == 0 and access.release(self.info) >= (8, 2):
             components = await self.api.find("components", list[wire.Component]) or ()
             self.scheduler_paused = any(part.name == "scheduler" and part.paused for part in components)
         builds = defaultdict(list)
-        for watch in self.watches.values():
-            if not (watch.over or watch.build.finished):
-                builds[watch.build.pipeline_id].append((watch.build, watch.readiness.preparation))
-        lines = {pk: pending.PipelineBuilds(builds[pk]) for pk in {watch.build.pipeline_id for watch in waiting}}
-        for watch in waiting:
-            if watch.readiness.read_at > float("-inf"):
-                self.explain(watch, lines[watch.build.pipeline_id])
+        for watcher in self.watches.values():
+            if not (watcher.over or watcher.build.finished):
+                builds[watcher.build.pipeline_id].append((watcher.build, watcher.readiness.preparation))
+        by_pipeline = {
+            pk: pending.PipelineBuilds(builds[pk]) for pk in {watcher.build.pipeline_id for watcher in waiting}
+        }
+        for watcher in waiting:
+            if watcher.readiness.read_at > float("-inf"):
+                self.explain(watcher, by_pipeline[watcher.build.pipeline_id])
 
-    def explain(self, watch: BuildWatcher, line: pending.PipelineBuilds) -> None:
-        now, build = time.time(), watch.build
-        case = pending.PendingExplainer(
+    def explain(self, watcher: BuildWatcher, pipeline_builds: pending.PipelineBuilds) -> None:
+        now, build = time.time(), watcher.build
+        explainer = pending.PendingExplainer(
             build,
-            watch.readiness.preparation,
+            watcher.readiness.preparation,
             self.pipelines.of(build),
-            line,
-            age=now - watch.seen_at,
+            pipeline_builds,
+            age=now - watcher.seen_at,
             now=now,
             waits_for_checks=access.release(self.info) >= (8, 2),
             scheduler_paused=self.scheduler_paused,
         )
-        self.post(list(watch.emitter.queue(() if watch.forbidden else (case.explain(),), now)))
+        self.post(list(watcher.emitter.queue(() if watcher.forbidden else (explainer.explain(),), now)))
 
-    async def read_preparation(self, watch: BuildWatcher) -> None:
-        build, state = watch.build, watch.readiness
+    async def read_preparation(self, watcher: BuildWatcher) -> None:
+        build, state = watcher.build, watcher.readiness
         preparation: wire.Preparation | None
         try:
             preparation = await self.api.get_once(f"builds/{build.id}/preparation", wire.Preparation)
         except StatusError as answer:
-            watch.forbidden, state.misses = answer.status in (403, 404), state.misses + 1
-            preparation = state.preparation if state.misses <= MISSES and not watch.forbidden else None
+            watcher.forbidden, state.misses = answer.status in (403, 404), state.misses + 1
+            preparation = state.preparation if state.misses <= MISSES and not watcher.forbidden else None
         else:
-            watch.forbidden, state.misses = False, 0
+            watcher.forbidden, state.misses = False, 0
         now = time.monotonic()
         if preparation != state.preparation:
             state.preparation, state.changed_at = preparation, now

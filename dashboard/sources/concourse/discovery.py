@@ -26,11 +26,11 @@ class Discovery:
         self.newest: deque[int] = deque(maxlen=OVERLAP_POLLS)
 
     async def first(self, teams: Collection[str]) -> Builds:
-        """Recent builds, and the unfinished ones from before them."""
+        """Returns recent builds, and the unfinished ones from before them."""
         page = await self.api.get("builds", list[wire.Build], {"limit": PAGE})
         found = {build.id: build for build in page}
         if len(page) >= PAGE:
-            self.floor = min(build.turn[0] for build in page) + 1
+            self.floor = min(build.scheduling_order[0] for build in page) + 1
             found |= await self.since("builds", self.floor)
             old = await self.of_jobs() | await self.among(await self.in_containers(teams))
             found = {pk: build for pk, build in old.items() if not build.finished} | found
@@ -38,7 +38,7 @@ class Discovery:
         return found
 
     async def next(self, unfinished: Collection[int]) -> Builds:
-        """New builds and the present state of unfinished ones. One that is left out has gone."""
+        """Returns new builds and the present state of unfinished ones. A build that is left out has gone."""
         self.floor = max(self.floor, self.newest[0] - OVERLAP)
         found = await self.since("builds", self.floor)
         self.newest.append(max([self.newest[-1], *found]))
@@ -54,7 +54,7 @@ class Discovery:
         raise Unreachable(f"More than {LARGEST_PAGE:,} builds came at once.")
 
     async def among(self, ids: Collection[int]) -> Builds:
-        """Those of these that lie below the floor."""
+        """Reads the builds with these ids that lie below the floor."""
         found: Builds = {}
         for low, high in windows(pk for pk in ids if pk < self.floor):
             page = await self.api.get("builds", list[wire.Build], {"from": low, "to": high, "limit": high - low + 1})
@@ -62,7 +62,7 @@ class Discovery:
         return found
 
     async def of_jobs(self) -> Builds:
-        """A job names only the oldest of its unfinished builds."""
+        """Finds old unfinished builds through their jobs. A job names only the oldest of its unfinished builds."""
         ids = set()
         for job in await self.jobs():
             if job.next_build and job.next_build.id < self.floor:
@@ -74,7 +74,7 @@ class Discovery:
         return await self.among(ids)
 
     async def jobs(self) -> list[wire.PipelineJob]:
-        """Operators throttle the list of all jobs, or turn it off."""
+        """Lists the jobs, by pipeline if it must. Operators throttle the list of all jobs, or turn it off."""
         jobs = await self.api.find("jobs", list[wire.PipelineJob])
         if jobs is None:
             jobs = []
@@ -84,7 +84,10 @@ class Discovery:
         return jobs
 
     async def in_containers(self, teams: Collection[str]) -> set[int]:
-        """No job names a one-off build or the rerun of an old one, but their containers do."""
+        """Returns ids found in containers.
+
+        No job names a one-off build or the rerun of an old one, but their containers do.
+        """
         ids = set()
         for team in teams:
             for held in await self.api.find(path_of("teams", team, "containers"), list[wire.Container]) or ():

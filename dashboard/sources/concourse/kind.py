@@ -1,3 +1,5 @@
+"""Registers Concourse as a kind of source, with its options, its connection test and its environment variables."""
+
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -24,7 +26,7 @@ async def probe(settings: Settings) -> str:
         info = await api.get("info", wire.Info)
         workers = await api.get("workers", list[wire.Worker])
         await api.get("builds", list[wire.Build], {"limit": 1})
-    return f"{access.outlook(info, user)} It has {counted(len(workers), 'worker')} in view."
+    return f"{access.describe_access(info, user)} It has {counted(len(workers), 'worker')} in view."
 
 
 def from_environment(environment: Mapping[str, str]) -> Settings | None:

@@ -16,12 +16,12 @@ UNRESOLVED = "input is not included in resolved candidates"
 SCHEDULER_PASS = 12  # The scheduler visits a job every 10 s, so most healthy builds are pending for a moment.
 LONG_CHECK = 300
 MOST_HOLDERS = 100
-Preparation = wire.Preparation | None  # None when Concourse would not give it.
+Preparation = wire.Preparation | None  # This is None when Concourse would not give it.
 
 
 class PendingCause(NamedTuple):
     verdict: Verdict
-    words: str
+    description: str
     advice: str
 
 
@@ -34,21 +34,24 @@ def is_paused(preparation: Preparation) -> bool:
 
 
 def input_errors(build: wire.Build, preparation: Preparation) -> dict[str, str]:
-    """A rerun takes its original's versions, while the preparation speaks of the job's next ones."""
+    """Returns the error of each input.
+
+    A rerun has none: it takes its original's versions, while the preparation speaks of the job's next ones.
+    """
     errors = {name: text for name, text in sorted(reasons_of(preparation).items()) if text != CHECKING}
     # An input is left unresolved when another one fails.
     return {} if build.rerun_of else {name: text for name, text in errors.items() if text != UNRESOLVED} or errors
 
 
 class PipelineBuilds:
-    """The unfinished builds of one pipeline, by job."""
+    """The unfinished builds of one pipeline are grouped here by job."""
 
     def __init__(self, builds: Iterable[tuple[wire.Build, Preparation]]) -> None:
         self.running: dict[str, list[wire.Build]] = {}
-        self.first: dict[str, wire.Build] = {}  # The oldest pending build that is free to start.
+        self.first: dict[str, wire.Build] = {}  # This is each job's oldest pending build that is free to start.
         self.granted: dict[str, wire.Build] = {}  # A pending build keeps its slot while it waits for inputs.
-        self.stuck: set[int] = set()  # Those that lack the version of an input.
-        for build, preparation in sorted(builds, key=lambda pair: pair[0].turn):
+        self.stuck: set[int] = set()  # These builds lack the version of an input.
+        for build, preparation in sorted(builds, key=lambda pair: pair[0].scheduling_order):
             if not build.pending:
                 self.running.setdefault(build.job_name, []).append(build)
             elif preparation and not is_paused(preparation):
@@ -62,10 +65,12 @@ class PipelineBuilds:
 
 @dataclass
 class PendingExplainer:
+    """The explainer tries each possible cause of one pending build in turn, and gives the first that applies."""
+
     build: wire.Build
     preparation: Preparation
     pipeline: CachedPipeline
-    line: PipelineBuilds
+    builds: PipelineBuilds
     age: float
     now: float
     waits_for_checks: bool  # From 8.2 a build waits for overdue checks, and its preparation does not say so.
@@ -95,19 +100,19 @@ class PendingExplainer:
             what, advice = f"job {build.key.job}", "Unpause the job, on its page or with fly unpause-job."
         else:
             return None
-        said = Evidence("scheduler", f"The build's preparation says that {what} is paused.")
-        return wait(Reason.PAUSED, Verdict.NEEDS_ACTION, f"Paused: {what} is paused.", advice, [said])
+        reported = Evidence("scheduler", f"The build's preparation says that {what} is paused.")
+        return wait(Reason.PAUSED, Verdict.NEEDS_ACTION, f"Paused: {what} is paused.", advice, [reported])
 
     def without_version(self) -> Wait | None:
         errors = input_errors(self.build, self.preparation)
-        findings = [self.about_input(name, text) for name, text in errors.items()]
+        causes = [self.about_input(name, text) for name, text in errors.items()]
         evidence = [Evidence("scheduler", f"Input {name}: {clipped(text, 300)}.") for name, text in errors.items()]
         for resource in filter(None, map(self.resource_of, errors)):
             if (check := resource.build) and check.status in ("failed", "errored"):
                 error = self.pipeline.check_errors.get(check.id, "").rstrip(".")
                 ending = f"{check.status}: {error}" if error else check.status
                 evidence.append(Evidence("scheduler", f"The latest check of {resource.name} {ending}."))
-        return inputs_wait(findings, evidence)
+        return inputs_wait(causes, evidence)
 
     def about_input(self, name: str, text: str) -> PendingCause:
         wanted, resource = self.input_of(name), self.resource_of(name)
@@ -116,13 +121,13 @@ class PendingExplainer:
         if text.startswith("no satisfiable builds"):
             upstream = f"job{'s' if len(wanted.passed) > 1 else ''} {listed(wanted.passed, 6)}"
             upstream = upstream if wanted.passed else "the jobs that it must pass"
-            words = f"{subject} has no version that passed {upstream}"
-            jobs = [job for job in self.line.running if any(fnmatchcase(job, glob) for glob in wanted.passed)]
-            if busy := [build.title for job in jobs for build in self.line.running[job]]:
+            description = f"{subject} has no version that passed {upstream}"
+            jobs = [job for job in self.builds.running if any(fnmatchcase(job, glob) for glob in wanted.passed)]
+            if busy := [build.title for job in jobs for build in self.builds.running[job]]:
                 return PendingCause(
-                    Verdict.CLEARS, words, f"Clears if {listed(busy, joint='or')}, now running, succeeds."
+                    Verdict.CLEARS, description, f"Clears if {listed(busy, joint='or')}, now running, succeeds."
                 )
-            return PendingCause(act, words, f"Get a build of {upstream} to succeed with the same version.")
+            return PendingCause(act, description, f"Get a build of {upstream} to succeed with the same version.")
         pin = text.removesuffix(" not found") if text.startswith("pinned version") else ""
         if not pin and text not in ("latest version of resource not found", "version of resource not found"):
             return PendingCause(Verdict.UNKNOWN, f"{subject}: {clipped(text, 200)}", "Look at the resource's versions.")
@@ -136,7 +141,7 @@ class PendingExplainer:
             )
         if check and check.status == "started":
             running = self.running_check(name, check)
-            return running._replace(words=f"{lacks} yet, and its check has been running{since(check)}")
+            return running._replace(description=f"{lacks} yet, and its check has been running{since(check)}")
         if check and check.status == "succeeded":
             return PendingCause(
                 act, f"{lacks}: its check found none", "Publish a version, enable one, or mend its source."
@@ -144,33 +149,42 @@ class PendingExplainer:
         return PendingCause(Verdict.UNKNOWN, lacks, f"Run fly check-resource on {wanted.resource}.")
 
     def running_check(self, name: str, check: wire.Check) -> PendingCause:
-        words = f"the check of {self.input_title(name)} has been running{since(check)}"
+        description = f"the check of {self.input_title(name)} has been running{since(check)}"
         if 0 < check.start_time < self.now - LONG_CHECK:
             return PendingCause(
-                Verdict.UNKNOWN, words, "The check may hang: look at its output, and at what it contacts."
+                Verdict.UNKNOWN, description, "The check may hang: look at its output, and at what it contacts."
             )
-        return PendingCause(Verdict.CLEARS, words, "Clears when the check ends.")
+        return PendingCause(Verdict.CLEARS, description, "Clears when the check ends.")
 
     def in_flight(self, preparation: wire.Preparation) -> Wait | None:
-        """The flag is one for the whole job and can lag, so it is believed only when a build can be named."""
-        build, job, line = self.build, self.job, self.line
+        """Explains a wait for another build.
+
+        The `max_running_builds` flag covers the whole job and can lag, so it is believed only when a build can be
+        named.
+        """
+        build, job, builds = self.build, self.job, self.builds
         flagged, groups = preparation.max_running_builds == BLOCKING, set(job.serial_groups)
         others = self.pipeline.digest.jobs.items() if groups else ()
-        rivals = [build.job_name, *(n for n, o in others if n != build.job_name and groups & set(o.serial_groups))]
-        holders = sorted((held for name in rivals for held in line.running.get(name, ())), key=lambda held: held.id)
+        competing_jobs = [
+            build.job_name,
+            *(n for n, o in others if n != build.job_name and groups & set(o.serial_groups)),
+        ]
+        holders = sorted(
+            (held for name in competing_jobs for held in builds.running.get(name, ())), key=lambda held: held.id
+        )
         full = 0 < job.limit <= len(holders) or (flagged and not job.limit and bool(holders))
         if full:
             verb = "is" if len(holders) == 1 else "are"
             state = f"{listed([held.title for held in holders[:MOST_HOLDERS]], 5)} {verb} running"
             advice = f"Clears when {'that build' if len(holders) == 1 else 'one of them'} ends or is aborted."
-        elif flagged and (ahead := self.ahead(rivals)):
+        elif flagged and (ahead := self.ahead(competing_jobs)):
             state, holders = f"{ahead.title}, also pending, comes first", [ahead, *holders]
             advice = f"See why {ahead.title} waits, or abort it."
         else:
             return None
         shared = [g for g in job.serial_groups if any(g in self.groups_of(held) for held in holders)]
         most = "one build" if job.limit == 1 else f"at most {job.limit:,} builds"
-        if len(rivals) > 1 or groups - {build.job_name}:
+        if len(competing_jobs) > 1 or groups - {build.job_name}:
             rule = f"serial group {listed(shared or job.serial_groups)} runs {most} at a time"
         elif job.limit:
             rule = f"the job runs {most} at a time"
@@ -178,17 +192,17 @@ class PendingExplainer:
             rule = "the job limits its builds in flight"
         evidence = [Evidence("scheduler", "The job's max_running_builds is blocking.")] if flagged else []
         evidence.append(Evidence("inferred", "The holder is worked out from the configuration and the open builds."))
-        if full and (ahead := self.ahead(rivals)):
+        if full and (ahead := self.ahead(competing_jobs)):
             evidence.append(Evidence("inferred", f"{ahead.title} is pending too, and is first in line."))
         summary = f"Waiting for another build: {rule}, and {state}."
-        verdict = Verdict.UNKNOWN if holders[0].id in line.stuck else Verdict.CLEARS
+        verdict = Verdict.UNKNOWN if holders[0].id in builds.stuck else Verdict.CLEARS
         return wait(Reason.MAX_IN_FLIGHT, verdict, summary, advice, evidence, holders)
 
-    def ahead(self, rivals: list[str]) -> wire.Build | None:
-        granted = [self.line.granted[name] for name in rivals[1:] if name in self.line.granted]
-        firsts = [self.line.first[name] for name in rivals if name in self.line.first]
-        older = [first for first in firsts if first.turn < self.build.turn]
-        return min(granted or older, key=lambda build: build.turn, default=None)
+    def ahead(self, competing_jobs: list[str]) -> wire.Build | None:
+        granted = [self.builds.granted[name] for name in competing_jobs[1:] if name in self.builds.granted]
+        firsts = [self.builds.first[name] for name in competing_jobs if name in self.builds.first]
+        older = [first for first in firsts if first.scheduling_order < self.build.scheduling_order]
+        return min(granted or older, key=lambda build: build.scheduling_order, default=None)
 
     def groups_of(self, build: wire.Build) -> tuple[str, ...]:
         return self.pipeline.digest.jobs.get(build.job_name, self.job).serial_groups
@@ -197,8 +211,8 @@ class PendingExplainer:
         if not self.scheduler_paused:
             return None
         summary, advice = "Concourse's scheduler is paused, so no build starts.", "Have an admin unpause it."
-        said = Evidence("scheduler", "The scheduler component is paused.")
-        return wait(Reason.SCHEDULER, Verdict.NEEDS_ACTION, summary, advice, [said])
+        reported = Evidence("scheduler", "The scheduler component is paused.")
+        return wait(Reason.SCHEDULER, Verdict.NEEDS_ACTION, summary, advice, [reported])
 
     def being_checked(self) -> Wait | None:
         if self.build.rerun_of:
@@ -226,9 +240,9 @@ class PendingExplainer:
                 yield name
 
     def unexplained(self, preparation: wire.Preparation) -> Wait:
-        build, first = self.build, self.line.first.get(self.build.job_name)
+        build, first = self.build, self.builds.first.get(self.build.job_name)
         evidence = list(self.ruled_out(preparation))
-        if first and first.turn < build.turn:
+        if first and first.scheduling_order < build.scheduling_order:
             summary = f"Pending with no reason reported, behind {first.title}, an older build of the job."
             advice = f"A job's builds start in order: see why {first.title} waits."
             return wait(Reason.UNKNOWN, Verdict.UNKNOWN, summary, advice, evidence, [first])
@@ -270,7 +284,10 @@ class PendingExplainer:
         return name if resource == name else f"{name} (resource {resource})"
 
     def takes_latest(self, name: str) -> bool:
-        """A `version` on the get does not spare the check: only a pin on the resource does."""
+        """Returns whether an input needs a check.
+
+        A `version` on the get does not spare the check: only a pin on the resource does.
+        """
         wanted, resource = self.input_of(name), self.resource_of(name)
         return not (wanted.passed or (resource and resource.pinned_version))
 
@@ -279,14 +296,14 @@ def since(check: wire.Check) -> str:
     return f" since {clock_time(check.start_time)}" if 0 < check.start_time < 10**11 else ""
 
 
-def inputs_wait(findings: list[PendingCause], evidence: list[Evidence]) -> Wait | None:
-    if not findings:
+def inputs_wait(causes: list[PendingCause], evidence: list[Evidence]) -> Wait | None:
+    if not causes:
         return None
-    findings = sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict))
-    more = f"; and {len(findings) - 4:,} more" if len(findings) > 4 else ""
-    words = "; ".join(finding.words for finding in findings[:4]) + more
-    summary = f"Waiting for {'an input' if len(findings) == 1 else 'inputs'}: {words}."
-    return wait(Reason.INPUTS, findings[0].verdict, summary, findings[0].advice, evidence[:50])
+    causes = sorted(causes, key=lambda cause: list(Verdict).index(cause.verdict))
+    more = f"; and {len(causes) - 4:,} more" if len(causes) > 4 else ""
+    description = "; ".join(cause.description for cause in causes[:4]) + more
+    summary = f"Waiting for {'an input' if len(causes) == 1 else 'inputs'}: {description}."
+    return wait(Reason.INPUTS, causes[0].verdict, summary, causes[0].advice, evidence[:50])
 
 
 def wait(
@@ -297,6 +314,9 @@ def wait(
     evidence: Iterable[Evidence] = (),
     holders: list[wire.Build] | None = None,
 ) -> Wait:
-    """Concourse gives no time of creation, so a pending build has always waited longer than whywait knows."""
+    """Builds a wait.
+
+    Concourse gives no time of creation, so a pending build has always waited longer than whywait knows.
+    """
     keys = tuple(build.key for build in (holders or [])[:MOST_HOLDERS])
     return Wait(Explanation(reason, verdict, summary, advice, tuple(evidence)), at_least=True, holders=keys)

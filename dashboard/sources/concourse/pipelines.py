@@ -1,4 +1,7 @@
-"""The little that explanations need of a pipeline. Its configuration may hold secrets, so only this digest is kept."""
+"""Reads and caches what explanations need of a pipeline.
+
+Its configuration may hold secrets, so only a summary is kept.
+"""
 
 import asyncio
 import re
@@ -16,7 +19,7 @@ from dashboard.sources.concourse.steps import KINDS
 from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clipped, printable
 
-Tags = tuple[str, ...] | None  # None when they cannot be known.
+Tags = tuple[str, ...] | None  # This is None when the tags cannot be known.
 NESTED = ("plan", "do", "in_parallel", "steps", "try", "on_success", "on_failure", "on_error", "on_abort", "ensure")
 ACROSS_VARIABLE = re.compile(r"\(\(\.:[^()]*\)\)")
 SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
@@ -41,10 +44,10 @@ class JobConfig:
     limit: int = 0
     serial_groups: tuple[str, ...] = ()
     inputs: dict[str, Input] = field(default_factory=dict)
-    steps: dict[tuple[str, str], StepConfig] = field(default_factory=dict)  # By kind and name.
+    steps: dict[tuple[str, str], StepConfig] = field(default_factory=dict)  # The key is the step's kind and name.
 
     def step(self, kind: str, name: str) -> StepConfig | None:
-        """`across` fills its variables into the names of its steps."""
+        """Finds a step's configuration. `across` fills its variables into the names of its steps."""
         if (kind, name) in self.steps:
             return self.steps[kind, name]
         fitting = {
@@ -59,10 +62,14 @@ class JobConfig:
 class PipelineSummary:
     jobs: dict[str, JobConfig] = field(default_factory=dict)
     check_every: dict[str, float] = field(default_factory=dict)
-    types: dict[str, tuple[str, Tags]] = field(default_factory=dict)  # A custom resource type's own type and tags.
+    # This maps each custom resource type to its own type and tags.
+    types: dict[str, tuple[str, Tags]] = field(default_factory=dict)
 
     def base_type(self, name: str) -> str:
-        """A custom type may take the name of the base type that it is made with."""
+        """Follows custom types down to the base type.
+
+        A custom type may take the name of the base type that it is made with.
+        """
         seen = set()
         while name in self.types and name not in seen:
             seen.add(name)
@@ -95,7 +102,7 @@ def add_step(job: JobConfig, step: dict[str, Any], tags: Tags) -> None:
         platform = str(task.get("platform") or "")
         image_tags = tags_of(next(mappings(task.get("image_resource")), {}), tags)
         config = StepConfig(tags, "" if "((" in platform else platform, image_tags)
-        # Events give only the name, so nothing is known of namesakes that differ.
+        # Events give only the name, so nothing is known of steps that share one and differ.
         job.steps[kind, name] = config if job.steps.get((kind, name), config) == config else StepConfig()
         if kind == "get":
             resource = str(step.get("resource") or name)
@@ -113,7 +120,7 @@ def steps_of(job: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Tags]]:
 
 
 def tags_of(node: dict[str, Any], otherwise: Tags) -> Tags:
-    """Variables are filled in only when the build runs."""
+    """Returns the tags, or None if they hold a variable. Variables are filled in only when the build runs."""
     return (
         None if "((" in str(node.get("tags")) else tuple(sorted(filter(None, strings(node.get("tags"))))) or otherwise
     )
@@ -141,11 +148,11 @@ class CachedPipeline:
     digest_at: float = float("-inf")
     resources: dict[str, wire.Resource] = field(default_factory=dict)
     resources_at: float = float("-inf")
-    check_errors: dict[int, str] = field(default_factory=dict)  # By the check's build id.
+    check_errors: dict[int, str] = field(default_factory=dict)  # The key is the check's build id.
 
 
 class Pipelines:
-    """Reads a pipeline only while one of its builds waits, and once for all of them."""
+    """This cache reads a pipeline only while one of its builds waits, and once for all of them."""
 
     def __init__(self, api: ConcourseApi) -> None:
         self.api = api
@@ -172,12 +179,13 @@ class Pipelines:
                 query = instance(build.pipeline_instance_vars)
                 rows = await self.api.find(route(build, "resources"), list[wire.Resource], query)
                 for row in rows or ():
-                    if not row.last_checked and row.name in known.resources:  # It is left out while a check runs.
+                    # Concourse leaves `last_checked` out while a check runs.
+                    if not row.last_checked and row.name in known.resources:
                         row.last_checked = known.resources[row.name].last_checked
                 known.resources = known.resources if rows is None else {row.name: row for row in rows}
                 known.resources_at = time.monotonic()
                 latest = {row.build.id for row in known.resources.values() if row.build}
-                known.check_errors = {pk: words for pk, words in known.check_errors.items() if pk in latest}
+                known.check_errors = {pk: message for pk, message in known.check_errors.items() if pk in latest}
 
     async def read_check_error(self, build: wire.Build, resource: str) -> None:
         known = self.of(build)
@@ -187,8 +195,11 @@ class Pipelines:
                 known.check_errors[check.id] = await self.error_of(check.id)
 
     async def error_of(self, check: int) -> str:
-        """Concourse's own message. What the check printed is a log, which not every reader of waits may see."""
-        with suppress(TimeoutError, Unreachable):  # The next check deletes it.
+        """Returns Concourse's own error message.
+
+        What the check printed is a log, which not every reader of waits may see.
+        """
+        with suppress(TimeoutError, Unreachable):  # The next check deletes this one.
             async with self.api.slots, asyncio.timeout(3), aclosing(self.api.events(check)) as batches:
                 async for events in batches:
                     for event in events:

@@ -1,4 +1,4 @@
-"""Where each step of one build stands, worked out from its events."""
+"""Works out the state of each step of one build from the build's events."""
 
 import re
 from collections import deque
@@ -19,25 +19,25 @@ EVENTS_KEPT = 30
 class Leaf(NamedTuple):
     kind: str
     name: str
-    type: str = ""  # Its resource type.
+    type: str = ""  # This is the step's resource type.
 
 
 @dataclass(eq=False)
 class Step:
-    """A step of the plan. The steps that check and fetch its image count as parts of it."""
+    """A step is one leaf of the plan. The steps that check and fetch its image count as parts of it."""
 
     id: str
     leaf: Leaf
     platform: str = ""
     waiting_since: float | None = None
-    waiting_part: str = ""  # The id of the step itself, or of one of its image steps.
+    waiting_part: str = ""  # This is the id of the step itself, or of one of its image steps.
     locked_since: float | None = None
     placement: "Placement | None" = None
     placements: int = 0
     finished: bool = False
     failed: bool = False
     has_children: bool = False
-    image_trouble: str = ""
+    image_error: str = ""
     log: bytearray = field(default_factory=bytearray)
     events: deque[TaskEvent] = field(default_factory=lambda: deque(maxlen=EVENTS_KEPT))
 
@@ -48,7 +48,10 @@ class Step:
 
 @dataclass(eq=False)
 class Placement:
-    """An unbroken time on workers, from a step's first image step to its end. A wait for a worker breaks it."""
+    """A placement is an unbroken time on workers, from a step's first image step to its end.
+
+    A wait for a worker breaks it.
+    """
 
     step: Step
     key: str
@@ -78,22 +81,23 @@ class Steps:
         self.build = build
         self.keep_logs = keep_logs
         self.leaves: dict[str, Leaf] = {}
-        self.owners: dict[str, str] = {}  # Of image steps. Under `across` their ids do not show whose they are.
+        # This maps each image step to its owner. Under `across` their ids do not show whose they are.
+        self.owners: dict[str, str] = {}
         self.steps: dict[str, Step] = {}
-        self.waiting: dict[str, Step] = {}  # The longest waiting first.
+        self.waiting: dict[str, Step] = {}  # The step that has waited longest comes first.
         self.locked: dict[str, Step] = {}
         self.placed: dict[str, Placement] = {}
-        self.workers: set[str] = set()  # All that it has used.
+        self.workers: set[str] = set()  # These are all the workers that the build has used.
         self.time = 0.0
         self.status = ""
-        self.error = ""  # One that belongs to no step.
-        self.any_fault = False
-        # What has changed since the reader last emptied these.
+        self.error = ""  # This is an error that belongs to no step.
+        self.any_failure = False
+        # These hold what has changed since the emitter last emptied them.
         self.moved: dict[str, Placement] = {}
-        self.faults: list[StepFailure] = []
+        self.failures: list[StepFailure] = []
         self.queue_changed_at: float | None = None
 
-    def learn(self, plan: Any) -> None:
+    def read_plan(self, plan: Any) -> None:
         """Names every leaf in a plan, whatever wraps it."""
         unread = [plan]
         while unread:
@@ -106,9 +110,9 @@ class Steps:
                     if isinstance(node.get("id"), str) and isinstance(leaf := node.get(kind), dict):
                         name = clipped(str(leaf.get("name") or leaf.get("message") or ""), 200)
                         self.leaves[node["id"]] = Leaf(kind, name, str(leaf.get("type") or ""))
-                        self.learn_images(node["id"], leaf)
+                        self.read_image_plans(node["id"], leaf)
 
-    def learn_images(self, owner: str, leaf: dict[str, Any]) -> None:
+    def read_image_plans(self, owner: str, leaf: dict[str, Any]) -> None:
         for image in leaf.get("image_check_plan"), leaf.get("image_get_plan"):
             if isinstance(image, dict) and isinstance(image.get("id"), str):
                 self.owners[image["id"]] = self.owners.get(owner, owner)
@@ -141,7 +145,7 @@ class Steps:
         if own and data.config:
             step.platform = data.config.platform or step.platform
         if what in ("image-check", "image-get", "across-substeps"):
-            self.learn([data.plan, data.substeps])
+            self.read_plan([data.plan, data.substeps])
             step.has_children |= what == "across-substeps"
             return
         self.record(step, what, data)
@@ -169,7 +173,7 @@ class Steps:
     def write(self, step: Step, text: str, *, own: bool) -> None:
         placed = step.placement and step.placement.own
         if LOCKED in text and own and not placed and step.leaf.kind == "get" and step.id not in self.locked:
-            self.vacate(step, Outcome.SUCCEEDED)  # Its image has been fetched.
+            self.end_placement(step, Outcome.SUCCEEDED)  # Its image has been fetched.
             step.locked_since = self.queue_changed_at = self.time
             self.locked[step.id] = step
         if self.keep_logs and not step.finished:
@@ -178,7 +182,7 @@ class Steps:
 
     def wait(self, step: Step, part: str) -> None:
         if step.placement and (step.placement.started_at is None or part == step.id):
-            self.vacate(step, Outcome.LOST if step.placement.own else Outcome.SUCCEEDED)
+            self.end_placement(step, Outcome.LOST if step.placement.own else Outcome.SUCCEEDED)
         if step.waiting_since is None:
             step.waiting_since = self.time
             self.waiting[step.id] = step
@@ -200,7 +204,7 @@ class Steps:
         if step.placement and step.placement.own:
             if not own or step.placement.worker == worker:
                 return
-            self.vacate(step, Outcome.LOST)
+            self.end_placement(step, Outcome.LOST)
         if step.placement is None:
             step.placements += 1
             key = self.key_of(step) + (f"~{step.placements}" if step.placements > 1 else "")
@@ -229,31 +233,31 @@ class Steps:
         failed = not interrupted and (errored or data.exit_status != 0 or not data.succeeded)
         if not own:
             if failed:
-                step.image_trouble = scrubbed(data.message) or "its image could not be fetched"
+                step.image_error = scrubbed(data.message) or "its image could not be fetched"
             return
         if failed and not step.finished and not self.echoes_child(step, errored=errored):
             self.fail(step, data.exit_status or None, scrubbed(data.message))
-        self.vacate(step, Outcome.CANCELLED if interrupted else Outcome.FAILED if failed else Outcome.SUCCEEDED)
+        self.end_placement(step, Outcome.CANCELLED if interrupted else Outcome.FAILED if failed else Outcome.SUCCEEDED)
         step.finished |= not errored  # A step that errored can be run again.
-        step.log, step.image_trouble = bytearray(), ""
+        step.log, step.image_error = bytearray(), ""
 
     def echoes_child(self, step: Step, *, errored: bool) -> bool:
-        """An `across` step repeats how its children ended."""
+        """Returns whether a failure only repeats a child's. An `across` step repeats how its children ended."""
         children = (other for other in self.steps.values() if other.id.startswith(step.id + "/"))
         return step.has_children and (not errored or any(child.failed for child in children))
 
     def fail(self, step: Step, exit_code: int | None, message: str) -> None:
         if step.failed:
             return
-        step.failed = self.any_fault = True
-        if step.image_trouble not in message:
-            message = f"{message} ({step.image_trouble})" if message else step.image_trouble
+        step.failed = self.any_failure = True
+        if step.image_error not in message:
+            message = f"{message} ({step.image_error})" if message else step.image_error
         key, worker = (step.placement.key, step.placement.worker) if step.placement else (self.key_of(step), "")
-        self.faults.append(
+        self.failures.append(
             StepFailure(step, key, self.time, worker, exit_code, message, step.log.decode(errors="ignore"))
         )
 
-    def vacate(self, step: Step, outcome: Outcome) -> None:
+    def end_placement(self, step: Step, outcome: Outcome) -> None:
         if placement := step.placement:
             placement.ended_at, placement.outcome = self.time, outcome
             self.moved[placement.key] = self.placed.pop(placement.key)
@@ -263,6 +267,6 @@ class Steps:
         self.status, self.time = status, time
         for step in self.steps.values():
             self.stop_waiting(step)
-            if step.image_trouble and not step.finished:
+            if step.image_error and not step.finished:
                 self.fail(step, None, "")
-            self.vacate(step, Outcome.CANCELLED if status == "aborted" else Outcome.GONE)
+            self.end_placement(step, Outcome.CANCELLED if status == "aborted" else Outcome.GONE)

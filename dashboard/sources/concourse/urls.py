@@ -1,4 +1,4 @@
-"""Concourse's own pages: what a pasted one points at, and where a build's is."""
+"""Finds the work that a pasted Concourse URL points at, and links to a build's page."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def locate(url: str) -> Locator | None:
 
 
 def instance_vars(query: str) -> dict[str, Any]:
-    """From `vars={...}`, or from `vars.branch="main"` as the web pages write it."""
+    """Reads instance variables from `vars={...}`, or from `vars.branch="main"` as the web pages write it."""
     variables: dict[str, Any] = {}
     for key, value in parse_qsl(query):
         if key == "vars":
@@ -44,7 +44,10 @@ def instance_vars(query: str) -> dict[str, Any]:
 
 
 def link(address: str, work: WorkKey, reference: str) -> str:
-    """An instance's variables cannot always be read back from its name, so it goes by id, as a one-off build does."""
+    """Returns a build's URL.
+
+    An instance's variables cannot always be read back from its name, so it goes by id, as a one-off build does.
+    """
     pipeline, *job = work.job.split("/")
     if len(job) == 1:
         return f"{address}/{path_of('teams', work.namespace, 'pipelines', pipeline, 'jobs', *job, 'builds', work.name)}"

@@ -1,4 +1,7 @@
-"""The fields of Concourse's replies that whywait reads. Whatever is not listed here is dropped while decoding."""
+"""These types list the fields of Concourse's replies that whywait reads.
+
+Whatever is not listed here is dropped while decoding.
+"""
 
 from typing import Annotated, Any
 
@@ -80,8 +83,8 @@ class Build(Struct, frozen=True, gc=False):
         return self.status in ("failed", "errored")
 
     @property
-    def turn(self) -> tuple[int, int]:
-        """The scheduler's order, in which a rerun stands beside its original."""
+    def scheduling_order(self) -> tuple[int, int]:
+        """Returns the build's place in the scheduler's order, in which a rerun stands beside its original."""
         return (self.rerun_of or self).id, self.id
 
 
@@ -136,7 +139,7 @@ class Preparation(Struct):
 class Check(Struct, frozen=True):
     id: int
     status: str = ""
-    start_time: int = 0  # Far in the past when there is none.
+    start_time: int = 0  # This is far in the past when the check has not started.
 
 
 class Resource(Struct):
@@ -156,7 +159,7 @@ class Plan(Struct):
 
 
 class Config(Struct):
-    """It may hold secrets: `pipelines.digest` keeps the few things that are needed."""
+    """A configuration may hold secrets, so `pipelines.digest` keeps the few things that are needed."""
 
     config: dict[str, Any] = {}
 
@@ -192,6 +195,6 @@ class BuildEvent(Struct, gc=False):
 
 
 class Envelope(Struct):
-    """What can still be read of an event whose fields are not the ones above."""
+    """The envelope is what can still be read of an event whose fields are not the ones above."""
 
     event_id: Annotated[str, Meta(pattern=r"^[0-9]{1,18}\Z")]

@@ -1,4 +1,4 @@
-"""Workers as nodes, and which of them could take a step."""
+"""Describes workers as nodes, and works out which of them could take a step."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ HIDDEN = "The rest may belong to teams that whywait cannot see, or the count has
 
 
 class WorkerRequirements(NamedTuple):
-    """What a step asks of a worker. An empty part is not known, or not asked."""
+    """These fields say what a step asks of a worker. An empty part is not known, or not asked."""
 
     team: str
     tags: Tags = None
@@ -28,20 +28,20 @@ class WorkerRequirements(NamedTuple):
 
     @property
     def unknown(self) -> list[str]:
-        """The attributes of a worker of which Concourse does not show what the step asks."""
+        """Lists the worker attributes for which Concourse does not show what the step asks."""
         return ["tags"] * (self.tags is None) + ["platform"] * (self.is_task and not self.platform)
 
 
 class WorkerMatch(NamedTuple):
     need: Need
     workers: list[wire.Worker]
-    passed_over: list[wire.Worker]  # Shared workers that match, but yield to the team's own.
+    passed_over: list[wire.Worker]  # These shared workers match, but yield to the team's own.
     pool: str
-    sure: bool  # False when the workers differ in something that is unknown of the step.
+    sure: bool  # This is false when the workers differ in something that is unknown of the step.
 
 
 def pool_of(worker: wire.Worker) -> str:
-    """`linux`, `linux+gpu` or `payments:linux+gpu`."""
+    """Returns a pool name such as `linux`, `linux+gpu` or `payments:linux+gpu`."""
     return (f"{worker.team}:" if worker.team else "") + "+".join([worker.platform, *sorted(worker.tags or ())])
 
 
@@ -55,7 +55,7 @@ def attributes_of(worker: wire.Worker) -> dict[str, str]:
 
 
 class Fleet:
-    """One reading of the workers."""
+    """A fleet is one reading of Concourse's list of workers."""
 
     def __init__(
         self,
@@ -67,8 +67,9 @@ class Fleet:
         admin: bool,
     ) -> None:
         self.workers = {worker.name: worker for worker in sorted(workers, key=lambda worker: worker.name)}
-        self.unaccounted = unaccounted  # By how much each one's `active_tasks` stays above the tasks seen on it.
-        self.missing = missing  # Those that have steps and are not listed.
+        # This says how far each worker's `active_tasks` stays above the tasks seen on it.
+        self.unaccounted = unaccounted
+        self.missing = missing  # These workers have steps and are not listed.
         self.protocol = protocol
         self.admin = admin
         self.attributes = {worker.name: attributes_of(worker) for worker in workers}
@@ -89,29 +90,32 @@ class Fleet:
         count = f"Concourse's active_tasks for {name} stays {extra:,} above the tasks seen running there."
         return (Evidence("inferred", f"{count} {LEAK if self.admin else HIDDEN}"),)
 
-    def match(self, want: WorkerRequirements) -> WorkerMatch:
-        if want not in self.matches:
-            self.matches[want] = self.find_match(want)
-        return self.matches[want]
+    def match(self, required: WorkerRequirements) -> WorkerMatch:
+        if required not in self.matches:
+            self.matches[required] = self.find_match(required)
+        return self.matches[required]
 
-    def find_match(self, want: WorkerRequirements) -> WorkerMatch:
-        asked = list(self.rules_for(want))
-        for attribute in want.unknown if want.is_task else ():
-            asked += self.against_idle(attribute, self.running(asked))
+    def find_match(self, required: WorkerRequirements) -> WorkerMatch:
+        asked = list(self.rules_for(required))
+        for attribute in required.unknown if required.is_task else ():
+            asked += self.rules_excluding_idle(attribute, self.running(asked))
         workers, shared = self.running(asked), []
-        sure = all(len({self.attributes[w.name][attribute] for w in workers}) <= 1 for attribute in want.unknown)
+        sure = all(len({self.attributes[w.name][attribute] for w in workers}) <= 1 for attribute in required.unknown)
         if sure and (own := [worker for worker in workers if worker.team]):
-            meaning = f"It is shared, and team {want.team} uses only its own workers while one of them matches."
+            meaning = f"It is shared, and team {required.team} uses only its own workers while one of them matches."
             asked.append(Rule("${team}", "!=", "", meaning))
             workers, shared = own, [worker for worker in workers if not worker.team]
-        limits = "tasks, containers or volumes" if want.is_task else "containers or volumes"
+        limits = "tasks, containers or volumes" if required.is_task else "containers or volumes"
         refusal = f"{'It' if sure else 'If it matches, it'} is at Concourse's limit of {limits}."
         need = Need(rules=tuple(asked), refusal=refusal, inferred=True)
         pools = Counter(map(pool_of, workers)).most_common(1)
         return WorkerMatch(need, workers, shared, pools[0][0] if pools else "", sure)
 
-    def against_idle(self, attribute: str, workers: Sequence[wire.Worker]) -> list[Rule]:
-        """Tasks are counted only under a limit of tasks, which a worker that has none cannot have reached."""
+    def rules_excluding_idle(self, attribute: str, workers: Sequence[wire.Worker]) -> list[Rule]:
+        """Returns rules that exclude idle kinds of worker.
+
+        Tasks are counted only under a limit of tasks, which a worker that has none cannot have reached.
+        """
         busy = {self.attributes[worker.name][attribute] for worker in workers if worker.active_tasks > 0}
         idle = {self.attributes[worker.name][attribute] for worker in workers} - busy
         other = "other tags" if attribute == "tags" else "another platform"
@@ -125,28 +129,33 @@ class Fleet:
         attributes = self.attributes
         return [w for w in self.workers.values() if all(rules.holds(rule, attributes[w.name]) for rule in asked)]
 
-    def rules_for(self, want: WorkerRequirements) -> Iterator[Rule]:
+    def rules_for(self, required: WorkerRequirements) -> Iterator[Rule]:
         # The empty member stands for a shared worker.
-        yield Rule("${team}", "set_contains_any", f"{want.team},", f"It belongs to a team other than {want.team}.")
-        if want.platform:
-            yield Rule("${platform}", "=", want.platform, f"Its platform is not {want.platform}.")
-        if want.type:
-            yield Rule(f"${{type.{want.type}}}", "is_set", meaning=f"It lacks the resource type {want.type}.")
-        for tag in want.tags or ():
+        yield Rule(
+            "${team}", "set_contains_any", f"{required.team},", f"It belongs to a team other than {required.team}."
+        )
+        if required.platform:
+            yield Rule("${platform}", "=", required.platform, f"Its platform is not {required.platform}.")
+        if required.type:
+            yield Rule(f"${{type.{required.type}}}", "is_set", meaning=f"It lacks the resource type {required.type}.")
+        for tag in required.tags or ():
             yield Rule(f"${{tag.{tag}}}", "is_set", meaning=f"It lacks the tag {tag}.")
-        if want.tags == ():
+        if required.tags == ():
             yield Rule("${tags}", "=", "", "It has tags, and a tagged worker never takes a step that has none.")
         if major := re.match(r"[0-9]{1,9}", self.protocol):
             meaning = f"Its version does not go with the web node's, which asks for {self.protocol}."
             yield Rule("${version}", "version", f">= {self.protocol}, < {int(major[0]) + 1}", meaning)
 
-    def lack(self, team: str, message: str) -> str:
-        """Why Concourse said "no workers satisfying", going by the workers of now. Empty if they do not show it."""
+    def explain_no_workers(self, team: str, message: str) -> str:
+        """Says why Concourse reported "no workers satisfying", going by the present workers.
+
+        It is empty if they do not show it.
+        """
         parts = DEMANDED.findall(message)
         single = dict(parts)
         tags = tuple(value for kind, value in parts if kind == "tag")
-        want = WorkerRequirements(team, tags, single.get("platform", ""), single.get("resource type", ""))
-        ours, *others = self.rules_for(want)
+        required = WorkerRequirements(team, tags, single.get("platform", ""), single.get("resource type", ""))
+        ours, *others = self.rules_for(required)
         matching = self.meeting([ours, *others])
         if not parts or any(worker.state == "running" for worker in matching):
             return ""
@@ -159,7 +168,7 @@ class Fleet:
             else Rule(f"${{{'tag' if part[0] == 'tag' else 'type'}.{part[1]}}}", "is_set")
             for part in parts
         }
-        if absent := [words for words, rule in has.items() if not self.meeting([ours, rule])]:
+        if absent := [label for label, rule in has.items() if not self.meeting([ours, rule])]:
             return f"no worker that team {team} may use has {listed(absent, 6, 'or')}"
         if not (near := self.meeting([ours, *has.values()])):
             return f"no one worker has {listed(list(has), 6)} together"

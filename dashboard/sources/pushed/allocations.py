@@ -1,4 +1,4 @@
-"""What became of one allocation, from its events in any order."""
+"""Works out the history of one allocation from its events, which may come in any order."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,12 +23,13 @@ def earliest(events: Iterable[AllocationEvent], kind: type[E]) -> E | None:
 
 
 def precedence(end: Ended) -> tuple[object, ...]:
-    """A failure beats any other end, since a kept one is never taken back. Then the earliest and the fullest.
+    """Returns a sort key that puts first the end to believe, when an allocation has several.
 
-    An end that whywait only presumed yields to any that was sent.
+    A failure comes first, since a kept failure is never taken back. The earliest and most detailed end comes next. An
+    end that whywait only presumed comes after any that was sent.
     """
-    said = not end.message, end.message, end.exit_code is None, end.exit_code or 0, end.node, end.log
-    return end.outcome != Outcome.FAILED, end.outcome == Outcome.GONE, end.time, ENDINGS.index(end.outcome), said
+    details = not end.message, end.message, end.exit_code is None, end.exit_code or 0, end.node, end.log
+    return end.outcome != Outcome.FAILED, end.outcome == Outcome.GONE, end.time, ENDINGS.index(end.outcome), details
 
 
 def presumed_end(work: WorkKey, time: float, allocation: str, node: str) -> Ended:
@@ -46,12 +47,12 @@ class AllocationHistory:
         self.only_placed = not (self.started or self.ended)
 
     def abandon(self, work_ends: Sequence[float]) -> None:
-        """One that is only placed will never start once its work has ended. The times are in order."""
+        """Ends an allocation that was placed and had not started when its work ended. `work_ends` is sorted."""
         if self.only_placed and (index := bisect_left(work_ends, self.known[0].time)) < len(work_ends):
             self.ended = presumed_end(self.work, work_ends[index], self.key, self.node)
 
     def steps(self, outages: Mapping[str, Sequence[Outage]]) -> list[facts.Allocation]:
-        """One fact for each instant at which it changed, the first at its placement. None knows of a later one."""
+        """Returns the allocation as it was at each instant at which it changed, beginning with its placement."""
         # The server's and the client's clocks differ, but nothing starts before it is placed or ends before it starts.
         placed = self.known[0].time
         started = max(self.started.time, placed) if self.started else inf
@@ -64,8 +65,8 @@ class AllocationHistory:
             began = bisect_right(down, time, key=SINCE)
             since, until = down[began - 1] if began else (0, 0)
             # A start during an outage shows that this allocation, at least, can be reached.
-            cut_off = time < until and not since < started <= time
-            waiting = None if time >= ended else self.obstacle(cut_off=cut_off, running=time >= started)
+            unreachable = time < until and not since < started <= time
+            waiting = None if time >= ended else self.waiting_reason(unreachable=unreachable, running=time >= started)
             if time in (placed, started, ended) or waiting != steps[-1].waiting:
                 step = facts.Allocation(
                     *(self.work, self.key, self.node, time, placed, waiting),
@@ -76,13 +77,13 @@ class AllocationHistory:
                 steps.append(step)
         return steps
 
-    def obstacle(self, *, cut_off: bool, running: bool) -> facts.Explanation | None:
-        if cut_off:
+    def waiting_reason(self, *, unreachable: bool, running: bool) -> facts.Explanation | None:
+        if unreachable:
             return usual(Reason.NODE_UNREACHABLE, f"{self.node} was reported down")
         return None if running else usual(Reason.STARTING, f"placed on {self.node}, which has not reported a start")
 
     def failure(self, logs: Mapping[str, str]) -> list[facts.Failure | facts.LogTail]:
-        """Its failure if it failed, and its log if that is among `logs`."""
+        """Returns the allocation's failure if it failed, with its log if that is among `logs`."""
         end = self.ended
         if end is None or end.outcome != Outcome.FAILED:
             return []

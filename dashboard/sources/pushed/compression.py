@@ -1,4 +1,7 @@
-"""Undoes gzip within limits. Python's GzipFile reads padding and headers byte by byte, and any number of members."""
+"""Decompresses gzip within limits.
+
+Python's GzipFile reads padding and headers byte by byte, and any number of members.
+"""
 
 import zlib
 

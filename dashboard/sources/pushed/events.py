@@ -1,4 +1,4 @@
-"""Pushed events once they have been checked: one spelling for each, so that a repeat is equal to its original."""
+"""These types hold pushed events after validation. Values are normalised, so a repeat is equal to its original."""
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -6,7 +6,7 @@ from dashboard.facts import Outcome, Reason, WorkKey
 
 
 class Seen(Struct, frozen=True, gc=False):
-    """A field that is unset says nothing."""
+    """A `node.seen` event reports on a node. An unset field leaves the node's value as it was."""
 
     node: str
     time: float
@@ -17,6 +17,8 @@ class Seen(Struct, frozen=True, gc=False):
 
 
 class OfWork(Struct, frozen=True, gc=False, tag=True, array_like=True):
+    """Each subclass's name is stored as the tag of its JSON, so renaming one would break stored events."""
+
     work: WorkKey
     time: float
 
@@ -49,7 +51,7 @@ class Ended(OfAllocation, frozen=True):
     outcome: Outcome
     exit_code: int | None
     message: str
-    log: str  # The name of its text in `Push.logs`, which is kept with the failure and nowhere else.
+    log: str  # This is a key of `Push.logs`. The text is stored only with the failure.
 
 
 QueueEvent = Waiting | WorkEnded
@@ -58,7 +60,7 @@ WorkEvent = QueueEvent | AllocationEvent
 
 
 class Push(Struct):
-    """The events of one request."""
+    """A push holds the events of one request."""
 
     nodes: list[Seen] = []
     works: list[WorkEvent] = []

@@ -1,4 +1,4 @@
-"""How a node stands, from its sightings in any order."""
+"""Works out a node's status and outages from its sightings, which may come in any order."""
 
 from collections.abc import Iterable
 from math import inf
@@ -16,11 +16,11 @@ Cap = tuple[float, int | None]
 
 class Outage(NamedTuple):
     since: float
-    until: float  # Infinite while it lasts.
+    until: float  # This is infinite while the outage lasts.
 
 
 class NodeStatus(Struct):
-    """The latest word on each field, with its time. At a tie the more cautious word wins."""
+    """The status holds each field's latest value, with its time. At a tie the more cautious value wins."""
 
     seen_at: float = 0
     pool: tuple[float, str] = (0, "")
@@ -28,12 +28,14 @@ class NodeStatus(Struct):
     max_starting: Cap = (0, None)
     max_active: Cap = (0, None)
 
-    def hear(self, seen: Seen) -> None:
+    def update(self, seen: Seen) -> None:
         self.seen_at = max(self.seen_at, seen.time)
         if seen.pool is not UNSET:
             self.pool = max(self.pool, (seen.time, seen.pool))
         if seen.state is not UNSET:
-            self.state = max(self.state, (seen.time, seen.state), key=lambda word: (word[0], STATES.index(word[1])))
+            self.state = max(
+                self.state, (seen.time, seen.state), key=lambda report: (report[0], STATES.index(report[1]))
+            )
         if seen.max_starting is not UNSET:
             self.max_starting = max(self.max_starting, (seen.time, seen.max_starting), key=later_then_lower)
         if seen.max_active is not UNSET:
@@ -57,7 +59,7 @@ def later_then_lower(cap: Cap) -> tuple[float, float]:
 
 
 def outages(downs: Iterable[tuple[float, float | None]]) -> list[Outage]:
-    """Takes each time that a node was said to be down, with the time when it was next seen otherwise."""
+    """Merges `down` reports into outages. Each comes with the time when the node was next seen up, if it was."""
     began: dict[float, float] = {}
     for since, until in sorted(downs, key=lambda down: down[0]):
         began.setdefault(until or inf, since)

@@ -16,7 +16,7 @@ LARGEST_BODY = 16 * 1024 * 1024
 LINE = re.compile(rb"\s*+([^\r\n]*)")
 OPENS_OVER_LINES = re.compile(rb"\s*+(\{)[ \t]*+[\r\n]")
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
-ONE = msgspec.json.Decoder(RawEvent)
+EVENT_DECODER = msgspec.json.Decoder(RawEvent)
 
 
 class Excessive(Exception):
@@ -29,13 +29,13 @@ class TooMany(Excessive):
 
 
 class BadEvent(Exception):
-    """`line` counts from 1. For an event in an array it is the event's position."""
+    """An event is invalid. `line` counts from 1. For an event in an array it is the event's position."""
 
-    def __init__(self, line: int, fault: BadField, *, in_array: bool = False) -> None:
+    def __init__(self, line: int, bad_field: BadField, *, in_array: bool = False) -> None:
         place = f"event {line} of the array" if in_array else f"line {line}"
-        field = f", field {fault.field}" if fault.field else ""
-        super().__init__(f"In {place}{field}: {fault.problem}. Nothing was stored.")
-        self.line, self.field = line, fault.field or None
+        field = f", field {bad_field.field}" if bad_field.field else ""
+        super().__init__(f"In {place}{field}: {bad_field.problem}. Nothing was stored.")
+        self.line, self.field = line, bad_field.field or None
 
 
 def parse(body: bytes, now: float) -> Push:
@@ -49,11 +49,11 @@ def from_lines(body: bytes, now: float) -> Push:
         raise TooMany
     for offset, line in lines:
         try:
-            wire.add(push, ONE.decode(line), now)
+            wire.add(push, EVENT_DECODER.decode(line), now)
         except UNREADABLE as error:
-            raise BadEvent(line_at(body, offset + byte_of(error)), fault_of(error)) from None
-        except BadField as fault:
-            raise BadEvent(line_at(body, offset), fault) from None
+            raise BadEvent(line_at(body, offset + byte_of(error)), bad_field_of(error)) from None
+        except BadField as bad_field:
+            raise BadEvent(line_at(body, offset), bad_field) from None
     return push
 
 
@@ -68,19 +68,22 @@ def from_array(body: bytes, now: float) -> Push:
         events = decode_array(body)
     except UNREADABLE as error:
         if index := re.search(r"`\$\[(\d+)\]", str(error)):
-            raise BadEvent(int(index[1]) + 1, fault_of(error), in_array=True) from None
-        raise BadEvent(line_at(body, byte_of(error)), fault_of(error)) from None
+            raise BadEvent(int(index[1]) + 1, bad_field_of(error), in_array=True) from None
+        raise BadEvent(line_at(body, byte_of(error)), bad_field_of(error)) from None
     push = Push()
     for position, event in enumerate(events, 1):
         try:
             wire.add(push, event, now)
-        except BadField as fault:
-            raise BadEvent(position, fault, in_array=True) from None
+        except BadField as bad_field:
+            raise BadEvent(position, bad_field, in_array=True) from None
     return push
 
 
 def decode_array(body: bytes) -> Sequence[RawEvent]:
-    """Stops at the first event too many. msgspec's own `max_length` is checked only once all are in memory."""
+    """Decodes an array, and stops at the first event too many.
+
+    msgspec's own `max_length` is checked only once all are in memory.
+    """
     positions = count(1)
 
     class CountedEvent(RawEvent):
@@ -100,8 +103,8 @@ def byte_of(error: Exception) -> int:
     return int(found[1]) if found else 0
 
 
-def fault_of(error: Exception) -> BadField:
-    """msgspec names the field only in its message."""
+def bad_field_of(error: Exception) -> BadField:
+    """Turns a decoding error into a `BadField`. msgspec names the field only in its message."""
     if isinstance(error, RecursionError):
         return BadField("", "it is nested too deeply")
     if isinstance(error, UnicodeError):

@@ -1,4 +1,4 @@
-"""A work's unplaced copies through time. Everything that shares an instant is settled together."""
+"""Tracks a work's unplaced copies through time. Events that share an instant are applied together."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,21 +15,22 @@ from dashboard.wording import clipped, counted
 Step = facts.Queue | facts.Allocation
 
 
-def moves_waits(step: facts.Allocation, previous: facts.Allocation | None) -> bool:
-    """The end of a running allocation does not, so it may be told late."""
+def changes_waits(step: facts.Allocation, previous: facts.Allocation | None) -> bool:
+    """Returns whether a step changes any wait. The end of a running allocation does not, so it may arrive late."""
     return previous is None or previous.waiting is not None or step.waiting is not None
 
 
 class QueueState(Struct, omit_defaults=True):
-    """All that must be remembered to go on from `until` without reading the earlier events again."""
+    """The state holds all that is needed to go on from `until` without reading the earlier events again."""
 
     until: float = 0
     count: int = 0
-    wanted: list[tuple[float, int]] = []  # When copies became wanted, and how many of those are left. Oldest first.
+    # Each pair says when copies became wanted and how many of them are left. The oldest comes first.
+    wanted: list[tuple[float, int]] = []
     stated: Waiting | None = None
     ended_at: float | None = None
-    last_end: float = 0  # The latest `work.ended`, even if the work has gone on since.
-    only_placed: int = 0  # Allocations with neither a start nor an end.
+    last_end: float = 0  # This is the time of the latest `work.ended`, even if the work has gone on since.
+    only_placed: int = 0  # This counts the allocations with neither a start nor an end.
 
     def advance(self, work: WorkKey, events: Iterable[QueueEvent], steps: Iterable[facts.Allocation]) -> list[Step]:
         instants: dict[float, tuple[list[QueueEvent], list[facts.Allocation]]] = defaultdict(lambda: ([], []))
@@ -37,27 +38,29 @@ class QueueState(Struct, omit_defaults=True):
             instants[event.time][0].append(event)
         for step in sorted(steps, key=lambda step: step.key):
             instants[step.time][1].append(step)
-        return [fact for time in sorted(instants) for fact in self.settle(work, time, *instants[time])]
+        return [fact for time in sorted(instants) for fact in self.apply_instant(work, time, *instants[time])]
 
-    def settle(
+    def apply_instant(
         self, work: WorkKey, time: float, events: Sequence[QueueEvent], steps: Sequence[facts.Allocation]
     ) -> list[Step]:
         before = self.count, self.stated
         placements = sum(step.placed_at == time for step in steps)
         if statements := [event for event in events if isinstance(event, Waiting)]:
-            self.restate(min(statements, key=lambda e: (e.count, e.reason, e.pool, e.detail)), placements)
+            self.apply_waiting(min(statements, key=lambda e: (e.count, e.reason, e.pool, e.detail)), placements)
         if placements or (statements and self.count):
             self.ended_at = None
-        told: list[Step] = [replace(step, wanted_at=self.take()) if step.placed_at == time else step for step in steps]
+        result: list[Step] = [
+            replace(step, wanted_at=self.pop_oldest()) if step.placed_at == time else step for step in steps
+        ]
         if any(isinstance(event, WorkEnded) for event in events):
             self.count, self.wanted, self.ended_at, self.last_end = 0, [], self.ended_at or time, time
         if not self.count:
             self.stated = None
         if (self.count, self.stated) != before:
-            told.append(facts.Queue(work, time, self.waits()))
-        return told
+            result.append(facts.Queue(work, time, self.waits()))
+        return result
 
-    def restate(self, stated: Waiting, placements: int) -> None:
+    def apply_waiting(self, stated: Waiting, placements: int) -> None:
         # A count that falls at the very instant of some placements already allows for them.
         count = stated.count + min(max(self.count - stated.count, 0), placements)
         if count > self.count:
@@ -71,8 +74,8 @@ class QueueState(Struct, omit_defaults=True):
         self.count = count
         self.stated = replace(stated, pool=self.stated.pool) if self.stated and not stated.pool else stated
 
-    def take(self) -> float | None:
-        """Places the oldest copy, and says when it became wanted."""
+    def pop_oldest(self) -> float | None:
+        """Removes the oldest copy from the queue, and returns when it became wanted."""
         if not self.count:
             return None
         since, copies = self.wanted[0]

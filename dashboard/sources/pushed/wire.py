@@ -1,4 +1,4 @@
-"""One event as it is sent, and the checks that make it one of `events`."""
+"""Validates an event as it was sent, and turns it into one of the types in `events`."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -18,7 +18,7 @@ REASONS = tuple(reason.value for reason in Reason)
 LONGEST_NAME = 255
 LONGEST_TEXT = 10_000
 LARGEST_COUNT = 1_000_000
-LARGEST_EXIT_CODE = 2**32 - 1  # Windows has unsigned ones.
+LARGEST_EXIT_CODE = 2**32 - 1  # Exit codes are unsigned on Windows.
 EARLIEST = 946_684_800  # 2000-01-01
 FURTHEST_AHEAD = 86_400
 
@@ -29,7 +29,10 @@ class BadField(Exception):
 
 
 class RawEvent(Struct, gc=False):
-    """Other fields are ignored. Null stands for a field left out, except that it lifts a node's cap."""
+    """This is an event before validation.
+
+    Other fields are ignored. Null stands for a field left out, except that it lifts a node's cap.
+    """
 
     type: str
     time: float | str
@@ -52,7 +55,7 @@ class RawEvent(Struct, gc=False):
 
 
 def add(push: Push, sent: RawEvent, now: float) -> None:
-    kind, time = choice("type", sent.type, TYPES), moment(sent.time, now)
+    kind, time = choice("type", sent.type, TYPES), parse_time(sent.time, now)
     if kind == "node.seen":
         push.nodes.append(seen(sent, time))
         return
@@ -97,7 +100,7 @@ def log_name(push: Push, log: str, outcome: Outcome) -> str:
     return digest
 
 
-def moment(value: float | str, now: float) -> float:
+def parse_time(value: float | str, now: float) -> float:
     if isinstance(value, str):
         try:
             parsed = msgspec.convert(value.strip(), datetime, strict=False)
@@ -136,10 +139,10 @@ def refuse_nul(field: str, value: str) -> None:
 
 
 def choice(field: str, value: str | None, choices: Collection[str]) -> str:
-    word = name(field, value).lower()
-    if word not in choices:
-        raise BadField(field, f"{quoted(word)} is not one of {listed(choices, len(choices), 'or')}")
-    return word
+    chosen = name(field, value).lower()
+    if chosen not in choices:
+        raise BadField(field, f"{quoted(chosen)} is not one of {listed(choices, len(choices), 'or')}")
+    return chosen
 
 
 def number(field: str, value: float, least: int, most: int) -> int:

@@ -5,7 +5,7 @@ import pytest
 from dashboard.client.concourse_names import job_name
 from dashboard.sources.base import Locator
 from dashboard.sources.concourse import wire
-from dashboard.sources.concourse.capacity import want_of
+from dashboard.sources.concourse.capacity import requirements_of
 from dashboard.sources.concourse.pipelines import digest
 from dashboard.sources.concourse.steps import Leaf, Step
 from dashboard.sources.concourse.urls import locate
@@ -43,7 +43,7 @@ PIPELINE = digest({"jobs": [{"name": "job", "plan": PLAN}], "resource_types": TY
 )
 def test_what_a_step_asks_for(leaf, image, wanted):
     step = Step("s", leaf, waiting_part="s/image-get" if image else "s")
-    assert want_of(wire.Build(1, "main", "1", "started", "job"), step, image or leaf, PIPELINE) == wanted
+    assert requirements_of(wire.Build(1, "main", "1", "started", "job"), step, image or leaf, PIPELINE) == wanted
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_what_no_worker_has(asked, lack):
         wire.Worker("b", "running", "darwin", "", "2.4"),
     ]
     fleet = Fleet(workers, {}, frozenset(), "2.5", admin=False)
-    assert fleet.lack("main", f"no workers satisfying: {asked}, version: '2.5'") == lack
+    assert fleet.explain_no_workers("main", f"no workers satisfying: {asked}, version: '2.5'") == lack
 
 
 def test_a_teams_tagged_worker_hides_no_shared_one_from_a_step_of_unknown_tags():

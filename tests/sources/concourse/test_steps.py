@@ -13,7 +13,7 @@ PLAN = {"do": [{"id": "t", "task": {"name": "unit"}}, {"id": "g", "get": {"name"
 
 def after(*events):
     steps = Steps(1, keep_logs=True)
-    steps.learn(PLAN)
+    steps.read_plan(PLAN)
     for number, (kind, origin, *fields) in enumerate(events):
         data = {"time": 100 + number, "origin": {"id": origin}, **(fields[0] if fields else {})}
         steps.apply(msgspec.convert({"event": kind, "event_id": str(number), "data": data}, wire.BuildEvent))
@@ -45,16 +45,16 @@ def test_a_failed_image_is_one_failure_with_its_log():
     log = ("log", "t/image-get", {"payload": "no such tag"})
     failing = [on("t/image-get"), log, ("finish-get", "t/image-get", {"exit_status": 1})]
     for ending in (error("t", "image fetching failed"), ("status", "", {"status": "errored"})):
-        [fault] = after(*failing, ending).faults
-        assert (fault.log, fault.worker, "image" in fault.message) == ("no such tag", "w1", True)
+        [failure] = after(*failing, ending).failures
+        assert (failure.log, failure.worker, "image" in failure.message) == ("no such tag", "w1", True)
 
 
 def test_an_across_step_does_not_repeat_its_childs_failure():
     children = ("across-substeps", "a", {"substeps": [{"step": {"id": "a/0/0", "task": {"name": "each"}}}]})
     steps = after(children, error("a/0/0", "no workers"), error("a", "1 error occurred: no workers"))
-    assert [fault.step.title for fault in steps.faults] == ["task each"]
-    assert after(children, ("finish", "a", {"succeeded": False})).faults == []
-    assert len(after(children, error("a", "bad template")).faults) == 1
+    assert [failure.step.title for failure in steps.failures] == ["task each"]
+    assert after(children, ("finish", "a", {"succeeded": False})).failures == []
+    assert len(after(children, error("a", "bad template")).failures) == 1
 
 
 def test_under_across_a_custom_types_image_steps_belong_to_their_step():
@@ -65,7 +65,7 @@ def test_under_across_a_custom_types_image_steps_belong_to_their_step():
     [waiting] = after(children, ("waiting-for-worker", "a/0/2")).waiting.values()
     assert (waiting.title, waiting.waiting_part) == ("put chat", "a/0/2")
     failing = [on("a/0/1"), ("finish-get", "a/0/1", {"exit_status": 1}), error("a/0/0", "image fetching failed")]
-    assert [fault.step.title for fault in after(children, *failing).faults] == ["put chat"]
+    assert [failure.step.title for failure in after(children, *failing).failures] == ["put chat"]
 
 
 def test_a_get_that_waits_for_a_lock_after_its_image_is_on_no_worker():
@@ -78,7 +78,7 @@ def test_a_get_that_waits_for_a_lock_after_its_image_is_on_no_worker():
 def test_a_step_that_errored_can_run_again_and_fails_once():
     steps = after(on("t"), error("t", "worker w1 disappeared"), on("t", "w2"), ("start-task", "t"))
     assert [placed.worker for placed in steps.placed.values()] == ["w2"]
-    assert len(after(error("t", "no workers"), error("t", "no workers")).faults) == 1
+    assert len(after(error("t", "no workers"), error("t", "no workers")).failures) == 1
 
 
 def test_a_repeated_image_does_not_stop_a_running_task():
@@ -100,10 +100,10 @@ def test_the_final_status_closes_every_step():
 
 def test_only_the_end_of_a_log_is_held_and_urls_lose_their_secrets():
     chunks = [("log", "t", {"payload": "é" * 30_001})] * 5 + [("log", "t", {"payload": "end"})]
-    [fault] = after(*chunks, error("t", "GET https://me:FAKE-1@host/x?sig=FAKE-2 failed")).faults
-    assert LOG_TAIL_BYTES - 2 <= len(fault.log.encode()) <= LOG_TAIL_BYTES
-    assert fault.log.endswith("éend")
-    assert fault.message == "GET https://host/x failed"
+    [failure] = after(*chunks, error("t", "GET https://me:FAKE-1@host/x?sig=FAKE-2 failed")).failures
+    assert LOG_TAIL_BYTES - 2 <= len(failure.log.encode()) <= LOG_TAIL_BYTES
+    assert failure.log.endswith("éend")
+    assert failure.message == "GET https://host/x failed"
 
 
 @pytest.mark.parametrize("data", ['{"status": 5}', "[]", '{"time": 1e400}'])

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from django.db import connections
+from django.db import connection
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def forked(function: Callable[[T], None]) -> Iterator[Callable[[T], None]]:
 
     A process pool is not used, because its workers live on if this process is killed.
     """
-    connections.close_all()  # Two processes cannot share a connection.
+    disconnect()  # Two processes cannot share a connection.
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=serve, args=(function, theirs, ours))
     child.start()
@@ -63,4 +63,11 @@ def serve(function: Callable[[T], None], pipe: Connection, parents_end: Connecti
                 pipe.send(error)
             else:
                 pipe.send(None)
-    connections.close_all()
+    disconnect()
+
+
+def disconnect() -> None:
+    """Closing a connection to PostgreSQL only returns it to a pool, whose threads do not survive a fork."""
+    connection.close()
+    if connection.vendor == "postgresql":
+        connection.close_pool()  # type: ignore[attr-defined]

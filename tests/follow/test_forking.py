@@ -1,5 +1,10 @@
 """The second process of an import. Each case runs in a process of its own, because the test's has threads."""
 
+from contextlib import closing
+
+from tests.support.postgres import Postgres
+from tests.support.product import Product
+
 PROGRAM = """
 import os
 from dashboard.follow.forking import forked
@@ -24,3 +29,27 @@ def test_calls_run_in_order_and_an_error_in_the_last_is_not_lost(product):
 
 def test_a_process_that_dies_is_an_error(product):
     assert product.python(PROGRAM.format("os._exit(1)", 9)).split() == ["0", "1", "ChildProcessError"]
+
+
+BACKENDS = """
+from django.db import connection
+from dashboard.follow.forking import forked
+
+def show_backend(last):
+    with connection.cursor() as cursor:
+        print(cursor.execute("SELECT pg_backend_pid()").fetchone()[0], flush=True)
+    if last:
+        connection.connection.close()
+    connection.close()
+
+show_backend(False)
+with forked(show_backend) as call:
+    for _ in range(3):
+        call(True)
+show_backend(False)
+"""
+
+
+def test_the_second_process_opens_its_own_connections_to_postgresql(tmp_path):
+    with Postgres() as postgres, closing(Product(tmp_path, postgres.url)) as product:
+        assert len(set(product.python(BACKENDS).split())) == 5

@@ -96,30 +96,20 @@ def import_time(path, postgres=None):
         return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
-def main(events=100_000):
+def main(events=300_000):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "stream.ndjson"
+        few = write_stream(path, events // 10)
+        short_seconds, short_memory = import_time(path)
         count = write_stream(path, events)
         parsing, (seconds, memory) = parsing_time(path), import_time(path)
-        detail = (
-            f"{count:,} events of {path.stat().st_size / count:,.0f} bytes: {seconds:.1f} s against {parsing:.1f} s"
-        )
+        size = f"{count:,} events of {path.stat().st_size / count:,.0f} bytes"
+        detail = f"{size}: {seconds:.1f} s against {parsing:.1f} s"
         report("import into SQLite / json.loads", seconds / parsing, 3, detail=detail)
+        report("time per event / that with a tenth of everything", seconds / count / (short_seconds / few), 1.3)
+        report("peak memory", memory / short_memory, detail=f"{memory:.0f} MB against {short_memory:.0f} MB")
         with Postgres(durable=True) as server:
             report("import into PostgreSQL / json.loads", import_time(path, server.url)[0] / parsing)
-        many = write_stream(path, events * 10)
-        long_seconds, long_memory = import_time(path)
-        report(
-            "time per event at 10x the events",
-            long_seconds / many / (seconds / count),
-            1.3,
-            detail=f"{long_seconds:.0f} s",
-        )
-        report(
-            "peak memory at 10x the events",
-            long_memory / memory,
-            detail=f"{long_memory:.0f} MB against {memory:.0f} MB",
-        )
 
 
 if __name__ == "__main__":

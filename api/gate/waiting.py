@@ -1,6 +1,7 @@
 """Takes a request that has been let in through the gate: it asks, waits on the event loop, and reads its answer."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -98,7 +99,7 @@ class WaitingRoom:
         repeat = self.expected.pop(request.fingerprint, None)
         if repeat is None or not await self.checks.submit(repeat):
             return None
-        expires_at = time.time() + max(request.seconds_left(wait), 0) + PLACE_KEPT
+        expires_at = math.ceil(time.time() + max(request.seconds_left(wait), 0) + PLACE_KEPT)
         self.renew_later(repeat.ticket, gate.Renewal(repeat.ticket.pk, expires_at))
         answer = await self.hold(request, repeat.ticket, wait, expires_at, repeat.last_answer)
         if answer.status == 202:
@@ -123,5 +124,5 @@ class WaitingRoom:
 
     def renew_later(self, ticket: Ticket, renewal: gate.Renewal) -> None:
         """Nobody waits for this write. If it fails, the place is close to lapsing when its owner next asks in full."""
-        written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 0.5).submit(renewal)
+        written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 1).submit(renewal)
         written.add_done_callback(lambda result: result.cancelled() or result.exception())

@@ -4,14 +4,15 @@ A large request would hold the write lock for seconds, and the gate with it. So 
 in one quick transaction. Each part is then applied and deleted in a transaction of its own.
 """
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 
 import msgspec
+from django.db import InterfaceError, OperationalError
 
 from dashboard import ingest
 from dashboard.common import live
@@ -23,6 +24,7 @@ from dashboard.sources.pushed.events import Ended, Push, WorkEvent
 from dashboard.transitions import nodes, works
 from dashboard.transitions.models import PendingPush
 
+log = logging.getLogger(__name__)
 PART = 200  # A transaction applies about this many events.
 ABANDONED_AFTER = 5
 
@@ -49,8 +51,14 @@ def finish_abandoned(seconds: float) -> None:
     old = PendingPush.objects.filter(saved_at__lt=time.time() - ABANDONED_AFTER, source__deleting=False)
     for source_id, part_id in old.order_by("id").values_list("source", "id"):
         if time.monotonic() < deadline:
-            with suppress(Source.DoesNotExist):
+            try:
                 apply_part(source_id, part_id)
+            except Source.DoesNotExist:
+                continue
+            except (OperationalError, InterfaceError):
+                raise
+            except Exception:
+                log.exception("A part of a push could not be applied. It is kept, and the others still are applied.")
 
 
 def apply_part(source_id: int, part_id: int) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 
+BATCH = 100  # Measuring a row writes about ten others, and the source's gate waits for the lock meanwhile.
+
 
 def take(source: Source, model: type[AllocationRecord | WaitRecord], *fields: str) -> list[Any]:
     """Marks a batch as sampled. The caller holds the source's lock, so no change falls between reading and marking.
@@ -12,6 +14,6 @@ def take(source: Source, model: type[AllocationRecord | WaitRecord], *fields: st
     The rows are named tuples of `id` and these fields, since making models would cost more than measuring them.
     """
     rows = model.objects.filter(source=source, sampled=False)
-    taken = list(rows.values_list("id", *fields, named=True)[: bulk.SHORT_BATCH])
+    taken = list(rows.values_list("id", *fields, named=True)[:BATCH])
     bulk.update(model, ["sampled"], [(True, row.id) for row in taken])
     return taken

@@ -13,8 +13,28 @@ LOCK_TIMEOUT = 20
 HEAD_START = 3  # An urgent writer goes before those that have waited for fewer seconds than this.
 AWAITED_HEAD_START = 1
 BULK_REST = 0.2  # Bulk work pauses for this share of each batch's time.
-BUSY_REST = 8  # Background work also pauses for this many times the CPU time that other threads used during a batch.
-LONGEST_REST = 0.8
+SLOW_GATE_REST = 2  # While the gate is slow, it pauses for this many times as long instead.
+BUSY_REST = 4  # Background work also pauses for this many times the time that its batch was kept waiting.
+LONGEST_REST = 1.5
+SLOW_GATE = 0.3  # An urgent transaction that takes longer than this many seconds shows that the machine is overloaded.
+
+
+class GatePressure:
+    """Tells other work in this process that the gate has just been slow, so that it can give way."""
+
+    def __init__(self) -> None:
+        self.high_until = 0.0
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        if time.monotonic() > began + SLOW_GATE:
+            self.high_until = time.monotonic() + 2
+
+    @property
+    def high(self) -> bool:
+        return time.monotonic() < self.high_until
 
 
 class FairLock:
@@ -48,6 +68,7 @@ class FairLock:
 # SQLite has one writer and no queue. Those who wait poll, and one that writes back to back would starve them.
 sqlite_writer = FairLock()
 bulk_writer = FairLock()
+gate_pressure = GatePressure()
 stopping = threading.Event()  # The server sets this, so that no long job holds up a restart while the gate is closed.
 
 
@@ -59,7 +80,11 @@ def write_transaction(*, urgent: bool = False, timeout: float = LOCK_TIMEOUT) ->
     """
     queues = connection.vendor == "sqlite" and not connection.in_atomic_block
     try:
-        with sqlite_writer.hold(HEAD_START * urgent, timeout) if queues else nullcontext(), transaction.atomic():
+        with (
+            gate_pressure.timing() if urgent else nullcontext(),
+            sqlite_writer.hold(HEAD_START * urgent, timeout) if queues else nullcontext(),
+            transaction.atomic(),
+        ):
             if connection.vendor == "postgresql":
                 with connection.cursor() as cursor:
                     cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s'")
@@ -75,17 +100,15 @@ def bulk_batch(*, awaited: bool = False) -> Iterator[None]:
     """Wraps one short transaction of a long job, such as a large push or a sweep.
 
     All such jobs take turns, so the gate never competes with more than one, and a pause lets other processes write.
-    A job that a client waits for gets more turns. Any other slows down while the process has other things to do.
+    A job that a client waits for gets more turns. Any other slows down while the machine has other things to do.
     """
     with bulk_writer.hold(AWAITED_HEAD_START * awaited):
         if stopping.is_set():
             raise OperationalError("whywait is stopping")
-        began, others_before = time.monotonic(), cpu_of_other_threads()
+        began, cpu_before = time.monotonic(), time.thread_time()
         yield
-        time.sleep((time.monotonic() - began) * BULK_REST)
+        spent = time.monotonic() - began
+        held_up = spent - (time.thread_time() - cpu_before)
+        stopping.wait(min(spent * (SLOW_GATE_REST if gate_pressure.high else BULK_REST), LONGEST_REST))
     if not awaited:
-        stopping.wait(min((cpu_of_other_threads() - others_before) * BUSY_REST, LONGEST_REST))
-
-
-def cpu_of_other_threads() -> float:
-    return time.process_time() - time.thread_time()
+        stopping.wait(min(held_up * BUSY_REST, LONGEST_REST))

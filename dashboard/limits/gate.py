@@ -1,8 +1,11 @@
 """Acquires, renews and releases slots at the gate. A `Ticket` is first a place in line, and then a grant."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+from django.db.models.functions import Greatest
 
 from dashboard.ledger import bulk, sources
 from dashboard.ledger.models import AllocationRecord, Source
@@ -102,8 +105,18 @@ def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
 
 def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
     """Stores the new deadlines of waiters that asked again and were served without taking the write lock."""
+    # Nearly all only move a waiter's deadline, and share it with many. One statement for those keeps the lock short.
+    by_deadline: dict[float, list[int]] = defaultdict(list)
+    for renewal in renewals:
+        if renewal.instead_of is None:
+            by_deadline[renewal.expires_at].append(renewal.ticket_id)
+    unusual = {renewal.ticket_id for renewal in renewals if renewal.instead_of is not None or renewal.ttl}
     with sources.locked(source_id, urgent=True) as source:
-        found = Ticket.objects.in_bulk({renewal.ticket_id for renewal in renewals})
+        for deadline, ids in by_deadline.items():
+            rows = Ticket.objects.filter(pk__in=ids)
+            if rows.filter(stage=Stage.WAITING).update(expires_at=Greatest("expires_at", deadline)) < len(ids):
+                unusual.update(rows.exclude(stage=Stage.WAITING).values_list("id", flat=True))
+        found = Ticket.objects.in_bulk(unusual)
         for renewal in renewals:
             ticket = found.get(renewal.ticket_id)
             if ticket is None or ticket.closed_at is not None:
@@ -112,9 +125,7 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
             if ticket.stage != Stage.WAITING:
                 if renewal.instead_of is None:  # It was granted as if no request were open.
                     ticket.expires_at = GateTransaction(source).lease_end(ticket)
-            elif renewal.instead_of is None:
-                ticket.expires_at = max(renewal.expires_at, ticket.expires_at or 0)
-            elif (ticket.expires_at or 0) <= renewal.instead_of:  # Otherwise its owner has asked again since.
+            elif (ticket.expires_at or 0) <= (renewal.instead_of or -1):  # Otherwise its owner has asked again since.
                 ticket.expires_at = renewal.expires_at
         bulk.update(Ticket, ["ttl", "expires_at"], [(t.ttl, t.expires_at, t.pk) for t in found.values()])
     return [None] * len(renewals)

@@ -13,7 +13,8 @@ Application = Callable[[Any, Receive, Send], Awaitable[None]]
 
 LARGEST_BODY = 16 * 1024 * 1024
 READS_AT_ONCE = 3
-PUSHES_AT_ONCE = 6
+SMALL_PUSHES_AT_ONCE, LARGE_PUSHES_AT_ONCE = 6, 4
+SMALL_PUSH = 32 * 1024
 NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
 
 
@@ -49,18 +50,25 @@ class ConcurrencyLimit:
 
     def __init__(self, inner: Application) -> None:
         self.inner = inner
-        self.reads, self.pushes = asyncio.Semaphore(READS_AT_ONCE), asyncio.Semaphore(PUSHES_AT_ONCE)
+        self.reads = asyncio.Semaphore(READS_AT_ONCE)
+        self.small_pushes = asyncio.Semaphore(SMALL_PUSHES_AT_ONCE)
+        self.large_pushes = asyncio.Semaphore(LARGE_PUSHES_AT_ONCE)
 
-    def queue_for(self, method: str, path: str) -> asyncio.Semaphore | None:
+    def queue_for(self, method: str, path: str, size: int) -> asyncio.Semaphore | None:
         if method in ("GET", "HEAD"):
             return None if path.startswith(NEVER_QUEUED) else self.reads
-        return self.pushes if path == "/api/v1/events/" else None
+        if path == "/api/v1/events/":
+            return self.small_pushes if size <= SMALL_PUSH else self.large_pushes
+        return None
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        queue, turn = self.queue_for(scope["method"], scope["path"]), AsyncExitStack()
+        size, turn = 0, AsyncExitStack()
 
         async def receive_and_queue() -> Message:
+            nonlocal size
             message = await receive()
+            size += len(message.get("body", b""))
+            queue = self.queue_for(scope["method"], scope["path"], size)
             if queue and message["type"] == "http.request" and not message.get("more_body"):
                 await turn.enter_async_context(queue)
             return message

@@ -32,7 +32,7 @@ class DatabaseTolerantTask(Task):  # type: ignore[type-arg]
         try:
             super().__call__(*args, **kwargs)
         except (OperationalError, InterfaceError) as error:
-            log.warning("%s: the database failed: %s", self.name, error)
+            log.warning("%s was cut short, and will run again: %s", self.name, error)
 
 
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
 
 import click
 import uvicorn
@@ -24,6 +25,8 @@ from dashboard.ledger import transactions
 from dashboard.ledger.sources import NameTaken, adopt_environment
 from dashboard.sources.base import SourceError
 
+FULL_COLLECTION_EVERY = 300
+
 
 class Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
@@ -32,8 +35,13 @@ class Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second to see whether it should stop. A tick renews the Date header."""
-        while not self.stop.is_set():
+        for tick in count(1):
+            if self.stop.is_set():
+                return
             await self.on_tick(0)
+            # All threads stand still for a collection. Left to Python, each would visit every open request, which
+            # takes half a second with 5,000 waiters. One each second visits only the requests of that second.
+            gc.collect(1 if tick % FULL_COLLECTION_EVERY else 2)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.stop.wait(), 1)
 
@@ -87,9 +95,8 @@ def serve(listener: socket.socket | None, from_environment: set[str] | None) -> 
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
     # A thread gives up the GIL at every query and row. By default a busy one would then keep it for 5 ms each time.
     sys.setswitchinterval(0.0002)
-    # A collection visits every open request while all threads stand still, which takes 0.3 s with 5,000 waiters.
     gc.freeze()
-    gc.set_threshold(200_000, 10, 10)
+    gc.set_threshold(200_000, 10, 10)  # `Server.main_loop` collects sooner than this.
     with anchor(), asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(run(listener, from_environment))
 

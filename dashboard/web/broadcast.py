@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 from django.db import Error as DatabaseError
@@ -48,8 +49,9 @@ class Broadcast:
                 await live.wait(bell, LONGEST_GAP)
 
     async def next_rendering(self) -> tuple[bytes, float]:
-        """While it waits for its turn, the viewers are told how old their page is."""
-        result, due_at = renderer.submit(self.render, first=not self.latest), time.monotonic()
+        """Renders the page in its turn. Until then, it tells the viewers how late the update is."""
+        due_at = time.monotonic()
+        result = renderer.submit(partial(self.render, due_at), first=not self.latest)
         try:
             while not (await asyncio.wait([result], timeout=LONGEST_GAP))[0]:
                 self.notice = self.message({}, behind=round(time.monotonic() - due_at))
@@ -68,13 +70,14 @@ class Broadcast:
         content = {"url": self.url, "now": time.time(), "fragments": fragments, **more}
         return zlib.compress(json.dumps(content).encode(), 3)
 
-    def render(self) -> bytes:
+    def render(self, due_at: float) -> bytes:
         try:
             fragments = self.page.fragments(*self.arguments)
         except Exception as error:
             log.warning("A page could not be updated: %r", error, exc_info=not isinstance(error, DatabaseError))
             fragments = None
-        return self.message(fragments)
+        late = time.monotonic() - due_at
+        return self.message(fragments, **({"behind": round(late)} if late > LONGEST_GAP else {}))
 
 
 broadcasts: dict[tuple[str, Viewer], Broadcast] = {}

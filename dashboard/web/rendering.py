@@ -7,9 +7,11 @@ from itertools import count
 from typing import Any, TypeVar
 
 from dashboard.common.threads import DatabaseThreads
+from dashboard.ledger.transactions import gate_pressure
 
 T = TypeVar("T")
 SHARE = 0.5  # Over time, updates take at most this share of it.
+SLOW_GATE_SHARE = 0.15
 BURST = 0.5  # After a quiet spell, they may take this many seconds more.
 HEAD_START = 30  # A page that was just opened goes before updates that have waited for fewer seconds than this.
 
@@ -40,7 +42,7 @@ class Renderer:
             began = time.monotonic()
             value = await self.threads.run(render)
             spent = time.monotonic() - began
-            self.paid_up_at = max(self.paid_up_at, began) + spent / SHARE
+            self.paid_up_at = max(self.paid_up_at, began) + spent / (SLOW_GATE_SHARE if gate_pressure.high else SHARE)
             if not result.done():
                 result.set_result((value, spent))
 

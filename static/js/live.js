@@ -21,9 +21,11 @@ function show(problem, state = problem ? "offline" : "live") {
 async function update({ url, now, fragments, behind }) {
   if (url !== here()) return;
   setClock(now);
-  if (behind !== undefined) return show(`whywait is busy and serves the gate first, so this page is about ${behind} s behind.`, "behind");
-  show(fragments ? "" : "whywait cannot update this page at the moment, so it may be out of date. Trying again.");
-  for (const [id, html] of Object.entries(fragments ?? {})) {
+  if (!fragments) return show("whywait cannot update this page at the moment, so it may be out of date. Trying again.");
+  if (behind === undefined) show("");
+  else show(`whywait is busy and serves the gate first, so this page may be ${behind} s behind.`, "behind");
+  if (!Object.keys(fragments).length) return;
+  for (const [id, html] of Object.entries(fragments)) {
     // Times are formatted first, so that the morph leaves unchanged text, and any selection of it, alone.
     const draft = document.createElement("template");
     draft.innerHTML = html;

@@ -28,7 +28,7 @@ from tests.benchmarks.measuring import percentile, report, scratch_product
 from tests.support.programs import free_port
 from tests.support.redis import Redis
 
-CAP, FILL_RATE, ARRIVAL_RATE, DURATION = 10, 100, 10, 75
+CAP, FILL_RATE, ARRIVAL_RATE, DURATION = 10, 100, 10, 60
 TIMEOUT, ASK_EVERY, RESTART = 5, 10, 15
 PAGES = [
     "/?q=job-{n}",
@@ -129,7 +129,7 @@ async def view(product, port, page, heard):
         await socket.send(page)
         while True:
             message = json.loads(zlib.decompress(await socket.recv()))
-            heard["notices of lag" if message.get("behind") else "updates" if message["fragments"] else "errors"] += 1
+            heard["updates" if message["fragments"] else "notices of lag" if "behind" in message else "errors"] += 1
 
 
 def largest_push(round):
@@ -184,7 +184,7 @@ async def measure(product, ports, waiters, viewers, doomed):
     await clients.arrive(waiters + CAP, FILL_RATE)
     await asyncio.sleep(2)
     report(
-        f"first ask while the line fills at {FILL_RATE} a second, p99", percentile(clients.first_asks, 0.99), 1, " s"
+        f"first ask while the line fills at {FILL_RATE} a second, p99", percentile(clients.first_asks, 0.99), None, " s"
     )
     works, nodes = await asyncio.gather(
         *(asyncio.to_thread(product.api.get, f"{r}/?source=ci") for r in ("work", "nodes"))

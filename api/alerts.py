@@ -1,32 +1,70 @@
-from copy import copy
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import django_filters
-from django.db.models import QuerySet
+from django.http import Http404
 from django.utils import timezone
 from drf_spectacular.utils import extend_schema_field
-from rest_framework import mixins, serializers
+from rest_framework import serializers
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import SourceScopedViewSet, StrictSerializer, TimeField, absolute, read_only_text
-from api.common.filters import FlagFilter, IdFilter, SourceFilterSet
-from api.common.pagination import LARGEST_ID
-from api.webhooks import AuthoredViewSet, Deliveries, Webhooks
-from dashboard.alerts.models import Alert, AlertExample, AlertRule, RuleKind, Silence, Webhook
+from api.common.authentication import viewer_of
+from api.common.base import StrictSerializer, TimeField, absolute, read_only_text, with_changes
+from api.common.filters import (
+    ChoiceFilter,
+    FlagFilter,
+    IdFilter,
+    SourceFilters,
+)
+from api.common.viewsets import ReadableResource
+from api.webhooks import AlertSettingResource, Deliveries, Webhooks
+from dashboard.alerts import operator_actions, queries
+from dashboard.alerts.models import Alert, AlertExample, AlertRule, RuleKind, Silence
 from dashboard.alerts.models.rules import LONGEST_SILENCE, TERMS
+from dashboard.common.ids import LARGEST_ID
+from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import find_source
 
-ID = serializers.IntegerField(min_value=1, max_value=LARGEST_ID)
+
+class Reference(serializers.RelatedField[Any, Any, Any]):
+    """Refers to another object, which is looked up with a query function rather than in a queryset."""
+
+    def get_queryset(self) -> Any:
+        return None
 
 
-class SourceName(serializers.SlugRelatedField[Source]):
+@extend_schema_field(str)
+class SourceName(Reference):
     def to_internal_value(self, data: Any) -> Source:
-        return super().to_internal_value(serializers.CharField(max_length=64).run_validation(data))
+        name = serializers.CharField(max_length=64).run_validation(data)
+        if source := find_source(viewer_of(self.context["request"]), name):
+            return source
+        raise serializers.ValidationError(f"There is no source named {name}.")
+
+    def to_representation(self, value: Any) -> str:
+        return str(value.name)
+
+
+@extend_schema_field(int)
+class IdReference(Reference):
+    def __init__(self, get_query: Callable[[Viewer, int], Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.get_query = get_query
+
+    def to_internal_value(self, data: Any) -> Any:
+        pk = serializers.IntegerField(min_value=1, max_value=LARGEST_ID).run_validation(data)
+        try:
+            return self.get_query(viewer_of(self.context["request"]), pk)
+        except Http404:
+            raise serializers.ValidationError(f"There is none with the id {pk}.") from None
+
+    def to_representation(self, value: Any) -> Any:
+        return value.pk
 
 
 class FiltersSerializer(StrictSerializer[Any]):
-    source = SourceName("name", queryset=Source.objects.all(), required=False, allow_null=True)  # type: ignore[assignment]
+    source = SourceName(required=False, allow_null=True)  # type: ignore[assignment]
 
     class Meta:
         read_only_fields = ["changed_by"]
@@ -34,17 +72,13 @@ class FiltersSerializer(StrictSerializer[Any]):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs |= {name: attrs[name] or "" for name in TERMS if name in attrs}
-        draft = copy(self.instance) if self.instance else self.Meta.model()
-        for name in attrs.keys() - {"webhooks"}:
-            setattr(draft, name, attrs[name])
-        draft.clean()
+        columns = {name: value for name, value in attrs.items() if name != "webhooks"}
+        with_changes(self.instance or self.Meta.model(), columns).clean()
         return attrs
 
 
 class AlertRuleSerializer(FiltersSerializer):
-    webhooks = serializers.PrimaryKeyRelatedField(
-        many=True, queryset=Webhook.objects.all(), pk_field=ID, required=False
-    )
+    webhooks = IdReference(get_query=queries.get_webhook, many=True, required=False)
 
     class Meta(FiltersSerializer.Meta):
         model = AlertRule
@@ -54,17 +88,22 @@ class AlertRuleSerializer(FiltersSerializer):
         ]
 
 
-class AlertRules(AuthoredViewSet):
-    """When to alert, and whom."""
+class AlertRules(AlertSettingResource):
+    """A rule says when to alert, and which webhooks to tell."""
 
-    queryset = AlertRule.objects.select_related("source").prefetch_related("webhooks")
+    list_query = staticmethod(queries.list_rules)
+    get_query = staticmethod(queries.get_rule)
     serializer_class = AlertRuleSerializer
+
+    def store(self, instance: AlertRule | None, changes: dict[str, Any]) -> AlertRule:
+        webhooks = changes.pop("webhooks", None)
+        rule = with_changes(instance or AlertRule(), changes)
+        operator_actions.save_rule(rule, webhooks, self.viewer.name)
+        return rule
 
 
 class SilenceSerializer(FiltersSerializer):
-    rule = serializers.PrimaryKeyRelatedField(
-        queryset=AlertRule.objects.all(), pk_field=ID, required=False, allow_null=True
-    )
+    rule = IdReference(get_query=queries.get_rule, required=False, allow_null=True)
     expires_at = serializers.DateTimeField(required=False)
     duration = serializers.IntegerField(
         min_value=1,
@@ -88,20 +127,17 @@ class SilenceSerializer(FiltersSerializer):
         return super().validate(attrs)
 
 
-class SilenceFilter(SourceFilterSet):
-    active = FlagFilter(method="in_force")
-
-    @extend_schema_field(bool)
-    def in_force(self, rows: QuerySet[Silence], _: str, wanted: bool) -> QuerySet[Silence]:
-        return (rows.filter if wanted else rows.exclude)(expires_at__gt=timezone.now())
+class SilenceFilters(SourceFilters):
+    active = FlagFilter()
 
 
-class Silences(AuthoredViewSet):
-    """Until it expires, what a silence matches notifies nobody."""
+class Silences(AlertSettingResource):
+    """Until a silence expires, the alerts that it matches notify nobody."""
 
-    queryset = Silence.objects.select_related("source")
+    list_query = staticmethod(queries.list_silences)
+    get_query = staticmethod(queries.get_silence)
     serializer_class = SilenceSerializer
-    filterset_class = SilenceFilter
+    filters = SilenceFilters
 
 
 class AlertExampleSerializer(serializers.Serializer[AlertExample]):
@@ -154,28 +190,26 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
         return alert.resolution or None
 
 
-class AlertFilter(SourceFilterSet):
-    state = django_filters.ChoiceFilter(choices=[(s, s) for s in ("firing", "resolved")], method="in_state")
-    kind = django_filters.ChoiceFilter(choices=RuleKind.choices)
+class AlertFilters(SourceFilters):
+    state = ChoiceFilter(["firing", "resolved"])
+    kind = ChoiceFilter(RuleKind)
     rule = IdFilter()
     silenced = FlagFilter()
 
-    def in_state(self, rows: QuerySet[Alert], _: str, state: str) -> QuerySet[Alert]:
-        return rows.filter(resolved_at__isnull=state == "firing")
 
+class Alerts(ReadableResource):
+    """An alert is listed from when it fires, and stays after it has resolved."""
 
-class Alerts(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[Alert]):
-    """Alerts that fire, or did."""
-
-    queryset = Alert.objects.filter(fired_at__isnull=False).select_related("source")
+    list_query = staticmethod(queries.list_alerts)
+    get_query = staticmethod(queries.get_alert)
     serializer_class = AlertSerializer
-    filterset_class = AlertFilter
+    filters = AlertFilters
 
 
 router = SimpleRouter()
-router.register("webhooks", Webhooks)
-router.register("alert-rules", AlertRules)
-router.register("alerts", Alerts)
-router.register("silences", Silences)
-router.register("deliveries", Deliveries)
+router.register("webhooks", Webhooks, basename="webhooks")
+router.register("alert-rules", AlertRules, basename="alert-rules")
+router.register("alerts", Alerts, basename="alerts")
+router.register("silences", Silences, basename="silences")
+router.register("deliveries", Deliveries, basename="deliveries")
 urlpatterns = router.urls

@@ -1,25 +1,22 @@
-"""Start-up CPU boosts: what agents report, and what they may give."""
+"""Lists start-up CPU boosts, and takes the reports of the agents that give them."""
 
 import math
 import time
 from typing import Any
 
-import django_filters
-from django.db.models import OuterRef, Subquery
 from drf_spectacular.utils import extend_schema
-from rest_framework import exceptions, mixins, serializers
+from rest_framework import exceptions, serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.authentication import rights_of
-from api.common.base import SourceScopedViewSet, TimeField, read_only_text
-from api.common.filters import FlagFilter, SourceFilterSet
-from dashboard.access.models import TokenScope
-from dashboard.boosts import reports
-from dashboard.boosts.models import Boost, Maximum
-from dashboard.ledger.models import NodeRecord
+from api.common.base import TimeField, read_only_text
+from api.common.filters import FlagFilter, SourceFilters, TextFilter
+from api.common.viewsets import ListResource
+from dashboard.boosts import queries, reports
+from dashboard.boosts.models import Boost
+from dashboard.common.viewer import TokenScope
 
 MOST_IN_A_REPORT = 500
 VALUES = ("usual_weight", "raised_weight", "usual_quota", "raised_quota")
@@ -81,43 +78,39 @@ class BoostMaximumSerializer(serializers.Serializer[Any]):
     max_seconds = serializers.IntegerField(allow_null=True)
 
 
-class BoostFilter(SourceFilterSet):
-    namespace = django_filters.CharFilter()
-    job = django_filters.CharFilter()
-    allocation = django_filters.CharFilter()
-    node = django_filters.CharFilter("node_name")
-    open = FlagFilter("ended_at", lookup_expr="isnull")
+class BoostFilters(SourceFilters):
+    namespace = TextFilter()
+    job = TextFilter()
+    allocation = TextFilter()
+    node = TextFilter()
+    open = FlagFilter()
 
 
-class Boosts(mixins.ListModelMixin, SourceScopedViewSet[Boost]):
-    """Active and past start-up CPU boosts."""
+class Boosts(ListResource):
+    """A boost gives a task more CPU while it starts. Both active and past boosts are listed."""
 
-    queryset = Boost.objects.select_related("source").annotate(
-        node_name=Subquery(
-            NodeRecord.objects.filter(source=OuterRef("source"), key=OuterRef("node_key")).values("name")
-        )
-    )
+    list_query = staticmethod(queries.list_boosts)
     serializer_class = BoostSerializer
-    filterset_class = BoostFilter
+    filters = BoostFilters
     write_scope = TokenScope.GATE
 
     @extend_schema(request=BoostReportSerializer, responses=BoostMaximumSerializer)
     @action(detail=False, methods=["post"])
     def report(self, request: Request) -> Response:
-        """For `whywait agent`: stores a node's boosts, and answers with the operator's maximum.
+        """Stores the boosts that `whywait agent` reports for a node, and answers with the operator's maximum.
 
         The source is the token's or, if the token is bound to none, the one that has the node.
         """
         body = BoostReportSerializer(data=request.data)
         body.is_valid(raise_exception=True)
         node = body.validated_data["node"]
-        source_id = rights_of(request).source_id or reports.source_of(node)
+        source_id = self.viewer.source_id or reports.source_of(node)
         if source_id is None:
             raise exceptions.NotFound("No source that whywait follows has this node.")
         reports.record(source_id, node, [Boost(**fields) for fields in body.validated_data["boosts"]])
-        return Response(BoostMaximumSerializer(Maximum.objects.filter(source=source_id).first() or {}).data)
+        return Response(BoostMaximumSerializer(queries.maximum_of(self.viewer, source_id) or {}).data)
 
 
 router = SimpleRouter()
-router.register("boosts", Boosts)
+router.register("boosts", Boosts, basename="boosts")
 urlpatterns = router.urls

@@ -10,8 +10,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from api.common.selection import name, sources_for
+from api.common.authentication import viewer_of
+from api.common.base import valid
+from api.common.selection import name_parameter, sources_for
 from api.demand import DemandList
+from dashboard.delays.queries.history import percentiles_by_phase
 from dashboard.delays.selection import Selection
 
 UNIX_SECONDS = re.compile(r"[0-9]{9,11}(\.[0-9]+)?|0")
@@ -31,11 +34,11 @@ class MomentField(serializers.DateTimeField):
 
 
 class DelaysQuery(serializers.Serializer[None]):
-    source = name("A source's name.")  # type: ignore[assignment]
-    namespace = name("A namespace or team.")
-    job = name("A job, with those dispatched or launched from it.")
-    pool = name("The pool of the node that it ran on or, without one, that it waited for.")
-    node = name("A node's name.")
+    source = name_parameter("A source's name.")  # type: ignore[assignment]
+    namespace = name_parameter("A namespace or team.")
+    job = name_parameter("A job, with those dispatched or launched from it.")
+    pool = name_parameter("The pool of the node that it ran on or, without one, that it waited for.")
+    node = name_parameter("A node's name.")
     since = MomentField(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
     until = MomentField(required=False, help_text="Started before this.")
 
@@ -61,20 +64,16 @@ class DelaysSerializer(serializers.Serializer[Any]):
 
 
 class Delays(APIView):
-    """How many seconds allocations took to run: exact nearest-rank percentiles, over up to 30 days."""
+    """These are exact nearest-rank percentiles of the seconds that allocations took to run, over up to 30 days."""
 
     per_source = True
 
     @extend_schema(parameters=[DelaysQuery], responses=DelaysSerializer)
     def get(self, request: Request) -> Response:
-        from dashboard.delays import percentiles
-
-        query = DelaysQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
-        asked = dict(query.validated_data)
+        asked = valid(DelaysQuery, request.query_params)
         since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
         sources = sources_for(request, asked.pop("source", ""))
-        found = percentiles.by_phase(Selection(sources, **asked), since, until)
+        found = percentiles_by_phase(viewer_of(request), Selection(sources, **asked), since, until)
         stale = ", ".join(source.name for source in sources if source.stale)
         return Response(DelaysSerializer(found).data, headers={"Whywait-Stale-Sources": stale} if stale else None)
 

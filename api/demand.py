@@ -4,23 +4,18 @@ from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
-from api.common.pagination import PageQuery
-from api.common.selection import name, sources_for
-from dashboard.delays.demand import Demand, demand_of
-from dashboard.ledger.models import Source
-from dashboard.limits import autoscaling
-
-
-def demand(source: Source) -> list[Demand]:
-    return demand_of(source, autoscaling.waiting_for_a_node(source), autoscaling.slots_per_node(source))
+from api.common.authentication import viewer_of
+from api.common.base import valid
+from api.common.pagination import PageQuery, page_response
+from api.common.selection import name_parameter, sources_for
+from dashboard.delays.queries.demand import Demand, demand_of
 
 
 class DemandQuery(PageQuery):
-    source = name("A source's name.")  # type: ignore[assignment]
-    pool = name("A pool, which gets a row of zeros if nothing waits for it.")
+    source = name_parameter("A source's name.")  # type: ignore[assignment]
+    pool = name_parameter("A pool, which gets a row of zeros if nothing waits for it.")
 
 
 class DemandSerializer(serializers.Serializer[Any]):
@@ -38,7 +33,7 @@ class DemandPageSerializer(serializers.Serializer[Any]):
 
 
 class DemandList(APIView):
-    """What more nodes would relieve, for autoscalers."""
+    """Demand is the waiting work that more nodes would let run. An autoscaler can read it."""
 
     per_source = True
 
@@ -48,16 +43,15 @@ class DemandList(APIView):
         responses={200: DemandPageSerializer, 503: OpenApiResponse(description="A selected source is stale.")},
     )
     def get(self, request: Request) -> Response:
-        query = DemandQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
-        asked = query.validated_data
+        asked = valid(DemandQuery, request.query_params)
         sources, pool = sources_for(request, asked.get("source", "")), asked.get("pool", "")
         if stale := [f"{source.name} is {source.state}. {source.detail}".strip() for source in sources if source.stale]:
             return Response({"detail": f"Demand is not known: {' '.join(stale)}"}, 503, headers={"Retry-After": "10"})
-        rows = [row for source in sources for row in demand(source) if pool in ("", row.pool)]
+        rows = [row for source in sources for row in demand_of(viewer_of(request), source) if pool in ("", row.pool)]
         if pool and not rows:
             rows = [Demand(source.name, pool) for source in sources]
         first = asked["cursor"] or 0
         last = first + asked["limit"]
-        following = replace_query_param(request.build_absolute_uri(), "cursor", last) if len(rows) > last else None
-        return Response(DemandPageSerializer({"results": rows[first:last], "next": following}).data)
+        return page_response(
+            request, DemandSerializer(rows[first:last], many=True).data, last if len(rows) > last else None
+        )

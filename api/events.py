@@ -9,14 +9,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from api.common.authentication import BearerToken, rights_of
+from api.common.authentication import BearerToken, viewer_of
 from api.common.parsing import TooLarge
-from dashboard.access.models import TokenScope
+from dashboard.common.viewer import TokenScope
 from dashboard.follow import pushing
 from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import bound_source
 from dashboard.sources.pushed import compression, parsing, wire
 
 
+# msgspec cannot generate this schema: all six events are decoded by one lenient struct, `wire.RawEvent`, which does
+# not say which fields each type requires, and msgspec writes JSON Schema 2020-12 where this document is OpenAPI 3.0.
 def name(**options: Any) -> dict[str, Any]:
     return {"type": "string", "minLength": 1, "maxLength": wire.LONGEST_NAME, **options}
 
@@ -81,7 +84,7 @@ class Events(APIView):
     )
     def post(self, request: Request) -> Response:
         """Stores events for the token's source: all of them, or none. Order and repeats make no difference."""
-        source = Source.objects.filter(pk=rights_of(request).source_id or 0).first()
+        source = bound_source(viewer_of(request))
         if source is None or not source.pushed:
             raise exceptions.PermissionDenied("This needs a token that is bound to a source of pushed events.")
         try:
@@ -98,7 +101,7 @@ class Events(APIView):
 
 
 def body_of(request: Request) -> bytes:
-    """Read from Django's request, because DRF's has no stream when the body is chunked. Any content type will do."""
+    """Reads the body, of any content type, from Django's request, because DRF's has no stream for a chunked one."""
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip"):
         raise exceptions.UnsupportedMediaType(encoding, "The only Content-Encoding that whywait reads is gzip.")

@@ -1,26 +1,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-import django_filters
-from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
-from rest_framework import exceptions, mixins, serializers
+from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.authentication import rights_of
-from api.common.base import SourceScopedViewSet, TimeField, absolute, read_only_text
-from api.common.filters import FlagFilter, SourceFilterSet
+from api.common.base import TimeField, absolute, read_only_text
+from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter
+from api.common.viewsets import ListResource
 from api.retention import RetentionRules
-from dashboard.access.models import TokenScope
-from dashboard.retention import failure_context, ingestion, queries
+from dashboard.retention import ingestion
 from dashboard.retention.models import FailureRecord
-from dashboard.retention.rules import dated
+from dashboard.retention.queries import failures as queries
 
 
 class NullableName(serializers.CharField):
-    """Null when there is none."""
+    """Shows an empty name as null."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(read_only=True, allow_null=True, **options)
@@ -78,16 +75,20 @@ class LogTailSerializer(serializers.Serializer[Any]):
     missing = NullableName(help_text="Why there is no text.")
 
 
-class FailureDetailSerializer(FailureSerializer):
-    events = TaskEventSerializer(many=True)
-    placed_at = TimeField(source="circumstances.placed_at", allow_null=True)
-    started_at = TimeField(source="circumstances.started_at", allow_null=True)
-    waits = EarlierWaitSerializer(source="circumstances.waits", many=True)
+class FailureContextSerializer(serializers.Serializer[Any]):
+    events = TaskEventSerializer(source="failure.events", many=True)
+    placed_at = TimeField(source="context.placed_at", allow_null=True)
+    started_at = TimeField(source="context.started_at", allow_null=True)
+    waits = EarlierWaitSerializer(source="context.waits", many=True)
     others_starting = serializers.IntegerField(
-        source="circumstances.others_starting", allow_null=True, help_text="On its node, when it failed."
+        source="context.others_starting", allow_null=True, help_text="On its node, when it failed."
     )
-    neighbours = NeighbourSerializer(source="circumstances.neighbours", many=True, help_text="What those others were.")
+    neighbours = NeighbourSerializer(source="context.neighbours", many=True, help_text="What those others were.")
     logs = LogTailSerializer(many=True, required=False, help_text="Only with the logs scope.")
+
+
+class FailureDetailSerializer(FailureSerializer, FailureContextSerializer):
+    """This describes a failure together with what led up to it."""
 
     class Meta:
         model = FailureRecord
@@ -102,57 +103,42 @@ class PinSerializer(serializers.Serializer[Mapping[str, bool]]):
     pinned = serializers.BooleanField()
 
 
-class FailureFilter(SourceFilterSet):
-    namespace = django_filters.CharFilter()
-    job = django_filters.CharFilter()
-    name = django_filters.CharFilter()
-    parent = django_filters.CharFilter(help_text="The job that it was dispatched or launched from.")
-    node = django_filters.CharFilter()
-    pool = django_filters.CharFilter()
-    allocation = django_filters.CharFilter()
+class FailureFilters(JobFilters):
+    node = TextFilter()
+    pool = TextFilter()
+    allocation = TextFilter()
     pinned = FlagFilter()
-    q = django_filters.CharFilter(
-        method="search", max_length=2000, help_text="Words in its names or cause and, with the logs scope, its logs."
-    )
-
-    def search(self, rows: QuerySet[FailureRecord], _: str, words: str) -> QuerySet[FailureRecord]:
-        return queries.search(rows, words, logs=TokenScope.LOGS in rights_of(self.request).scopes)
+    q = SearchFilter("Words in its names or cause and, with the logs scope, its logs.")
 
 
-class Failures(mixins.ListModelMixin, SourceScopedViewSet[FailureRecord]):
-    """Allocations that failed or were lost, kept after their scheduler has forgotten them."""
+class Failures(ListResource):
+    """A failure is an allocation that failed or was lost. It is kept after its scheduler has forgotten it."""
 
-    queryset = queries.failures()
+    list_query = staticmethod(queries.list_failures)
     serializer_class = FailureSerializer
-    filterset_class = FailureFilter
-
-    def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        rows = self.filter_queryset(self.get_queryset()).defer("events_json", "circumstances_json")
-        page = dated(self.paginate_queryset(rows) or ())
-        return self.get_paginated_response(self.get_serializer(page, many=True).data)
+    filters = FailureFilters
 
     @extend_schema(responses=FailureDetailSerializer)
     def retrieve(self, request: Request, pk: str) -> Response:
-        return self.in_full(self.get_object())
+        return self.in_full(queries.get_failure(self.viewer, int(pk)))
 
     @extend_schema(request=PinSerializer, responses=FailureDetailSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:
-        """Pins or unpins it. A pinned failure and its logs are never swept."""
-        failure, asked = self.get_object(), PinSerializer(data=request.data)
+        """Pins or unpins a failure. A pinned failure and its logs are never swept."""
+        failure, asked = queries.get_failure(self.viewer, int(pk)), PinSerializer(data=request.data)
         asked.is_valid(raise_exception=True)
         if not ingestion.pin(failure, pinned=asked.validated_data["pinned"]):
             raise exceptions.NotFound("This failure has just expired.")
         return self.in_full(failure)
 
     def in_full(self, failure: FailureRecord) -> Response:
-        dated([failure])
-        vars(failure)["circumstances"] = failure_context.of(failure)
-        if TokenScope.LOGS in rights_of(self.request).scopes:
-            vars(failure)["logs"] = queries.tails_of(failure)
-        return Response(FailureDetailSerializer(failure, context=self.get_serializer_context()).data)
+        details = FailureContextSerializer(queries.details_of(self.viewer, failure)).data
+        if not self.viewer.logs:
+            del details["logs"]
+        return Response(self.get_serializer(failure).data | details)
 
 
 router = SimpleRouter()
-router.register("failures", Failures)
+router.register("failures", Failures, basename="failures")
 router.register("retention", RetentionRules, basename="retention")
 urlpatterns = router.urls

@@ -1,14 +1,12 @@
-"""Sources, nodes, work and allocations."""
+"""Serves sources, nodes, work and allocations."""
 
-import django_filters
-from django.db.models import QuerySet
-from rest_framework import mixins, serializers
+from rest_framework import serializers
 
-from api.common.base import SourceScopedViewSet, TimeField, absolute, read_only_text
-from api.common.filters import SourceFilterSet, WorkFilterSet
-from dashboard.facts import GONE
+from api.common.base import TimeField, absolute, read_only_text
+from api.common.filters import ChoiceFilter, JobFilters, SearchFilter, SourceFilters, TextFilter, WorkAndNodeFilters
+from api.common.viewsets import ReadableResource
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, SourceState, WorkRecord
-from dashboard.ledger.search import find_work
+from dashboard.ledger.queries import nodes, sources, work
 
 
 class SourceSerializer(serializers.ModelSerializer[Source]):
@@ -20,12 +18,12 @@ class SourceSerializer(serializers.ModelSerializer[Source]):
         fields = ["name", "kind", "state", "detail", "last_heard_at"]
 
 
-class Sources(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[Source]):
-    """Where facts come from, and whether each is current."""
+class Sources(ReadableResource):
+    """A source is a scheduler that whywait reads. Its state says whether its data is current."""
 
-    queryset = Source.objects.all()
+    list_query = staticmethod(sources.list_sources)
+    get_query = staticmethod(sources.get_source)
     serializer_class = SourceSerializer
-    source_field = "pk"
     lookup_field = "name"
     lookup_value_regex = "[^/]+"
 
@@ -46,18 +44,19 @@ class NodeSerializer(serializers.ModelSerializer[NodeRecord]):
         return [note.text for note in node.notes]
 
 
-class NodeFilter(SourceFilterSet):
-    pool = django_filters.CharFilter()
-    name = django_filters.CharFilter()
-    state = django_filters.CharFilter()
+class NodeFilters(SourceFilters):
+    pool = TextFilter()
+    name = TextFilter()
+    state = TextFilter()
 
 
-class Nodes(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[NodeRecord]):
-    """Nomad clients, Concourse workers and other machines, while their scheduler lists them."""
+class Nodes(ReadableResource):
+    """A node is a Nomad client, a Concourse worker or another machine that its scheduler still lists."""
 
-    queryset = NodeRecord.objects.exclude(state=GONE).select_related("source").defer("shape_json")
+    list_query = staticmethod(nodes.list_nodes)
+    get_query = staticmethod(nodes.get_listed_node)
     serializer_class = NodeSerializer
-    filterset_class = NodeFilter
+    filters = NodeFilters
 
 
 class WorkSerializer(serializers.ModelSerializer[WorkRecord]):
@@ -69,27 +68,21 @@ class WorkSerializer(serializers.ModelSerializer[WorkRecord]):
         model = WorkRecord
         fields = ["id", "source", "namespace", "job", "name", "parent", "url", "scheduler_url"]
 
-    def get_url(self, work: WorkRecord) -> str:
-        return absolute(self.context["request"], work.get_absolute_url())
+    def get_url(self, record: WorkRecord) -> str:
+        return absolute(self.context["request"], record.get_absolute_url())
 
 
-class WorkFilter(SourceFilterSet):
-    namespace = django_filters.CharFilter()
-    job = django_filters.CharFilter()
-    name = django_filters.CharFilter()
-    parent = django_filters.CharFilter()
-    q = django_filters.CharFilter(method="search", max_length=2000, help_text="A job's name, or a scheduler's URL.")
-
-    def search(self, rows: QuerySet[WorkRecord], _: str, words: str) -> QuerySet[WorkRecord]:
-        return rows & find_work(words)
+class WorkFilters(JobFilters):
+    q = SearchFilter("A job's name, or a scheduler's URL.")
 
 
-class Works(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[WorkRecord]):
-    """Task groups, builds and pushed work."""
+class Works(ReadableResource):
+    """A piece of work is a Nomad task group, a Concourse build or something pushed."""
 
-    queryset = WorkRecord.objects.select_related("source")
+    list_query = staticmethod(work.list_work)
+    get_query = staticmethod(work.get_work)
     serializer_class = WorkSerializer
-    filterset_class = WorkFilter
+    filters = WorkFilters
 
 
 class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
@@ -111,14 +104,15 @@ class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
         ]
 
 
-class AllocationFilter(WorkFilterSet):
-    key = django_filters.CharFilter(help_text="The scheduler's id for it.")
-    phase = django_filters.ChoiceFilter(choices=[(phase.value, phase.value) for phase in Phase])
+class AllocationFilters(WorkAndNodeFilters):
+    key = TextFilter("The scheduler's id for it.")
+    phase = ChoiceFilter(Phase)
 
 
-class Allocations(mixins.ListModelMixin, mixins.RetrieveModelMixin, SourceScopedViewSet[AllocationRecord]):
-    """Placed copies of work."""
+class Allocations(ReadableResource):
+    """An allocation is a copy of some work that has been placed on a node."""
 
-    queryset = AllocationRecord.objects.select_related("source", "work", "node").defer("node__shape_json")
+    list_query = staticmethod(work.list_allocations)
+    get_query = staticmethod(work.get_allocation)
     serializer_class = AllocationSerializer
-    filterset_class = AllocationFilter
+    filters = AllocationFilters

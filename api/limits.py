@@ -1,15 +1,14 @@
-from copy import copy
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from rest_framework import mixins, serializers
+from rest_framework import serializers
 from rest_framework.routers import SimpleRouter
 
-from api.common.authentication import rights_of
-from api.common.base import SourceScopedViewSet, StrictSerializer
-from api.common.filters import SourceFilterSet
+from api.common.base import StrictSerializer, with_changes
+from api.common.filters import SourceFilters
+from api.common.viewsets import EditableResource
 from api.gate.views import NameField, source_for
-from dashboard.limits import operator_actions
+from dashboard.limits import operator_actions, queries
 from dashboard.limits.models import AT_LEAST_ONE, Limit
 
 
@@ -32,41 +31,29 @@ class LimitSerializer(StrictSerializer[Limit]):
             if self.instance and attrs["source"] != self.instance.source:
                 raise serializers.ValidationError({"source": "A limit cannot move to another source."})
         try:
-            self.applied(attrs).clean()
+            with_changes(self.instance or Limit(), attrs).clean()
         except ValidationError as error:
             raise serializers.ValidationError(error.message_dict) from None
         return attrs
 
-    def applied(self, attrs: dict[str, Any]) -> Limit:
-        limit = copy(self.instance) or Limit()
-        for name, value in attrs.items():
-            setattr(limit, name, value)
+
+class Limits(EditableResource):
+    """A limit caps how much may be starting or active at once. A change takes effect immediately."""
+
+    list_query = staticmethod(queries.list_limits)
+    get_query = staticmethod(queries.get_limit)
+    serializer_class = LimitSerializer
+    filters = SourceFilters
+
+    def store(self, instance: Limit | None, changes: dict[str, Any]) -> Limit:
+        limit = with_changes(instance or Limit(), changes)
+        operator_actions.save_limit(limit, self.viewer.name)
         return limit
 
-    def save(self, **kwargs: Any) -> Limit:
-        self.instance = self.applied(self.validated_data)
-        operator_actions.save_limit(self.instance, rights_of(self.context["request"]).name)
-        return self.instance
-
-
-class Limits(
-    mixins.ListModelMixin,
-    mixins.CreateModelMixin,
-    mixins.RetrieveModelMixin,
-    mixins.UpdateModelMixin,
-    mixins.DestroyModelMixin,
-    SourceScopedViewSet[Limit],
-):
-    """Caps on how much may be starting or active at once. A change acts at once."""
-
-    queryset = Limit.objects.select_related("source")
-    serializer_class = LimitSerializer
-    filterset_class = SourceFilterSet
-
-    def perform_destroy(self, instance: Limit) -> None:
-        operator_actions.delete_limit(instance, rights_of(self.request).name)
+    def remove(self, instance: Limit) -> None:
+        operator_actions.delete_limit(instance, self.viewer.name)
 
 
 router = SimpleRouter()
-router.register("limits", Limits)
+router.register("limits", Limits, basename="limits")
 urlpatterns = router.urls

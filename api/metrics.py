@@ -1,11 +1,10 @@
-"""Prometheus metrics. All are read from the database at each scrape, so any web process gives the same answer."""
+"""Serves Prometheus metrics. Each scrape reads them from the database, so every web process gives the same answer."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from django.db.models import Count, F, Sum
 from django.http import HttpResponse
 from django.urls import path
 from drf_spectacular.utils import extend_schema
@@ -16,18 +15,16 @@ from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from api.common.authentication import viewer_of
 from api.common.selection import sources_for
-from api.demand import demand
+from dashboard.common.viewer import Viewer
 from dashboard.delays import totals
-from dashboard.delays.demand import Demand
-from dashboard.delays.models import DelayTotal
-from dashboard.delays.oldest import oldest_waits
-from dashboard.delays.selection import Selection
-from dashboard.facts import GONE, READY, Reason
-from dashboard.ledger.models import NodeRecord, Source, Tally
-from dashboard.retention.models import FailureRecord
+from dashboard.delays.queries import metrics as queries
+from dashboard.delays.queries.demand import Demand
+from dashboard.facts import Reason
+from dashboard.ledger.models import Source
 
-MOST_POOLS, MOST_NODES = 200, 500  # For each source.
+MOST_POOLS, MOST_NODES = 200, 500  # These bounds apply to each source.
 GAUGES = {
     "source_up": ("1 while the source's data is current, 0 while it is stale.", ()),
     "source_last_heard_timestamp_seconds": ("When the source was last heard from.", ()),
@@ -38,7 +35,7 @@ GAUGES = {
     "demand_copies": ("Waiting copies that more nodes would let run.", ("pool",)),
     "demand_nodes": ("Additional nodes that would hold those copies. Absent if unknown.", ("pool",)),
 }
-Reading = tuple[str, Sequence[str], float]  # A gauge, its labels after the source, and its value.
+Reading = tuple[str, Sequence[str], float]  # This is a gauge, its labels after the source, and its value.
 
 
 def freshness(source: Source) -> Iterator[Reading]:
@@ -47,22 +44,18 @@ def freshness(source: Source) -> Iterator[Reading]:
         yield "source_last_heard_timestamp_seconds", (), source.last_heard_at
 
 
-def present(source: Source) -> Iterator[Reading]:
+def current_load(viewer: Viewer, source: Source) -> Iterator[Reading]:
     """A pool that has, or had, a node reads zero when idle, so that only a stale source leaves a gap."""
-    ready: Counter[str] = Counter()
-    for pool, state, nodes in (
-        NodeRecord.objects.filter(source=source).values_list("pool", "state").annotate(Count("id"))
-    ):
-        ready[pool] += nodes if state == READY else 0
-    tallies = list(Tally.objects.filter(source=source).values_list("pool", "reason").annotate(Sum("copies")))
+    load = queries.load_of(viewer, source, MOST_NODES)
+    ready = load.ready_nodes
     # Pools with nodes come first, so that a flood of mistyped names cannot push them out.
-    pools = [*sorted(ready), *sorted({pool for pool, *_ in tallies} - ready.keys())] or [""]
+    pools = [*sorted(ready), *sorted({pool for pool, *_ in load.waiting} - ready.keys())] or [""]
     named = set(pools[:MOST_POOLS])
 
     def label(pool: str) -> str:
         return pool if pool in named else totals.OTHER_POOLS
 
-    wanted = {row.pool: row for row in demand(source)}
+    wanted = {row.pool: row for row in load.demand}
     for pool in pools:
         row = wanted.get(pool, Demand(source.name, pool))
         yield "waiting_copies", (label(pool), Reason.CAPACITY), 0
@@ -70,22 +63,18 @@ def present(source: Source) -> Iterator[Reading]:
         yield "demand_copies", (label(pool),), row.waiting
         if row.nodes_wanted is not None and pool in named:
             yield "demand_nodes", (pool,), row.nodes_wanted
-    for pool, reason, copies in tallies:
+    for pool, reason, copies in load.waiting:
         yield "waiting_copies", (label(pool), reason), copies
-    oldest = {old.reason: old.age for old in sorted(oldest_waits(Selection([source]), 1))}
-    for reason, age in ({Reason.CAPACITY.value: 0.0} | oldest).items():
+    for reason, age in ({Reason.CAPACITY.value: 0.0} | load.oldest_waits).items():
         yield "oldest_wait_seconds", (reason,), age
-    # The sum keeps SQLite on the index that is already in this order.
-    nodes_now = NodeRecord.objects.alias(of=F("source") + 0).filter(of=source.pk).exclude(state=GONE)
-    busiest = nodes_now.order_by("-starting", "-held", "name", "id")[:MOST_NODES]
-    for pool, name, starting in busiest.values_list("pool", "name", "starting"):
+    for pool, name, starting in load.busiest_nodes:
         yield "node_starting_allocations", (label(pool), name), starting
 
 
-def gauges(sources: Sequence[Source]) -> Iterator[Metric]:
+def gauges(viewer: Viewer, sources: Sequence[Source]) -> Iterator[Metric]:
     sums: defaultdict[str, defaultdict[tuple[str, ...], float]] = defaultdict(lambda: defaultdict(float))
     for source in sources:
-        for name, labels, value in (*freshness(source), *(() if source.stale else present(source))):
+        for name, labels, value in (*freshness(source), *(() if source.stale else current_load(viewer, source))):
             sums[name][source.name, *map(str, labels)] += value
     for name, (meaning, label_names) in GAUGES.items():
         family = GaugeMetricFamily(f"whywait_{name}", meaning, labels=["source", *label_names])
@@ -94,38 +83,36 @@ def gauges(sources: Sequence[Source]) -> Iterator[Metric]:
         yield family
 
 
-def delays(sources: Sequence[Source]) -> Metric:
-    counts: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(totals.BOUNDS))
-    seconds: defaultdict[tuple[str, ...], float] = defaultdict(float)
-    rows = DelayTotal.objects.filter(source__in=sources).order_by("id")
-    for row in rows.values_list("source__name", "pool", "phase", "bucket", "count", "seconds"):
-        counts[row[:3]][row[3]] = row[4]
-        seconds[row[:3]] += row[5]
+def delays(viewer: Viewer, sources: Sequence[Source]) -> Metric:
     meaning = "Time that allocations spent in each phase before they ran."
     family = HistogramMetricFamily("whywait_delay_seconds", meaning, labels=["source", "pool", "phase"])
-    for labels in sorted(counts):
-        buckets = zip(map(floatToGoString, totals.BOUNDS), accumulate(counts[labels]), strict=True)
-        family.add_metric(labels, list(buckets), seconds[labels])
+    for labels, histogram in queries.delay_histograms(viewer, sources).items():
+        buckets = zip(map(floatToGoString, totals.BOUNDS), accumulate(histogram.counts), strict=True)
+        family.add_metric(labels, list(buckets), histogram.seconds)
     return family
 
 
-def failures(sources: Sequence[Source]) -> Metric:
+def failures(viewer: Viewer, sources: Sequence[Source]) -> Metric:
     family = CounterMetricFamily("whywait_failures", "Allocations that failed or were lost.", labels=["source"])
-    for source in sources:
-        family.add_metric([source.name], totals.failures_ever(source, FailureRecord.objects.all()))
+    for name, count in queries.failure_counts(viewer, sources).items():
+        family.add_metric([name], count)
     return family
 
 
 class Scrape:
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = sources
+    def __init__(self, viewer: Viewer, sources: Sequence[Source]) -> None:
+        self.viewer, self.sources = viewer, sources
 
     def collect(self) -> list[Metric]:
-        return [*gauges(self.sources), delays(self.sources), failures(self.sources)]
+        return [
+            *gauges(self.viewer, self.sources),
+            delays(self.viewer, self.sources),
+            failures(self.viewer, self.sources),
+        ]
 
 
 class IgnoreAcceptHeader(BaseContentNegotiation):
-    """Scrapers ask for formats that the API's renderer is not, and that renderer is needed only for errors."""
+    """Scrapers do not accept JSON, but the JSON renderer is still needed for errors."""
 
     def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
         return renderers[0], renderers[0].media_type
@@ -137,7 +124,7 @@ class Metrics(APIView):
 
     @extend_schema(exclude=True)
     def get(self, request: Request) -> HttpResponse:
-        text = generate_latest(Scrape(sources_for(request)))
+        text = generate_latest(Scrape(viewer_of(request), sources_for(request)))
         return HttpResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
 

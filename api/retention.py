@@ -1,18 +1,22 @@
 from typing import Any
 
-from rest_framework import exceptions, serializers, viewsets
+from rest_framework import exceptions, serializers
 
-from api.common.authentication import rights_of
-from api.common.base import SourceScopedViewSet, StrictSerializer
-from api.common.filters import SourceFilterSet
-from dashboard.common import live
+from api.common.authentication import viewer_of
+from api.common.base import StrictSerializer, with_changes
+from api.common.filters import (
+    SourceFilters,
+)
+from api.common.viewsets import EditableResource
 from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import bound_source, find_source
 from dashboard.retention import rules
 from dashboard.retention.models import LONGEST_NAME, RetentionRule
+from dashboard.retention.queries import rules as queries
 
 
 class AnyName(serializers.CharField):
-    """A name, or null for any, which is stored as empty."""
+    """Takes a name, or null for any name. Null is stored as an empty string."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(max_length=LONGEST_NAME, required=False, allow_null=True, allow_blank=True, **options)
@@ -37,9 +41,9 @@ class RetentionRuleSerializer(StrictSerializer[RetentionRule]):
         extra_kwargs = {"keep_failed_for": {"error_messages": {"invalid": "Give a whole number of seconds."}}}
 
     def validate_source(self, name: str) -> Source | None:
-        bound = rights_of(self.context["request"]).source_id
-        source = Source.objects.filter(name=name).first()
-        if bound is not None and name and (source is None or source.pk != bound):
+        viewer = viewer_of(self.context["request"])
+        source = find_source(viewer, name)
+        if viewer.source_id is not None and name and source is None:
             raise exceptions.PermissionDenied("This token is bound to another source.")
         if name and source is None:
             raise serializers.ValidationError(f"There is no source named {name}.")
@@ -48,24 +52,22 @@ class RetentionRuleSerializer(StrictSerializer[RetentionRule]):
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if self.instance is None and rules.is_full():
             raise serializers.ValidationError(rules.TOO_MANY_RULES)
-        held = rights_of(self.context["request"])
-        bound = {} if held.source_id is None else {"source": Source.objects.get(pk=held.source_id)}
-        return attrs | bound | {"changed_by": held.name}
+        bound = bound_source(viewer_of(self.context["request"]))
+        return attrs | {"source": bound} if bound else attrs
 
 
-class RetentionRules(SourceScopedViewSet[RetentionRule], viewsets.ModelViewSet[RetentionRule]):
-    """How long failures are kept. The most specific rule wins, then the longest. Without one it is 14 days."""
+class RetentionRules(EditableResource):
+    """A rule says how long failures are kept. The most specific wins, then the longest. The default is 14 days."""
 
-    queryset = RetentionRule.objects.select_related("source")
+    list_query = staticmethod(queries.list_rules)
+    get_query = staticmethod(queries.get_rule)
     serializer_class = RetentionRuleSerializer
-    filterset_class = SourceFilterSet
+    filters = SourceFilters
 
-    def perform_create(self, serializer: serializers.BaseSerializer[RetentionRule]) -> None:
-        serializer.save()
-        live.publish("failures")
+    def store(self, instance: RetentionRule | None, changes: dict[str, Any]) -> RetentionRule:
+        rule = with_changes(instance or RetentionRule(), changes)
+        rules.save_rule(rule, self.viewer.name)
+        return rule
 
-    perform_update = perform_create
-
-    def perform_destroy(self, instance: RetentionRule) -> None:
-        instance.delete()
-        live.publish("failures")
+    def remove(self, instance: RetentionRule) -> None:
+        rules.delete_rule(instance)

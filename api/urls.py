@@ -5,11 +5,11 @@ from rest_framework.routers import SimpleRouter
 from api import ledger, metrics, waits
 
 router = SimpleRouter()
-router.register("sources", ledger.Sources)
-router.register("waits", waits.Waits)
-router.register("nodes", ledger.Nodes)
-router.register("work", ledger.Works)
-router.register("allocations", ledger.Allocations)
+router.register("sources", ledger.Sources, basename="sources")
+router.register("waits", waits.Waits, basename="waits")
+router.register("nodes", ledger.Nodes, basename="nodes")
+router.register("work", ledger.Works, basename="work")
+router.register("allocations", ledger.Allocations, basename="allocations")
 
 FEATURES = ("events", "failures", "delays", "limits", "gate.views", "boosts", "alerts")
 

@@ -1,22 +1,18 @@
 from typing import Any
 
-import django_filters
-from django.db.models import QuerySet
 from drf_spectacular.utils import OpenApiParameter, extend_schema
-from rest_framework import mixins, serializers
+from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-from api.common.authentication import rights_of
-from api.common.base import SourceScopedViewSet, TimeField, absolute, read_only_text
-from api.common.filters import WorkFilterSet
+from api.common.base import TimeField, absolute, read_only_text, valid
+from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WorkAndNodeFilters
+from api.common.viewsets import ListResource
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger import queries
-from dashboard.ledger.models import Source, WaitRecord
-from dashboard.ledger.search import find_work
-from dashboard.ledger.wait_details import details_of
-from dashboard.limits.queue_positions import explained
+from dashboard.ledger.models import WaitRecord
+from dashboard.ledger.queries.sources import all_sources
+from dashboard.waits import queries
 
 NODES_AT_ONCE = 200
 
@@ -85,38 +81,31 @@ class NodesOffset(serializers.Serializer[None]):
     nodes_offset = serializers.IntegerField(min_value=0, max_value=10**9, default=0)
 
 
-class WaitFilter(WorkFilterSet):
-    reason = django_filters.ChoiceFilter(choices=[(reason.value, reason.value) for reason in Reason])
-    verdict = django_filters.ChoiceFilter(choices=[(verdict.value, verdict.value) for verdict in Verdict])
-    pool = django_filters.CharFilter()
-    q = django_filters.CharFilter(method="search", max_length=2000, help_text="A job's name, or a scheduler's URL.")
-
-    def search(self, rows: QuerySet[WaitRecord], _: str, words: str) -> QuerySet[WaitRecord]:
-        return rows.filter(work__in=find_work(words))
+class WaitFilters(WorkAndNodeFilters):
+    reason = ChoiceFilter(Reason)
+    verdict = ChoiceFilter(Verdict)
+    pool = TextFilter()
+    q = SearchFilter("A job's name, or a scheduler's URL.")
 
 
-class Waits(mixins.ListModelMixin, SourceScopedViewSet[WaitRecord]):
-    """Spans in which copies of a work stand still for one reason."""
+class Waits(ListResource):
+    """A wait is a span of time in which copies of some work stand still for one reason."""
 
-    queryset = queries.waits()
+    list_query = staticmethod(queries.list_waits)
     serializer_class = WaitSerializer
-    filterset_class = WaitFilter
+    filters = WaitFilters
 
-    def list(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        page = explained(self.paginate_queryset(self.filter_queryset(self.get_queryset())) or ())
-        response = self.get_paginated_response(self.get_serializer(page, many=True).data)
-        bound = rights_of(request).source_id
-        if stale := [source.name for source in Source.objects.all() if source.stale and bound in (None, source.pk)]:
+    def list(self, request: Request) -> Response:
+        response = super().list(request)
+        if stale := [source.name for source in all_sources(self.viewer) if source.stale]:
             response["Whywait-Stale-Sources"] = ", ".join(stale)
         return response
 
     @extend_schema(responses=WaitDetailSerializer, parameters=[OpenApiParameter("nodes_offset", int)])
     def retrieve(self, request: Request, pk: str) -> Response:
-        asked = NodesOffset(data=request.query_params)
-        asked.is_valid(raise_exception=True)
-        offset = asked.validated_data["nodes_offset"]
-        [wait] = explained([self.get_object()])
-        found = details_of(wait, offset, NODES_AT_ONCE)
+        offset = valid(NodesOffset, request.query_params)["nodes_offset"]
+        wait = queries.get_wait(self.viewer, int(pk))
+        found = queries.details_of(self.viewer, wait, offset, NODES_AT_ONCE)
         following = replace_query_param(request.build_absolute_uri(), "nodes_offset", offset + NODES_AT_ONCE)
         nodes_next = {"nodes_next": following if found.more_nodes else None}
         return Response(self.get_serializer(wait).data | WhySerializer(found).data | nodes_next)

@@ -1,33 +1,35 @@
 from typing import Any
 
-import django_filters
 from drf_spectacular.utils import extend_schema
-from rest_framework import serializers, status, viewsets
+from rest_framework import serializers, status
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from api.common.authentication import rights_of
-from api.common.base import TimeField
-from api.common.filters import IdFilter
-from dashboard.access.models import TokenScope
-from dashboard.alerts import addresses, outbox
+from api.common.authentication import viewer_of
+from api.common.base import TimeField, with_changes
+from api.common.filters import ChoiceFilter, IdFilter
+from api.common.viewsets import EditableResource, ReadableResource
+from dashboard.alerts import addresses, operator_actions, outbox, queries
 from dashboard.alerts.models import Delivery, Webhook
-from dashboard.common import live
 
 
-class AuthoredViewSet(viewsets.ModelViewSet[Any]):
-    lookup_value_regex = "[0-9]{1,18}"
+class AlertSettingResource(EditableResource):
+    """Alert settings may concern any source, so a token that is bound to one cannot use them."""
 
-    def perform_create(self, serializer: serializers.BaseSerializer[Any]) -> None:
-        serializer.save(changed_by=rights_of(self.request).name[:200])
-        live.publish("alerts")
+    per_source = False
 
-    perform_update = perform_create
+    def store(self, instance: Any, changes: dict[str, Any]) -> Any:
+        setting = with_changes(instance or self.get_serializer().Meta.model(), changes)  # type: ignore[attr-defined]
+        operator_actions.save(setting, self.viewer.name)
+        return setting
+
+    def remove(self, instance: Any) -> None:
+        operator_actions.delete(instance)
 
 
 def is_admin(serializer: serializers.BaseSerializer[Any]) -> bool:
-    return TokenScope.ADMIN in rights_of(serializer.context["request"]).scopes
+    return viewer_of(serializer.context["request"]).operator
 
 
 class WebhookSerializer(serializers.ModelSerializer[Webhook]):
@@ -73,14 +75,15 @@ class DeliverySerializer(serializers.ModelSerializer[Delivery]):
         return delivery.reply if is_admin(self) else None
 
 
-class Webhooks(AuthoredViewSet):
-    """Where alerts are sent."""
+class Webhooks(AlertSettingResource):
+    """A webhook is an address to which alerts are sent."""
 
-    queryset = Webhook.objects.all()
+    list_query = staticmethod(queries.list_webhooks)
+    get_query = staticmethod(queries.get_webhook)
     serializer_class = WebhookSerializer
 
     @extend_schema(responses={201: WebhookWithSecretSerializer})
-    def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+    def create(self, request: Request) -> Response:
         given = self.get_serializer(data=request.data)
         given.is_valid(raise_exception=True)
         return Response(self.with_new_secret(Webhook(**given.validated_data)), status.HTTP_201_CREATED)
@@ -92,9 +95,7 @@ class Webhooks(AuthoredViewSet):
         return Response(self.with_new_secret(self.get_object()))
 
     def with_new_secret(self, webhook: Webhook) -> dict[str, Any]:
-        secret = webhook.new_secret()
-        webhook.changed_by = rights_of(self.request).name[:200]
-        webhook.save()
+        secret = operator_actions.save_with_new_secret(webhook, self.viewer.name)
         return {**self.get_serializer(webhook).data, "secret": secret}
 
     @extend_schema(request=None, responses={202: DeliverySerializer})
@@ -108,25 +109,24 @@ class Webhooks(AuthoredViewSet):
         return Response(shown.data, status.HTTP_202_ACCEPTED)
 
 
-class DeliveryFilter(django_filters.FilterSet):  # type: ignore[misc]
+class DeliveryFilters(serializers.Serializer[None]):
     webhook = IdFilter()
     alert = IdFilter()
-    state = django_filters.ChoiceFilter(choices=Delivery.State.choices)
+    state = ChoiceFilter(Delivery.State)
 
 
-class Deliveries(viewsets.ReadOnlyModelViewSet[Delivery]):
-    """Each message to each webhook, with the outcome of its latest attempt."""
+class Deliveries(ReadableResource):
+    """A delivery is one message to one webhook, with the outcome of its latest attempt."""
 
-    queryset = Delivery.objects.select_related("webhook")
+    list_query = staticmethod(queries.list_deliveries)
+    get_query = staticmethod(queries.get_delivery)
     serializer_class = DeliverySerializer
-    filterset_class = DeliveryFilter
-    lookup_value_regex = AuthoredViewSet.lookup_value_regex
+    filters = DeliveryFilters
+    per_source = False
 
     @extend_schema(request=None, responses={202: DeliverySerializer})
     @action(["POST"], detail=True)
     def resend(self, request: Request, pk: str) -> Response:
-        """Sends it again under the same id."""
-        delivery = self.get_object()
-        outbox.resend(delivery)
-        delivery.refresh_from_db()
-        return Response(self.get_serializer(delivery).data, status.HTTP_202_ACCEPTED)
+        """Sends the message again under the same id."""
+        outbox.resend(self.get_object())
+        return Response(self.get_serializer(self.get_object()).data, status.HTTP_202_ACCEPTED)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from dashboard.facts import Census, Fact
+from dashboard.delays import totals
+from dashboard.facts import Census, Fact, Failure
 from dashboard.ledger import census, sources, writer
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import Source
@@ -38,4 +39,6 @@ def store(source: Source, facts: Sequence[Fact]) -> None:
     facts = ingestion.unexpired(source, facts)
     changes = writer.write(source, facts)
     ingestion.keep(source, facts)
+    if any(isinstance(fact, Failure) for fact in facts):
+        totals.count_failures(source)
     reconcile.follow_changes(source, changes)

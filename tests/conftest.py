@@ -19,6 +19,7 @@ from tests.support.browser import chromium
 from tests.support.nomad import Lab
 from tests.support.people import client_of
 from tests.support.product import Product
+from tests.support.reads import DirectReads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -85,6 +86,13 @@ def django_db_setup(django_test_environment, django_db_blocker):
         connection.close()
         connection.close_pool()
         databases.drop(server, name)
+
+
+@pytest.fixture(autouse=True)
+def direct_reads():
+    with connection.execute_wrapper(found := DirectReads()):
+        yield found
+    assert found == []
 
 
 @pytest.fixture

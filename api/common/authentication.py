@@ -1,3 +1,5 @@
+"""Finds out who sent a request to the API, and whether they may."""
+
 from typing import Any
 
 from django.contrib.auth.models import AnonymousUser
@@ -6,8 +8,7 @@ from rest_framework import authentication, exceptions, permissions
 from rest_framework.request import Request
 
 from dashboard.access import rights
-from dashboard.access.models import TokenScope
-from dashboard.access.rights import Rights
+from dashboard.common.viewer import TokenScope, Viewer
 
 
 def bearer_secret(request: Request) -> str | None:
@@ -16,7 +17,7 @@ def bearer_secret(request: Request) -> str | None:
 
 
 class BearerToken(authentication.BaseAuthentication):
-    def authenticate(self, request: Request) -> tuple[AnonymousUser, Rights] | None:
+    def authenticate(self, request: Request) -> tuple[AnonymousUser, Viewer] | None:
         if (secret := bearer_secret(request)) is None:
             return None
         if found := rights.of_token(secret):
@@ -35,27 +36,27 @@ class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-c
         return {"type": "http", "scheme": "bearer"}
 
 
-def rights_of(request: Request) -> Rights:
-    return request.auth if isinstance(request.auth, Rights) else rights.of_user(request.user)
+def viewer_of(request: Request) -> Viewer:
+    return request.auth if isinstance(request.auth, Viewer) else rights.of_user(request.user)
 
 
 class HasScope(permissions.BasePermission):
-    """Reading needs `read`, and writing the view's `write_scope`, by default `admin`.
+    """Reading needs the `read` scope. Writing needs the view's `write_scope`, which is `admin` by default.
 
-    A token bound to a source may use only a view that says `per_source`, and that view shows it only that source.
+    A token bound to a source may use only the views that set `per_source`.
     """
 
     def has_permission(self, request: Request, view: Any) -> bool:
-        held = rights_of(request)
-        if not held.scopes:
+        viewer = viewer_of(request)
+        if not viewer.scopes:
             raise exceptions.NotAuthenticated("Sign in, or send the header Authorization: Bearer TOKEN.")
         needed = (
             TokenScope.READ
             if request.method in permissions.SAFE_METHODS
             else getattr(view, "write_scope", TokenScope.ADMIN)
         )
-        if needed not in held.scopes:
+        if needed not in viewer.scopes:
             raise exceptions.PermissionDenied(f"This needs the {needed} scope.")
-        if held.source_id is not None and not getattr(view, "per_source", False):
+        if viewer.source_id is not None and not getattr(view, "per_source", False):
             raise exceptions.PermissionDenied("This needs a token that is not bound to one source.")
         return True

@@ -1,16 +1,16 @@
-"""What the routes share."""
+"""Holds the serializer fields and helpers that several routes share."""
 
+from collections.abc import Mapping
+from copy import copy
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db.models import Model, QuerySet
+from django.db.models import Model
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema_field
-from rest_framework import serializers, viewsets
+from rest_framework import serializers
 from rest_framework.request import Request
-
-from api.common.authentication import rights_of
 
 M = TypeVar("M", bound=Model)
 
@@ -25,10 +25,16 @@ def absolute(request: Request, path: str) -> str:
 
 @extend_schema_field(OpenApiTypes.DATETIME)
 class TimeField(serializers.ReadOnlyField):
-    """Unix seconds, shown as RFC 3339."""
+    """Shows Unix seconds as RFC 3339."""
 
     def to_representation(self, value: float) -> str:
         return rfc3339(value)
+
+
+def valid(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
+    checked = serializer(data=data)
+    checked.is_valid(raise_exception=True)
+    return dict(checked.validated_data)
 
 
 def read_only_text(source: str, **options: Any) -> serializers.CharField:
@@ -36,7 +42,7 @@ def read_only_text(source: str, **options: Any) -> serializers.CharField:
 
 
 class StrictSerializer(serializers.ModelSerializer[M]):
-    """For settings with optional filters: a misspelt one, if ignored, would make the setting apply to everything."""
+    """Refuses unknown fields, because ignoring a misspelt filter would make a setting apply to everything."""
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, dict) and (unknown := sorted(data.keys() - self.fields.keys())):
@@ -47,13 +53,9 @@ class StrictSerializer(serializers.ModelSerializer[M]):
         return super().to_internal_value(data)
 
 
-class SourceScopedViewSet(viewsets.GenericViewSet[M]):
-    """Shows a token that is bound to a source only that source's rows."""
-
-    per_source = True
-    source_field = "source"
-    lookup_value_regex = "[0-9]{1,18}"
-
-    def filter_queryset(self, queryset: QuerySet[M]) -> QuerySet[M]:  # type: ignore[override]
-        bound = rights_of(self.request).source_id
-        return super().filter_queryset(queryset if bound is None else queryset.filter(**{self.source_field: bound}))
+def with_changes(instance: M, changes: Mapping[str, Any]) -> M:
+    """Returns an unsaved copy of the instance with these fields changed."""
+    changed = copy(instance)
+    for name, value in changes.items():
+        setattr(changed, name, value)
+    return changed

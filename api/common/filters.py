@@ -1,44 +1,67 @@
-"""Filters that several lists share."""
+"""Parses and describes the query parameters of lists. The query functions apply them."""
 
+from collections.abc import Iterable
 from typing import Any
 
-import django_filters
-from django import forms
-from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
 
-from api.common.pagination import LARGEST_ID
-from dashboard.ledger.models import Source
+from dashboard.common.ids import LARGEST_ID
 
-
-class FlagFilter(django_filters.TypedChoiceFilter):  # type: ignore[misc]
-    """Unlike django-filter's boolean, it refuses a value that it does not understand."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        choices = [(word, word) for word in ("true", "false", "True", "False", "1", "0")]
-        super().__init__(*args, choices=choices, coerce=lambda word: word in ("true", "True", "1"), **kwargs)
+LONGEST_SEARCH = 2000
+FLAGS = {"true": True, "True": True, "1": True, "false": False, "False": False, "0": False}
 
 
-class IdFilter(django_filters.Filter):  # type: ignore[misc]
-    field_class = forms.IntegerField
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, min_value=0, max_value=LARGEST_ID, **kwargs)
+class TextFilter(serializers.CharField):
+    def __init__(self, help_text: str | None = None) -> None:
+        super().__init__(required=False, allow_blank=True, help_text=help_text)
 
 
-class SourceFilterSet(django_filters.FilterSet):  # type: ignore[misc]
-    source = django_filters.CharFilter(method="of_source", help_text="A source's name.")
-
-    def of_source(self, rows: QuerySet[Any], _: str, name: str) -> QuerySet[Any]:
-        return rows.filter(source=Source.objects.filter(name=name).values("pk")[:1])
+class SearchFilter(TextFilter):
+    def to_internal_value(self, data: str) -> str:
+        return str(serializers.CharField(max_length=LONGEST_SEARCH).run_validation(data))
 
 
-class WorkFilterSet(SourceFilterSet):
-    """For rows with a `work` and a `node`."""
+class IdFilter(serializers.IntegerField):
+    def __init__(self) -> None:
+        super().__init__(required=False)
 
-    namespace = django_filters.CharFilter("work__namespace")
-    job = django_filters.CharFilter("work__job")
-    name = django_filters.CharFilter("work__name")
-    parent = django_filters.CharFilter("work__parent", help_text="The job that it was dispatched or launched from.")
-    work = IdFilter("work")
-    node = django_filters.CharFilter("node__name")
-    open = FlagFilter("ended_at", lookup_expr="isnull")
+    def to_internal_value(self, data: Any) -> int:
+        return int(serializers.IntegerField(min_value=0, max_value=LARGEST_ID).run_validation(data))
+
+
+class ChoiceFilter(serializers.ChoiceField):
+    def __init__(self, choices: Iterable[str]) -> None:
+        super().__init__([str(choice) for choice in choices], required=False)
+
+
+@extend_schema_field({"oneOf": [{"type": "boolean"}, {"type": "number", "description": "1 or 0."}], "nullable": True})
+class FlagFilter(ChoiceFilter):
+    """Unlike DRF's boolean field, this one does not read a missing parameter as false."""
+
+    def __init__(self) -> None:
+        super().__init__(FLAGS)
+
+    def to_internal_value(self, data: Any) -> Any:
+        return FLAGS[super().to_internal_value(data)]
+
+
+class NoFilters(serializers.Serializer[None]):
+    pass
+
+
+class SourceFilters(serializers.Serializer[None]):
+    source = TextFilter("A source's name.")  # type: ignore[assignment]
+
+
+class JobFilters(SourceFilters):
+    namespace = TextFilter()
+    job = TextFilter()
+    name = TextFilter()
+    parent = TextFilter("The job that it was dispatched or launched from.")  # type: ignore[assignment]
+
+
+class WorkAndNodeFilters(JobFilters):
+    work = IdFilter()
+    node = TextFilter()
+    open = FlagFilter()

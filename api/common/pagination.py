@@ -1,3 +1,9 @@
+"""Parses and describes the paging of lists. The query functions fetch the pages.
+
+DRF's `CursorPagination` cannot serve, because its cursor is opaque while this API's is documented as an integer id,
+and because it needs the view to hold a queryset.
+"""
+
 from typing import Any
 
 from rest_framework import pagination, serializers
@@ -5,7 +11,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-LARGEST_ID = 2**63 - 1
+from dashboard.common.ids import LARGEST_ID
 
 
 class PageQuery(serializers.Serializer[None]):
@@ -13,20 +19,15 @@ class PageQuery(serializers.Serializer[None]):
     cursor = serializers.IntegerField(min_value=0, max_value=LARGEST_ID, default=None)
 
 
+def page_response(request: Request, results: Any, next_cursor: int | None) -> Response:
+    following = (
+        None if next_cursor is None else replace_query_param(request.build_absolute_uri(), "cursor", next_cursor)
+    )
+    return Response({"results": results, "next": following})
+
+
 class IdCursorPagination(pagination.BasePagination):
-    """Newest first. A page costs the same however far in it is, and rows that come or go shift nothing."""
-
-    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any]:
-        bounds = PageQuery(data=request.query_params)
-        bounds.is_valid(raise_exception=True)
-        limit, cursor = bounds.validated_data["limit"], bounds.validated_data["cursor"]
-        rows = list((queryset if cursor is None else queryset.filter(pk__lt=cursor)).order_by("-pk")[: limit + 1])
-        more = len(rows) > limit
-        self.next = replace_query_param(request.build_absolute_uri(), "cursor", rows[limit - 1].pk) if more else None
-        return rows[:limit]
-
-    def get_paginated_response(self, data: Any) -> Response:
-        return Response({"results": data, "next": self.next})
+    """Describes `PageQuery` and `page_response` in the OpenAPI schema."""
 
     def get_paginated_response_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
         properties = {"results": schema, "next": {"type": "string", "format": "uri", "nullable": True}}

@@ -1,3 +1,5 @@
+"""Parses JSON request bodies, and refuses those that are too large."""
+
 from collections.abc import Mapping
 from typing import IO, Any
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from api.gate.answers import Answer
 from dashboard.access import rights
-from dashboard.access.rights import Rights
+from dashboard.common.viewer import Viewer
 from dashboard.limits import gate
 from dashboard.limits.models import Ticket
 
@@ -21,7 +21,7 @@ class Credential(NamedTuple):
     """Why a request was let in: an API token with the rights that it had, or a signature that was checked."""
 
     secret: str = ""
-    rights: Rights | None = None
+    rights: Viewer | None = None
     trusted_until: float = float("inf")
 
 

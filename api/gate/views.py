@@ -1,30 +1,35 @@
-"""The gate's routes. A view checks its request, and `api.gate.long_poll` then holds it open."""
+"""Serves the gate's routes. A view checks its request, and `api.gate.long_poll` then holds it open."""
 
 import math
 import time
 from typing import Any
 
-import django_filters
 from asgiref.sync import async_to_sync
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
-from rest_framework import exceptions, mixins, serializers
+from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
-from api.common.authentication import bearer_secret, rights_of
-from api.common.base import SourceScopedViewSet, TimeField, read_only_text
-from api.common.filters import SourceFilterSet
+from api.common.authentication import bearer_secret, viewer_of
+from api.common.base import TimeField, read_only_text, valid
+from api.common.filters import (
+    ChoiceFilter,
+    SourceFilters,
+    TextFilter,
+)
+from api.common.viewsets import ListResource
 from api.gate import answers
 from api.gate.repeats import Credential
-from dashboard.access.models import TokenScope
+from dashboard.common.viewer import TokenScope, Viewer
 from dashboard.facts import WorkKey
-from dashboard.ledger.models import AllocationRecord, Source
-from dashboard.limits import gate
+from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import bound_source, find_source
+from dashboard.ledger.queries.work import find_allocation
+from dashboard.limits import gate, queries
 from dashboard.limits.models import DAY, LONGEST_NAME, Stage, Ticket, TicketEnding
-from dashboard.limits.transaction import tickets
 from dashboard.sources.base import Refused, SourceError
 
 LONGEST_WAIT = 3600
@@ -92,18 +97,12 @@ class TemporarilyUnavailable(exceptions.APIException):
     status_code = 503
 
 
-def valid(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
-    checked = serializer(data=data)
-    checked.is_valid(raise_exception=True)
-    return dict(checked.validated_data)
-
-
 def source_for(request: Request, name: str | None) -> Source:
-    bound = rights_of(request).source_id
-    if bound is None and not name:
+    viewer = viewer_of(request)
+    if viewer.source_id is None and not name:
         raise exceptions.ValidationError({"source": ["Name a source, or use a token that is bound to one."]})
-    source = Source.objects.filter(**{"name": name} if name else {"pk": bound}).first()
-    if bound is not None and (source is None or source.pk != bound):
+    source = find_source(viewer, name) if name else bound_source(viewer)
+    if source is None and viewer.source_id is not None:
         raise exceptions.PermissionDenied("This token is bound to another source.")
     if source is None:
         raise exceptions.ValidationError({"source": [f"There is no source named {name}."]})
@@ -111,7 +110,7 @@ def source_for(request: Request, name: str | None) -> Source:
 
 
 def source_id_for(request: Request, name: str | None) -> int:
-    bound = rights_of(request).source_id
+    bound = viewer_of(request).source_id
     return source_for(request, name).pk if name or bound is None else bound
 
 
@@ -124,7 +123,7 @@ class Admitted(Response):
 
 
 class UnknownAllocation(Response):
-    """The task has asked before the news of its allocation came."""
+    """The task has asked before whywait has heard of its allocation."""
 
     def __init__(self, wait: float) -> None:
         super().__init__({"detail": "whywait has not heard of this allocation from Nomad yet."}, status=503)
@@ -154,7 +153,7 @@ class Acquire(APIView):
         work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
         node, pool = given.get("node") or "", given.get("pool") or ""
         ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
-        credential = Credential(secret, rights_of(request)) if (secret := bearer_secret(request)) else None
+        credential = Credential(secret, viewer_of(request)) if (secret := bearer_secret(request)) else None
         return acquire(request, source_id_for(request, given.get("source")), ask, credential)
 
 
@@ -183,11 +182,11 @@ class AcquireAsWorkload(APIView):
         responses={200: GrantSerializer, 202: PlaceSerializer} | dict.fromkeys((401, 404, 409, 503), ProblemSerializer),
     )
     def post(self, request: Request, source: str) -> Response:
-        """Acquires for a Nomad allocation. The bearer token is its workload identity, with the audience `whywait`."""
+        """Acquires a slot for a Nomad allocation, whose workload identity must have the audience `whywait`."""
         wait = valid(WaitOptionSerializer, request.query_params)["wait"]
         if (token := bearer_secret(request)) is None:
             raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
-        found = Source.objects.filter(name=source).first()
+        found = find_source(Viewer(), source)  # The caller is unknown until this source has checked its identity.
         if found is None or found.connector.identify is None or not found.followed:
             raise exceptions.NotFound("whywait follows no Nomad source of that name.")
         try:
@@ -197,7 +196,7 @@ class AcquireAsWorkload(APIView):
         except SourceError:
             # The cause may name Nomad's address, and the caller is still unknown.
             raise TemporarilyUnavailable("whywait cannot get Nomad's signing keys.") from None
-        allocation = AllocationRecord.objects.filter(source=found, key=who.allocation).select_related("work").first()
+        allocation = find_allocation(Viewer(source_id=found.pk), found, who.allocation)
         if allocation is None:
             return UnknownAllocation(wait)
         credential = Credential(trusted_until=time.time() + TRUST_IDENTITY_FOR)
@@ -223,22 +222,22 @@ class TicketSerializer(serializers.ModelSerializer[Ticket]):
         ]
 
 
-class TicketFilter(SourceFilterSet):
-    allocation = django_filters.CharFilter()
-    node = django_filters.CharFilter("node__name")
-    stage = django_filters.ChoiceFilter(choices=[(stage.value, stage.value) for stage in Stage])
-    ending = django_filters.ChoiceFilter(choices=[(ending.value, ending.value) for ending in TicketEnding])
+class TicketFilters(SourceFilters):
+    allocation = TextFilter()
+    node = TextFilter()
+    stage = ChoiceFilter(Stage)
+    ending = ChoiceFilter(TicketEnding)
 
 
-class Tickets(mixins.ListModelMixin, SourceScopedViewSet[Ticket]):
-    """Places in line and grants, open or closed in the last week."""
+class Tickets(ListResource):
+    """A ticket is a place in line or a grant. Closed tickets are listed for a week."""
 
-    queryset = tickets().select_related("source")
+    list_query = staticmethod(queries.list_tickets)
     serializer_class = TicketSerializer
-    filterset_class = TicketFilter
+    filters = TicketFilters
 
 
 router = SimpleRouter()
-router.register("gate/tickets", Tickets)
+router.register("gate/tickets", Tickets, basename="tickets")
 ROUTES = {"gate/acquire/": Acquire, "gate/release/": Release, "gate/nomad/<str:source>/": AcquireAsWorkload}
 urlpatterns = [*(path(route, view.as_view()) for route, view in ROUTES.items()), *router.urls]

@@ -10,8 +10,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from dashboard.access import rights
-from dashboard.access.models import Token, TokenScope
+from dashboard.access.models import Token
 from dashboard.common.read_only_admin import ReadOnlyAdmin
+from dashboard.common.viewer import TokenScope
 
 admin.site.unregister([Group, User])
 

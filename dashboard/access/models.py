@@ -3,14 +3,6 @@ from django.db import models
 from dashboard.ledger.models import Source
 
 
-class TokenScope(models.TextChoices):
-    READ = "read", "read: everything but logs"
-    LOGS = "logs", "logs: the kept log tails, together with read"
-    INGEST = "ingest", "ingest: push events to its source"
-    GATE = "gate", "gate: take and free slots"
-    ADMIN = "admin", "admin: all but ingest, and change settings"
-
-
 class Token(models.Model):
     name = models.CharField(max_length=100)
     digest = models.CharField(max_length=64, unique=True, editable=False)

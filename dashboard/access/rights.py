@@ -1,28 +1,22 @@
-"""What a token or a person may do."""
+"""Works out what a token or a person may do, and returns that as a `Viewer`."""
 
 import hashlib
 import secrets
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import OperationalError
 from django.utils import timezone
 
-from dashboard.access.models import Token, TokenScope
+from dashboard.access.models import Token
+from dashboard.common.viewer import TokenScope, Viewer
 from dashboard.ledger.transactions import write_transaction
 
 ADMIN_SCOPES = frozenset({TokenScope.READ, TokenScope.LOGS, TokenScope.GATE, TokenScope.ADMIN})
 NOTE_USE_EVERY = timedelta(minutes=5)
 NOTE_USE_TIMEOUT = 0.3
-
-
-class Rights(NamedTuple):
-    name: str = ""  # For the record of who changed what.
-    scopes: frozenset[str] = frozenset()
-    source_id: int | None = None
 
 
 def digest_of(secret: str) -> str:
@@ -38,12 +32,12 @@ def mint(token: Token) -> str:
     return secret
 
 
-def of_token(secret: str) -> Rights | None:
+def of_token(secret: str) -> Viewer | None:
     return of_tokens([secret]).get(secret)
 
 
-def of_tokens(given: Collection[str]) -> dict[str, Rights]:
-    """Returns the rights of each secret that belongs to a token that has not expired."""
+def of_tokens(given: Collection[str]) -> dict[str, Viewer]:
+    """Returns the viewer for each secret that belongs to a token that has not expired."""
     by_digest, now = {digest_of(secret): secret for secret in given}, timezone.now()
     tokens = [t for t in Token.objects.filter(digest__in=by_digest) if t.expires_at is None or t.expires_at > now]
     if used := [
@@ -53,7 +47,7 @@ def of_tokens(given: Collection[str]) -> dict[str, Rights]:
     found = {}
     for token in tokens:
         scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
-        found[by_digest[token.digest]] = Rights(f"token {token.name}", scopes, token.source_id)
+        found[by_digest[token.digest]] = Viewer(scopes, token.source_id, f"token {token.name}")
     return found
 
 
@@ -63,10 +57,10 @@ def note_use(token_ids: list[int], now: datetime) -> None:
         Token.objects.filter(pk__in=token_ids).update(last_used_at=now)
 
 
-def of_user(user: User | AnonymousUser) -> Rights:
+def of_user(user: User | AnonymousUser) -> Viewer:
     if not user.is_active:
-        return Rights()
+        return Viewer()
     if user.is_superuser:
-        return Rights(user.get_username(), ADMIN_SCOPES)
+        return Viewer(ADMIN_SCOPES, name=user.get_username())
     logs = {TokenScope.LOGS} if user.has_perm("access.read_logs") else set()
-    return Rights(user.get_username(), frozenset({TokenScope.READ, *logs}))
+    return Viewer(frozenset({TokenScope.READ, *logs}), name=user.get_username())

@@ -22,7 +22,7 @@ from dashboard.alerts.rule_scope import (
 )
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger import queries
+from dashboard.ledger import querysets
 from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.timeline import RANKS
 from dashboard.retention.models import FailureRecord
@@ -79,7 +79,7 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
     def describe() -> AlertDetails:
         """Takes the examples from the reason for which the most copies wait."""
         for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
-            if first := list(shown.filter(reason=reason).order_by(*queries.URGENT_FIRST[:2])[:EXAMPLES]):
+            if first := list(shown.filter(reason=reason).order_by(*querysets.URGENT_FIRST[:2])[:EXAMPLES]):
                 break
         title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
         return of_waits(title, copies, waits, first)

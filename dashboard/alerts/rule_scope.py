@@ -8,9 +8,9 @@ from django.db.models import Count, Model, Q, QuerySet, Sum
 
 from dashboard.alerts.models import AlertDetails, AlertExample, AlertRule, Silence
 from dashboard.alerts.models.rules import TERMS_OF
-from dashboard.ledger import queries
+from dashboard.ledger import querysets
 from dashboard.ledger.models import Source, Tally, WaitRecord
-from dashboard.limits.queue_positions import explained
+from dashboard.waits import queries
 from dashboard.wording import clipped
 
 M = TypeVar("M", bound=Model)
@@ -69,7 +69,7 @@ class RuleScope:
         return [tally for tally in ours if all(getattr(tally, name) == value for name, value in terms.items())]
 
     def waits(self) -> QuerySet[WaitRecord]:
-        return queries.open_waits().filter(matching(WaitRecord, self.rule.terms), source=self.source)
+        return querysets.open_waits().filter(matching(WaitRecord, self.rule.terms), source=self.source)
 
     def silences(self, **labels: str) -> list[dict[str, str]]:
         """Finds the silences that may apply to a group with these labels, and returns each one's other filters."""
@@ -105,7 +105,7 @@ def examples_of(waits: Sequence[WaitRecord]) -> tuple[AlertExample, ...]:
             path=wait.work.get_absolute_url(),
             count=wait.count,
         )
-        for wait in explained(waits)
+        for wait in queries.load(waits)
     )
 
 

@@ -70,7 +70,7 @@ class Boost(models.Model):
     ended_at = models.FloatField(null=True)
     ending = models.CharField(max_length=16, blank=True, choices=BoostEnding)
 
-    work: WorkRecord | None = None  # `queries` sets this when it reads a node's boosts.
+    work: WorkRecord | None = None  # `queries.boosts_on` sets this.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="boost_key")]

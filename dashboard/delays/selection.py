@@ -5,9 +5,10 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import F, Q, QuerySet
 
+from dashboard.common.viewer import Viewer
 from dashboard.delays.models import DAY, HOUR, MINUTE, Sample
 from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
-from dashboard.ledger.queries import of_job
+from dashboard.ledger.querysets import of_job, unindexed
 
 Row = TypeVar("Row", Sample, WaitRecord)
 
@@ -29,10 +30,13 @@ class Selection(NamedTuple):
     def in_pool(self) -> Q:
         return Q(pool=self.pool) if self.pool else Q()
 
+    def visible_to(self, viewer: Viewer) -> "Selection":
+        return self._replace(sources=[source for source in self.sources if viewer.sees_source(source.pk)])
+
     def among(self, rows: QuerySet[Row]) -> QuerySet[Row]:
         """Those that match. Their source's id is called `origin`."""
-        # With a job or a node, the sum keeps SQLite from choosing the index on the source, which narrows far less.
-        rows = rows.alias(origin=F("source") + 0 if self.job or self.node else F("source"))
+        # With a job or a node, SQLite must not choose the index on the source, which narrows far less.
+        rows = rows.alias(origin=unindexed("source") if self.job or self.node else F("source"))
         test = self.in_pool & Q(origin__in=[source.pk for source in self.sources])
         if self.namespace:
             test &= Q(work__namespace=self.namespace)

@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Count, Max
 
 from dashboard.delays.models import DelayTotal, FailureTotal
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
+from dashboard.retention.models import FailureRecord
 
 # Stored rows refer to these by position.
 BOUNDS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400, float("inf"))
@@ -36,11 +36,11 @@ def observe(source: Source, delays: Sequence[tuple[str, str, float]]) -> None:
     )
 
 
-def failures_ever(source: Source, failures: QuerySet[Any]) -> int:
-    """Adds the failures that are new since the last call. One source's ids commit in order, because of its lock."""
-    total, _ = FailureTotal.objects.get_or_create(source=source)
-    new = failures.filter(source=source, pk__gt=total.last_id).aggregate(count=Count("pk"), last=Max("pk"))
-    count: int = total.count + new["count"]
+def count_failures(source: Source) -> None:
+    """Adds the failures that were stored since the last call. The caller holds the source's lock."""
+    total = FailureTotal.objects.filter(source=source).first() or FailureTotal(source=source)
+    stored = FailureRecord.objects.filter(source=source, pk__gt=total.last_id)
+    new = stored.aggregate(count=Count("pk"), last=Max("pk"))
     if new["count"]:
-        FailureTotal.objects.filter(pk=total.pk, last_id=total.last_id).update(count=count, last_id=new["last"])
-    return count
+        total.count, total.last_id = total.count + new["count"], new["last"]
+        total.save()

@@ -7,8 +7,9 @@ from django.db import connection
 from django.db.models import Q, QuerySet
 from django.db.models.expressions import RawSQL
 
+from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import AllocationRecord, Source, WorkRecord
-from dashboard.ledger.queries import of_job
+from dashboard.ledger.querysets import of_job, unindexed
 from dashboard.sources.kinds import KINDS
 
 MOST_WORDS, MOST_TRIGRAMS = 8, 64
@@ -43,9 +44,10 @@ def matching(text: str, prefix: str = "") -> Q:
     return containing(text, prefix) & (Q() if common else Q((f"{prefix}pk__in", RawSQL(CANDIDATES, [query]))))
 
 
-def find_work(text: str) -> QuerySet[WorkRecord]:
-    """The work that a pasted URL or a typed name means: exact names if there are any, else all that contain it."""
+def find_work(viewer: Viewer, text: str) -> QuerySet[WorkRecord]:
+    """Selects the work that a URL or a name means. If the viewer sees a job of exactly that name, only it matches."""
     everything = WorkRecord.objects.select_related("source").order_by("-id")
+    everything = viewer.visible(everything.alias(origin=unindexed("source")), "origin")
     text = text.strip()
     if is_url(text):
         return located(text, everything)

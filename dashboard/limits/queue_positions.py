@@ -12,7 +12,6 @@ from django.utils.functional import SimpleLazyObject
 
 from dashboard.explain.reasons import usual
 from dashboard.facts import Explanation, Reason
-from dashboard.ledger import queries
 from dashboard.ledger.models import Source, WaitRecord
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.wait_details import MOST_HOLDERS
@@ -155,16 +154,14 @@ def holders_of(ticket: Ticket, place: QueuePosition) -> list[Holder]:
     return [Holder(work, node, count) for (work, node), count in copies.most_common(MOST_HOLDERS)]
 
 
-def explained(waits: Iterable[WaitRecord]) -> list[WaitRecord]:
-    """Gives waits their present words. For those at the gate, that is the place in line and the limit."""
-    waits = queries.explained(waits)
+def explain_gated_waits(waits: Iterable[WaitRecord]) -> None:
+    """Rewrites the summary and advice of each wait at the gate, to name its place in line and its limit."""
     by_source: dict[int, list[WaitRecord]] = defaultdict(list)
     for wait in waits:
         if wait.reason == Reason.LIMIT and wait.derived and wait.ended_at is None:
             by_source[wait.source_id].append(wait)
     for held in by_source.values():
         explain_held(held[0].source, held)
-    return waits
 
 
 def explain_held(source: Source, waits: list[WaitRecord]) -> None:

@@ -11,9 +11,9 @@ from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
 from dashboard.limits.caps import Cap, applying
 from dashboard.limits.models import DAY, GRANTED, OPEN, Limit, LimitKind, Mode, Per, Stage, Ticket
 
-BUSIEST = 6
-SAMPLE = 200
-SEEN: dict[str, Any] = {
+MOST_GAUGES = 6
+STARTS_SAMPLED = 200
+RUN_BY_SCHEDULER: dict[str, Any] = {
     LimitKind.STARTING.value: F("starting"),
     LimitKind.ACTIVE.value: F("starting") + F("held") + F("running"),
 }
@@ -27,7 +27,7 @@ class Gauge(NamedTuple):
     node: int | None = None
 
 
-class Share(NamedTuple):
+class GatedShare(NamedTuple):
     asked: int
     of: int
 
@@ -55,11 +55,11 @@ def gauges_of(limit: Limit) -> list[Gauge]:
         rows = rows.filter(**{"node__name" if enforced else "name": limit.node})
     if limit.per == Per.NODE:
         return node_gauges(rows, limit.kind, limit.max)
-    sums = counts(limit.kind) if enforced else {"used": Sum(SEEN[limit.kind], default=0)}
+    sums = counts(limit.kind) if enforced else {"used": Sum(RUN_BY_SCHEDULER[limit.kind], default=0)}
     if limit.per == Per.SOURCE:
         return [Gauge(limit.source.name, max=limit.max, **rows.aggregate(**sums))]
     busiest = rows.values("pool").annotate(**sums).order_by(*(f"-{name}" for name in reversed(sums)), "pool")
-    return [Gauge(row.pop("pool") or "no pool", max=limit.max, **row) for row in busiest[:BUSIEST]]
+    return [Gauge(row.pop("pool") or "no pool", max=limit.max, **row) for row in busiest[:MOST_GAUGES]]
 
 
 def node_gauges(rows: QuerySet[Any], kind: str, most: int | None) -> list[Gauge]:
@@ -68,15 +68,15 @@ def node_gauges(rows: QuerySet[Any], kind: str, most: int | None) -> list[Gauge]
         rows = rows.exclude(node=None).values_list("node", "node__name", f"node__max_{kind}").annotate(**counts(kind))
         rows = rows.order_by("-waiting", "-used", "node__name")
     else:
-        rows = rows.values_list("id", "name", f"max_{kind}").annotate(used=SEEN[kind], waiting=Value(0))
+        rows = rows.values_list("id", "name", f"max_{kind}").annotate(used=RUN_BY_SCHEDULER[kind], waiting=Value(0))
         rows = rows.order_by("-used", "name")
     return [
         Gauge(name, used, min(cap for cap in (most, own) if cap is not None), waiting, pk)
-        for pk, name, own, used, waiting in rows[:BUSIEST]
+        for pk, name, own, used, waiting in rows[:MOST_GAUGES]
     ]
 
 
-class Advertised(NamedTuple):
+class AdvertisedCaps(NamedTuple):
     source: Source
     kind: str
     mode: str
@@ -84,16 +84,16 @@ class Advertised(NamedTuple):
     gauges: list[Gauge]
 
 
-def advertised_in(source: Source) -> list[Advertised]:
+def advertised_in(source: Source) -> list[AdvertisedCaps]:
     nodes = NodeRecord.objects.filter(source=source).exclude(state=GONE)
     found = []
     for kind, count in nodes.aggregate(**{kind: Count(f"max_{kind}") for kind in LimitKind.values}).items():
         if count and source.gate.enforces_node_limits:
             rows = Ticket.objects.filter(source=source, stage__in=OPEN, **{f"node__max_{kind}__isnull": False})
-            found.append(Advertised(source, kind, Mode.ENFORCE, count, node_gauges(rows, kind, None)))
+            found.append(AdvertisedCaps(source, kind, Mode.ENFORCE, count, node_gauges(rows, kind, None)))
         elif count:
             capped = nodes.filter(**{f"max_{kind}__isnull": False})
-            found.append(Advertised(source, kind, Mode.WATCH, count, node_gauges(capped, kind, None)))
+            found.append(AdvertisedCaps(source, kind, Mode.WATCH, count, node_gauges(capped, kind, None)))
     return found
 
 
@@ -123,7 +123,7 @@ def observed_starts(source: Source, node: NodeRecord | None = None) -> list[Obse
         ]
     columns = ("key", "work", "node__name", "node__pool", "started_at")
     since = time.time() - DAY
-    ran = [row for sample in samples for row in sample.values_list(*columns)[:SAMPLE] if (row[4] or 0) > since]
+    ran = [row for sample in samples for row in sample.values_list(*columns)[:STARTS_SAMPLED] if (row[4] or 0) > since]
     # A build that asks as a whole does so under a name that none of its steps has.
     field, column = ("allocation", 0) if source.gate.asks_per_allocation else ("work", 1)
     tickets = Ticket.objects.filter(**{f"{field}__in": {row[column] for row in ran}}).values_list("source", field)
@@ -131,6 +131,6 @@ def observed_starts(source: Source, node: NodeRecord | None = None) -> list[Obse
     return list({row[column]: ObservedStart(row[2], row[3], row[column] in asked) for row in ran}.values())
 
 
-def share_of(seen: Iterable[ObservedStart], limit: Limit | None = None) -> Share:
+def share_of(seen: Iterable[ObservedStart], limit: Limit | None = None) -> GatedShare:
     covered = [one for one in seen if limit is None or (limit.node in ("", one.node) and limit.pool in ("", one.pool))]
-    return Share(sum(one.asked for one in covered), len(covered))
+    return GatedShare(sum(one.asked for one in covered), len(covered))

@@ -13,8 +13,8 @@ from msgspec import Struct
 from dashboard.facts import Reason
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, HoldRecord, Phase, WaitRecord
+from dashboard.ledger.querysets import unindexed
 from dashboard.retention.models import FailureRecord
-from dashboard.retention.queries import unindexed
 
 MOST_WAITS = 30
 MOST_NEIGHBOURS = 20

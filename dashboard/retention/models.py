@@ -43,7 +43,7 @@ class FailureRecord(models.Model):
     circumstances_json = models.TextField(blank=True)
     events_json = models.TextField(default="[]")
 
-    expires_at: float  # Set by `rules.dated`. It is not stored, so a change of rule holds at once for every failure.
+    expires_at: float  # The query functions set this. It is not stored, so a change of rule applies at once.
 
     class Meta:
         db_table = "retention_failure"

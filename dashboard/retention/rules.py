@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from django.db.models import BigIntegerField, Case, Q, QuerySet, Value, When
 
+from dashboard.common import live
 from dashboard.ledger.models import Source
 from dashboard.retention.models import DAY, FailureRecord, RetentionRule
 
@@ -56,15 +57,16 @@ class RetentionPolicy:
         return candidates.filter(failed_at__lte=Value(now) - keep)
 
 
-def dated(failures: Iterable[FailureRecord]) -> list[FailureRecord]:
-    """Gives each its `expires_at`. Select their sources with them."""
-    failures = list(failures)
-    rules = list(RetentionRule.objects.all()) if failures else []
-    policies = {source: RetentionPolicy(source, rules) for source in {failure.source for failure in failures}}
-    for failure in failures:
-        failure.expires_at = policies[failure.source].expiry_of(failure)
-    return failures
-
-
 def is_full() -> bool:
     return RetentionRule.objects.count() >= MOST_RULES
+
+
+def save_rule(rule: RetentionRule, author: str) -> None:
+    rule.changed_by = author
+    rule.save()
+    live.publish("failures")
+
+
+def delete_rule(rule: RetentionRule) -> None:
+    rule.delete()
+    live.publish("failures")

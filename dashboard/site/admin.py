@@ -7,7 +7,9 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponseBadRequest
 from django.urls import include, path
 
-ID = re.compile("[0-9]{1,18}")
+from dashboard.common.ids import ID_PATTERN
+
+ID = re.compile(ID_PATTERN)
 SECTIONS = {
     "Sources": ["ledger"],
     "Limits": ["limits", "steering", "boosts"],

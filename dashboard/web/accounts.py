@@ -1,7 +1,8 @@
-"""The first operator, and the demo's two buttons."""
+"""Signs people in, creates the first operator, and adds or removes the demo."""
 
 from collections.abc import Callable
 from functools import wraps
+from typing import Any
 
 from django.contrib import auth, messages
 from django.contrib.auth.forms import UserCreationForm
@@ -14,14 +15,21 @@ from django.views.decorators.http import require_POST
 
 from dashboard.access import setup
 from dashboard.ledger import deletion, sources
-from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import all_sources
+from dashboard.web.pages import signed_in_viewer
 
 View = Callable[..., HttpResponse]
-sign_in = LoginView.as_view(template_name="access/login.html", extra_context={"has_operator": setup.has_operator})
+
+
+class SignIn(LoginView):
+    template_name = "access/login.html"
+
+    def get_context_data(self, **context: Any) -> dict[str, Any]:
+        return super().get_context_data(has_operator=setup.has_operator(), **context)
 
 
 def operator_action(view: View) -> View:
-    """For a button that changes something."""
+    """Lets only an operator's POST through to the view of a button that changes something."""
 
     @require_POST
     @wraps(view)
@@ -59,7 +67,7 @@ def add_demo(request: HttpRequest) -> HttpResponse:
 
 @operator_action
 def remove_demo(request: HttpRequest) -> HttpResponse:
-    for source in Source.objects.all():
+    for source in all_sources(signed_in_viewer(request)):
         if source.connector.simulated:
             deletion.delete_source(source.pk)
     return redirect("waiting")

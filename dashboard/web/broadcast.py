@@ -15,7 +15,8 @@ from django.http import QueryDict
 from django.urls import Resolver404, resolve
 
 from dashboard.common import live
-from dashboard.web.pages import LivePage, Viewer
+from dashboard.common.viewer import Viewer
+from dashboard.web.pages import LivePage
 from dashboard.web.rendering import renderer
 
 log = logging.getLogger(__name__)

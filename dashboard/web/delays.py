@@ -1,19 +1,17 @@
-"""The Delays page. Its charts are drawn by `charts.js` from the data that is given here."""
+"""Serves the Delays page. `charts.js` draws its charts from the data that is given here."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
-from django.db.models import Sum
 from django.urls import path
 
+from dashboard.common.viewer import Viewer
 from dashboard.delays.models import CROWDS, DAY, HOUR, PHASES, SAMPLE_DAYS
-from dashboard.delays.oldest import oldest_waits
-from dashboard.delays.queues import MOST_ROWS, queues
+from dashboard.delays.queries import history
+from dashboard.delays.queues import MOST_ROWS
 from dashboard.delays.selection import RANGES, Selection
-from dashboard.ledger import queries
 from dashboard.ledger.bulk import encoded
-from dashboard.ledger.models import AllocationRecord, NodeRecord, Tally, WaitRecord
-from dashboard.limits.queue_positions import explained
+from dashboard.ledger.queries.nodes import pool_names
 from dashboard.web import node_chart, plotly_script
 from dashboard.web.formats import reason_label
 from dashboard.web.pages import Context, PageRequest, live_page
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from dashboard.delays.percentiles import Summary
 
 
+MOST_POOL_CHOICES = 200
 MEANINGS = {
     "queued": "wanted, not yet placed",
     "held": "at the gate, or stuck on a node",
@@ -36,7 +35,6 @@ CROWD_LABELS = [
     ),
     f"{CROWDS[-1] + 1}+",
 ]
-OVERDUE = 30  # Seconds after which a start without a sample is worth a word.
 
 
 def precise(seconds: float | None) -> str:
@@ -62,17 +60,21 @@ def ranking(title: str, rows: list[tuple[str, float]], **more: Any) -> Context:
     return {"title": title, "rows": [(label, hours(seconds)) for label, seconds in rows], "data": encoded(data)}
 
 
-@live_page("delays", "delays")
-def delays(visit: PageRequest) -> Context:
-    from dashboard.delays import percentiles
+def pool_choices(viewer: Viewer) -> Context:
+    return {"pools": pool_names(viewer, MOST_POOL_CHOICES)}
 
-    selection = Selection(visit.chosen_sources, *map(visit.text, ("pool", "namespace", "job")))
-    range_name = visit.text("range") if visit.text("range") in RANGES else default_range(selection)
-    phase = visit.text("phase") if visit.text("phase") in PHASES else "total"
+
+@live_page("delays", "delays", frame=pool_choices)
+def delays(request: PageRequest) -> Context:
+    selection = Selection(request.chosen_sources, *map(request.text, ("pool", "namespace", "job")))
+    range_name = (
+        request.text("range") if request.text("range") in RANGES else history.default_range(request.viewer, selection)
+    )
+    phase = request.text("phase") if request.text("phase") in PHASES else "total"
     chosen = RANGES[range_name]
     end = max((source.now for source in selection.sources), default=time.time())
     window = chosen.ending(end)
-    spread, waited = percentiles.spread(selection, window), queues(selection, window)
+    spread, waited, behind = history.delay_history(request.viewer, selection, window)
     clock = {"times": list(window.starts), "step": window.step}
     crowds = [(label, summary) for label, summary in zip(CROWD_LABELS, spread.crowds, strict=True) if summary.size]
     depth = [
@@ -81,7 +83,6 @@ def delays(visit: PageRequest) -> Context:
     ]
     jobs = [(job_label(names, waited.jobs), seconds) for names, seconds in waited.jobs]
     reasons = waited.reasons[:MOST_ROWS]
-    unmeasured = AllocationRecord.objects.filter(source__in=selection.sources, sampled=False)
     return {
         "ranges": RANGES,
         "range": range_name,
@@ -103,22 +104,11 @@ def delays(visit: PageRequest) -> Context:
         "crowding": encoded({"labels": [label for label, _ in crowds], **series([summary for _, summary in crowds])}),
         "out_of_reach": selection.names_work and chosen.length > SAMPLE_DAYS * DAY,
         "earlier": [source for source in selection.sources if source.now <= window.start],
-        "unknown_source": bool(visit.text("source")) and not selection.sources,
+        "unknown_source": bool(request.text("source")) and not selection.sources,
         "unsure": any(source.stale for source in selection.sources),
-        "behind": unmeasured.filter(started_at__lt=time.time() - OVERDUE).exists(),
-        "pools": NodeRecord.objects.exclude(pool="").order_by("pool").values_list("pool", flat=True).distinct()[:200],
-        **still_waiting(selection),
+        "behind": behind,
+        **history.still_waiting(request.viewer, selection)._asdict(),
     }
-
-
-def default_range(selection: Selection) -> str:
-    """An import is usually minutes long, and a new source minutes old."""
-    end = max((source.now for source in selection.sources), default=0)
-    for name, shorter in (("24h", "6h"), ("6h", "1h")):
-        span = end - RANGES[name].length, end - RANGES[shorter].length
-        if any(Selection([source]).samples(*span).exists() for source in selection.sources):
-            return name
-    return "1h"
 
 
 def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str], float]]) -> str:
@@ -126,21 +116,6 @@ def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str
     namesakes = [other for other, _ in shown if other[2] == names[2]]
     telling = [names[part] for part in (0, 1) if len({other[part] for other in namesakes}) > 1]
     return f"{names[2]} ({', '.join(telling)})" if telling else names[2]
-
-
-def still_waiting(selection: Selection) -> Context:
-    """These have no sample yet, and may be the worst of all."""
-    if selection.names_work:
-        waits = selection.among(WaitRecord.objects.filter(ended_at=None))
-        copies = waits.aggregate(copies=Sum("count"))["copies"]
-        oldest = list(waits.order_by("waiting_since", "id").values_list("id", flat=True)[:5])
-    else:
-        tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
-        copies = tallies.aggregate(copies=Sum("copies"))["copies"]
-        oldest = [old.id for old in sorted(oldest_waits(selection, 5), key=lambda old: (-old.age, old.id))[:5]]
-    rows = explained(queries.waits().filter(pk__in=oldest).order_by("waiting_since", "id"))
-    clocks = {source.pk: source.now for source in selection.sources}
-    return {"copies": copies or 0, "oldest": sorted(rows, key=lambda wait: wait.waiting_since - clocks[wait.source_id])}
 
 
 urlpatterns = [

@@ -1,4 +1,4 @@
-"""Template filters, loaded into every template. The browser keeps the times they write current and local."""
+"""Holds the filters that every template can use. The browser keeps the times that they write current and local."""
 
 import re
 from datetime import UTC, datetime
@@ -26,7 +26,7 @@ CLOCK_TIME = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) UTC")
 
 @register.filter
 def age(since: float, source: Source | None = None) -> str:
-    """How long ago. An imported source's clock stands still."""
+    """Says how long ago something happened. An imported source's clock stands still."""
     if source and source.frozen_at is not None:
         return wording.duration(source.frozen_at - since)
     elapsed = wording.duration(datetime.now(UTC).timestamp() - since)
@@ -41,7 +41,7 @@ def moment(time: float) -> SafeString:
 
 @register.filter
 def sentence(summary: str) -> SafeString:
-    """A summary with its headline in bold."""
+    """Marks up a summary, with its headline in bold."""
     headline, colon, rest = escape(summary).partition(": ")
     marked = f"<b>{headline}</b>{colon}{rest}" if len(headline) <= 90 else f"{headline}{colon}{rest}"
     return mark_safe(CLOCK_TIME.sub(r'<time datetime="\1T\2Z">\g<0></time>', marked))

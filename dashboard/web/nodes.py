@@ -1,17 +1,13 @@
-"""The list of nodes, and the page of one."""
+"""Serves the list of nodes and the page of one node."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
-from django.db.models import Case, Q, When
-from django.shortcuts import get_object_or_404
-
-from dashboard.facts import GONE, Claim, Room
-from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase
-from dashboard.ledger.search import MOST_WORDS
+from dashboard.boosts.queries import boosts_on
+from dashboard.ledger.queries import nodes as queries
+from dashboard.limits.queries import gate_of, lowest_caps
+from dashboard.steering.queries import busy_mark_of
 from dashboard.web.formats import percent
-from dashboard.web.pages import Context, PageRequest, live_page, paged
+from dashboard.web.pages import Context, PageRequest, live_page
 
 
 class Meter(NamedTuple):
@@ -25,61 +21,50 @@ def meter(label: str, unit: str, used: int, total: int) -> Meter:
     return Meter(label, f"{used:,} of {total:,} {unit}", percent(used, total))
 
 
-class NodeSize(msgspec.Struct):
-    """This is the part of a node's shape that a meter needs, which spares decoding every attribute."""
-
-    room: Room = Room()
-
-
-def meters(nodes: Sequence[NodeRecord]) -> dict[int, list[Meter]]:
-    """Reserved against capacity, for the nodes whose scheduler tells their size."""
-    rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
-    sized = {pk: room for pk, room in rooms.items() if room.memory}
-    used = {pk: [0, 0, 0] for pk in sized}
-    for pk, claim in AllocationRecord.objects.filter(node__in=sized, ended_at=None).values_list("node", "claim_json"):
-        room = msgspec.json.decode(claim, type=Claim).room
-        used[pk] = [used[pk][0] + room.cpu, used[pk][1] + room.memory, used[pk][2] + room.disk]
-    return {
-        pk: [
-            meter("CPU", "MHz", used[pk][0], total.cpu),
-            meter("Memory", "MB", used[pk][1], total.memory),
-            meter("Disk", "MB", used[pk][2], total.disk),
-        ]
-        for pk, total in sized.items()
-    }
+def meters(reservation: queries.Reservation | None) -> list[Meter]:
+    if reservation is None:
+        return []
+    reserved, capacity = reservation
+    return [
+        meter("CPU", "MHz", reserved.cpu, capacity.cpu),
+        meter("Memory", "MB", reserved.memory, capacity.memory),
+        meter("Disk", "MB", reserved.disk, capacity.disk),
+    ]
 
 
 @live_page("nodes", "ledger", "limits")
-def nodes(visit: PageRequest) -> Context:
-    rows = NodeRecord.objects.exclude(state=GONE).select_related("source")
-    if visit.text("source"):
-        rows = rows.filter(source__in=visit.chosen_sources)
-    if visit.text("pool"):
-        rows = rows.filter(pool=visit.text("pool"))
-    for word in visit.text("q").split()[:MOST_WORDS]:
-        rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
-    found = paged(rows.order_by("-starting", "-held", "name", "id"), visit)
-    by_node = meters(found.rows)
-    links = {pool: pool_link(visit, pool) for pool in {node.pool for node in found.rows}}
-    return {"nodes": found, "rows": [(node, links[node.pool], by_node.get(node.pk, [])[:2]) for node in found.rows]}
+def nodes(request: PageRequest) -> Context:
+    viewer = request.viewer
+    found = queries.busiest_nodes(
+        viewer, request.source_filter, request.text("pool"), request.text("q"), request.page()
+    )
+    reservations = queries.reservations(viewer, found.rows)
+    links = {pool: pool_link(request, pool) for pool in {node.pool for node in found.rows}}
+    return {
+        "nodes": found,
+        "rows": [(node, links[node.pool], meters(reservations.get(node.pk))[:2]) for node in found.rows],
+        "caps": lowest_caps(viewer, found.rows),
+    }
 
 
-def pool_link(visit: PageRequest, pool: str) -> str:
-    query = visit.query.copy()
+def pool_link(request: PageRequest, pool: str) -> str:
+    query = request.query.copy()
     query["pool"] = pool
     query.pop("page", None)
     return f"?{query.urlencode()}"
 
 
 @live_page("node", "ledger", "limits", "boosts")
-def node(visit: PageRequest, pk: int) -> Context:
-    node = get_object_or_404(NodeRecord.objects.select_related("source"), pk=pk)
-    stuck_first = Case(When(phase=Phase.HELD, then=0), When(phase=Phase.STARTING, then=1), default=2)
-    allocations = node.allocations.filter(ended_at=None).select_related("work").order_by(stuck_first, "placed_at", "id")
+def node(request: PageRequest, pk: int) -> Context:
+    viewer = request.viewer
+    node = queries.get_node(viewer, pk)
     return {
         "node": node,
-        "meters": meters([node]).get(node.pk, []),
-        "allocations": paged(allocations, visit),
-        "changes": node.changes.order_by("-time")[:10],
+        "meters": meters(queries.reservations(viewer, [node]).get(node.pk)),
+        "allocations": queries.allocations_on(viewer, node, request.page()),
+        "changes": queries.state_changes(viewer, node),
+        "mark": busy_mark_of(viewer, node),
+        "gate": gate_of(viewer, node),
+        "boosts": boosts_on(viewer, node),
         "attributes": sorted(node.shape.attributes.items()),
     }

@@ -7,12 +7,11 @@ it sees no request: a POST form in it needs no CSRF token, because the page's sc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.contrib.auth.models import AnonymousUser, User
 from django.contrib.auth.views import redirect_to_login
-from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed, QueryDict
 from django.shortcuts import redirect, render
 from django.template.loader import render_to_string
@@ -20,30 +19,30 @@ from django.urls import register_converter
 from django.urls.converters import IntConverter
 
 from dashboard.access import rights
-from dashboard.access.models import TokenScope
+from dashboard.common.ids import ID_PATTERN
+from dashboard.common.viewer import READER, Viewer
 from dashboard.ledger.models import Source
+from dashboard.ledger.queries.sources import all_sources
 
-T = TypeVar("T")
 Context = dict[str, Any]
-ROWS = 50
 
 
 class IdConverter(IntConverter):
-    regex = "[0-9]{1,18}"
+    regex = ID_PATTERN
 
 
-# Here, because template tags import modules that have routes, possibly before `urls` is loaded.
+# The converter is registered here because every module that has routes imports this one.
 register_converter(IdConverter, "id")
 
 
-class Viewer(NamedTuple):
-    operator: bool
-    logs: bool
-
-
 def viewer_of(user: User | AnonymousUser) -> Viewer | None:
-    scopes = rights.of_user(user).scopes
-    return Viewer(TokenScope.ADMIN in scopes, TokenScope.LOGS in scopes) if scopes or settings.PUBLIC else None
+    """Returns None for a visitor who has to sign in first."""
+    viewer = rights.of_user(user)
+    return viewer if viewer.scopes else READER if settings.PUBLIC else None
+
+
+def signed_in_viewer(request: HttpRequest) -> Viewer:
+    return rights.of_user(request.user)
 
 
 class PageRequest(NamedTuple):
@@ -54,40 +53,46 @@ class PageRequest(NamedTuple):
     def text(self, name: str) -> str:
         return self.query.get(name, "").strip()[:2000]
 
-    def page(self, name: str = "page") -> int:
-        text = self.text(name)
+    def page(self) -> int:
+        text = self.text("page")
         return max(int(text), 1) if text.isascii() and text.isdigit() and len(text) < 8 else 1
+
+    def filters(self, *names: str) -> dict[str, str]:
+        """Returns those of the named parameters that are set."""
+        return {name: text for name in names if (text := self.text(name))}
 
     @property
     def chosen_sources(self) -> list[Source]:
         return [source for source in self.sources if self.text("source") in ("", source.name)]
 
+    @property
+    def source_filter(self) -> list[Source] | None:
+        """Returns None if no source is named, so that a query can leave the condition out and use another index."""
+        return self.chosen_sources if self.text("source") else None
 
-class Paged(NamedTuple, Generic[T]):
-    """Rows for `parts/pager.html`. There is no total, since counting costs as much as the table is long."""
-
-    rows: list[T]
-    number: int
-    more: bool
-
-
-def paged(rows: QuerySet[Any], visit: PageRequest, name: str = "page") -> Paged[Any]:
-    start = (visit.page(name) - 1) * ROWS
-    found = list(rows[start : start + ROWS + 1])
-    return Paged(found[:ROWS], visit.page(name), len(found) > ROWS)
+    @property
+    def stale_chosen_sources(self) -> list[Source]:
+        return [source for source in self.chosen_sources if source.stale]
 
 
 @dataclass(frozen=True)
 class LivePage:
     name: str
     build: Callable[..., Context]
-    topics: tuple[str, ...]  # Wake-ups that may change it.
+    topics: tuple[str, ...]  # The page is rendered again when one of these is published.
+    frame: Callable[[Viewer], Context] | None = None  # This gives what only `page.html` needs, which updates skip.
 
     def context(self, query: QueryDict, viewer: Viewer, arguments: dict[str, Any]) -> Context:
-        visit = PageRequest(query, viewer, list(Source.objects.all()))
-        stale = [source for source in visit.sources if source.stale]
-        shared = {"query": query, "viewer": viewer, "sources": visit.sources, "stale_sources": stale, "page": self.name}
-        return shared | self.build(visit, **arguments)
+        request = PageRequest(query, viewer, all_sources(viewer))
+        stale = [source for source in request.sources if source.stale]
+        shared = {
+            "query": query,
+            "viewer": viewer,
+            "sources": request.sources,
+            "stale_sources": stale,
+            "page": self.name,
+        }
+        return shared | self.build(request, **arguments)
 
     def __call__(self, request: HttpRequest, **arguments: Any) -> HttpResponse:
         viewer = viewer_of(request.user)
@@ -98,10 +103,11 @@ class LivePage:
         context = self.context(request.GET, viewer, arguments)
         if "redirect" in context:
             return redirect(context["redirect"])
+        context |= self.frame(viewer) if self.frame else {}
         return render(request, f"{self.name}/page.html", context | {"now": time.time()})
 
     def fragments(self, query: QueryDict, viewer: Viewer, arguments: dict[str, Any]) -> dict[str, str]:
-        """The HTML for the elements with these ids."""
+        """Returns the HTML of the page's live elements, by their ids."""
         try:
             context = self.context(query, viewer, arguments)
         except Http404:
@@ -110,5 +116,7 @@ class LivePage:
         return {"status": status, "live": render_to_string(f"{self.name}/live.html", context)}
 
 
-def live_page(name: str, *topics: str) -> Callable[[Callable[..., Context]], LivePage]:
-    return lambda build: LivePage(name, build, topics)
+def live_page(
+    name: str, *topics: str, frame: Callable[[Viewer], Context] | None = None
+) -> Callable[[Callable[..., Context]], LivePage]:
+    return lambda build: LivePage(name, build, topics, frame)

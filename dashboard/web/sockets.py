@@ -1,4 +1,4 @@
-"""The one WebSocket. A page sends its own URL, and gets its live parts whenever they change."""
+"""Serves the pages' WebSocket. A page sends its own URL, and gets its live parts whenever they change."""
 
 import asyncio
 import random
@@ -17,11 +17,12 @@ from django.http import Http404, HttpRequest
 from django.http.request import split_domain_port, validate_host
 
 from dashboard.common import live
+from dashboard.common.viewer import Viewer
 from dashboard.web.broadcast import watching
-from dashboard.web.pages import Viewer, viewer_of
+from dashboard.web.pages import viewer_of
 
 PATH = "/ws/"
-RECHECK_AFTER = (15, 60)  # Seconds, at random, so that viewers who came together are not checked together.
+RECHECK_AFTER = (15, 60)  # The pause in seconds is random, so that viewers are not all checked together.
 RIGHTS_CHANGED, NO_SUCH_PAGE = 4403, 4404
 
 
@@ -49,7 +50,7 @@ class PageSocket(AsyncWebsocketConsumer):
         self.viewer = None
         with suppress(DatabaseError):
             self.viewer = await self.find_viewer() if allowed else None
-        self.put_off_check()
+        self.schedule_check()
         await (self.accept() if self.viewer else self.close())
 
     async def find_viewer(self) -> Viewer | None:
@@ -63,10 +64,10 @@ class PageSocket(AsyncWebsocketConsumer):
 
     async def keep_current(self, url: str, viewer: Viewer) -> None:
         try:
-            with watching(url, viewer) as (broadcast, news):
+            with watching(url, viewer) as (broadcast, updated):
                 sent = b""
-                while await news.wait() and await self.still_allowed():
-                    news.clear()
+                while await updated.wait() and await self.still_allowed():
+                    updated.clear()
                     if broadcast.latest != sent:
                         await self.send(bytes_data=(sent := broadcast.latest))
                     if broadcast.notice:
@@ -77,12 +78,12 @@ class PageSocket(AsyncWebsocketConsumer):
         except OSError:
             pass  # The viewer has gone.
 
-    def put_off_check(self) -> None:
+    def schedule_check(self) -> None:
         self.check_at = time.monotonic() + random.uniform(*RECHECK_AFTER)
 
     async def still_allowed(self) -> bool:
         if time.monotonic() > self.check_at:
-            self.put_off_check()
+            self.schedule_check()
             with suppress(DatabaseError):
                 return await self.find_viewer() == self.viewer
         return True

@@ -11,7 +11,7 @@ urlpatterns = [
     path("nodes/", nodes.nodes, name="nodes"),
     path("nodes/<id:pk>/", nodes.node, name="node"),
     *(path("", include(f"dashboard.web.{feature}")) for feature in FEATURES),
-    path("login/", accounts.sign_in, name="login"),
+    path("login/", accounts.SignIn.as_view(), name="login"),
     path("logout/", LogoutView.as_view(), name="logout"),
     path(
         "password/", PasswordChangeView.as_view(template_name="access/password.html", success_url="/"), name="password"

@@ -1,49 +1,50 @@
-"""The page of one work."""
+"""Serves the page that explains why one piece of work waits."""
 
 from typing import NamedTuple
 
-from django.shortcuts import get_object_or_404
-
-from dashboard.boosts.queries import last_end
-from dashboard.ledger import queries
-from dashboard.ledger.models import WaitRecord, WorkRecord
-from dashboard.ledger.wait_details import details_of
-from dashboard.limits.queue_positions import explained
-from dashboard.web.pages import ROWS, Context, Paged, PageRequest, live_page
+from dashboard.boosts.models import Boost
+from dashboard.boosts.queries import boosts_of
+from dashboard.common.paging import ROWS, NumberedPage
+from dashboard.common.viewer import Viewer
+from dashboard.ledger.models import WorkRecord
+from dashboard.ledger.queries.work import get_work, latest_allocations
+from dashboard.retention.queries.failures import latest_failures_of
+from dashboard.waits import queries
+from dashboard.web.pages import Context, PageRequest, live_page
 
 MOST_CARDS = 8
-MOST_SPANS = 30
 
 
-class Span(NamedTuple):
-    wait: WaitRecord
+class TimelineBar(NamedTuple):
+    subject: queries.WaitSpan | Boost
     offset: float
     length: float
 
 
 @live_page("why", "ledger", "failures", "boosts")
-def work(visit: PageRequest, pk: int) -> Context:
-    work = get_object_or_404(WorkRecord.objects.select_related("source"), pk=pk)
-    waits = list(queries.open_waits().filter(work=work).order_by("rank", "derived", "since", "id")[: MOST_CARDS + 1])
+def work(request: PageRequest, pk: int) -> Context:
+    viewer, page = request.viewer, request.page()
+    work = get_work(viewer, pk)
+    waits = queries.open_waits_of(viewer, work, MOST_CARDS)
     cards = []
-    for wait in explained(waits[:MOST_CARDS]):
-        found = details_of(wait, (visit.page() - 1) * ROWS, ROWS)
-        cards.append((wait, found, Paged(found.nodes, visit.page(), found.more_nodes)))
-    allocations = work.allocations.select_related("node").defer("node__shape_json")
+    for wait in waits.rows:
+        details = queries.details_of(viewer, wait, (page - 1) * ROWS, ROWS)
+        cards.append((wait, details, NumberedPage(details.nodes, page, details.more_nodes)))
     return {
         "work": work,
         "cards": cards,
-        "more_cards": len(waits) > MOST_CARDS,
-        "allocations": list(allocations.order_by("-id")[:20]),
-        **timeline(work),
+        "more_cards": waits.more,
+        "allocations": latest_allocations(viewer, work),
+        "latest_failures": latest_failures_of(viewer, work),
+        **timeline(viewer, work),
     }
 
 
-def timeline(work: WorkRecord) -> Context:
-    """The latest waits as bars on one time axis."""
-    latest = queries.waits().filter(work=work).order_by("-id")[:MOST_SPANS]
-    waits, now = sorted(latest, key=lambda wait: (wait.since, wait.pk)), work.source.now
-    start = min((wait.since for wait in waits), default=now)
-    spans = [Span(wait, wait.since - start, max((wait.ended_at or now) - wait.since, 0)) for wait in waits]
-    extent = max([last_end(work, start) - start, *(span.offset + span.length for span in spans)])
-    return {"spans": spans, "start": start, "extent": extent}
+def timeline(viewer: Viewer, work: WorkRecord) -> Context:
+    """Lays out the latest waits and boosts as bars on one time axis."""
+    spans, now = queries.spans_of(viewer, work), work.source.now
+    start = min((span.since for span in spans), default=now)
+    waits = [TimelineBar(span, span.since - start, max((span.ended_at or now) - span.since, 0)) for span in spans]
+    boosts = [TimelineBar(boost, boost.started_at - start, boost.length) for boost in boosts_of(viewer, work, start)]
+    extent = max((bar.offset + bar.length for bar in waits + boosts), default=0)
+    return {"wait_bars": waits, "boost_bars": boosts, "start": start, "extent": extent}

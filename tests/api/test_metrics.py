@@ -102,3 +102,11 @@ def test_it_needs_the_read_scope_and_keeps_to_a_bound_source(client_with, source
     assert Client().get("/metrics", headers=headers).status_code == 401
     assert client_with("gate").get("/metrics", headers=headers).status_code == 403
     assert series(client_with("read", source=source), "source_up") == {("ci",): 1}
+
+
+def test_a_scrape_writes_nothing_and_counts_failures_that_were_swept_before_it(viewer, source):
+    measured(source, node(), queue(0), failure("x"), failure("y"))
+    FailureRecord.objects.filter(allocation="x").delete()
+    with CaptureQueriesContext(connection) as queries:
+        assert series(viewer, "failures_total") == {("ci",): 2}
+    assert {query["sql"].split()[0] for query in queries} == {"SELECT"}

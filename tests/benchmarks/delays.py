@@ -61,7 +61,7 @@ def main():
     from django.http import QueryDict
     from django.urls import resolve
 
-    from dashboard.web.pages import Viewer
+    from dashboard.common.viewer import READER
 
     delays = resolve("/delays/").func
     large = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
@@ -74,7 +74,7 @@ def main():
         for _ in range(15):
             for name, size in sizes.items():
                 began = time.perf_counter()
-                page = delays.fragments(QueryDict(f"range=30d&source={name}"), Viewer(False, False), {})["live"]
+                page = delays.fragments(QueryDict(f"range=30d&source={name}"), READER, {})["live"]
                 timings[name].append(time.perf_counter() - began)
                 assert f">{size:,}<" in page
     finally:

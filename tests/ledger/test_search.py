@@ -3,6 +3,7 @@ from django.db import connection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dashboard.common.viewer import READER
 from dashboard.ingest import ingest
 from dashboard.ledger import deletion, search
 from dashboard.ledger.models import Source, WorkRecord
@@ -43,7 +44,7 @@ def test_part_of_a_name_is_found_by_the_index(source):
 def test_a_path_finds_work_with_its_team_and_without_its_variables(source, text):
     wanted = key("preview/pr:7/unit", "12", "main")
     ingest(source.pk, [queue(0, work=wanted), queue(0, work=key("preview/pr:7/lint", "12", "main"))])
-    assert search.find_work(text).get().key == wanted
+    assert search.find_work(READER, text).get().key == wanted
 
 
 def test_deleted_work_leaves_the_index(source):
@@ -52,3 +53,23 @@ def test_deleted_work_leaves_the_index(source):
     assert found("test") == set()
     if connection.vendor == "sqlite":
         assert connection.cursor().execute(search.CANDIDATES, ["tes"]).fetchall() == []
+
+
+@pytest.mark.parametrize("route", ["work", "waits"])
+def test_an_exact_name_in_another_source_does_not_hide_a_bound_tokens_matches(source, client_with, api, route):
+    ingest(source.pk, [queue(0, work=key("build-api"))])
+    ingest(Source.objects.create(name="other", kind="pushed").pk, [queue(0, work=key("build"))])
+
+    def jobs(client):
+        return [row["job"] for row in client.get(f"/api/v1/{route}/?q=build").json()["results"]]
+
+    assert jobs(client_with("read", source=source)) == ["build-api"]
+    assert jobs(api) == ["build"]
+
+
+def test_a_search_of_waits_is_paged(source, api):
+    ingest(source.pk, [queue(0, work=key(job)) for job in ("unit-1", "lint", "unit-2", "unit-3")])
+    first = api.get("/api/v1/waits/?q=unit&limit=2").json()
+    second = api.get(first["next"]).json()
+    assert [[row["job"] for row in page["results"]] for page in (first, second)] == [["unit-3", "unit-2"], ["unit-1"]]
+    assert second["next"] is None

@@ -37,7 +37,7 @@ def test_a_crash_loop_is_one_row_that_opens_into_its_turns(viewer, source):
 
 def test_earlier_failures_are_reached_without_gaps_even_at_equal_times(viewer, source, monkeypatch):
     assert rows(viewer) == []
-    monkeypatch.setattr("dashboard.web.failures.GROUPED_AT_ONCE", 60)
+    monkeypatch.setattr("dashboard.retention.queries.groups.GROUPED_AT_ONCE", 60)
     ingest(source.pk, [failure(str(n), n // 50 + 0.1, work=key(str(n))) for n in range(130)])
     seen, position = [], ""
     for _ in range(3):

@@ -6,8 +6,8 @@ import threading
 import zlib
 
 from dashboard.common import live
+from dashboard.common.viewer import READER
 from dashboard.web import broadcast, rendering
-from dashboard.web.pages import Viewer
 
 
 def on_a_new_loop(coroutine):
@@ -42,7 +42,7 @@ def test_a_page_that_waits_for_its_turn_says_so_until_it_is_rendered(monkeypatch
         release = threading.Event()
         broadcast.renderer.submit(release.wait, first=True)
         async with live.serving():
-            with broadcast.watching("/", Viewer(False, False)) as (page, news):
+            with broadcast.watching("/", READER) as (page, news):
                 await news.wait()
                 notice = page.notice
                 release.set()

@@ -56,7 +56,8 @@ class Source(models.Model):
 
     @property
     def connector(self) -> Kind:
-        return KINDS[self.kind]
+        """Returns the source's kind. A kind that is not registered can do nothing, but its data can still be read."""
+        return KINDS.get(self.kind) or Kind(self.kind, self.kind)
 
     @property
     def gate(self) -> GatePolicy:
@@ -82,6 +83,8 @@ class Source(models.Model):
     def standing(self) -> tuple[SourceState, str]:
         if self.deleting:
             return SourceState.STALE, "It is being deleted."
+        if self.kind not in KINDS:
+            return SourceState.STALE, f"This installation has no connector for its kind, {self.kind}."
         if self.frozen_at is not None:
             return SourceState.IMPORTED, self.reported_detail
         now = time.time()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from dashboard.common.viewer import READER
 from dashboard.ledger.models import AllocationRecord, WorkRecord
 from dashboard.ledger.search import find_work
 from tests.sources.concourse.following import expected
@@ -194,12 +195,12 @@ def test_a_pasted_url_finds_its_build_which_links_back(replay, follow):
     server = replay("identity", 1)
     follow(server).becomes("live")
     instance = "/teams/main/pipelines/preview/jobs/unit/builds/1?vars.branch=%22feature%2Fcart%22&vars.pr=12"
-    assert find_work(server.url + instance).get().job == 'preview/branch:"feature/cart",pr:12/unit'
+    assert find_work(READER, server.url + instance).get().job == 'preview/branch:"feature/cart",pr:12/unit'
     rerun = f"{server.url}/teams/main/pipelines/shop/jobs/unit/builds/1.1"
-    assert find_work(rerun + "#L6b2e:1").get().link == rerun
+    assert find_work(READER, rerun + "#L6b2e:1").get().link == rerun
     for work in WorkRecord.objects.all():
-        assert find_work(work.link).get() == work
-        assert find_work(f"{server.url}/builds/{work.reference}").get() == work
+        assert find_work(READER, work.link).get() == work
+        assert find_work(READER, f"{server.url}/builds/{work.reference}").get() == work
 
 
 def test_the_product_follows_the_concourse_of_its_environment(replay, product):

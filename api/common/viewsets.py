@@ -1,0 +1,89 @@
+"""Holds the base classes of the API's resources, which read through query functions rather than querysets."""
+
+from collections.abc import Callable
+from typing import Any
+
+from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.utils import OpenApiParameter
+from rest_framework import serializers, status, viewsets
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from api.common.authentication import viewer_of
+from api.common.base import valid
+from api.common.filters import NoFilters
+from api.common.pagination import PageQuery, page_response
+from dashboard.common.ids import ID_PATTERN
+from dashboard.common.paging import Cursor, CursorPage
+from dashboard.common.viewer import Viewer
+
+
+class ResourceSchema(AutoSchema):
+    """Describes the parameters that drf-spectacular would otherwise look up in a view's queryset."""
+
+    def get_override_parameters(self) -> list[Any]:
+        view: Any = self.view
+        if view.action == "list":
+            return [view.filters]
+        return [OpenApiParameter("id", int, OpenApiParameter.PATH)] if "{id}" in self.path else []
+
+
+class ListResource(viewsets.GenericViewSet[Any]):
+    """Lists what `list_query` returns for the viewer, the filters that are set and a cursor."""
+
+    schema = ResourceSchema()
+    per_source = True
+    lookup_value_regex = ID_PATTERN
+    filters: type[serializers.Serializer[None]] = NoFilters
+    list_query: Callable[..., CursorPage[Any]]
+
+    @property
+    def viewer(self) -> Viewer:
+        return viewer_of(self.request)
+
+    def list(self, request: Request) -> Response:
+        filters = {name: value for name, value in valid(self.filters, request.query_params).items() if value != ""}
+        bounds = valid(PageQuery, request.query_params)
+        page = self.list_query(self.viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
+        return page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+
+
+class ReadableResource(ListResource):
+    """Also shows the one object that `get_query` returns for the viewer and an id."""
+
+    get_query: Callable[..., Any]
+
+    def get_object(self) -> Any:
+        return self.get_query(self.viewer, self.kwargs[self.lookup_field])
+
+    def retrieve(self, request: Request, **lookup: str) -> Response:
+        return Response(self.get_serializer(self.get_object()).data)
+
+
+class EditableResource(ReadableResource):
+    """Also creates, changes and deletes. A subclass hands each write to a function of its app."""
+
+    def store(self, instance: Any, changes: dict[str, Any]) -> Any:
+        """Saves the changes to an instance, or to a new one if that is None, and returns what was saved."""
+        raise NotImplementedError
+
+    def remove(self, instance: Any) -> None:
+        raise NotImplementedError
+
+    def create(self, request: Request) -> Response:
+        return Response(self.validate_and_store(None), status.HTTP_201_CREATED)
+
+    def update(self, request: Request, pk: str) -> Response:
+        return Response(self.validate_and_store(self.get_object()))
+
+    def partial_update(self, request: Request, pk: str) -> Response:
+        return Response(self.validate_and_store(self.get_object(), partial=True))
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        self.remove(self.get_object())
+        return Response(status=status.HTTP_204_NO_CONTENT)
+
+    def validate_and_store(self, instance: Any, partial: bool = False) -> Any:
+        given = self.get_serializer(instance, data=self.request.data, partial=partial)
+        given.is_valid(raise_exception=True)
+        return self.get_serializer(self.store(instance, dict(given.validated_data))).data

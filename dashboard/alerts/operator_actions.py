@@ -1,0 +1,54 @@
+"""Makes an operator's changes to rules, silences and webhooks, and records their author."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db.models import prefetch_related_objects
+from django.utils import timezone
+
+from dashboard.alerts.models import Alert, AlertRule, Silence, Webhook
+from dashboard.common import live
+
+LONGEST_AUTHOR, LONGEST_FILTER = 200, 500  # These are the lengths of the columns.
+AlertSetting = AlertRule | Silence | Webhook
+
+
+def save(setting: AlertSetting, author: str) -> None:
+    setting.changed_by = author[:LONGEST_AUTHOR]
+    setting.save()
+    live.publish("alerts")
+
+
+def save_rule(rule: AlertRule, webhooks: Sequence[Webhook] | None, author: str) -> None:
+    """Saves a rule and leaves it with its webhooks loaded. If `webhooks` is None, it keeps those that it has."""
+    save(rule, author)
+    if webhooks is not None:
+        rule.webhooks.set(webhooks)
+        live.publish("alerts")
+    prefetch_related_objects([rule], "webhooks")
+
+
+def save_with_new_secret(webhook: Webhook, author: str) -> str:
+    """Returns the new secret, which cannot be read again."""
+    secret = webhook.new_secret()
+    save(webhook, author)
+    return secret
+
+
+def delete(setting: AlertSetting) -> None:
+    setting.delete()
+    live.publish("alerts")
+
+
+def silence_alert(alert: Alert, seconds: int, author: str) -> None:
+    # Without its rule or source the silence would match far more, and the alert is about to resolve anyway.
+    if alert.rule_id and alert.source_id:
+        labels = {name: value for name, value in alert.labels.items() if len(value) <= LONGEST_FILTER}
+        expires_at = timezone.now() + timedelta(seconds=seconds)
+        save(Silence(rule_id=alert.rule_id, source_id=alert.source_id, expires_at=expires_at, **labels), author)
+
+
+def end_silence(pk: int, author: str) -> None:
+    now = timezone.now()
+    Silence.objects.filter(pk=pk, expires_at__gt=now).update(expires_at=now, changed_by=author[:LONGEST_AUTHOR])
+    live.publish("alerts")

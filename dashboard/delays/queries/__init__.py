@@ -1,0 +1,1 @@
+"""Reads delays, demand and the Prometheus figures for a viewer."""

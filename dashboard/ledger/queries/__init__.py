@@ -1,0 +1,1 @@
+"""Reads sources, nodes, work and allocations for a viewer. Waits are read through `dashboard.waits.queries`."""

@@ -1,0 +1,88 @@
+"""Reads nodes, and what is placed on them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Case, Q, QuerySet, When
+from django.shortcuts import get_object_or_404
+
+from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.viewer import Viewer
+from dashboard.facts import GONE, Claim, Room
+from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Phase, Source
+from dashboard.ledger.querysets import Filters, filtered
+from dashboard.ledger.search import MOST_WORDS
+
+MOST_CHANGES = 10
+
+
+class Reservation(NamedTuple):
+    reserved: Room
+    capacity: Room
+
+
+class NodeSize(msgspec.Struct):
+    """This is the only part of a node's shape that a reservation needs, which spares decoding every attribute."""
+
+    room: Room = Room()
+
+
+def _nodes(viewer: Viewer) -> QuerySet[NodeRecord]:
+    return viewer.visible(NodeRecord.objects.select_related("source"))
+
+
+def list_nodes(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[NodeRecord]:
+    return cursor.page(filtered(_nodes(viewer).exclude(state=GONE).defer("shape_json"), filters))
+
+
+def get_node(viewer: Viewer, pk: int) -> NodeRecord:
+    """Returns a node even if its scheduler no longer lists it."""
+    return get_object_or_404(_nodes(viewer), pk=pk)
+
+
+def get_listed_node(viewer: Viewer, pk: int) -> NodeRecord:
+    return get_object_or_404(_nodes(viewer).exclude(state=GONE).defer("shape_json"), pk=pk)
+
+
+def busiest_nodes(
+    viewer: Viewer, sources: Sequence[Source] | None, pool: str, search: str, page: int
+) -> NumberedPage[NodeRecord]:
+    """Returns nodes, with the most starting first. If `sources` is None, the nodes of every source are included."""
+    rows = _nodes(viewer).exclude(state=GONE)
+    if sources is not None:
+        rows = rows.filter(source__in=sources)
+    if pool:
+        rows = rows.filter(pool=pool)
+    for word in search.split()[:MOST_WORDS]:
+        rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
+    return numbered_page(rows.order_by("-starting", "-held", "name", "id"), page)
+
+
+def pool_names(viewer: Viewer, limit: int) -> list[str]:
+    return list(_nodes(viewer).exclude(pool="").order_by("pool").values_list("pool", flat=True).distinct()[:limit])
+
+
+def reservations(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, Reservation]:
+    """Returns how much of each node is reserved, by its id. A node whose scheduler gives no size is left out."""
+    rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
+    sized = {pk: room for pk, room in rooms.items() if room.memory}
+    used = dict.fromkeys(sized, Room())
+    unfinished = viewer.visible(AllocationRecord.objects.filter(node__in=sized, ended_at=None))
+    for pk, claim in unfinished.values_list("node", "claim_json"):
+        room = msgspec.json.decode(claim, type=Claim).room
+        used[pk] = Room(used[pk].cpu + room.cpu, used[pk].memory + room.memory, used[pk].disk + room.disk)
+    return {pk: Reservation(used[pk], capacity) for pk, capacity in sized.items()}
+
+
+def allocations_on(viewer: Viewer, node: NodeRecord, page: int) -> NumberedPage[AllocationRecord]:
+    """Returns the node's unfinished allocations, with those that are held or starting first."""
+    stuck_first = Case(When(phase=Phase.HELD, then=0), When(phase=Phase.STARTING, then=1), default=2)
+    rows = viewer.visible(node.allocations.filter(ended_at=None)).select_related("work")
+    return numbered_page(rows.order_by(stuck_first, "placed_at", "id"), page)
+
+
+def state_changes(viewer: Viewer, node: NodeRecord, since: float = 0, limit: int = MOST_CHANGES) -> list[NodeChange]:
+    """Returns the node's latest changes of state, newest first."""
+    changes = viewer.visible(node.changes.all(), "node__source")
+    return list((changes.filter(time__gte=since) if since else changes).order_by("-time")[:limit])

@@ -1,0 +1,46 @@
+"""Holds the unevaluated pieces from which the apps build their queries. Views never use these directly."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, Q, QuerySet
+
+from dashboard.ledger.models import Source, WaitRecord
+
+M = TypeVar("M", bound=Model)
+Filters = Mapping[str, Any]  # This maps the name of each filter that is set to its value.
+URGENT_FIRST = ("rank", "waiting_since", "id")
+# These are the columns behind the filters on a model that refers to a work and a node.
+WORK_COLUMNS = {name: f"work__{name}" for name in ("namespace", "job", "name", "parent")} | {"node": "node__name"}
+
+
+def filtered(rows: QuerySet[M], filters: Filters, **columns: str) -> QuerySet[M]:
+    """Applies exact filters, each to the column of its own name unless `columns` gives another.
+
+    The filter `source` takes a source's name, and `open` says whether the row has yet to end.
+    """
+    columns = {"open": "ended_at__isnull"} | columns
+    if "source" in filters:
+        # With a subquery rather than a join, the planner uses the indexes that begin with the source.
+        filters = {**filters, "source": Source.objects.filter(name=filters["source"]).values("pk")[:1]}
+    return rows.filter(**{columns.get(name, name): value for name, value in filters.items()})
+
+
+def unindexed(column: str) -> ExpressionWrapper[Any]:
+    """Returns a foreign key in a form that hides its index, which SQLite would prefer to a far narrower one."""
+    return ExpressionWrapper(F(column) + 0, BigIntegerField())
+
+
+def of_job(job: str) -> Q:
+    """Selects a job and the jobs that were dispatched or launched from it."""
+    # The second condition repeats the partial index's own, without which SQLite does not use it.
+    return Q(job=job) | Q(parent=job, parent__gt="")
+
+
+def waits() -> QuerySet[WaitRecord]:
+    """Selects waits as they are stored. `dashboard.waits.queries.load` evaluates this and completes them."""
+    return WaitRecord.objects.select_related("source", "work", "node").defer("node__shape_json")
+
+
+def open_waits() -> QuerySet[WaitRecord]:
+    return waits().filter(ended_at=None)

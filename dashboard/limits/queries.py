@@ -1,0 +1,117 @@
+"""Reads limits, tickets and the state of the gate for a viewer."""
+
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from django.db.models import Count, Q, QuerySet
+from django.shortcuts import get_object_or_404
+
+from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.viewer import Viewer
+from dashboard.ledger.models import NodeRecord, Source
+from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
+from dashboard.ledger.search import MOST_WORDS, containing
+from dashboard.limits import caps, usage
+from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Limit, Stage, Ticket, TicketEnding
+from dashboard.limits.queue_positions import QueuePosition, positions_of
+from dashboard.limits.transaction import tickets
+
+MOST_HOLDERS = 25
+MOST_RECENT = 10
+Waiters = NumberedPage[tuple[Ticket, QueuePosition]]
+
+
+class GateOverview(NamedTuple):
+    limits: list[tuple[Limit, list[usage.Gauge], usage.GatedShare]]
+    advertised: list[usage.AdvertisedCaps]
+    stages: dict[str, int]  # This counts the open tickets in each stage.
+    share: usage.GatedShare
+    line: Waiters
+    holders: NumberedPage[Ticket]
+    bypass_count: int  # This counts the work that started without a grant in the last day.
+    bypasses: list[Ticket]
+    changes: list[Change]
+
+
+class NodeGate(NamedTuple):
+    caps: list[tuple[caps.Cap, usage.Gauge]]
+    line: Waiters
+    holders: NumberedPage[Ticket]
+    share: usage.GatedShare
+
+
+def _limits(viewer: Viewer) -> QuerySet[Limit]:
+    return viewer.visible(Limit.objects.select_related("source"))
+
+
+def _tickets(viewer: Viewer) -> QuerySet[Ticket]:
+    return viewer.visible(tickets().select_related("source"))
+
+
+def list_limits(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[Limit]:
+    return cursor.page(filtered(_limits(viewer), filters))
+
+
+def get_limit(viewer: Viewer, pk: int) -> Limit:
+    return get_object_or_404(_limits(viewer), pk=pk)
+
+
+def list_tickets(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[Ticket]:
+    return cursor.page(filtered(_tickets(viewer), filters, **WORK_COLUMNS))
+
+
+def find_ticket(viewer: Viewer, pk: int) -> Ticket | None:
+    return _tickets(viewer).filter(pk=pk).first()
+
+
+def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: int) -> GateOverview:
+    """Returns the state of these sources' gates. The search narrows only the line and the holders."""
+    sources = [source for source in sources if viewer.sees_source(source.pk)]
+    matches = _tickets(viewer).filter(source__in=sources)
+    for word in search.split()[:MOST_WORDS]:
+        matches = matches.filter(containing(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
+    stages = Ticket.objects.filter(source__in=sources, stage__in=OPEN).values_list("stage").annotate(Count("id"))
+    starts = {source.pk: usage.observed_starts(source) for source in sources}
+    limits = _limits(viewer).filter(source__in=sources).order_by("source__name", "id")
+    bypassed = Ticket.objects.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY, source__in=sources)
+    bypass_count = bypassed.count()
+    bypasses = bypassed.select_related("work", "node").order_by("-closed_at")[:MOST_RECENT]
+    return GateOverview(
+        limits=[(limit, usage.gauges_of(limit), usage.share_of(starts[limit.source_id], limit)) for limit in limits],
+        advertised=[cap for source in sources for cap in usage.advertised_in(source)],
+        stages=dict.fromkeys(OPEN, 0) | dict(stages),
+        share=usage.share_of(chain(*starts.values())),
+        line=_waiters(matches, page),
+        holders=_holders(matches),
+        bypass_count=bypass_count,
+        bypasses=list(bypasses) if bypass_count else [],
+        changes=list(Change.objects.filter(source__in=sources).select_related("source").order_by("-id")[:MOST_RECENT]),
+    )
+
+
+def gate_of(viewer: Viewer, node: NodeRecord) -> NodeGate | None:
+    """Returns the node's caps and its line, or None if it has neither."""
+    here = _tickets(viewer).filter(node=node)
+    line, gauges = _waiters(here, 1), usage.caps_on(node)
+    if not gauges and not line.rows:
+        return None
+    return NodeGate(gauges, line, _holders(here), usage.share_of(usage.observed_starts(node.source, node)))
+
+
+def lowest_caps(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, dict[str, caps.Cap]]:
+    """Returns each node's lowest cap of each kind, by the node's id."""
+    return caps.caps_of(node for node in nodes if viewer.sees_source(node.source_id))
+
+
+def _waiters(rows: QuerySet[Ticket], page: int) -> Waiters:
+    found = numbered_page(rows.filter(stage=Stage.WAITING).order_by("id"), page)
+    positions = positions_of(found.rows)
+    return NumberedPage([(ticket, positions[ticket.pk]) for ticket in found.rows], page, found.more)
+
+
+def _holders(rows: QuerySet[Ticket]) -> NumberedPage[Ticket]:
+    """Returns the grants that are starting before the others, and the oldest first, since a stuck one will be there."""
+    found = [ticket for stage in GRANTED for ticket in rows.filter(stage=stage).order_by("id")[: MOST_HOLDERS + 1]]
+    return NumberedPage(found[:MOST_HOLDERS], 1, len(found) > MOST_HOLDERS)

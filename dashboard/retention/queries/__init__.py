@@ -1,0 +1,1 @@
+"""Reads failures and retention rules for a viewer."""

@@ -1,0 +1,127 @@
+"""Reads waits for a viewer. Every wait that is returned has its current summary and advice."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from django.db.models import Q, Sum
+from django.shortcuts import get_object_or_404
+
+from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.viewer import Viewer
+from dashboard.facts import Verdict
+from dashboard.ledger import querysets, wait_details
+from dashboard.ledger.models import DiagnosisRecord, Source, Tally, WaitRecord, WorkRecord
+from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
+from dashboard.ledger.search import find_work, is_url, matching
+from dashboard.ledger.timeline import RANKS
+from dashboard.limits.queue_positions import explain_gated_waits
+
+MOST_SPANS = 30
+
+
+class WaitTotals(NamedTuple):
+    verdicts: dict[str, int]  # These are the waiting copies for each verdict.
+    reasons: list[tuple[str, int]]  # These are the waiting copies for each reason, with the most first.
+    pools: list[str]
+
+
+class WaitSpan(NamedTuple):
+    """A span is a wait as it was recorded, for drawing on a time axis."""
+
+    pk: int
+    reason: str
+    verdict: str
+    summary: str
+    node: str | None
+    since: float
+    ended_at: float | None
+
+
+def load(stored: Iterable[WaitRecord]) -> list[WaitRecord]:
+    """Completes stored waits. An open wait takes its text from its shared diagnosis, or from its place at the gate."""
+    waits = list(stored)
+    sharing = [wait for wait in waits if wait.diagnosis_key and wait.ended_at is None]
+    shared = DiagnosisRecord.objects.filter(
+        source__in={wait.source_id for wait in sharing}, key__in={wait.diagnosis_key for wait in sharing}
+    )
+    diagnoses = {(row.source_id, row.key): row for row in shared}
+    for wait in sharing:
+        if row := diagnoses.get((wait.source_id, wait.diagnosis_key)):
+            wait.diagnosis = row.fact
+            # For a moment a long queue may still be changing over to the diagnosis's new reason.
+            if row.fact.explanation.reason == wait.reason:
+                wait.summary, wait.advice = row.fact.explanation.summary, row.fact.explanation.advice
+    explain_gated_waits(waits)
+    return waits
+
+
+def list_waits(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[WaitRecord]:
+    exact = dict(filters)
+    search = exact.pop("q", "")
+    rows = filtered(viewer.visible(querysets.waits()), exact, **WORK_COLUMNS)
+    if search:
+        # The matches have to be sorted, so only their ids are. Other tables are then joined to one page of them.
+        matches = cursor.window(rows.filter(work__in=find_work(viewer, search)))
+        rows = querysets.waits().filter(pk__in=matches.values("pk"))
+    page = cursor.page(rows)
+    return page._replace(rows=load(page.rows))
+
+
+def get_wait(viewer: Viewer, pk: int) -> WaitRecord:
+    return load([get_object_or_404(viewer.visible(querysets.waits()), pk=pk)])[0]
+
+
+def waits_by_id(viewer: Viewer, ids: Sequence[int]) -> list[WaitRecord]:
+    return load(viewer.visible(querysets.waits()).filter(pk__in=ids).order_by("waiting_since", "id"))
+
+
+def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int) -> wait_details.WaitDetails:
+    """Returns a wait's evidence, the work that is in its way, and how well one page of the nodes fits it."""
+    if not viewer.sees_source(wait.source_id):
+        return wait_details.WaitDetails([], [], False, [])
+    return wait_details.details_of(wait, offset, limit)
+
+
+def urgent_waits(
+    viewer: Viewer, sources: Sequence[Source] | None, filters: Filters, page: int
+) -> NumberedPage[WaitRecord]:
+    """Returns open waits, the most urgent first. If `sources` is None, the waits of every source are included."""
+    exact = dict(filters)
+    search, verdict = exact.pop("q", ""), exact.pop("verdict", "")
+    rows = filtered(viewer.visible(querysets.open_waits()), exact, **WORK_COLUMNS)
+    if sources is not None:
+        rows = rows.filter(source__in=sources)
+    if verdict in RANKS:
+        rows = rows.filter(rank=RANKS[Verdict(verdict)])
+    rows = rows.filter(Q(work__in=find_work(viewer, search)) if is_url(search) else matching(search, "work__"))
+    found = numbered_page(rows.order_by(*querysets.URGENT_FIRST), page)
+    return found._replace(rows=load(found.rows))
+
+
+def wait_totals(viewer: Viewer, sources: Sequence[Source], pool: str, verdict: str) -> WaitTotals:
+    """Counts waiting copies. The pool narrows both counts, and the verdict narrows only the count by reason."""
+    tallies = viewer.visible(Tally.objects.filter(source__in=sources))
+    pools = sorted(filter(None, tallies.values_list("pool", flat=True).distinct()))
+    if pool:
+        tallies = tallies.filter(pool=pool)
+    by_verdict = dict.fromkeys(map(str, Verdict), 0)
+    by_reason: Counter[str] = Counter()
+    for reason, its_verdict, copies in tallies.values_list("reason", "verdict").annotate(Sum("copies")):
+        by_verdict[its_verdict] += copies
+        if verdict in ("", its_verdict):
+            by_reason[reason] += copies
+    return WaitTotals(by_verdict, by_reason.most_common(), pools)
+
+
+def open_waits_of(viewer: Viewer, work: WorkRecord, limit: int) -> NumberedPage[WaitRecord]:
+    rows = viewer.visible(querysets.open_waits()).filter(work=work)
+    found = list(rows.order_by("rank", "derived", "since", "id")[: limit + 1])
+    return NumberedPage(load(found[:limit]), 1, len(found) > limit)
+
+
+def spans_of(viewer: Viewer, work: WorkRecord) -> list[WaitSpan]:
+    """Returns the work's latest waits, in the order in which they began."""
+    rows = viewer.visible(WaitRecord.objects.filter(work=work)).order_by("-id")
+    latest = rows.values_list("id", "reason", "verdict", "summary", "node__name", "since", "ended_at")[:MOST_SPANS]
+    return sorted(map(WaitSpan._make, latest), key=lambda span: (span.since, span.pk))

@@ -1,0 +1,42 @@
+"""Fails any test in which a view, a serializer or a template runs a query itself, rather than a query function."""
+
+import sys
+from pathlib import Path
+
+from django.template.base import Template
+
+from tests.support.programs import ROOT
+
+VIEW_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/web/")
+SOURCE_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/")
+SIGN_IN_LIBRARIES = ("/django/contrib/auth/", "/django/contrib/sessions/", "/axes/")
+
+
+def culprit(frame):
+    """Names the view, serializer or template that is running a query from this frame, if one is."""
+    caller = template = serializer = None
+    while frame:
+        code = frame.f_code
+        if caller is None and any(library in code.co_filename for library in SIGN_IN_LIBRARIES):
+            return None
+        if caller is None and code.co_filename.startswith(SOURCE_FOLDERS):
+            caller = f"{code.co_filename}:{frame.f_lineno}"
+        if code is Template.render.__code__:
+            template = frame.f_locals["self"].name or "without a name"
+        if code.co_name == "to_representation":
+            serializer = type(frame.f_locals["self"]).__name__
+        frame = frame.f_back
+    if template and not template.startswith("admin/"):
+        return f"The template {template}"
+    if serializer:
+        return f"The serializer {serializer}"
+    return Path(caller).relative_to(ROOT).as_posix() if caller and caller.startswith(VIEW_FOLDERS) else None
+
+
+class DirectReads(list):
+    """Collects the offending queries, because a template or a view could swallow an exception."""
+
+    def __call__(self, execute, sql, *arguments):
+        if found := culprit(sys._getframe(1)):
+            self.append(f"{found} ran {sql[:200]}")
+        return execute(sql, *arguments)

@@ -27,7 +27,7 @@ from dashboard.ledger.models import Source
 from dashboard.ledger.queries.sources import find_source
 
 
-class Reference(serializers.RelatedField[Any, Any, Any]):
+class QueriedRelation(serializers.RelatedField[Any, Any, Any]):
     """Refers to another object, which is looked up with a query function rather than in a queryset."""
 
     def get_queryset(self) -> Any:
@@ -35,7 +35,7 @@ class Reference(serializers.RelatedField[Any, Any, Any]):
 
 
 @extend_schema_field(str)
-class SourceName(Reference):
+class SourceName(QueriedRelation):
     def to_internal_value(self, data: Any) -> Source:
         name = serializers.CharField(max_length=64).run_validation(data)
         if source := find_source(viewer_of(self.context["request"]), name):
@@ -47,7 +47,7 @@ class SourceName(Reference):
 
 
 @extend_schema_field(int)
-class IdReference(Reference):
+class RelatedById(QueriedRelation):
     def __init__(self, get_query: Callable[[Viewer, int], Any], **options: Any) -> None:
         super().__init__(**options)
         self.get_query = get_query
@@ -73,12 +73,12 @@ class FiltersSerializer(StrictSerializer[Any]):
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs |= {name: attrs[name] or "" for name in TERMS if name in attrs}
         columns = {name: value for name, value in attrs.items() if name != "webhooks"}
-        with_changes(self.instance or self.Meta.model(), columns).clean()
+        with_changes(self.instance or self.Meta.model(), columns).clean()  # type: ignore[attr-defined]
         return attrs
 
 
 class AlertRuleSerializer(FiltersSerializer):
-    webhooks = IdReference(get_query=queries.get_webhook, many=True, required=False)
+    webhooks = RelatedById(get_query=queries.get_webhook, many=True, required=False)
 
     class Meta(FiltersSerializer.Meta):
         model = AlertRule
@@ -103,7 +103,7 @@ class AlertRules(AlertSettingResource):
 
 
 class SilenceSerializer(FiltersSerializer):
-    rule = IdReference(get_query=queries.get_rule, required=False, allow_null=True)
+    rule = RelatedById(get_query=queries.get_rule, required=False, allow_null=True)
     expires_at = serializers.DateTimeField(required=False)
     duration = serializers.IntegerField(
         min_value=1,

@@ -24,7 +24,7 @@ class ResourceSchema(AutoSchema):
     def get_override_parameters(self) -> list[Any]:
         view: Any = self.view
         if view.action == "list":
-            return [view.filters]
+            return [] if view.filters is NoFilters else [view.filters]
         return [OpenApiParameter("id", int, OpenApiParameter.PATH)] if "{id}" in self.path else []
 
 

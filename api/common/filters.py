@@ -32,7 +32,7 @@ class IdFilter(serializers.IntegerField):
 
 class ChoiceFilter(serializers.ChoiceField):
     def __init__(self, choices: Iterable[str]) -> None:
-        super().__init__([str(choice) for choice in choices], required=False)
+        super().__init__([str(choice) for choice in choices], required=False, allow_blank=True)
 
 
 @extend_schema_field({"oneOf": [{"type": "boolean"}, {"type": "number", "description": "1 or 0."}], "nullable": True})
@@ -43,7 +43,7 @@ class FlagFilter(ChoiceFilter):
         super().__init__(FLAGS)
 
     def to_internal_value(self, data: Any) -> Any:
-        return FLAGS[super().to_internal_value(data)]
+        return FLAGS.get(super().to_internal_value(data), "")
 
 
 class NoFilters(serializers.Serializer[None]):

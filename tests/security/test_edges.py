@@ -71,7 +71,7 @@ def ids(source, api, client_with):
     Steering.objects.create(source=nomad)
     assert Delivery.objects.exists()
     return {
-        model.__name__.lower(): model.objects.earliest("pk").pk
+        model.__name__.lower().removesuffix("record"): model.objects.earliest("pk").pk
         for model in (WorkRecord, NodeRecord, WaitRecord, FailureRecord)
     }
 

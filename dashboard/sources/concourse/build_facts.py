@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Evidence, Explanation, Fact, Reason, Verdict, Wait
-from dashboard.sources.concourse import capacity, wire
+from dashboard.sources.concourse import capacity, fly, wire
+from dashboard.sources.concourse.dependencies import Blocker, blocked
 from dashboard.sources.concourse.pipelines import PipelineSummary
 from dashboard.sources.concourse.steps import Placement, StepFailure, Steps
-from dashboard.sources.concourse.workers import Fleet
+from dashboard.sources.concourse.workers import Fleet, WorkerRequirements
 from dashboard.wording import listed
 
 
@@ -23,6 +24,7 @@ class BuildFactEmitter:
         self.waits: tuple[Wait, ...] | None = None
         self.diagnosis: facts.Diagnosis | None = None
         self.unreachable: dict[str, str] = {}  # This says, for each allocation, what is wrong with its worker.
+        self.blockers: dict[str, Blocker] = {}  # The key is that of a placement, or the reason of a wait.
 
     def queue(self, waits: tuple[Wait, ...], time: float) -> Iterator[Fact]:
         if waits != self.waits:
@@ -48,14 +50,29 @@ class BuildFactEmitter:
             if worker_problem(placement.worker, fleet, sees_workers=sees_workers) != self.unreachable.get(key, ""):
                 yield replace(self.allocation(placement, fleet, now, sees_workers=sees_workers), time=now)
 
+    def blocker_changes(
+        self, blockers: dict[str, Blocker], fleet: Fleet, now: float, *, sees_workers: bool
+    ) -> Iterator[Fact]:
+        """Takes new blockers, and yields the facts that they change."""
+        before, self.blockers = self.blockers, blockers
+        if blockers != before:
+            yield from self.waiting(fleet, now)
+            for key, placement in self.steps.placed.items():
+                if placement.started_at is None and blockers.get(key) != before.get(key):
+                    yield replace(self.allocation(placement, fleet, now, sees_workers=sees_workers), time=now)
+
+    def requirements(self) -> list[WorkerRequirements]:
+        """Returns what each waiting step asks of a worker."""
+        leaves, pipeline = self.steps.leaves, self.pipeline or PipelineSummary()
+        return [
+            capacity.requirements_of(self.build, step, leaves.get(step.waiting_part), pipeline)
+            for step in self.steps.waiting.values()
+        ]
+
     def waiting(self, fleet: Fleet, time: float) -> Iterator[Fact]:
         waits, diagnosis = [], None
         if waiting := list(self.steps.waiting.values()):
-            leaves, pipeline = self.steps.leaves, self.pipeline or PipelineSummary()
-            requirements = [
-                capacity.requirements_of(self.build, step, leaves.get(step.waiting_part), pipeline) for step in waiting
-            ]
-            diagnosis, pool = capacity.diagnose(waiting, requirements, fleet)
+            diagnosis, pool = capacity.diagnose(waiting, self.requirements(), fleet, self.blockers.get(Reason.CAPACITY))
             if diagnosis != self.diagnosis:
                 yield replace(diagnosis, time=time)
             since = waiting[0].waiting_since
@@ -66,6 +83,7 @@ class BuildFactEmitter:
             names = listed([step.title for step in locked])
             summary = f"Waiting for an input: another step is fetching the same version as {names}."
             explanation = Explanation(Reason.INPUTS, Verdict.CLEARS, summary, "Clears when that get ends.")
+            explanation = blocked(explanation, self.blockers.get(Reason.INPUTS), self.build.team_name)
             waits.append(Wait(explanation, len(locked), since=locked[0].locked_since))
         self.diagnosis = diagnosis
         yield from self.queue(tuple(waits), time)
@@ -75,10 +93,13 @@ class BuildFactEmitter:
         self.unreachable.pop(placed.key, None)
         if placed.ended_at is None and (problem := worker_problem(placed.worker, fleet, sees_workers=sees_workers)):
             self.unreachable[placed.key], time = problem, now
-            advice = "Bring the worker back, or abort the build and remove the worker with fly prune-worker."
+            advice = f"Bring the worker back, or abort the build: {fly.abort(self.build)}."
+            if placed.worker in fleet.workers:
+                advice += f" If the worker is gone for good, remove it: {fly.prune(placed.worker)}."
             waiting = usual(Reason.NODE_UNREACHABLE, f"{title} is on {placed.worker}, which {problem}", advice)
         elif placed.ended_at is None and placed.started_at is None:
             waiting = usual(Reason.STARTING, f"on {placed.worker}, {title} {placed.doing}")
+            waiting = blocked(waiting, self.blockers.get(placed.key), self.build.team_name)
         return facts.Allocation(
             self.work,
             placed.key,

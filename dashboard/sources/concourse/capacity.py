@@ -9,6 +9,7 @@ from dashboard.explain.assessment import NEAREST
 from dashboard.explain.diagnose import key_of
 from dashboard.facts import Diagnosis, Evidence, Explanation, Reason, Verdict
 from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.dependencies import Blocker, blocked
 from dashboard.sources.concourse.pipelines import JobConfig, PipelineSummary, StepConfig
 from dashboard.sources.concourse.steps import Leaf, Step
 from dashboard.sources.concourse.workers import Fleet, WorkerMatch, WorkerRequirements
@@ -18,7 +19,7 @@ from dashboard.wording import listed
 def requirements_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: PipelineSummary) -> WorkerRequirements:
     """Returns what a step asks of a worker. `part` is what waits: the step itself, or one of its image steps."""
     job = pipeline.jobs.get(build.job_name, JobConfig())
-    kind, name, resource_type = step.leaf
+    kind, name, resource_type, _ = step.leaf
     # The get that follows a put is not in the configuration, and has the put's tags.
     config = job.step(kind, name) or (job.step("put", name) if kind == "get" else None) or StepConfig()
     # Without the configuration a custom type cannot be told from a base type.
@@ -31,7 +32,9 @@ def requirements_of(build: wire.Build, step: Step, part: Leaf | None, pipeline: 
     return WorkerRequirements(build.team_name, config.tags, type=base_type)
 
 
-def diagnose(steps: Sequence[Step], requirements: Sequence[WorkerRequirements], fleet: Fleet) -> tuple[Diagnosis, str]:
+def diagnose(
+    steps: Sequence[Step], requirements: Sequence[WorkerRequirements], fleet: Fleet, blocker: Blocker | None
+) -> tuple[Diagnosis, str]:
     """Returns the diagnosis, which has no time yet, and the pool.
 
     The workers are those of the step that has waited longest.
@@ -53,7 +56,8 @@ def diagnose(steps: Sequence[Step], requirements: Sequence[WorkerRequirements], 
         summary += f"; also waiting, for other workers: {titles(others)}"
     verdict, advice = verdict_and_advice(required, match, fleet)
     explanation = Explanation(Reason.CAPACITY, verdict, summary + ".", advice, tuple(evidence(required, match, fleet)))
-    key = key_of(replace(match.need, node=repr((required, titles(alike), titles(others)))))
+    explanation = blocked(explanation, blocker, required.team)
+    key = key_of(replace(match.need, node=repr((required, titles(alike), titles(others), blocker))))
     return Diagnosis(key, 0, match.need, explanation, tuple(names[:NEAREST]), relievable=True), match.pool
 
 

@@ -5,13 +5,19 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from dashboard import facts
 from dashboard.facts import Fact
 from dashboard.sources.base import Feed, Settings
-from dashboard.sources.concourse import access, pending, wire
+from dashboard.sources.concourse import access, inputs, pending, wire
 from dashboard.sources.concourse.api import ConcourseApi, StatusError
+from dashboard.sources.concourse.dependencies import blocked, find_blockers
 from dashboard.sources.concourse.discovery import Builds, Discovery
+from dashboard.sources.concourse.history import JobHistory
+from dashboard.sources.concourse.pipeline_builds import PipelineBuilds, input_errors, is_paused
 from dashboard.sources.concourse.pipelines import Pipelines
+from dashboard.sources.concourse.running import RunningBuilds
 from dashboard.sources.concourse.watch import BuildWatcher
 from dashboard.sources.concourse.workers import Fleet
 from dashboard.wording import counted
@@ -58,6 +64,8 @@ class Connector:
         self.workers_read_at = float("-inf")
         self.watches: dict[int, BuildWatcher] = {}
         self.done: set[int] = set()  # These builds have finished, but polls still list them.
+        self.job_history = JobHistory()
+        self.freed_at: dict[str, float] = {}  # This says when a finished build last left each worker.
         self.scheduler_paused = False
         self.polls = 0
         self.census_due = True
@@ -130,7 +138,15 @@ class Connector:
         self.post([facts.Work(b.key, b.end_time or time.time(), reference=str(b.id), ended=True) for b in finished])
         for build in [build for build in builds if not build.finished] + history:
             self.add_watcher(build, live=build.pending)
-        await self.explain_pending(len(self.watches))
+        for build in finished:
+            self.job_history.add(build)
+        # Concourse gives no time of creation, but ids rise, so a build existed when any later one started.
+        existed_at = time.time()
+        for pk in sorted(found, reverse=True):
+            existed_at = min(existed_at, found[pk].start_time or existed_at)
+            if pk in self.watches:
+                self.watches[pk].existed_at = existed_at
+        await self.read_pending(len(self.watches))
         began = time.monotonic()
         while behind := [watcher for watcher in self.started() if not (watcher.caught_up or watcher.failing)]:
             running = any(not watcher.build.finished for watcher in behind)
@@ -139,6 +155,7 @@ class Connector:
             await asyncio.sleep(GATHER)
         self.workers_read_at = float("-inf")
         await self.read_workers()
+        self.explain()
         self.mark_caught_up_live()
 
     def mark_caught_up_live(self) -> None:
@@ -174,17 +191,27 @@ class Connector:
         self.update_watchers(found)
         await self.read_workers(counts=True)
         self.mark_caught_up_live()
-        await self.explain_pending(PREPARATIONS_A_POLL)
+        await self.read_pending(PREPARATIONS_A_POLL)
+        self.explain()
         return True
 
     def forget_ended(self) -> None:
         for pk in [pk for pk, watcher in self.watches.items() if watcher.over]:
             self.done.add(pk)
+            self.remember(self.watches[pk])
             # A finished step makes its worker known, even one that is long gone.
             workers = self.watches.pop(pk).steps.workers
             self.census_due |= not workers <= self.fleet.workers.keys()
         self.done = {pk for pk in self.done if pk >= self.discovery.floor}
         self.pipelines.keep_only({watcher.build.pipeline_id for watcher in self.watches.values()})
+
+    def remember(self, watcher: BuildWatcher) -> None:
+        """Records a build's end, which either its events or a poll may show first."""
+        build, steps = watcher.build, watcher.steps
+        build = build if build.finished else replace(build, status=steps.status, end_time=int(steps.time))
+        self.job_history.add(build)
+        for worker in steps.workers & self.fleet.workers.keys():
+            self.freed_at[worker] = max(self.freed_at.get(worker, 0), build.end_time)
 
     def update_watchers(self, found: Builds) -> None:
         for pk, build in sorted(found.items()):
@@ -230,10 +257,11 @@ class Connector:
         nodes = {name: fleet.node(name, 0) for name in fleet.workers}
         self.post([fleet.node(name, time.time()) for name, node in nodes.items() if node != self.nodes.get(name)])
         self.fleet, self.nodes = fleet, nodes
+        self.freed_at = {worker: at for worker, at in self.freed_at.items() if worker in nodes}
         for watcher in self.started():
             watcher.emit_worker_changes()
 
-    async def explain_pending(self, most: int) -> None:
+    async def read_pending(self, most: int) -> None:
         waiting = [watcher for watcher in self.watches.values() if watcher.build.pending]
         if not waiting:
             return
@@ -245,30 +273,48 @@ class Connector:
         if self.user.is_admin and self.polls % ACCESS == 0 and access.release(self.info) >= (8, 2):
             components = await self.api.find("components", list[wire.Component]) or ()
             self.scheduler_paused = any(part.name == "scheduler" and part.paused for part in components)
-        builds = defaultdict(list)
-        for watcher in self.watches.values():
-            if not (watcher.over or watcher.build.finished):
-                builds[watcher.build.pipeline_id].append((watcher.build, watcher.readiness.preparation))
-        by_pipeline = {
-            pk: pending.PipelineBuilds(builds[pk]) for pk in {watcher.build.pipeline_id for watcher in waiting}
-        }
-        for watcher in waiting:
-            if watcher.readiness.read_at > float("-inf"):
-                self.explain(watcher, by_pipeline[watcher.build.pipeline_id])
 
-    def explain(self, watcher: BuildWatcher, pipeline_builds: pending.PipelineBuilds) -> None:
-        now, build = time.time(), watcher.build
-        explainer = pending.PendingExplainer(
-            build,
+    def explain(self) -> None:
+        """Explains pending builds, and gives every wait the verdict of what it waits on. It makes no requests."""
+        now, unfinished = time.time(), []
+        for watcher in self.watches.values():
+            if watcher.over or watcher.build.finished:
+                self.remember(watcher)
+            else:
+                unfinished.append(watcher)
+        started = [watcher for watcher in unfinished if not watcher.build.pending]
+        running = RunningBuilds(started, self.fleet, self.job_history, self.freed_at, now)
+        by_pipeline = defaultdict(list)
+        for watcher in unfinished:
+            by_pipeline[watcher.build.pipeline_id].append(watcher)
+        explained = []
+        for watchers in by_pipeline.values():
+            if waiting := [w for w in watchers if w.build.pending and w.readiness.read_at > float("-inf")]:
+                pairs = [(watcher.build, watcher.readiness.preparation) for watcher in watchers]
+                builds = PipelineBuilds(self.pipelines.of(waiting[0].build), pairs, running.ends, self.job_history)
+                explained += [(w, self.explainer(w, builds, now).explain(), builds.ends[w.build.id]) for w in waiting]
+        blockers = find_blockers([*running.ends.values(), *(end for _, _, end in explained)])
+        for watcher, wait, end in explained:
+            explanation = blocked(wait.explanation, blockers.get(end), watcher.build.team_name)
+            waits = () if watcher.forbidden else (replace(wait, explanation=explanation),)
+            self.post(list(watcher.emitter.queue(waits, now)))
+        for watcher in started:
+            conditions = running.waits[watcher.build.id]
+            watcher.set_blockers({key: blockers[part] for key, part in conditions.items() if part in blockers})
+
+    def explainer(self, watcher: BuildWatcher, builds: PipelineBuilds, now: float) -> pending.PendingExplainer:
+        return pending.PendingExplainer(
+            watcher.build,
             watcher.readiness.preparation,
-            self.pipelines.of(build),
-            pipeline_builds,
-            age=now - watcher.seen_at,
+            builds,
+            self.fleet,
+            age=now - watcher.existed_at,
             now=now,
+            steady_since=watcher.readiness.steady_since,
+            sees_workers=watcher.sees_workers,
             waits_for_checks=access.release(self.info) >= (8, 2),
             scheduler_paused=self.scheduler_paused,
         )
-        self.post(list(watcher.emitter.queue(() if watcher.forbidden else (explainer.explain(),), now)))
 
     async def read_preparation(self, watcher: BuildWatcher) -> None:
         build, state = watcher.build, watcher.readiness
@@ -283,17 +329,23 @@ class Connector:
         now = time.monotonic()
         if preparation != state.preparation:
             state.preparation, state.changed_at = preparation, now
+            state.steady_since = time.time() if self.polls else 0
         state.read_at = now
-        if preparation is None or pending.is_paused(preparation):
+        if preparation and preparation.paused_pipeline == wire.BLOCKING:
+            await self.pipelines.read_archived(build)
+        if preparation is None or is_paused(preparation):
             return
         digest = await self.pipelines.read_config(build, max(state.changed_at - POLL, now - CONFIGS * POLL))
         job = digest.jobs.get(build.job_name)
         if job is None or job.inputs:
             await self.pipelines.read_resources(build)
-        for name in pending.input_errors(build, preparation):
-            await self.pipelines.read_check_error(
-                build, job.inputs[name].resource if job and name in job.inputs else name
-            )
+        errors, wanted = input_errors(build, preparation), job.inputs if job else {}
+        for name in dict.fromkeys([*errors, *(name for name in wanted if not wanted[name].passed)]):
+            resource = wanted[name].resource if name in wanted else name
+            await self.pipelines.read_check(build, resource, may_hang=self.may_hang)
+
+    def may_hang(self, check: wire.Check) -> bool:
+        return self.fleet.any_stalled or inputs.is_long(check, time.time())
 
 
 def first_of(error: Exception) -> Exception:

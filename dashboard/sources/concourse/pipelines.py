@@ -6,7 +6,7 @@ Its configuration may hold secrets, so only a summary is kept.
 import asyncio
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dashboard.sources.base import Unreachable
 from dashboard.sources.concourse import wire
 from dashboard.sources.concourse.api import END, ConcourseApi, instance, path_of
-from dashboard.sources.concourse.steps import KINDS
+from dashboard.sources.concourse.steps import IMAGE, KINDS
 from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clipped, printable
 
@@ -25,6 +25,7 @@ ACROSS_VARIABLE = re.compile(r"\(\(\.:[^()]*\)\)")
 SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 DEFAULT_CHECK_EVERY = 60
 RESOURCES_LAST = 6
+STATE_LASTS = 30
 
 
 class StepConfig(NamedTuple):
@@ -142,13 +143,41 @@ def interval(text: str) -> float:
 
 
 @dataclass
+class CheckProgress:
+    """These fields hold what a check's events say, apart from its log."""
+
+    worker: str = ""
+    waits_for_worker: bool = False
+    started: bool = False  # Its script runs, so its worker will not change.
+    error: str = ""
+    ended: bool = False
+    read_at: float = float("-inf")
+
+    @property
+    def outdated(self) -> bool:
+        return not self.started and time.monotonic() >= self.read_at + STATE_LASTS
+
+    def apply(self, event: wire.BuildEvent) -> None:
+        if event.event in ("selected-worker", "waiting-for-worker"):
+            self.worker, self.waits_for_worker = event.data.selected_worker, event.event == "waiting-for-worker"
+        elif event.event == "start":
+            self.started = not IMAGE.search(event.data.origin.id)
+        elif (event.event == "error" or event is END) and not self.ended:
+            # The output of a failed script can follow the first line.
+            self.error = clipped(printable(scrubbed(event.data.message.strip().partition("\n")[0])), 300)
+            self.ended = True
+
+
+@dataclass
 class CachedPipeline:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     digest: PipelineSummary = field(default_factory=PipelineSummary)
     digest_at: float = float("-inf")
     resources: dict[str, wire.Resource] = field(default_factory=dict)
     resources_at: float = float("-inf")
-    check_errors: dict[int, str] = field(default_factory=dict)  # The key is the check's build id.
+    checks: dict[int, CheckProgress] = field(default_factory=dict)  # The key is the check's build id.
+    archived: bool = False
+    archived_read_at: float = float("-inf")
 
 
 class Pipelines:
@@ -185,29 +214,48 @@ class Pipelines:
                 known.resources = known.resources if rows is None else {row.name: row for row in rows}
                 known.resources_at = time.monotonic()
                 latest = {row.build.id for row in known.resources.values() if row.build}
-                known.check_errors = {pk: message for pk, message in known.check_errors.items() if pk in latest}
+                known.checks = {pk: progress for pk, progress in known.checks.items() if pk in latest}
 
-    async def read_check_error(self, build: wire.Build, resource: str) -> None:
+    async def read_archived(self, build: wire.Build) -> None:
+        """Reads whether a pipeline is archived, which a build's preparation reports as paused."""
+        known = self.of(build)
+        async with known.lock:
+            if time.monotonic() >= known.archived_read_at + STATE_LASTS:
+                reply = await self.api.find(route(build), wire.Pipeline, instance(build.pipeline_instance_vars))
+                known.archived, known.archived_read_at = reply.archived if reply else known.archived, time.monotonic()
+
+    async def read_check(self, build: wire.Build, resource: str, *, may_hang: Callable[[wire.Check], bool]) -> None:
+        """Reads the error of a resource's latest check, or its worker if it may hang, once for all builds."""
         known = self.of(build)
         async with known.lock:
             check = known.resources[resource].build if resource in known.resources else None
-            if check and check.status == "errored" and check.id not in known.check_errors:
-                known.check_errors[check.id] = await self.error_of(check.id)
+            if check is None:
+                return
+            before = known.checks.get(check.id, CheckProgress())
+            if check.status == "errored" and not before.ended:
+                known.checks[check.id] = await self.progress_of(check)
+                known.checks[check.id].ended = True
+            elif check.status == "started" and may_hang(check) and before.outdated:
+                known.checks[check.id] = await self.progress_of(check)
 
-    async def error_of(self, check: int) -> str:
-        """Returns Concourse's own error message.
+    async def progress_of(self, check: wire.Check) -> CheckProgress:
+        """Reads a check's events, but not what it printed, which not every reader of waits may see.
 
-        What the check printed is a log, which not every reader of waits may see.
+        The stream of a running check stays open, so only a pause shows that its past events have all been read.
         """
+        progress, running = CheckProgress(), check.status == "started"
         with suppress(TimeoutError, Unreachable):  # The next check deletes this one.
-            async with self.api.slots, asyncio.timeout(3), aclosing(self.api.events(check)) as batches:
+            async with self.api.slots, asyncio.timeout(3) as timeout, aclosing(self.api.events(check.id)) as batches:
                 async for events in batches:
                     for event in events:
-                        if event.event == "error" or event is END:
-                            # The output of a failed script can follow the first line.
-                            return clipped(printable(scrubbed(event.data.message.strip().partition("\n")[0])), 300)
-        return ""
+                        progress.apply(event)
+                    if progress.ended or (running and progress.started):
+                        break
+                    if running:
+                        timeout.reschedule(min(timeout.when() or 0, asyncio.get_running_loop().time() + 0.3))
+        progress.read_at = time.monotonic()
+        return progress
 
 
-def route(build: wire.Build, leaf: str) -> str:
-    return path_of("teams", build.team_name, "pipelines", build.pipeline_name, leaf)
+def route(build: wire.Build, *leaf: str) -> str:
+    return path_of("teams", build.team_name, "pipelines", build.pipeline_name, *leaf)

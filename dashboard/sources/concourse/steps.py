@@ -20,6 +20,7 @@ class Leaf(NamedTuple):
     kind: str
     name: str
     type: str = ""  # This is the step's resource type.
+    version: str = ""  # This is the version that a get fetches.
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class Placement:
     moved_at: float
     own: bool = False  # The step itself has been placed, not only its image steps.
     doing: str = ""
+    source: str = ""  # The step was last seen to receive a volume from this worker.
     started_at: float | None = None
     ended_at: float | None = None
     outcome: Outcome | None = None
@@ -109,7 +111,9 @@ class Steps:
                 for kind in KINDS:
                     if isinstance(node.get("id"), str) and isinstance(leaf := node.get(kind), dict):
                         name = clipped(str(leaf.get("name") or leaf.get("message") or ""), 200)
-                        self.leaves[node["id"]] = Leaf(kind, name, str(leaf.get("type") or ""))
+                        self.leaves[node["id"]] = Leaf(
+                            kind, name, *(str(leaf.get(key) or "") for key in ("type", "version"))
+                        )
                         self.read_image_plans(node["id"], leaf)
 
     def read_image_plans(self, owner: str, leaf: dict[str, Any]) -> None:
@@ -154,7 +158,9 @@ class Steps:
         elif what == "selected-worker":
             self.place(step, data.selected_worker, own=own)
         elif what == "streaming-volume":
-            self.describe(step, f"is receiving {data.volume or 'a volume'} from {data.source_worker}")
+            self.describe(
+                step, f"is receiving {data.volume or 'a volume'} from {data.source_worker}", data.source_worker
+            )
         elif what == "waiting-for-streamed-volume":
             self.describe(step, f"waits while another step copies {data.volume or 'a volume'}")
         elif verb == "start" and own and kind != "get":  # A get says that it starts before it has a worker.
@@ -217,9 +223,9 @@ class Steps:
         if own and step.leaf.kind == "get":
             self.start(step)
 
-    def describe(self, step: Step, doing: str) -> None:
+    def describe(self, step: Step, doing: str, source: str = "") -> None:
         if step.placement and step.placement.started_at is None:
-            step.placement.doing = doing
+            step.placement.doing, step.placement.source = doing, source
             self.moved[step.placement.key] = step.placement
 
     def start(self, step: Step) -> None:

@@ -13,6 +13,7 @@ from dashboard.sources.base import Feed, Unreachable
 from dashboard.sources.concourse import wire
 from dashboard.sources.concourse.api import END, ConcourseApi, StatusError
 from dashboard.sources.concourse.build_facts import BuildFactEmitter
+from dashboard.sources.concourse.dependencies import Blocker
 from dashboard.sources.concourse.pipelines import Pipelines
 from dashboard.sources.concourse.steps import Steps
 from dashboard.sources.concourse.workers import Fleet
@@ -53,6 +54,8 @@ class Readiness:
     read_at: float = float("-inf")
     misses: int = 0  # This counts the readings in a row that failed.
     changed_at: float = field(default_factory=time.monotonic)
+    # The preparation was last seen to change at this Unix time. It is 0 if that was before this connection.
+    steady_since: float = 0
 
 
 class BuildWatcher:
@@ -63,7 +66,7 @@ class BuildWatcher:
         self.live = live
         self.steps = Steps(build.id, keep_logs=keep_logs)
         self.emitter = BuildFactEmitter(build, self.steps)
-        self.seen_at = time.time()
+        self.seen_at = self.existed_at = time.time()
         self.readiness = Readiness()
         self.task: asyncio.Task[None] | None = None
         self.timeout: asyncio.Timeout | None = None
@@ -111,6 +114,15 @@ class BuildWatcher:
         if self.live and not self.over:
             context = self.context
             context.post(list(self.emitter.worker_changes(context.fleet, time.time(), sees_workers=self.sees_workers)))
+
+    def set_blockers(self, blockers: dict[str, Blocker]) -> None:
+        context, emitter = self.context, self.emitter
+        if self.live:
+            context.post(
+                list(emitter.blocker_changes(blockers, context.fleet, time.time(), sees_workers=self.sees_workers))
+            )
+        else:
+            emitter.blockers = blockers
 
     def drop(self) -> None:
         """Ends a build that is no longer listed. Its stream would stay open and silent for ever."""

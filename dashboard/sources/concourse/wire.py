@@ -92,6 +92,7 @@ class Pipeline(Struct):
     name: str
     team_name: str
     instance_vars: dict[str, Any] | None = None
+    archived: bool = False
 
 
 class PipelineJob(Struct):

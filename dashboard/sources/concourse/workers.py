@@ -13,6 +13,8 @@ from dashboard.sources.concourse.pipelines import Tags
 from dashboard.wording import counted, listed
 
 DEMANDED = re.compile(r"(resource type|platform|tag) '([^']*)'")
+# Other errors can wrap this one of Concourse's, and a script's own output can have the same two words.
+NO_WORKERS = re.compile(r"(?:^|[:*] |\()no workers(?: satisfying: |\)?$)")
 LEAK = "The slot has leaked, or belongs to a deleted pipeline's build. Recreating the worker resets the count."
 HIDDEN = "The rest may belong to teams that whywait cannot see, or the count has leaked; only an admin can tell."
 
@@ -73,6 +75,8 @@ class Fleet:
         self.protocol = protocol
         self.admin = admin
         self.attributes = {worker.name: attributes_of(worker) for worker in workers}
+        self.any_stalled = any(worker.state == "stalled" for worker in workers)
+        self.any_running = any(worker.state == "running" for worker in workers)
         self.matches: dict[WorkerRequirements, WorkerMatch] = {}
 
     def same_as(self, other: "Fleet") -> bool:

@@ -11,7 +11,7 @@ from dashboard.sources.concourse import capacity, fly, wire
 from dashboard.sources.concourse.dependencies import Blocker, blocked
 from dashboard.sources.concourse.pipelines import PipelineSummary
 from dashboard.sources.concourse.steps import Placement, StepFailure, Steps
-from dashboard.sources.concourse.workers import Fleet, WorkerRequirements
+from dashboard.sources.concourse.workers import NO_WORKERS, Fleet, WorkerRequirements
 from dashboard.wording import listed
 
 
@@ -127,11 +127,12 @@ class BuildFactEmitter:
 
     def cause(self, failure: StepFailure, fleet: Fleet) -> str:
         title, message = failure.step.title[0].upper() + failure.step.title[1:], " ".join(failure.message.split())
-        if "no workers" in message:
+        if NO_WORKERS.search(message):
             shortage = fleet.explain_no_workers(self.build.team_name, message)
             return f'{title} found no worker{f": {shortage}" if shortage else ""}. Concourse said "{message}".'
         if message == "timeout exceeded":
-            return f"{title} was stopped: timeout exceeded."
+            waited = any(event.type == "waiting-for-worker" for event in list(failure.step.events)[-2:])
+            return f"{title} was stopped{' while it waited for a worker' if waited else ''}: timeout exceeded."
         if failure.exit_code is not None:
             return f"{title} exited with status {failure.exit_code}."
         return f"{title} errored: {message.rstrip('.')}." if message else f"{title} failed."

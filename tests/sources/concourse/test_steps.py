@@ -6,7 +6,9 @@ import pytest
 from dashboard.facts import LOG_TAIL_BYTES, Outcome
 from dashboard.sources.concourse import wire
 from dashboard.sources.concourse.api import event_of
+from dashboard.sources.concourse.build_facts import BuildFactEmitter
 from dashboard.sources.concourse.steps import Steps
+from dashboard.sources.concourse.workers import Fleet
 
 PLAN = {"do": [{"id": "t", "task": {"name": "unit"}}, {"id": "g", "get": {"name": "source", "type": "git"}}]}
 
@@ -79,6 +81,23 @@ def test_a_step_that_errored_can_run_again_and_fails_once():
     steps = after(on("t"), error("t", "worker w1 disappeared"), on("t", "w2"), ("start-task", "t"))
     assert [placed.worker for placed in steps.placed.values()] == ["w2"]
     assert len(after(error("t", "no workers"), error("t", "no workers")).failures) == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "message", "cause"),
+    [
+        ([], "no workers", "found no worker"),
+        ([], "run check: no workers satisfying: tag 'a'", "found no worker"),
+        ([on("t")], "the pool has no workers left", "errored: the pool"),
+        ([("waiting-for-worker", "t")], "timeout exceeded", "was stopped while it waited for a worker"),
+        ([("waiting-for-worker", "t"), on("t")], "timeout exceeded", "was stopped: timeout"),
+    ],
+)
+def test_an_error_is_put_under_its_own_cause(before, message, cause):
+    steps = after(*before, error("t", message))
+    emitter = BuildFactEmitter(wire.Build(1, "main", "1", "started"), steps)
+    fleet = Fleet([], {}, frozenset(), "2.5", admin=False)
+    assert emitter.cause(steps.failures[0], fleet).startswith(f"Task unit {cause}")
 
 
 def test_a_repeated_image_does_not_stop_a_running_task():

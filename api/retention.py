@@ -22,7 +22,7 @@ class AnyName(serializers.CharField):
         super().__init__(max_length=LONGEST_NAME, required=False, allow_null=True, allow_blank=True, **options)
 
     def run_validation(self, data: Any = serializers.empty) -> Any:
-        if isinstance(data, str) and data.isspace():  # Trimmed to nothing, it would widen the rule.
+        if isinstance(data, str) and data.isspace():  # A name that is trimmed to nothing would widen the rule.
             raise serializers.ValidationError("Give a name, or null for any.")
         return super().run_validation(data) or ""
 

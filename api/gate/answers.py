@@ -1,4 +1,4 @@
-"""What the gate tells a client about its ticket."""
+"""Builds the answers that the gate gives a client about its ticket."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ def granted(ticket: Ticket) -> Answer:
     return Answer({"node": ticket.node.name if ticket.node else None}, 200)
 
 
-def waiting(place: QueuePosition) -> Answer:
-    return Answer({"position": place.position, "summary": place.words().summary}, 202)
+def waiting(queue_position: QueuePosition) -> Answer:
+    return Answer({"position": queue_position.position, "summary": queue_position.explanation().summary}, 202)
 
 
 def busy(rough_position: int) -> Answer:
@@ -40,7 +40,7 @@ def answers_for(tickets: Sequence[Ticket | None]) -> list[Answer]:
         ):
             return GIVEN_UP
         if ticket.stage == Stage.WAITING:
-            return waiting(found[ticket.pk] if ticket.pk else queue_positions.past_the_end())
+            return waiting(found[ticket.pk] if ticket.pk else queue_positions.position_when_full())
         return granted(ticket)
 
     return list(map(answer, tickets))

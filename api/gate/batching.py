@@ -13,7 +13,7 @@ LARGEST_BATCH = 500
 
 
 class Batcher(Generic[T, R]):
-    """Calls `function` with whatever was submitted while its last call ran. It returns a result for each item."""
+    """Calls `function` with the items that were submitted while its last call ran. It must return a result for each."""
 
     def __init__(
         self, function: Callable[[Sequence[T]], Sequence[R]], threads: DatabaseThreads, longest_pause: float = 0
@@ -25,7 +25,7 @@ class Batcher(Generic[T, R]):
         self.failing = False
 
     def submit(self, item: T) -> asyncio.Future[R]:
-        """Cancelling the result withdraws the item, unless its batch has begun."""
+        """Queues an item. Cancelling the returned future withdraws the item, unless its batch has begun."""
         result: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self.queue.append((item, result))
         if self.task is None or self.task.done():

@@ -24,20 +24,20 @@ from api.common.parsing import LARGEST
 from api.gate import answers, views
 from api.gate.answers import Answer
 from api.gate.repeats import fingerprint
-from api.gate.waiting import OpenRequest, WaitingRoom
+from api.gate.waiting import OpenRequest, WaitingRequests
 from dashboard.common.threads import DatabaseThreads
 from dashboard.ledger.models import Source
 
 log = logging.getLogger(__name__)
 Message = dict[str, Any]
-Outcome = Answer | HttpResponseBase | None  # There is none if the client has gone.
+Outcome = Answer | HttpResponseBase | None  # The outcome is None if the client has disconnected.
 RETRY_UNKNOWN_EVERY = 0.25
 STOPPING = Answer({"detail": "whywait is stopping. Try again shortly."}, 503)
 NO_DATABASE = Answer({"detail": "whywait cannot use its database at the moment. Try again shortly."}, 503)
 NO_SOURCE = Answer({"detail": "Its source has been deleted."}, 404)
 JSON_HEADERS = [(b"content-type", b"application/json"), (b"x-content-type-options", b"nosniff")]
 
-room = WaitingRoom()
+waiting_requests = WaitingRequests()
 
 
 @cache
@@ -48,8 +48,8 @@ def django_handler() -> BaseHandler:
 
 
 @lru_cache(maxsize=256)
-def wait_in(query: bytes) -> float | None:
-    """Returns None for a query that the view will refuse."""
+def parse_wait(query: bytes) -> float | None:
+    """Returns the `wait` parameter in seconds, or None for a query that the view will refuse."""
     try:
         options = views.WaitOptionSerializer(data=QueryDict(query.decode()))
     except (SuspiciousOperation, UnicodeError):
@@ -58,12 +58,12 @@ def wait_in(query: bytes) -> float | None:
 
 
 class LongPollApp:
-    """The ASGI application for one route. Each has its own threads, so a crowd that arrives delays no release."""
+    """Serves one route over ASGI. Each route has its own threads, so a burst of acquires delays no release."""
 
     def __init__(self, name: str) -> None:
         self.threads = DatabaseThreads(name, 2)
-        self.unread = 0
-        # These Authorization headers were let in a moment ago, which also shows that the database answers.
+        self.awaiting_view = 0
+        # These Authorization headers were accepted in the last few seconds, which also shows that the database answers.
         self.known_callers: TTLCache[bytes | None, bool] = TTLCache(10_000, 10)
 
     async def __call__(
@@ -74,7 +74,7 @@ class LongPollApp:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return
-            # One byte too many is enough for the parser to refuse it.
+            # One byte over the limit is enough for the parser to refuse the body.
             body += message.get("body", b"")[: LARGEST + 1 - len(body)]
             more = message.get("more_body", False)
         request = OpenRequest(fingerprint(scope, body), asyncio.ensure_future(receive()))
@@ -103,32 +103,38 @@ class LongPollApp:
         await send({"type": "http.response.body", "body": content})
 
     async def respond(self, scope: Any, body: bytes, request: OpenRequest) -> Outcome:
-        wait = wait_in(scope["query_string"])
-        if wait is not None and (answer := await room.ask_again(request, wait)):
+        wait = parse_wait(scope["query_string"])
+        if wait is not None and (answer := await waiting_requests.ask_again(request, wait)):
             return answer
         caller = dict(scope["headers"]).get(b"authorization")
-        response = await self.read(scope, body, request, wait or 0, caller)
+        response = await self.run_view(scope, body, request, wait or 0, caller)
         while isinstance(response, views.UnknownAllocation) and request.seconds_left(response.wait) > 0:
             await asyncio.sleep(RETRY_UNKNOWN_EVERY)
-            response = await self.read(scope, body, request, wait or 0, caller)
+            response = await self.run_view(scope, body, request, wait or 0, caller)
         if not isinstance(response, views.Admitted):
             return response
         source_id, ask, credential = response.source_id, response.ask, response.credential
-        del response  # With Django's request, it weighs several times what a waiter needs.
+        # The response refers to Django's request, and so takes several times the memory that a waiter needs.
+        del response
         if credential:
             self.known_callers[caller] = True
-        return await room.ask(request, source_id, ask, credential)
+        return await waiting_requests.ask(request, source_id, ask, credential)
 
-    async def read(self, scope: Any, body: bytes, request: OpenRequest, wait: float, caller: bytes | None) -> Outcome:
-        """Has the view check the request. In a stampede, as after a restart, a known caller is told to ask again."""
-        viewing = asyncio.ensure_future(self.threads.run(call_view, scope, body, request))
-        self.unread += 1
+    async def run_view(
+        self, scope: Any, body: bytes, request: OpenRequest, wait: float, caller: bytes | None
+    ) -> Outcome:
+        """Has the view check the request. In a burst, as after a restart, a known caller is told to ask again."""
+        view_call = asyncio.ensure_future(self.threads.run(call_view, scope, body, request))
+        self.awaiting_view += 1
         try:
-            if not (await asyncio.wait([viewing], timeout=request.patience(wait)))[0] and caller in self.known_callers:
-                return answers.busy(len(room.poller.waiters) + self.unread)
-            return await viewing
+            if (
+                not (await asyncio.wait([view_call], timeout=request.step_timeout(wait)))[0]
+                and caller in self.known_callers
+            ):
+                return answers.busy(len(waiting_requests.poller.waiters) + self.awaiting_view)
+            return await view_call
         finally:
-            self.unread -= 1
+            self.awaiting_view -= 1
 
 
 def call_view(scope: Any, body: bytes, request: OpenRequest) -> Outcome:

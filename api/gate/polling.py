@@ -1,4 +1,4 @@
-"""Looks at the database for all of a process's waiters at once, because time passes and wake-ups may be lost."""
+"""Polls the database for all of a process's waiters at once, because tickets expire and wake-ups may be lost."""
 
 import asyncio
 import logging

@@ -18,7 +18,7 @@ DECIDING_HEADERS = (b"authorization", b"host", b"content-type")
 
 
 class Credential(NamedTuple):
-    """Why a request was let in: an API token with the rights that it had, or a signature that was checked."""
+    """Records why a request was accepted: an API token with the rights that it had, or a checked signature."""
 
     secret: str = ""
     rights: Viewer | None = None
@@ -32,13 +32,13 @@ class Repeat(NamedTuple):
 
 
 def fingerprint(scope: Any, body: bytes) -> bytes:
-    """Identifies a request by all that decides how it is read, except the query, which only says how long to wait."""
+    """Hashes all that decides how a request is parsed, except the query, which only says how long to wait."""
     headers = [header for header in scope["headers"] if header[0] in DECIDING_HEADERS]
     return blake2b(repr((scope["method"], scope["path"], headers, body)).encode(), digest_size=24).digest()
 
 
 def still_valid(repeats: Sequence[Repeat]) -> list[bool]:
-    """Says for each whether its credential and its place in line are as they were."""
+    """Says for each repeated request whether its credential and its place in line are unchanged."""
     now, unchanged = time.time(), gate.unchanged([repeat.ticket for repeat in repeats])
     tokens = rights.of_tokens({repeat.credential.secret for repeat in repeats} - {""})
     return [

@@ -115,7 +115,7 @@ def source_id_for(request: Request, name: str | None) -> int:
 
 
 class Admitted(Response):
-    """The request is in order. `api.gate.long_poll` takes it from here, and may hold it open."""
+    """Marks a request as valid. `api.gate.long_poll` then asks the gate, and may hold the request open."""
 
     def __init__(self, source_id: int, ask: gate.Ask, credential: Credential | None) -> None:
         super().__init__(status=202)

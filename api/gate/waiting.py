@@ -1,4 +1,4 @@
-"""Takes a request that has been let in through the gate: it asks, waits on the event loop, and reads its answer."""
+"""Handles an accepted gate request: it asks for a slot, waits on the event loop, and reads the answer."""
 
 import asyncio
 import math
@@ -34,13 +34,13 @@ class OpenRequest:
     def seconds_left(self, wait: float) -> float:
         return self.began + wait - time.monotonic()
 
-    def patience(self, wait: float) -> float:
-        """Returns the seconds for which its next step may take before the client is told that whywait is busy."""
+    def step_timeout(self, wait: float) -> float:
+        """Returns the seconds that the next step may take before the client is told that whywait is busy."""
         return max(self.seconds_left(wait + LONGEST_OVERRUN), 0)
 
 
-class WaitingRoom:
-    """Holds a process's open requests. Each step of theirs that needs the database is done for many at once."""
+class WaitingRequests:
+    """Holds a process's open requests, and batches each step of theirs that needs the database."""
 
     def __init__(self) -> None:
         self.readers, self.writers = DatabaseThreads("gate-reader", 2), DatabaseThreads("gate-writer", 4)
@@ -48,7 +48,7 @@ class WaitingRoom:
         # These requests were answered "not yet", and are expected again. The keys are their fingerprints.
         self.expected: TTLCache[bytes, Repeat] = TTLCache(LONGEST_LINE, PLACE_KEPT)
         self.checks = Batcher(repeats.still_valid, self.readers, longest_pause=0.2)
-        self.readings = Batcher(answers.current_answers, self.readers, longest_pause=0.25)
+        self.answer_reads = Batcher(answers.current_answers, self.readers, longest_pause=0.25)
         self.by_source: dict[tuple[object, int], Batcher[Any, Any]] = {}
 
     def batcher(
@@ -58,7 +58,7 @@ class WaitingRoom:
         threads: DatabaseThreads,
         pause: float,
     ) -> Batcher[T, R]:
-        """Each source has its own, so that one that is locked holds up no other."""
+        """Returns the function's batcher for a source. Each source has its own, so a locked one holds up no other."""
         if (function, source_id) not in self.by_source:
             self.by_source[function, source_id] = Batcher(partial(function, source_id), threads, pause)
         return self.by_source[function, source_id]
@@ -68,8 +68,8 @@ class WaitingRoom:
         result = acquisitions.submit(ask)
         try:
             either = [result, request.disconnected]
-            await asyncio.wait(either, timeout=request.patience(ask.wait), return_when=asyncio.FIRST_COMPLETED)
-            # A slow gate keeps its clients waiting. One that cannot write at all must let them go.
+            await asyncio.wait(either, timeout=request.step_timeout(ask.wait), return_when=asyncio.FIRST_COMPLETED)
+            # A slow gate keeps its clients waiting. A gate that cannot write at all must fail, so that they start.
             if not result.done() and (request.disconnected.done() or not acquisitions.failing):
                 result.cancel()
                 return await self.answer_without_lock(source_id, ask)
@@ -88,7 +88,7 @@ class WaitingRoom:
         return answer
 
     async def answer_without_lock(self, source_id: int, ask: gate.Ask) -> Answer:
-        """The client takes this answer to mean that its place or its grant was renewed, so that is written later."""
+        """Answers without writing. The client assumes that its place or grant was renewed, so that is written later."""
         ticket, answer = await self.batcher(answers.interim_answers, source_id, self.readers, 0.25).submit(ask)
         if ticket:
             self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, ttl=ask.ttl))
@@ -113,16 +113,17 @@ class WaitingRoom:
             try:
                 with self.poller.watching(ticket, woken):
                     await live.wait(woken, request.seconds_left(wait))
-            except asyncio.CancelledError:  # The server is stopping. The place is kept, and any other can serve it.
+            except asyncio.CancelledError:
+                # The server is stopping. The ticket keeps its place, and any other server can serve it.
                 return last
         if request.disconnected.done():
             self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, instead_of=expires_at))
             return last
         if granted.is_set() and request.seconds_left(wait) > 0:
             return answers.granted(ticket)
-        return await self.readings.submit(ticket.pk)
+        return await self.answer_reads.submit(ticket.pk)
 
     def renew_later(self, ticket: Ticket, renewal: gate.Renewal) -> None:
-        """Nobody waits for this write. If it fails, the place is close to lapsing when its owner next asks in full."""
+        """Renews a ticket in the background. If that fails, it is near expiry when its client next asks in full."""
         written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 1).submit(renewal)
         written.add_done_callback(lambda result: result.cancelled() or result.exception())

@@ -1,3 +1,5 @@
+"""Manages people and API tokens in the admin, and lists the changes that were made there."""
+
 from typing import Any
 
 from django import forms
@@ -65,7 +67,7 @@ class PersonAdmin(auth_admin.UserAdmin[User]):
         return role_of(user)
 
     def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
-        # So an operator always remains, and the link that made the first one stays shut.
+        # Nobody may delete themselves, so an operator always remains and the setup link stays closed.
         return obj != request.user and super().has_delete_permission(request, obj)
 
     def save_model(self, request: HttpRequest, obj: User, form: forms.Form, change: bool) -> None:
@@ -100,14 +102,14 @@ class TokenAdmin(admin.ModelAdmin[Token]):
             request.META["whywait.secret"] = rights.mint(obj)
 
     def response_add(self, request: HttpRequest, obj: Token, post_url_continue: str | None = None) -> HttpResponse:
-        # Not as a message: those pass through a cookie or the database.
+        # The secret is not shown as a Django message, because those pass through a cookie or the database.
         context = {"title": f"Token {obj}", "secret": request.META["whywait.secret"], "back": "../"}
         return render(request, "admin/secret.html", self.admin_site.each_context(request) | context)
 
 
 @admin.register(LogEntry)
 class LogEntryAdmin(ReadOnlyAdmin[LogEntry]):
-    """Who changed what."""
+    """Lists who changed what in the admin."""
 
     list_display = ["action_time", "user", "content_type", "object_repr", "change"]
     list_select_related = ["user", "content_type"]

@@ -1,3 +1,5 @@
+"""Selects the expired sessions, admin log entries and failed sign-ins."""
+
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -12,7 +14,7 @@ KEEP_FAILED_SIGN_INS = timedelta(days=1)
 
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
-    moment = datetime.fromtimestamp(now, UTC)
-    yield "sessions", Session.objects.filter(expire_date__lt=moment)
-    yield "admin changes", LogEntry.objects.filter(action_time__lt=moment - KEEP_CHANGES)
-    yield "failed sign-ins", AccessAttempt.objects.filter(attempt_time__lt=moment - KEEP_FAILED_SIGN_INS)
+    current_time = datetime.fromtimestamp(now, UTC)
+    yield "sessions", Session.objects.filter(expire_date__lt=current_time)
+    yield "admin changes", LogEntry.objects.filter(action_time__lt=current_time - KEEP_CHANGES)
+    yield "failed sign-ins", AccessAttempt.objects.filter(attempt_time__lt=current_time - KEEP_FAILED_SIGN_INS)

@@ -25,7 +25,7 @@ def digest_of(secret: str) -> str:
 
 
 def mint(token: Token) -> str:
-    """Saves the token and returns its secret, which cannot be had again."""
+    """Saves the token and returns its secret. Only a digest is stored, so the secret cannot be shown again."""
     secret = f"ww_{secrets.token_urlsafe(32)}"
     token.digest = digest_of(secret)
     token.save()
@@ -52,7 +52,7 @@ def of_tokens(given: Collection[str]) -> dict[str, Viewer]:
 
 
 def note_use(token_ids: list[int], now: datetime) -> None:
-    """Neither a busy database nor a full disk may hold up the request. A later one notes the use instead."""
+    """Sets `last_used_at`. If the database is busy or the disk is full, it leaves that to a later request."""
     with suppress(OperationalError), write_transaction(urgent=True, timeout=NOTE_USE_TIMEOUT):
         Token.objects.filter(pk__in=token_ids).update(last_used_at=now)
 

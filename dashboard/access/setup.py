@@ -1,4 +1,4 @@
-"""The link that creates the first operator. It stops working as soon as there is one."""
+"""Signs and checks the link that creates the first operator. The link stops working as soon as there is one."""
 
 from django.contrib.auth.models import Permission, User
 from django.core import signing

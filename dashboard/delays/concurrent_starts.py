@@ -1,4 +1,4 @@
-"""Counts how many were starting on a node together."""
+"""Counts how many allocations were starting on a node at the same time, which is stored as `Sample.crowd`."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -8,13 +8,15 @@ from math import inf
 
 from django.db import connection
 
-from dashboard.delays.models import CROWDS, SLOW, Sample
+from dashboard.delays.models import CROWD_CLASSES, SLOW, Sample
 from dashboard.ledger.bulk import batches
 
-Reach = dict[int, list[tuple[float, float]]]  # For each node, the separate spans within which its starts have changed.
-Start = tuple[float, float]  # started_at, starting
-ROUNDED = (*CROWDS, CROWDS[-1] + 1)
-# CROSS JOIN keeps SQLite to this order. The second half is worded so that only the index of slow starts suits it.
+# This maps a node's id to the disjoint time spans in which its starts have changed.
+NodeSpans = dict[int, list[tuple[float, float]]]
+Start = tuple[float, float]  # The parts are a sample's `started_at` and `starting`.
+CLASS_VALUES = (*CROWD_CLASSES, CROWD_CLASSES[-1] + 1)
+# CROSS JOIN makes SQLite keep this join order. The second SELECT is written so that only the index of slow starts suits
+# it.
 OVERLAPPING = f"""
     SELECT id, node_id, started_at, starting, crowd FROM reach CROSS JOIN {Sample._meta.db_table}
     WHERE node_id = node AND started_at >= since AND started_at <= until + {SLOW} AND started_at - starting <= until
@@ -24,51 +26,57 @@ OVERLAPPING = f"""
 """
 
 
-def reach_of(samples: Iterable[Sample]) -> Reach:
-    """Spans that are close are joined, so that few samples are read for more than one."""
-    reach: Reach = defaultdict(list)
+def spans_of(samples: Iterable[Sample]) -> NodeSpans:
+    """Returns the spans in which these samples were starting. Close spans are merged, so few rows are read twice."""
+    node_spans: NodeSpans = defaultdict(list)
     for node, since, until in sorted((s.node_id, s.started_at - s.starting, s.started_at) for s in samples):
-        spans = reach[node]
+        spans = node_spans[node]
         if spans and since <= spans[-1][1] + SLOW:
             spans[-1] = spans[-1][0], max(spans[-1][1], until)
         else:
             spans.append((since, until))
-    return reach
+    return node_spans
 
 
-def overlapping(reach: Reach) -> set[tuple[int, int, float, float, int]]:
-    """Every stored sample that was starting within the reach."""
+def overlapping(node_spans: NodeSpans) -> set[tuple[int, int, float, float, int]]:
+    """Returns the id, node, `started_at`, `starting` and `crowd` of each sample that was starting in these spans."""
     found = set()
     with connection.cursor() as cursor:
-        for some in batches([(node, *span) for node, spans in reach.items() for span in spans]):
-            marks = ", ".join(["(%s, %s, %s)"] * len(some))
-            cursor.execute(f"WITH reach (node, since, until) AS (VALUES {marks}) {OVERLAPPING}", list(chain(*some)))
+        for batch in batches([(node, *span) for node, spans in node_spans.items() for span in spans]):
+            placeholders = ", ".join(["(%s, %s, %s)"] * len(batch))
+            cursor.execute(
+                f"WITH reach (node, since, until) AS (VALUES {placeholders}) {OVERLAPPING}", list(chain(*batch))
+            )
             found.update(cursor.fetchall())
     return found
 
 
 class NodeStarts:
-    """One node's."""
+    """Holds the times at which one node's allocations began and finished starting."""
 
     def __init__(self, starts: Sequence[Start]) -> None:
         self.begins = sorted(started_at - starting for started_at, starting in starts)
         self.ends = sorted(started_at for started_at, _ in starts)
 
     def crowd(self, started_at: float, starting: float) -> int:
-        """Halfway, and not the peak, since a long start would see a higher peak merely by being long."""
+        """Returns how many allocations were starting halfway through this start, rounded up to a class.
+
+        The peak is not used, because a long start would see a higher peak merely by being long.
+        """
         halfway = started_at - starting / 2
         instant = halfway >= started_at
         crowd = bisect_right(self.begins, halfway) - bisect_right(self.ends, halfway) + instant
-        return ROUNDED[bisect_left(CROWDS, crowd)]
+        return CLASS_VALUES[bisect_left(CROWD_CLASSES, crowd)]
 
 
 def recount(withdrawn: Sequence[Sample], new: Sequence[Sample]) -> dict[int, int]:
-    """Sets the crowd of each new sample, and returns those of stored ones that must change, by id.
+    """Sets `crowd` on each new sample, and returns the new `crowd` of each stored sample that must change, by id.
 
-    Neither kind is stored at this point. The result does not depend on the order in which samples came.
+    Neither the withdrawn nor the new samples are in the database at this point. The result does not depend on the order
+    in which samples arrive.
     """
-    reach = reach_of([*withdrawn, *new])
-    stored = overlapping(reach)
+    node_spans = spans_of([*withdrawn, *new])
+    stored = overlapping(node_spans)
     by_node = defaultdict(list)
     for _, node, started_at, starting, _ in stored:
         by_node[node].append((started_at, starting))
@@ -80,7 +88,7 @@ def recount(withdrawn: Sequence[Sample], new: Sequence[Sample]) -> dict[int, int
     changed = {}
     for pk, node, started_at, starting, before in stored:
         halfway = started_at - starting / 2
-        begun = bisect_right(reach[node], (halfway, inf))
-        if begun and halfway <= reach[node][begun - 1][1]:
+        begun = bisect_right(node_spans[node], (halfway, inf))
+        if begun and halfway <= node_spans[node][begun - 1][1]:
             changed[pk] = before, nodes[node].crowd(started_at, starting)
     return {pk: crowd for pk, (before, crowd) in changed.items() if crowd != before}

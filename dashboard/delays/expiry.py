@@ -14,10 +14,10 @@ from dashboard.ledger.models import Source
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
     for source in Source.objects.all():
-        its_now = now if source.frozen_at is None else source.frozen_at
-        yield "delay samples", Sample.objects.filter(source=source, started_at__lt=its_now - SAMPLE_DAYS * DAY)
-        yield "sample blocks", Block.objects.filter(source=source, start__lt=its_now - (SAMPLE_DAYS + 1) * DAY)
+        source_now = now if source.frozen_at is None else source.frozen_at
+        yield "delay samples", Sample.objects.filter(source=source, started_at__lt=source_now - SAMPLE_DAYS * DAY)
+        yield "sample blocks", Block.objects.filter(source=source, start__lt=source_now - (SAMPLE_DAYS + 1) * DAY)
         for span, seconds in KEPT_FOR.items():
-            old = Q(source=source, span=span, start__lt=its_now - seconds - span)
+            old = Q(source=source, span=span, start__lt=source_now - seconds - span)
             yield "delay roll-ups", Rollup.objects.filter(old)
             yield "queue roll-ups", Depth.objects.filter(old, by_job__in=[False, True])

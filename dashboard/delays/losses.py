@@ -1,4 +1,4 @@
-"""Keeps `Depth` in step with the ledger's waits."""
+"""Keeps the queue depth roll-ups (`Depth`) in step with the ledger's waits."""
 
 import time
 from collections import defaultdict
@@ -13,12 +13,13 @@ from dashboard.delays.samples import horizon
 from dashboard.ledger import bulk, sampling
 from dashboard.ledger.models import Source, WaitRecord
 
-PRESENT = 0  # The span of the rows that have the present number.
-LAST = 2**62  # Their start: after any window's, so that one range of the index finds them with the changes.
-SHORTEST = 0.001  # Seconds. Dividing by less would magnify the rounding of Unix times.
+PRESENT = 0  # A `Depth` row with this span holds the number of copies that are waiting now.
+# Such a row has this start, which is after any window's, so one index range finds it together with the changes.
+LAST = 2**62
+SHORTEST_WAIT = 0.001  # Dividing by fewer seconds than this would magnify the rounding of Unix times.
 NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
 OF_WORK = ("work__namespace", "work__job", "work__parent")
-Names = tuple[str, str, str, str]  # pool, reason, namespace, job
+Names = tuple[str, str, str, str]  # The parts are a pool, a reason, a namespace and a job.
 
 
 def hashed(value: object) -> int:
@@ -26,13 +27,13 @@ def hashed(value: object) -> int:
 
 
 def digests_of(job: str) -> tuple[int, int]:
-    """The first and last that its rows can have."""
+    """Returns the lowest and highest digest that this job's rows can have."""
     first = (hashed(job) - 2**31) << 32
     return first, first + 2**32 - 1
 
 
 def digest_of(names: Names) -> int:
-    """It stands for names too long for an index. One job's lie together, so the same index finds a job."""
+    """Hashes names that are too long to index. One job's digests are adjacent, so the same index also finds a job."""
     return digests_of(names[-1])[0] + hashed(names)
 
 
@@ -53,8 +54,8 @@ def loss_of(source: Source, wait: Any) -> Loss:
 
 
 def steps(loss: Loss) -> Iterator[tuple[float, float]]:
-    """When the number waiting changed, and by how much. The ledger keeps only a wait's mean count."""
-    if loss.until - loss.since >= SHORTEST:
+    """Yields each time at which the number waiting changed, and the change. The ledger keeps only a mean count."""
+    if loss.until - loss.since >= SHORTEST_WAIT:
         mean = loss.lost / (loss.until - loss.since)
         yield from ((loss.since, mean), (loss.until, -mean))
     if loss.copies:
@@ -62,14 +63,14 @@ def steps(loss: Loss) -> Iterator[tuple[float, float]]:
 
 
 def catch_up(source: Source) -> None:
-    """Does one batch. The caller holds the source's lock."""
+    """Applies one batch of changed or deleted waits to `Depth`. The caller holds the source's lock."""
     waits = sampling.take(source, WaitRecord, *NEEDED, *OF_WORK)
     new = [loss_of(source, wait) for wait in waits]
     old = list(Loss.objects.filter(wait__in=[wait.id for wait in waits]))
     old += Loss.objects.filter(source=source, wait=None)[: sampling.BATCH]
     Loss.objects.filter(pk__in=[loss.pk for loss in old]).delete()
     bulk.insert(Loss, new)
-    # A wait that was swept for its age did happen. One that went sooner was taken back by later news.
+    # A wait that was deleted for its age stays counted. One that was deleted sooner was corrected by later facts.
     oldest = horizon(source)
     withdrawn = [loss for loss in old if loss.wait_id or loss.copies or loss.until >= oldest]
     save(source, [(loss, -1) for loss in withdrawn] + [(loss, 1) for loss in new])
@@ -79,8 +80,8 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
     changes: defaultdict[tuple[bool, Names], dict[tuple[int, int], tuple[float, float]]] = defaultdict(dict)
     oldest = [(span, source.now - seconds) for span, seconds in KEPT_FOR.items()]
     for loss, sign in signed:
-        moves: list[tuple[tuple[int, int], float, float]] = [((PRESENT, LAST), sign * loss.copies, 0)]
-        moves += [
+        deltas: list[tuple[tuple[int, int], float, float]] = [((PRESENT, LAST), sign * loss.copies, 0)]
+        deltas += [
             ((span, int(when // span * span)), sign * step, sign * step * (when % span))
             for when, step in steps(loss)
             for span, first in oldest
@@ -88,14 +89,14 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
         ]
         of_all, of_job = (loss.pool, loss.reason, "", ""), (loss.pool, loss.reason, loss.namespace, loss.job)
         for rows in (changes[False, of_all], changes[True, of_job]):
-            for period, change, moment in moves:
+            for period, change, weighted_change in deltas:
                 before = rows.get(period, (0, 0))
-                rows[period] = before[0] + change, before[1] + moment
-    values, fallen = [], []
+                rows[period] = before[0] + change, before[1] + weighted_change
+    values, decreased = [], []
     for (by_job, names), rows in changes.items():
         digest = digest_of(names)
         values += [(source.pk, by_job, *period, digest, *names, *sums) for period, sums in rows.items() if any(sums)]
-        fallen += [digest] if rows[PRESENT, LAST][0] < 0 else []
+        decreased += [digest] if rows[PRESENT, LAST][0] < 0 else []
     columns = bulk.columns_of(Depth)
     bulk.execute(
         f"INSERT INTO {Depth._meta.db_table} AS old ({', '.join(columns)}) VALUES ({', '.join(['%s'] * len(columns))}) "
@@ -104,4 +105,4 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
         values,
     )
     present = Depth.objects.filter(source=source, span=PRESENT, by_job__in=[False, True], start=LAST)
-    present.filter(digest__in=fallen, change=0).delete()
+    present.filter(digest__in=decreased, change=0).delete()

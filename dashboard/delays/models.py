@@ -1,3 +1,5 @@
+"""Stores delay samples, their roll-ups, and the totals that Prometheus scrapes."""
+
 from django.db import models
 from django.db.models import Q
 
@@ -6,17 +8,20 @@ from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRe
 MINUTE, HOUR, DAY = 60, 3600, 86400
 PHASES = ("queued", "held", "starting", "total")
 SAMPLE_DAYS = 30
-SLOW = 600.0  # Seconds. Few starts take longer. A float, since SQLite matches a query to an index by its spelling.
-CROWDS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)  # The largest of each class. One more class takes the rest.
-# For the roll-ups of each span. The finer ones are kept a little longer than any chart reads them.
+# Few starts take more seconds than this. It is a float, because SQLite matches a query to a partial index by its text.
+SLOW = 600.0
+# Numbers of concurrent starts are grouped in classes with these upper bounds. One more class takes the rest.
+CROWD_CLASSES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64)
+# This maps each roll-up span to the seconds for which it is kept. The finer spans are kept a little longer than any
+# chart reads them.
 KEPT_FOR = {MINUTE: 8 * HOUR, HOUR: 2 * DAY, 6 * HOUR: 8 * DAY, DAY: 400 * DAY}
 
 
 class Sample(models.Model):
-    """How long one allocation took to run, in seconds."""
+    """Records how many seconds one allocation took to start running, by phase."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    # Null from when the ledger drops the allocation until the sample has been taken out of its roll-ups.
+    # This is null from when the allocation is deleted until the sample has been subtracted from its roll-ups.
     allocation = models.OneToOneField(AllocationRecord, models.SET_NULL, null=True)
     work = models.ForeignKey(WorkRecord, models.CASCADE, db_index=False)
     node = models.ForeignKey(NodeRecord, models.CASCADE, db_index=False)
@@ -26,9 +31,10 @@ class Sample(models.Model):
     held = models.FloatField()
     starting = models.FloatField()
     total = models.FloatField()
-    # How many were starting on its node halfway through, itself included, rounded up to a class of `CROWDS`.
+    # This many allocations, itself included, were starting on its node halfway through its start. The number is rounded
+    # up to one of `CROWD_CLASSES`.
     crowd = models.IntegerField(default=0)
-    block = models.BigIntegerField()  # The number of the `Block` that has a copy of it.
+    block = models.BigIntegerField()  # This is the `number` of the `Block` that has a copy of the sample.
 
     class Meta:
         indexes = [
@@ -44,13 +50,13 @@ class Sample(models.Model):
 
 
 class Block(models.Model):
-    """Some of the samples of the day from `start`."""
+    """Holds packed copies of some of the samples of the day that begins at `start`."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     start = models.BigIntegerField()
     number = models.BigIntegerField()
     pool = models.TextField(blank=True)
-    records = models.BinaryField()  # See `blocks.RECORD`.
+    records = models.BinaryField()  # `blocks.RECORD` gives the format.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "start", "number", "pool"], name="block_key")]
@@ -60,13 +66,13 @@ class Block(models.Model):
 
 
 class Rollup(models.Model):
-    """A histogram of the samples of `span` seconds."""
+    """Holds a histogram of the samples in the `span` seconds from `start`."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     span = models.IntegerField()
     start = models.BigIntegerField()
     pool = models.TextField(blank=True)
-    cells = models.BinaryField()  # See `rollups.CELL`.
+    cells = models.BinaryField()  # `rollups.CELL` gives the format.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "span", "start", "pool"], name="rollup_key")]
@@ -76,7 +82,7 @@ class Rollup(models.Model):
 
 
 class Loss(models.Model):
-    """A wait as it was last added to `Depth`, so that it can be taken out again when it changes."""
+    """Records the time lost to a wait as last added to `Depth`, so that it can be subtracted if the wait changes."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     wait = models.OneToOneField(WaitRecord, models.SET_NULL, null=True)
@@ -86,8 +92,8 @@ class Loss(models.Model):
     job = models.TextField()
     since = models.FloatField()
     until = models.FloatField()
-    lost = models.FloatField()  # Copies times seconds, up to `until`.
-    copies = models.IntegerField()  # Those that went on waiting after `until`.
+    lost = models.FloatField()  # This is copies times seconds, up to `until`.
+    copies = models.IntegerField()  # This many copies went on waiting after `until`.
 
     class Meta:
         indexes = [
@@ -100,22 +106,22 @@ class Loss(models.Model):
 
 
 class Depth(models.Model):
-    """How the number of waiting copies changed in `span` seconds. A row whose span is 0 has the present number.
+    """Records how the number of waiting copies changed in `span` seconds. A row with span 0 has the current number.
 
-    Keeping changes rather than amounts means that a wait touches two rows however long it lasts, and none meanwhile.
+    Because changes are stored rather than amounts, a wait touches two rows however long it lasts, and none meanwhile.
     """
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    by_job = models.BooleanField()  # Otherwise it sums all jobs, and names none.
+    by_job = models.BooleanField()  # If this is false, the row sums all jobs and names none.
     span = models.IntegerField()
     start = models.BigIntegerField()
-    digest = models.BigIntegerField()  # Of the four names: see `losses.digest_of`.
+    digest = models.BigIntegerField()  # `losses.digest_of` hashes the four names below.
     pool = models.TextField(blank=True)
     reason = models.CharField(max_length=32)
     namespace = models.TextField(blank=True)
     job = models.TextField(blank=True)
     change = models.FloatField()
-    moment = models.FloatField()  # Each change times its seconds after `start`.
+    moment = models.FloatField()  # This is the sum of each change times its seconds after `start`.
 
     class Meta:
         constraints = [
@@ -127,12 +133,12 @@ class Depth(models.Model):
 
 
 class Ranking(models.Model):
-    """The jobs that lost the most time in the `length` seconds before it was made."""
+    """Caches the jobs that lost the most time in the `length` seconds before `made_at`."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     length = models.IntegerField()
     made_at = models.FloatField()
-    jobs = models.JSONField()  # [[namespace, job], copy-seconds]
+    jobs = models.JSONField()  # Each item is [[namespace, job], copy-seconds].
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "length"], name="ranking_key")]
@@ -142,7 +148,7 @@ class Ranking(models.Model):
 
 
 class DelayTotal(models.Model):
-    """One bucket of a Prometheus histogram. It never falls, whatever becomes of the samples."""
+    """Holds one bucket of a Prometheus histogram. It never decreases, even when samples are deleted."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     pool = models.TextField(blank=True)
@@ -159,7 +165,7 @@ class DelayTotal(models.Model):
 
 
 class FailureTotal(models.Model):
-    """A source's failures up to the one with `last_id`, swept ones included."""
+    """Counts a source's failures up to the one with `last_id`, including those that have since been deleted."""
 
     source = models.OneToOneField(Source, models.CASCADE)
     count = models.BigIntegerField(default=0)

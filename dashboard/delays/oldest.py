@@ -10,13 +10,13 @@ from dashboard.ledger.timeline import RANKS
 
 
 class OldestWait(NamedTuple):
-    age: float  # By its source's clock.
+    age: float  # This is in seconds, by the source's clock.
     id: int
     reason: str
 
 
 def oldest_waits(selection: Selection, most: int) -> Iterator[OldestWait]:
-    """That many of each source, reason and verdict in use, since the index is in order of age only within those."""
+    """Yields the `most` oldest waits of each source, reason and verdict, as the index is sorted only within those."""
     tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
     waits = WaitRecord.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
     clocks = {source.pk: source.now for source in selection.sources}

@@ -1,4 +1,4 @@
-"""Nearest-rank percentiles: exact from samples, and within 2% from roll-ups.
+"""Computes nearest-rank percentiles, exactly from samples and to within 2% from roll-ups.
 
 NumPy is large, so this module is imported only when somebody asks for a figure.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from django.db.models import QuerySet
 from numpy.typing import NDArray
 
-from dashboard.delays.models import CROWDS, DAY, PHASES, Block, Rollup, Sample
+from dashboard.delays.models import CROWD_CLASSES, DAY, PHASES, Block, Rollup, Sample
 from dashboard.delays.rollups import BUCKETS, SERIES
 from dashboard.delays.samples import horizon
 from dashboard.delays.selection import Selection, Window, beginning
@@ -31,10 +31,10 @@ class Summary(NamedTuple):
     max: float | None = None
 
 
-class Spread(NamedTuple):
+class DelayDistribution(NamedTuple):
     phases: dict[str, Summary]
     steps: dict[str, list[Summary]]
-    crowds: list[Summary]  # Of `starting`, for each class of `CROWDS`.
+    crowds: list[Summary]  # These summarise the `starting` phase for each class of concurrent starts.
     exact: bool
 
 
@@ -48,7 +48,7 @@ def of_values(values: Array) -> Summary:
 
 
 def of_histograms(counts: Array, milliseconds: Array) -> list[Summary]:
-    """One for each row. A bucket stands for the mean of what is in it."""
+    """Returns a summary of each row, which is one histogram. A bucket's value is the mean of its samples."""
     summaries = []
     for running, count, total in zip(counts.cumsum(axis=1), counts, milliseconds, strict=True):
         size = int(running[-1])
@@ -62,7 +62,7 @@ def columns(samples: QuerySet[Sample], *names: str) -> Array:
 
 
 def by_phase(selection: Selection, since: float | None = None, until: float | None = None) -> dict[str, Summary]:
-    """Of those that started from `since` and before `until`."""
+    """Returns exact percentiles for the allocations that started at or after `since` and before `until`."""
     if selection.names_work or selection.node:
         table = columns(selection.samples(since, until), *PHASES)
         return {phase: of_values(table[phase]) for phase in PHASES}
@@ -80,25 +80,25 @@ def from_blocks(selection: Selection, since: float | None, until: float | None) 
             yield table if within.all() else table.compress(within)
 
 
-def spread(selection: Selection, window: Window) -> Spread:
+def spread(selection: Selection, window: Window) -> DelayDistribution:
     return (from_samples if selection.names_work else from_rollups)(selection, window)
 
 
-def from_samples(selection: Selection, window: Window) -> Spread:
+def from_samples(selection: Selection, window: Window) -> DelayDistribution:
     bounds = [*window.starts, window.starts[-1] + window.step]
     table = columns(selection.samples(bounds[0], bounds[-1]), "started_at", "crowd", *PHASES)
     table = table[table["started_at"].argsort()]
     steps = [table[first:last] for first, last in pairwise(table["started_at"].searchsorted(bounds))]
-    classes = np.searchsorted(CROWDS, table["crowd"])
-    return Spread(
+    classes = np.searchsorted(CROWD_CLASSES, table["crowd"])
+    return DelayDistribution(
         {phase: of_values(table[phase]) for phase in PHASES},
         {phase: [of_values(step[phase]) for step in steps] for phase in PHASES},
-        [of_values(table["starting"][classes == crowd]) for crowd in range(len(CROWDS) + 1)],
+        [of_values(table["starting"][classes == crowd]) for crowd in range(len(CROWD_CLASSES) + 1)],
         exact=True,
     )
 
 
-def from_rollups(selection: Selection, window: Window) -> Spread:
+def from_rollups(selection: Selection, window: Window) -> DelayDistribution:
     rows = Rollup.objects.filter(selection.in_pool, source__in=selection.sources, span=window.span)
     packed = defaultdict(list)
     for start, blob in rows.filter(start__range=(window.start, window.end)).values_list("start", "cells"):
@@ -107,13 +107,13 @@ def from_rollups(selection: Selection, window: Window) -> Spread:
     steps = []
     for start in window.starts:
         cells = np.frombuffer(b"".join(packed.pop(start, ())), CELL)
-        places = cells["cell"].astype(np.intp)
-        sums = [np.bincount(places, cells[name], SERIES * BUCKETS) for name in ("count", "milliseconds")]
+        indexes = cells["cell"].astype(np.intp)
+        sums = [np.bincount(indexes, cells[name], SERIES * BUCKETS) for name in ("count", "milliseconds")]
         step = np.reshape(sums, whole.shape)
         whole += step
         steps.append(of_histograms(*step[:, : len(PHASES)]))
     summaries = of_histograms(*whole)
-    return Spread(
+    return DelayDistribution(
         dict(zip(PHASES, summaries, strict=False)),
         {phase: [step[series] for step in steps] for series, phase in enumerate(PHASES)},
         summaries[len(PHASES) :],

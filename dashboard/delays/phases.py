@@ -26,7 +26,7 @@ def overlap(spans: Sequence[Span], since: float, until: float) -> float:
 
 
 def split(allocation: AllocationRecord, holds: Sequence[Span], until: float) -> Phases:
-    """Time at the gate is `held` wherever it lies, and comes out of the phase that it lies in."""
+    """Returns the allocation's phases. Time at the gate counts as `held`, and not as the phase in which it lies."""
     wanted, placed = allocation.wanted_at, allocation.placed_at
     on_node = max(until - placed, 0)
     held_on_node = min(allocation.held + overlap(holds, placed, until), on_node)
@@ -38,24 +38,24 @@ def split(allocation: AllocationRecord, holds: Sequence[Span], until: float) -> 
 
 
 def holds_of(source: Source, allocations: Sequence[AllocationRecord]) -> defaultdict[str, list[Span]]:
-    """The spans at the gate that belong to each allocation, by its key."""
+    """Returns the spans that each allocation spent at the gate, by the allocation's key."""
     spans: defaultdict[str, list[Span]] = defaultdict(list)
     if not HoldRecord.objects.filter(source=source).exists():
         return spans
-    for some in batches(allocations):
-        holds = HoldRecord.objects.filter(work__in={allocation.work_id for allocation in some})
-        keys = {allocation.key for allocation in some}
+    for batch in batches(allocations):
+        holds = HoldRecord.objects.filter(work__in={allocation.work_id for allocation in batch})
+        keys = {allocation.key for allocation in batch}
         if source.gate.asks_per_allocation:
             found = list(holds.filter(allocation__in=keys).values_list("allocation", "since", "ended_at"))
         else:
-            found = [hold for hold in given_to_next(holds) if hold[0] in keys]
+            found = [hold for hold in assign_to_next_allocation(holds) if hold[0] in keys]
         for key, since, ended_at in found:
             spans[key].append((since, inf if ended_at is None else ended_at))
     return spans
 
 
-def given_to_next(holds: QuerySet[HoldRecord]) -> Iterator[tuple[str, float, float | None]]:
-    """Work that asks the gate as a whole gives its time there to the first allocation placed afterwards."""
+def assign_to_next_allocation(holds: QuerySet[HoldRecord]) -> Iterator[tuple[str, float, float | None]]:
+    """Assigns each hold of work that asks the gate as a whole to the first allocation that was placed afterwards."""
     ended = list(holds.exclude(ended_at=None).values_list("work", "since", "ended_at"))
     placements = defaultdict(list)
     rows = AllocationRecord.objects.filter(work__in={work for work, *_ in ended}).order_by("placed_at", "key")

@@ -1,4 +1,4 @@
-"""Queue depth and time lost, read from `Depth`. Waits that are still open count up to their source's present."""
+"""Reads queue depth and time lost from `Depth`. A wait that is still open counts up to its source's current time."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -10,24 +10,24 @@ from dashboard.delays.models import Depth, Ranking
 from dashboard.delays.selection import Selection, Window
 from dashboard.ledger.models import Source
 
-NOISE = 0.001  # Copy-seconds that are left over when floats cancel.
+ROUNDING_ERROR = 0.001  # Up to this many copy-seconds are left over when floats cancel.
 MOST_ROWS = 8
 JOB = ("namespace", "job")
 Lost = list[tuple[tuple[str, ...], float]]
 
 
 class Queues(NamedTuple):
-    depth: dict[str, list[float]]  # For each reason, the mean number of copies waiting in each step.
-    reasons: list[tuple[str, float]]  # These three are copy-seconds, the most first.
+    depth: dict[str, list[float]]  # This maps a reason to the mean number of copies waiting in each step.
+    reasons: list[tuple[str, float]]  # This list and the next two give the copy-seconds lost, the most first.
     pools: list[tuple[str, float]]
-    jobs: list[tuple[tuple[str, str, str], float]]  # By source, namespace and job.
-    ranked_at: float | None  # When the jobs were ranked, unless it was just now.
+    jobs: list[tuple[tuple[str, str, str], float]]  # A job is named by its source, namespace and name.
+    ranked_at: float | None  # This is None unless a stored ranking of the jobs was used.
 
 
 def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> QuerySet[Depth]:
-    """The present numbers, and every change since the window's start."""
+    """Selects the current numbers of waiting copies, and every change since the window's start."""
     names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
-    # A bare boolean would end SQLite's use of the index there.
+    # SQLite would use the index only up to `by_job` if that were compared as a bare boolean.
     rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
     if selection.job:
         starts = [*range(window.start, int(window.end) + 2 * window.span, window.span), LAST]
@@ -36,31 +36,34 @@ def rows_of(source: Source, selection: Selection, window: Window, *, by_job: boo
 
 
 def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, list[float]]:
-    """Copy-seconds in each step, found by undoing the changes one step at a time from the present."""
+    """Returns each reason's copy-seconds in each step, by undoing the changes one step at a time from now."""
     rows = rows_of(source, selection, window, by_job=selection.names_work)
     levels: defaultdict[str, float] = defaultdict(float)
     changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    moments: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    weighted_changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
     sums = rows.values_list("reason", "start").annotate(Sum("change"), Sum("moment"))
-    for reason, start, change, moment in sums:
+    for reason, start, change, weighted_change in sums:
         if start == LAST:
             levels[reason] = change
             continue
         step = min(start // window.step * window.step, window.starts[-1])
         changes[reason][step] += change
-        moments[reason][step] += moment + change * (start - step)
+        weighted_changes[reason][step] += weighted_change + change * (start - step)
     end, depth = min(source.now, window.end), {}
     for reason in levels.keys() | changes.keys():
         level, seconds = levels[reason], []
         for start in reversed(window.starts):
-            seconds.append(level * min(max(end - start, 0), window.step) - moments[reason][start])
+            seconds.append(level * min(max(end - start, 0), window.step) - weighted_changes[reason][start])
             level -= changes[reason][start]
-        depth[reason] = [lost if lost > NOISE else 0 for lost in reversed(seconds)]
+        depth[reason] = [lost if lost > ROUNDING_ERROR else 0 for lost in reversed(seconds)]
     return depth
 
 
 def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int) -> Lost:
-    """As if what waits now had waited throughout, less the time before each change."""
+    """Returns the copy-seconds lost, grouped by the columns in `names`, the most first.
+
+    It counts the copies that wait now as if they had waited throughout, and subtracts the time before each change.
+    """
     rows = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
     lost = Case(
         When(span=PRESENT, then=F("change") * (min(source.now, window.end) - window.start)),
@@ -68,13 +71,16 @@ def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window
         output_field=FloatField(),
     )
     sums = rows.values_list(*names).annotate(lost=Sum(lost)).order_by("-lost", *names)
-    return [(row[:-1], row[-1]) for row in sums[:most] if row[-1] > NOISE]
+    return [(row[:-1], row[-1]) for row in sums[:most] if row[-1] > ROUNDING_ERROR]
 
 
 def lost_by_job(source: Source, selection: Selection, window: Window) -> tuple[Lost, float | None]:
-    """A stored ranking is of all the source's work, up to its own present."""
-    suits = not (selection.pool or selection.names_work) and source.frozen_at in (None, window.end)
-    if suits and (ranking := Ranking.objects.filter(source=source, length=window.length).first()):
+    """Returns the jobs that lost the most time and, if a stored ranking was used, when that was made.
+
+    A stored ranking covers all of a source's work up to the source's current time, so it suits no other selection.
+    """
+    ranking_applies = not (selection.pool or selection.names_work) and source.frozen_at in (None, window.end)
+    if ranking_applies and (ranking := Ranking.objects.filter(source=source, length=window.length).first()):
         return ranking.jobs, ranking.made_at
     return lost_by(JOB, source, selection, window, MOST_ROWS), None
 
@@ -95,7 +101,7 @@ def queues(selection: Selection, window: Window) -> Queues:
         for (namespace, job), lost in worst:
             jobs[source.name, namespace, job] = lost
     reasons = Counter({reason: sum(steps) for reason, steps in seconds.items() if any(steps)}).most_common()
-    lengths = [min(max(window.end - start, NOISE), window.step) for start in window.starts]
+    lengths = [min(max(window.end - start, ROUNDING_ERROR), window.step) for start in window.starts]
     return Queues(
         {
             reason: [lost / length for lost, length in zip(seconds[reason], lengths, strict=True)]

@@ -1,4 +1,4 @@
-"""Ranks the jobs of a crowded source ahead of time, since that takes a sum for every job that waited."""
+"""Ranks the jobs of a busy source ahead of time, since ranking takes a sum for every job that waited."""
 
 import time
 
@@ -8,12 +8,13 @@ from dashboard.delays.selection import RANGES, Selection
 from dashboard.ledger.models import Source
 from dashboard.ledger.sources import locked
 
-CROWDED = 2000  # Rows of `Depth`. A page sums up to this many itself.
-SHORT_EVERY, LONG_EVERY = 60, 600  # Seconds between rankings of a range of up to a day, and of a longer one.
+MOST_ROWS_ON_DEMAND = 2000  # A page sums up to this many rows of `Depth` itself.
+# A range of up to a day is ranked again after the first number of seconds, and a longer one after the second.
+SHORT_EVERY, LONG_EVERY = 60, 600
 
 
 def refresh(source: Source) -> bool:
-    """Says whether anything changed."""
+    """Updates the source's rankings that are due, and returns whether any changed."""
     stored, everything = Ranking.objects.filter(source=source), Selection([source])
     made = dict(stored.values_list("length", "made_at"))
     changed = False
@@ -21,7 +22,7 @@ def refresh(source: Source) -> bool:
         now = time.time()
         if 0 <= now - made.get(length, 0) < (SHORT_EVERY if length <= DAY else LONG_EVERY):
             continue
-        if queues.rows_of(source, everything, window, by_job=True)[CROWDED:].exists():
+        if queues.rows_of(source, everything, window, by_job=True)[MOST_ROWS_ON_DEMAND:].exists():
             jobs = queues.lost_by(queues.JOB, source, everything, window, queues.MOST_ROWS)
             with locked(source.pk):
                 stored.update_or_create(source=source, length=length, defaults={"made_at": now, "jobs": jobs})

@@ -1,7 +1,7 @@
-"""Histograms of samples, which serve charts at a cost that does not grow with the number of samples.
+"""Keeps histograms of samples, which serve charts at a cost that does not grow with the number of samples.
 
 Each bucket is 2% wider than the one before and keeps a count and a sum. Both are whole numbers, so a sample that
-changes can be taken out again exactly.
+changes can be subtracted exactly.
 """
 
 import struct
@@ -9,18 +9,19 @@ from bisect import bisect_left
 from collections import defaultdict
 from math import log
 
-from dashboard.delays.models import CROWDS, HOUR, KEPT_FOR, MINUTE, PHASES, Rollup, Sample
+from dashboard.delays.models import CROWD_CLASSES, HOUR, KEPT_FOR, MINUTE, PHASES, Rollup, Sample
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
 
 GROWTH = 1.02
-BUCKETS = 1300  # From a millisecond to over four years.
-SERIES = len(PHASES) + len(CROWDS) + 1  # Each phase, and then `starting` for each class of crowd.
-CELL = struct.Struct("<HIq")  # series * BUCKETS + bucket, count, milliseconds
-PLACE = struct.Struct("<H12x")  # A cell's first field alone.
+BUCKETS = 1300  # The buckets reach from a millisecond to over four years.
+# There is a series for each phase, and then one of `starting` for each class of concurrent starts.
+SERIES = len(PHASES) + len(CROWD_CLASSES) + 1
+CELL = struct.Struct("<HIq")  # A cell is its index (series * BUCKETS + bucket), a count and a sum of milliseconds.
+CELL_INDEX = struct.Struct("<H12x")  # This reads only a cell's index.
 
 Cells = dict[int, tuple[int, int]]
-Key = tuple[int, int, str]  # span, start, pool
+Key = tuple[int, int, str]  # The parts are a `Rollup`'s span, start and pool.
 
 
 def bucket_of(milliseconds: int) -> int:
@@ -33,9 +34,9 @@ def add(cells: Cells, cell: int, count: int, milliseconds: int) -> None:
 
 
 def merged(packed: bytes, changes: Cells) -> bytes:
-    """Unpacks only the cells that change, which are few among a day's."""
+    """Applies changes to packed cells. It unpacks only the cells that change, which are few among a day's."""
     result = bytearray(packed)
-    offsets = dict(zip(PLACE.iter_unpack(packed), range(0, len(packed), CELL.size), strict=True))
+    offsets = dict(zip(CELL_INDEX.iter_unpack(packed), range(0, len(packed), CELL.size), strict=True))
     emptied = []
     for cell, (count, milliseconds) in changes.items():
         if (at := offsets.get((cell,))) is None:
@@ -50,18 +51,19 @@ def merged(packed: bytes, changes: Cells) -> bytes:
 
 
 class RollupChanges:
-    """Samples that come and go, gathered so that each roll-up is written once."""
+    """Collects added and removed samples, so that each roll-up is written once."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.oldest = {span: source.now - seconds for span, seconds in KEPT_FOR.items()}
-        self.periods: defaultdict[Key, Cells] = defaultdict(dict)  # At the finest span that is kept.
+        # A sample is counted under the finest span that is still kept for its time.
+        self.periods: defaultdict[Key, Cells] = defaultdict(dict)
 
     def count(self, sample: Sample, sign: int) -> None:
         span = MINUTE if sample.started_at >= self.oldest[MINUTE] else HOUR
         cells = self.periods[span, int(sample.started_at // span * span), sample.pool]
         values = [(series, getattr(sample, phase)) for series, phase in enumerate(PHASES)]
-        values.append((len(PHASES) + bisect_left(CROWDS, sample.crowd), sample.starting))
+        values.append((len(PHASES) + bisect_left(CROWD_CLASSES, sample.crowd), sample.starting))
         for series, seconds in values:
             if seconds is not None:
                 milliseconds = round(seconds * 1000)

@@ -17,23 +17,28 @@ NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "
 
 
 def horizon(source: Source) -> float:
-    """What is older may have been swept and yet be in a roll-up, so it is neither added nor taken out."""
+    """Returns the earliest start time that is still measured.
+
+    An older sample may have been deleted and yet be in a roll-up, so it is neither added nor subtracted.
+    """
     return source.now - SAMPLE_DAYS * DAY
 
 
 def pools_wanted(allocations: list[Any]) -> dict[int, str]:
-    """For those on a node without a pool, the one that their work was waiting for when they were placed."""
-    asking = [row for row in allocations if not row.node__pool and row.wanted_at is not None]
-    if not asking:
+    """Maps each allocation on a node with no pool to the pool that its work was waiting for when it was placed."""
+    without_pool = [row for row in allocations if not row.node__pool and row.wanted_at is not None]
+    if not without_pool:
         return {}
-    times = [row.placed_at for row in asking]
-    waits = WaitRecord.objects.filter(work__in={row.work_id for row in asking}, derived=False, since__lte=max(times))
+    times = [row.placed_at for row in without_pool]
+    waits = WaitRecord.objects.filter(
+        work__in={row.work_id for row in without_pool}, derived=False, since__lte=max(times)
+    )
     waits = waits.filter(Q(ended_at=None) | Q(ended_at__gte=min(times))).exclude(pool="").order_by("since", "id")
     stated = defaultdict(list)
     for work, since, until, pool in waits.values_list("work", "since", "ended_at", "pool"):
         stated[work].append((since, inf if until is None else until, pool))
     pools = {}
-    for row in asking:
+    for row in without_pool:
         begun = bisect_right(stated[row.work_id], row.placed_at, key=itemgetter(0))
         if begun and row.placed_at <= (wait := stated[row.work_id][begun - 1])[1]:
             pools[row.id] = wait[2]
@@ -60,7 +65,7 @@ def measure(source: Source, allocations: list[Any]) -> list[Sample]:
 
 
 def catch_up(source: Source) -> None:
-    """Does one batch. The caller holds the source's lock."""
+    """Measures one batch of changed or deleted allocations. The caller holds the source's lock."""
     allocations = sampling.take(source, AllocationRecord, *NEEDED)
     new = measure(source, allocations)
     old = list(Sample.objects.filter(allocation__in=[row.id for row in allocations]))
@@ -72,7 +77,7 @@ def catch_up(source: Source) -> None:
     withdrawn = [sample for sample in old if sample.started_at >= oldest]
 
     crowd_of = concurrent_starts.recount(withdrawn, new)
-    moved = Sample.objects.in_bulk(crowd_of).values()
+    reclassified = Sample.objects.in_bulk(crowd_of).values()
     bulk.update(Sample, ["crowd"], [(crowd, pk) for pk, crowd in crowd_of.items()])
     bulk.insert(Sample, new)
     blocks.save(source, withdrawn, new)
@@ -82,7 +87,7 @@ def catch_up(source: Source) -> None:
         changes.count(sample, -1)
     for sample in new:
         changes.count(sample, 1)
-    for sample in moved:
+    for sample in reclassified:
         changes.count(sample, -1)
         sample.crowd = crowd_of[sample.pk]
         changes.count(sample, 1)

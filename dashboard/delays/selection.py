@@ -1,4 +1,4 @@
-"""Which work a reader asks about, and over what time."""
+"""Describes which work a query about delays covers, and over what time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -14,12 +14,12 @@ Row = TypeVar("Row", Sample, WaitRecord)
 
 
 class Selection(NamedTuple):
-    """An empty name matches anything."""
+    """Chooses work by its sources and by exact names. An empty name matches anything."""
 
     sources: Sequence[Source]
     pool: str = ""
     namespace: str = ""
-    job: str = ""  # Covers the jobs dispatched or launched from it.
+    job: str = ""  # This also covers the jobs dispatched or launched from it.
     node: str = ""
 
     @property
@@ -34,7 +34,7 @@ class Selection(NamedTuple):
         return self._replace(sources=[source for source in self.sources if viewer.sees_source(source.pk)])
 
     def among(self, rows: QuerySet[Row]) -> QuerySet[Row]:
-        """Those that match. Their source's id is called `origin`."""
+        """Narrows the rows to this selection, and gives their source's id the alias `origin`."""
         # With a job or a node, SQLite must not choose the index on the source, which narrows far less.
         rows = rows.alias(origin=unindexed("source") if self.job or self.node else F("source"))
         test = self.in_pool & Q(origin__in=[source.pk for source in self.sources])
@@ -54,18 +54,18 @@ class Selection(NamedTuple):
 
 
 def beginning(source: Source, since: float | None, until: float | None) -> float:
-    """Without `since`, a day before `until` or the source's present."""
+    """Returns `since`, which defaults to a day before `until` or before the source's current time."""
     return since if since is not None else (source.now if until is None else until) - DAY
 
 
 class Window(NamedTuple):
-    """Steps of equal length, the last of which is still going on at `end`."""
+    """A window is a run of equal time steps, the last of which is still in progress at `end`."""
 
     start: int
     end: float
     step: int
-    span: int  # Of the roll-ups that serve it. It divides the step.
-    length: int = 0  # As it was asked for, before rounding back to a whole step.
+    span: int  # Roll-ups of this span serve the window. It divides the step.
+    length: int = 0  # This length was asked for, before the start was rounded back to a whole step.
 
     @classmethod
     def ending(cls, end: float, length: int, step: int, span: int) -> "Window":

@@ -1,4 +1,4 @@
-"""How many allocations were starting on one node over time."""
+"""Counts how many allocations were starting on one node over time."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -8,22 +8,23 @@ from dashboard.delays.models import DAY
 from dashboard.delays.selection import Window
 from dashboard.ledger.models import NodeRecord, Phase
 
-MOST = 10_000  # Allocations read. On a busier node the chart begins later.
+MOST_ALLOCATIONS = 10_000  # At most this many allocations are read, so a busier node's chart begins later.
 NEEDED = ("node", "work_id", "key", "phase", "wanted_at", "placed_at", "started_at", "ended_at", "held")
 
 
 class StartingSeries(NamedTuple):
-    peaks: list[int | None]  # The most at once in each step; None where it was not read.
+    # Each item is the most that were starting at once in a step, or None if that step was not read.
+    peaks: list[int | None]
     started: list[int | None]
 
 
 def starts_on(node: NodeRecord, window: Window) -> StartingSeries:
-    """Unlike samples, this counts those that never ran, and those that are starting now."""
+    """Reads allocations rather than samples, so it also counts those that never ran or are starting now."""
     rows = node.allocations.only(*NEEDED)
-    recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST])
-    known_from = recent[-1].placed_at if len(recent) == MOST else window.start
-    stuck = rows.filter(ended_at=None, started_at=None)[:MOST]
-    allocations = list({*recent, *stuck})
+    recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST_ALLOCATIONS])
+    known_from = recent[-1].placed_at if len(recent) == MOST_ALLOCATIONS else window.start
+    still_starting = rows.filter(ended_at=None, started_at=None)[:MOST_ALLOCATIONS]
+    allocations = list({*recent, *still_starting})
     holds = phases.holds_of(node.source, allocations)
     changes = []
     for row in allocations:

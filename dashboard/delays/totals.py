@@ -1,4 +1,4 @@
-"""Sums for Prometheus, which reads any fall as a restart."""
+"""Keeps totals that never decrease, because Prometheus reads any decrease as a restart."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ OTHER_POOLS = "(other)"
 
 
 def observe(source: Source, delays: Sequence[tuple[str, str, float]]) -> None:
-    """Each delay is a pool, a phase and seconds. The caller holds the source's lock."""
+    """Adds delays, each a pool, a phase and seconds, to the histograms. The caller holds the source's lock."""
     if not delays:
         return
     pools = set(DelayTotal.objects.filter(source=source).values_list("pool", flat=True).distinct())

@@ -46,7 +46,7 @@ def take(source: Source, push: Push) -> None:
 
 
 def finish_abandoned(seconds: float) -> None:
-    """Applies the parts that a process left behind. Helping one that is only slow does no harm."""
+    """Applies the parts that a stopped process left behind. If that process is only slow, this does no harm."""
     deadline = time.monotonic() + seconds
     old = PendingPush.objects.filter(saved_at__lt=time.time() - ABANDONED_AFTER, source__deleting=False)
     for source_id, part_id in old.order_by("id").values_list("source", "id"):
@@ -69,14 +69,14 @@ def apply_part(source_id: int, part_id: int) -> None:
 
 
 def apply(source: Source, push: Push) -> None:
-    """The caller holds the source's lock."""
+    """Records the events and stores the facts that follow from them. The caller holds the source's lock."""
     affected: set[WorkKey] = set()
     if push.nodes:
         ingest.store(source, nodes.record_sightings(source, push.nodes))
         affected = nodes.record_outages(source, push.nodes)
     by_work, logs = events_by_work(push), push.logs if source.keep_logs else {}
-    for some in bulk.batches([*by_work, *sorted(affected - by_work.keys())]):
-        if stated := works.record_events(source, {work: by_work[work] for work in some}, logs, affected):
+    for batch in bulk.batches([*by_work, *sorted(affected - by_work.keys())]):
+        if stated := works.record_events(source, {work: by_work[work] for work in batch}, logs, affected):
             ingest.store(source, stated)
 
 
@@ -109,7 +109,10 @@ def parts_of(source: Source, push: Push) -> Iterator[Push]:
 
 
 def indivisible_groups(source: Source, push: Push) -> Iterator[list[WorkEvent]]:
-    """A work's late events stay together, because each part that had some would replay the work's whole history."""
+    """Yields the groups of events that must not be split between parts.
+
+    A work's late events stay together, because each part that had some would replay the work's whole history.
+    """
     for work, events in events_by_work(push).items():
         if len(events) <= PART:
             yield events

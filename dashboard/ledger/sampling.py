@@ -1,4 +1,4 @@
-"""Hands out the rows that changed since they were last measured."""
+"""Returns the allocations and waits that have changed since `dashboard.delays` last measured them."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ BATCH = 100  # Measuring a row writes about ten others, and the source's gate wa
 
 
 def take(source: Source, model: type[AllocationRecord | WaitRecord], *fields: str) -> list[Any]:
-    """Marks a batch as sampled. The caller holds the source's lock, so no change falls between reading and marking.
+    """Returns a batch and marks it as sampled. The caller holds the source's lock, so no change falls in between.
 
     The rows are named tuples of `id` and these fields, since making models would cost more than measuring them.
     """

@@ -22,18 +22,18 @@ def is_url(text: str) -> bool:
 
 
 def words_of(text: str) -> list[str]:
-    """People write team/pipeline/job, and leave out the variables between an instanced pipeline and its job."""
+    """Splits a search into words. People write team/pipeline/job, and omit an instanced pipeline's variables."""
     return [word.lstrip("#") for word in text.replace("/", " ").split()[:MOST_WORDS]]
 
 
 def containing(text: str, prefix: str = "") -> Q:
-    """Work whose names contain every word. `prefix` is the path from another model to its work."""
+    """Selects work whose names contain every word. `prefix` is the path from another model to its work."""
     fields = (f"{prefix}job__icontains", f"{prefix}name__icontains", f"{prefix}namespace__icontains")
     return Q(*(reduce(or_, (Q((field, word)) for field in fields)) for word in words_of(text)))
 
 
 def matching(text: str, prefix: str = "") -> Q:
-    """The same as `containing`, by way of the trigram index. PostgreSQL's planner finds that way by itself."""
+    """Selects the same work as `containing`, through SQLite's trigram index. PostgreSQL uses its index unasked."""
     trigrams = [word[start : start + 3] for word in words_of(text) for start in range(len(word) - 2)]
     if not trigrams or connection.vendor != "sqlite":
         return containing(text, prefix)
@@ -50,12 +50,12 @@ def find_work(viewer: Viewer, text: str) -> QuerySet[WorkRecord]:
     everything = viewer.visible(everything.alias(origin=unindexed("source")), "origin")
     text = text.strip()
     if is_url(text):
-        return located(text, everything)
+        return work_at_url(text, everything)
     exact = everything.filter(of_job(text))
     return exact if exact.exists() else everything.filter(matching(text))
 
 
-def located(url: str, everything: QuerySet[WorkRecord]) -> QuerySet[WorkRecord]:
+def work_at_url(url: str, everything: QuerySet[WorkRecord]) -> QuerySet[WorkRecord]:
     found = everything.none()
     for kind in KINDS.values():
         try:

@@ -1,4 +1,4 @@
-"""Write transactions, and the order in which a process's writers get them."""
+"""Opens write transactions, and decides the order in which a process's writers get them."""
 
 import threading
 import time
@@ -12,10 +12,10 @@ IDLE_TIMEOUT_CODE = "25P03"
 LOCK_TIMEOUT = 20
 HEAD_START = 3  # An urgent writer goes before those that have waited for fewer seconds than this.
 AWAITED_HEAD_START = 1
-BULK_REST = 0.2  # Bulk work pauses for this share of each batch's time.
-SLOW_GATE_REST = 2  # While the gate is slow, it pauses for this many times as long instead.
-BUSY_REST = 4  # Background work also pauses for this many times the time that its batch was kept waiting.
-LONGEST_REST = 1.5
+BULK_PAUSE = 0.2  # Bulk work pauses for this share of each batch's time.
+SLOW_GATE_PAUSE = 2  # While the gate is slow, it pauses for this many times as long instead.
+BUSY_PAUSE = 4  # Background work also pauses for this many times the time that its batch was kept waiting.
+LONGEST_PAUSE = 1.5
 SLOW_GATE = 0.3  # An urgent transaction that takes longer than this many seconds shows that the machine is overloaded.
 
 
@@ -38,7 +38,7 @@ class GatePressure:
 
 
 class FairLock:
-    """Python's own lock goes to whoever tries next, which is often the thread that has just released it."""
+    """Serves threads in order of arrival. Python's own lock often goes back to the thread that has just released it."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -47,15 +47,15 @@ class FairLock:
 
     @contextmanager
     def hold(self, head_start: float = 0, timeout: float | None = None) -> Iterator[None]:
-        place = time.monotonic() - head_start, threading.get_ident()
+        queue_entry = time.monotonic() - head_start, threading.get_ident()
         with self.changed:
-            self.waiting.add(place)
+            self.waiting.add(queue_entry)
             try:
-                if not self.changed.wait_for(lambda: not self.held and place == min(self.waiting), timeout):
+                if not self.changed.wait_for(lambda: not self.held and queue_entry == min(self.waiting), timeout):
                     raise OperationalError("database is locked")
                 self.held = True
             finally:
-                self.waiting.remove(place)
+                self.waiting.remove(queue_entry)
                 self.changed.notify_all()
         try:
             yield
@@ -65,7 +65,7 @@ class FairLock:
                 self.changed.notify_all()
 
 
-# SQLite has one writer and no queue. Those who wait poll, and one that writes back to back would starve them.
+# SQLite has one writer and no queue. Waiting writers poll, so one that writes back to back would starve them.
 sqlite_writer = FairLock()
 bulk_writer = FairLock()
 gate_pressure = GatePressure()
@@ -109,6 +109,6 @@ def bulk_batch(*, awaited: bool = False) -> Iterator[None]:
         yield
         spent = time.monotonic() - began
         held_up = spent - (time.thread_time() - cpu_before)
-        stopping.wait(min(spent * (SLOW_GATE_REST if gate_pressure.high else BULK_REST), LONGEST_REST))
+        stopping.wait(min(spent * (SLOW_GATE_PAUSE if gate_pressure.high else BULK_PAUSE), LONGEST_PAUSE))
     if not awaited:
-        stopping.wait(min(held_up * BUSY_REST, LONGEST_REST))
+        stopping.wait(min(held_up * BUSY_PAUSE, LONGEST_PAUSE))

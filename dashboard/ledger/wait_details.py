@@ -1,4 +1,4 @@
-"""Works out, on reading, how each node stands to a wait and who is in its way."""
+"""Works out, when a wait is read, how well each node fits it and which work is in its way."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ MOST_HOLDERS = 100
 
 class NodeFit(NamedTuple):
     node: NodeRecord
-    fits: bool  # It could take a copy now.
-    matches: bool  # It could if it were empty.
+    fits: bool  # The node could take a copy now.
+    matches: bool  # The node could take a copy if it were empty.
     obstacles: list[str]
 
 
@@ -33,7 +33,7 @@ class WaitDetails(NamedTuple):
 
 
 def details_of(wait: WaitRecord, offset: int, limit: int) -> WaitDetails:
-    """Takes a wait from `reading.explained`. Nodes come a page at a time, the closest first."""
+    """Takes a wait from `dashboard.waits.queries.load`. Nodes are returned a page at a time, the best fit first."""
     evidence, holders = wait.evidence, [*wait.holders, *named_holders(wait)] if wait.ended_at is None else []
     if wait.diagnosis is None:
         return WaitDetails(evidence, [], False, holders)
@@ -94,5 +94,5 @@ def named_holders(wait: WaitRecord) -> list[Holder]:
     keys: Sequence[facts.WorkKey] = msgspec.json.decode(wait.holders_json, type=list[facts.WorkKey])
     works = WorkRecord.objects.filter(source=wait.source_id, digest__in=[digest_of(key) for key in keys[:MOST_HOLDERS]])
     running = AllocationRecord.objects.filter(work__in=works, ended_at=None).values_list("work")
-    places = {work: (node, count) for work, node, count in running.annotate(Min("node__name"), Count("id"))}
-    return [Holder(work, *places.get(work.pk, ("", 1))) for work in works.order_by("id")]
+    placements = {work: (node, count) for work, node, count in running.annotate(Min("node__name"), Count("id"))}
+    return [Holder(work, *placements.get(work.pk, ("", 1))) for work in works.order_by("id")]

@@ -1,4 +1,4 @@
-"""What the limits mean for an autoscaler."""
+"""Works out how much of the line at the gate more nodes would let through, for an autoscaler."""
 
 from collections import Counter
 
@@ -10,9 +10,10 @@ from dashboard.limits.models import GRANTED, Limit, LimitKind, Mode, Per, Stage,
 
 
 def waiting_for_a_node(source: Source) -> dict[str, int]:
-    """For each pool, how many in line new nodes would let through, beyond those that its queue already asks nodes for.
+    """Returns, for each pool, how many waiting tickets new nodes would let through.
 
-    Work that already has its node stays there, and no node lifts a limit on a whole pool or source.
+    Copies that the pool's queue already counts are left out. So is work that already has its node, and work behind a
+    limit on a whole pool or source, which no new node lifts.
     """
     if not source.gate.chooses_node:
         return {}
@@ -30,15 +31,15 @@ def waiting_for_a_node(source: Source) -> dict[str, int]:
                 taken[pool if limit.per == Per.POOL else ""] += count
         for pool in wanted:
             if limit.covers(None, pool):
-                share = pool if limit.per == Per.POOL else ""
-                wanted[pool] = min(wanted[pool], max(limit.max - taken[share], 0))
-                taken[share] += wanted[pool]
+                counted_under = pool if limit.per == Per.POOL else ""
+                wanted[pool] = min(wanted[pool], max(limit.max - taken[counted_under], 0))
+                taken[counted_under] += wanted[pool]
     queued = also_queued(line)
     return {pool: max(copies - queued[pool], 0) for pool, copies in wanted.items()}
 
 
 def also_queued(line: QuerySet[Ticket]) -> Counter[str]:
-    """A dispatcher may report a copy as waiting and ask the gate for it too. That is one copy."""
+    """Counts, by pool, the copies that a dispatcher both reports as waiting and asks the gate for."""
     queues = WaitRecord.objects.filter(
         work__in=line.values("work"), ended_at=None, derived=False, reason__in=RELIEVABLE
     )
@@ -50,7 +51,7 @@ def also_queued(line: QuerySet[Ticket]) -> Counter[str]:
 
 
 def slots_per_node(source: Source) -> list[tuple[str, int]]:
-    """Each pool, or "" for all, and the most active allocations that a limit lets one of its nodes have."""
+    """Returns the pool ("" for all) and the maximum of each limit on the active allocations per node."""
     return list(
         Limit.objects.filter(source=source, per=Per.NODE, kind=LimitKind.ACTIVE, node="").values_list("pool", "max")
     )

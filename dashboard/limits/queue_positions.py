@@ -1,4 +1,4 @@
-"""Where each waiter stands and who is in its way, worked out on reading."""
+"""Works out, when a waiting ticket is read, its position in line and which work is in its way."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -22,21 +22,22 @@ from dashboard.limits.slot_usage import SlotUsage
 from dashboard.limits.transaction import tickets
 from dashboard.wording import counted
 
-ANY_NODE = "any node"  # The line, in a pool, of those who wait to be given a node.
+ANY_NODE = "any node"  # This scope is the line of a pool's tickets that wait to be given a node.
 
 
 class QueuePosition(NamedTuple):
     position: int
-    cap: Cap | None  # What it stands behind. None if that is no one cap.
+    cap: Cap | None  # The ticket waits for this cap. It is None if no single cap is the cause.
     obstacle: str
     advice: str
 
-    def words(self, copies: int = 1) -> Explanation:
+    def explanation(self, copies: int = 1) -> Explanation:
         who = f"the first of {copies:,} copies is " if copies > 1 else ""
         return usual(Reason.LIMIT, f"{who}number {self.position:,} in line; {self.obstacle}", self.advice)
 
 
-JUST_GRANTED = QueuePosition(1, None, "its turn has come", "")  # It was granted while the line was being read.
+# This stands for a ticket that was granted while the line was being read.
+JUST_GRANTED = QueuePosition(1, None, "its turn has come", "")
 
 
 class JoinedIds(Aggregate):
@@ -58,7 +59,7 @@ def waiting_ids(source_ids: Collection[int]) -> set[int]:
     return set(ids_in(waiting.aggregate(ids=JoinedIds("id"))["ids"]))
 
 
-def past_the_end() -> QueuePosition:
+def position_when_full() -> QueuePosition:
     obstacle = f"the line is full at {models.LONGEST_LINE:,}, so it has no place yet"
     return QueuePosition(
         models.LONGEST_LINE + 1, None, obstacle, "It takes a place when it asks again and one is free."
@@ -66,17 +67,17 @@ def past_the_end() -> QueuePosition:
 
 
 def positions_of(waiters: Sequence[Ticket]) -> dict[int, QueuePosition]:
-    """Returns each waiter's place by its id."""
-    places: dict[int, QueuePosition] = {}
+    """Returns each waiting ticket's position, by the ticket's id."""
+    positions: dict[int, QueuePosition] = {}
     unknown = {ticket.source_id for ticket in waiters if not Ticket.source.is_cached(ticket)}
     sources = Source.objects.in_bulk(unknown) | {t.source_id: t.source for t in waiters if t.source_id not in unknown}
     for source in sources.values():
-        places |= positions_in(source, [ticket for ticket in waiters if ticket.source_id == source.pk])
-    return places
+        positions |= positions_in(source, [ticket for ticket in waiters if ticket.source_id == source.pk])
+    return positions
 
 
 def positions_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, QueuePosition]:
-    """A waiter that is behind several caps is given the longest of its lines."""
+    """Returns positions in one source. A ticket that waits for several caps is given its longest line."""
     usage = SlotUsage(source)
     usage.survey(waiters)
     full = {ticket.pk: usage.full(ticket.node, ticket.pool) for ticket in waiters}
@@ -84,17 +85,20 @@ def positions_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, QueuePo
     ready = {pool: dispatching.describe_ready_nodes(source, pool, usage.limits) for pool in pools}
     scopes = {cap.scope for caps in full.values() for cap in caps} | {SlotScope(ANY_NODE, pool=pool) for pool in pools}
     lines = lines_of(source, scopes)
-    places = {}
+    positions = {}
     for ticket in waiters:
-        options = [behind(cap, ticket, usage, bisect_right(lines[cap.scope], ticket.pk)) for cap in full[ticket.pk]]
+        options = [
+            position_behind_cap(cap, ticket, usage, bisect_right(lines[cap.scope], ticket.pk))
+            for cap in full[ticket.pk]
+        ]
         if options:
-            places[ticket.pk] = max(options, key=lambda place: (place.position, -place.cap.max if place.cap else 0))
+            positions[ticket.pk] = max(options, key=lambda line: (line.position, -line.cap.max if line.cap else 0))
         elif usage.wants_node(ticket):
             position = bisect_right(lines[SlotScope(ANY_NODE, pool=ticket.pool)], ticket.pk)
-            places[ticket.pk] = for_a_node(ticket.pool, ready[ticket.pool], max(position, 1))
+            positions[ticket.pk] = position_awaiting_node(ticket.pool, ready[ticket.pool], max(position, 1))
         else:
-            places[ticket.pk] = JUST_GRANTED
-    return places
+            positions[ticket.pk] = JUST_GRANTED
+    return positions
 
 
 def lines_of(source: Source, scopes: set[SlotScope]) -> dict[SlotScope, list[int]]:
@@ -119,7 +123,7 @@ def lines_of(source: Source, scopes: set[SlotScope]) -> dict[SlotScope, list[int
     return lines
 
 
-def behind(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePosition:
+def position_behind_cap(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePosition:
     pool = f"pool {ticket.pool}" if ticket.pool else "work with no pool"
     where = {Per.NODE.value: f"node {ticket.node}", Per.POOL.value: pool}.get(cap.scope.per, usage.source.name)
     used = usage.used[cap.scope, cap.kind]
@@ -131,12 +135,12 @@ def behind(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePo
         advice = f"{counted(used, 'slot is', 'slots are')} taken. The line moves when fewer than {cap.max:,} are."
     if cap.max == 0:
         advice = "The node takes no work until it advertises a higher cap."
-    names_the_place = cap.limit and (cap.limit.node or (cap.limit.pool and cap.scope.per == Per.POOL))
-    reached = f"its limit of {cap.max:,} {cap.kind}" if names_the_place else cap
+    names_node_or_pool = cap.limit and (cap.limit.node or (cap.limit.pool and cap.scope.per == Per.POOL))
+    reached = f"its limit of {cap.max:,} {cap.kind}" if names_node_or_pool else cap
     return QueuePosition(max(position, 1), cap, f"{where} is at {reached}", advice)
 
 
-def for_a_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> QueuePosition:
+def position_awaiting_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> QueuePosition:
     if not ready.number:
         return QueuePosition(position, None, f"pool {pool} has no ready node", "Add a node to it, or bring one back.")
     if not ready.caps:
@@ -146,9 +150,9 @@ def for_a_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> Queue
     return QueuePosition(position, None, obstacle, "The line moves when a slot is freed, or a node joins the pool.")
 
 
-def holders_of(ticket: Ticket, place: QueuePosition) -> list[Holder]:
-    scope = place.cap.scope if place.cap else SlotScope(Per.POOL, pool=ticket.pool)
-    stages = [Stage.STARTING.value] if place.cap and place.cap.kind == LimitKind.STARTING else GRANTED
+def holders_of(ticket: Ticket, queue_position: QueuePosition) -> list[Holder]:
+    scope = queue_position.cap.scope if queue_position.cap else SlotScope(Per.POOL, pool=ticket.pool)
+    stages = [Stage.STARTING.value] if queue_position.cap and queue_position.cap.kind == LimitKind.STARTING else GRANTED
     grants = list(tickets().filter(within([scope]), source=ticket.source_id, stage__in=stages).order_by("id")[:1000])
     copies = Counter((grant.work, grant.node.name if grant.node else "") for grant in grants)
     return [Holder(work, node, count) for (work, node), count in copies.most_common(MOST_HOLDERS)]
@@ -168,10 +172,10 @@ def explain_held(source: Source, waits: list[WaitRecord]) -> None:
     waiting = Ticket.objects.filter(work__in={wait.work_id for wait in waits}, stage=Stage.WAITING)
     firsts = {(work, node): pk for work, node, pk in waiting.values_list("work", "node").annotate(Min("id"))}
     found = tickets().in_bulk([pk for wait in waits if (pk := firsts.get((wait.work_id, wait.node_id)))])
-    places = positions_in(source, list(found.values()))
+    positions = positions_in(source, list(found.values()))
     for wait in waits:
         if ticket := found.get(firsts.get((wait.work_id, wait.node_id))):
-            words = places[ticket.pk].words(wait.count)
-            wait.summary, wait.advice = words.summary, words.advice
-            # Lists do not show holders, and so never pay for them.
-            wait.holders = cast(list[Holder], SimpleLazyObject(partial(holders_of, ticket, places[ticket.pk])))
+            explanation = positions[ticket.pk].explanation(wait.count)
+            wait.summary, wait.advice = explanation.summary, explanation.advice
+            # Lists do not show holders, so those are loaded only on first use.
+            wait.holders = cast(list[Holder], SimpleLazyObject(partial(holders_of, ticket, positions[ticket.pk])))

@@ -1,4 +1,4 @@
-"""Use against each limit, and how much of the work the gate gets to see."""
+"""Measures the use of each limit, and the share of work that asks the gate before it starts."""
 
 import time
 from collections.abc import Iterable
@@ -44,7 +44,10 @@ def counts(kind: str) -> dict[str, Count]:
 
 
 def gauges_of(limit: Limit) -> list[Gauge]:
-    """Its busiest nodes or pools. An enforced limit counts grants, and a watched one all that the scheduler runs."""
+    """Returns gauges for the limit's busiest nodes or pools.
+
+    An enforced limit counts grants, and a watched limit counts everything that the scheduler runs.
+    """
     enforced = limit.mode == Mode.ENFORCE
     rows: QuerySet[Any] = NodeRecord.objects.filter(source=limit.source_id).exclude(state=GONE)
     if enforced:
@@ -63,7 +66,7 @@ def gauges_of(limit: Limit) -> list[Gauge]:
 
 
 def node_gauges(rows: QuerySet[Any], kind: str, most: int | None) -> list[Gauge]:
-    """`rows` are tickets or nodes."""
+    """Returns gauges for the busiest nodes. `rows` selects either tickets or nodes."""
     if rows.model is Ticket:
         rows = rows.exclude(node=None).values_list("node", "node__name", f"node__max_{kind}").annotate(**counts(kind))
         rows = rows.order_by("-waiting", "-used", "node__name")
@@ -98,7 +101,7 @@ def advertised_in(source: Source) -> list[AdvertisedCaps]:
 
 
 def caps_on(node: NodeRecord) -> list[tuple[Cap, Gauge]]:
-    """The node's own slots against each per-node cap on it."""
+    """Returns each per-node cap that applies to the node, with the node's use of it."""
     caps = applying(node.source, Limit.objects.filter(source=node.source_id, per=Per.NODE), node, node.pool)
     found = []
     for cap in sorted(caps, key=lambda cap: (cap.kind != LimitKind.STARTING, cap.max)):
@@ -112,7 +115,7 @@ def caps_on(node: NodeRecord) -> list[tuple[Cap, Gauge]]:
 
 
 def observed_starts(source: Source, node: NodeRecord | None = None) -> list[ObservedStart]:
-    """The latest allocations that ran, and whether each had asked the gate."""
+    """Returns the latest allocations that ran, and whether each had asked the gate."""
     if node:
         samples = [node.allocations.order_by("-placed_at")]
     else:

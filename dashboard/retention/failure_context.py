@@ -1,7 +1,7 @@
-"""What led up to a failure, and what went on around it.
+"""Works out what led up to a failure, and what else was starting on its node.
 
-This is worked out from the ledger's times on reading, so it does not depend on the order in which news arrived. The
-sweep copies it into the failure shortly before the ledger forgets.
+The context is computed from the ledger's times when it is read, so it does not depend on the order in which facts
+arrived. The sweep copies it into the failure shortly before those ledger rows are deleted.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ from dashboard.retention.models import FailureRecord
 
 MOST_WAITS = 30
 MOST_NEIGHBOURS = 20
-RECENT_PLACEMENTS = 2000  # How far back on a node to look for others that were starting.
+RECENT_PLACEMENTS = 2000  # This many of a node's latest allocations are searched for others that were starting.
 
 
 class EarlierWait(Struct, frozen=True, order=True):
@@ -45,7 +45,7 @@ class FailureContext(Struct, frozen=True):
     placed_at: float | None = None
     started_at: float | None = None
     waits: tuple[EarlierWait, ...] = ()
-    others_starting: int | None = None  # None if it was never seen on a node.
+    others_starting: int | None = None  # This is None if the allocation was never seen on a node.
     neighbours: tuple[Neighbour, ...] = ()
 
 
@@ -56,7 +56,7 @@ def of(failure: FailureRecord) -> FailureContext:
     waits = waits_before(failure, placed)
     if placed is None:
         return FailureContext(waits=waits)
-    others = starting_beside(placed, failure.failed_at)
+    others = others_starting_at(placed, failure.failed_at)
     most = sorted(others.items(), key=lambda pair: (-pair[1], pair[0]))[:MOST_NEIGHBOURS]
     neighbours = tuple(Neighbour(*names, count) for names, count in most)
     return FailureContext(placed.label, placed.placed_at, placed.started_at, waits, others.total(), neighbours)
@@ -67,7 +67,7 @@ def copy(failure: FailureRecord) -> None:
 
 
 def waits_before(failure: FailureRecord, placed: AllocationRecord | None) -> tuple[EarlierWait, ...]:
-    """Its work's waits for a place, from when this copy was wanted until it had one, and then those on its node."""
+    """Returns the work's waits from when this copy was wanted until it was placed, and then those on its node."""
     end = failure.failed_at
     of_work = WaitRecord.objects.filter(work__source=failure.source_id, work__digest=failure.work_digest, since__lt=end)
     waits = of_work.alias(on=unindexed("node"))
@@ -78,24 +78,28 @@ def waits_before(failure: FailureRecord, placed: AllocationRecord | None) -> tup
         unplaced = Q(derived=False) | Q(reason=Reason.LIMIT)
         wanted = placed.wanted_at
         if wanted is None:
-            wanted = waits.filter(lasting_to(at), since__lte=at).aggregate(first=Min("waiting_since"))["first"] or at
+            wanted = (
+                waits.filter(not_ended_before(at), since__lte=at).aggregate(first=Min("waiting_since"))["first"] or at
+            )
         here, started = Q(derived=True, on=placed.node_id), min(placed.started_at or end, end)
         spans = [(unplaced & (Q(on__isnull=True) | Q(on=placed.node_id)), wanted, at), (here, at, started)]
         spans.append((here & Q(reason__in=[Reason.RETRY_DELAY, Reason.NODE_UNREACHABLE]), started, end))
     found = [
         EarlierWait(max(wait.since, start), min(wait.ended_at or stop, stop), wait.reason, wait.verdict, wait.summary)
         for which, start, stop in spans
-        for wait in waits.filter(which, lasting_to(start), since__lt=stop).order_by("-since", "reason")[:MOST_WAITS]
+        for wait in waits.filter(which, not_ended_before(start), since__lt=stop).order_by("-since", "reason")[
+            :MOST_WAITS
+        ]
     ]
     return tuple(sorted(wait for wait in found if wait.length > 0)[-MOST_WAITS:])
 
 
-def lasting_to(time: float) -> Q:
+def not_ended_before(time: float) -> Q:
     return Q(ended_at=None) | Q(ended_at__gte=time)
 
 
-def starting_beside(placed: AllocationRecord, time: float) -> Counter[tuple[str, str, str]]:
-    """The node's other allocations that were placed, and neither running, held nor ended, at that time."""
+def others_starting_at(placed: AllocationRecord, time: float) -> Counter[tuple[str, str, str]]:
+    """Counts, by work, the node's other allocations that were placed but not running, held or ended at that time."""
     on_node = AllocationRecord.objects.filter(node=placed.node_id, placed_at__lte=time).order_by("-placed_at")
     current = Q(Q(ended_at=None) | Q(ended_at__gt=time), work=OuterRef("work"), since__lte=time)
     at_the_gate = HoldRecord.objects.filter(current, allocation=OuterRef("key"))

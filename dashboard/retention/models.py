@@ -1,3 +1,5 @@
+"""Stores failures, their log tails, the rules for keeping them, and the log of sweeps."""
+
 import signal
 
 import msgspec
@@ -12,7 +14,7 @@ from dashboard.wording import clock_time, duration
 DAY = 86400
 LONGEST_KEEP = 36500 * DAY
 LONGEST_NAME = 600  # Even in four-byte characters, a name this long fits a PostgreSQL index entry.
-# Other numbers differ between systems, and the node need not be the same kind as this machine.
+# Other signal numbers differ between systems, and the node may run a different system from this machine.
 PORTABLE_SIGNALS = {1, 2, 3, 4, 6, 8, 9, 11, 13, 14, 15}
 
 
@@ -38,7 +40,7 @@ class FailureRecord(models.Model):
     signal = models.BigIntegerField(null=True)
     out_of_memory = models.BooleanField(default=False)
     replacement = models.TextField(blank=True)
-    # What led up to it is read from the ledger, back to `began_at`, and copied here before the ledger forgets that.
+    # The failure's context is read from the ledger, back to `began_at`, and copied here before those rows are deleted.
     began_at = models.FloatField(null=True)  # This is null once the copy is made.
     circumstances_json = models.TextField(blank=True)
     events_json = models.TextField(default="[]")
@@ -162,7 +164,7 @@ class Sweep(models.Model):
     finished_at = models.FloatField()
     deleted = models.JSONField(default=dict)  # This maps each kind of row to the number deleted.
     trouble = models.TextField(blank=True)
-    idle = models.BooleanField()  # It found nothing to do.
+    idle = models.BooleanField()  # An idle sweep found nothing to do.
 
     def __str__(self) -> str:
         return f"sweep at {self.finished}"

@@ -1,4 +1,4 @@
-"""How long each failure is kept: the most specific rule wins, then the longest."""
+"""Decides how long each failure is kept. The most specific rule wins, and then the longest."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,14 +15,14 @@ TOO_MANY_RULES = f"There may be at most {MOST_RULES} retention rules. Delete one
 
 
 class Clause(NamedTuple):
-    """Failures whose fields have these values are kept for so long."""
+    """Failures whose fields have these values are kept for `keep` seconds."""
 
     fields: dict[str, str]
     keep: int
 
 
 class RetentionPolicy:
-    """The rules as they bear on one source, in the order in which they are tried."""
+    """Holds the rules that apply to one source, in the order in which they are tried."""
 
     def __init__(self, source: Source, rules: Iterable[RetentionRule] | None = None) -> None:
         self.source = source
@@ -39,20 +39,20 @@ class RetentionPolicy:
                 ranked.append(((0, *rank), Clause(fields, rule.keep_failed_for)))
         clauses = [clause for _, clause in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
         self.clauses = [clause for clause in clauses if clause.fields]
-        self.otherwise = next((clause.keep for clause in clauses if not clause.fields), DEFAULT_KEEP)
+        self.default_keep = next((clause.keep for clause in clauses if not clause.fields), DEFAULT_KEEP)
 
     def expiry_of(self, failure: FailureRecord) -> float:
         for fields, keep in self.clauses:
             if all(getattr(failure, name) == value for name, value in fields.items()):
                 return failure.failed_at + keep
-        return failure.failed_at + self.otherwise
+        return failure.failed_at + self.default_keep
 
     def expired(self, now: float) -> QuerySet[FailureRecord]:
-        """The source's unpinned failures that are past keeping. An imported source goes by its own clock."""
+        """Selects the source's unpinned failures that have expired. An imported source goes by its own clock."""
         now = now if self.source.frozen_at is None else self.source.frozen_at
         whens = [When(Q(**fields), then=Value(keep)) for fields, keep in self.clauses]
-        keep = Case(*whens, default=Value(self.otherwise), output_field=BigIntegerField())
-        shortest = min([self.otherwise, *(clause.keep for clause in self.clauses)])
+        keep = Case(*whens, default=Value(self.default_keep), output_field=BigIntegerField())
+        shortest = min([self.default_keep, *(clause.keep for clause in self.clauses)])
         candidates = FailureRecord.objects.filter(source=self.source, pinned=False, failed_at__lte=now - shortest)
         return candidates.filter(failed_at__lte=Value(now) - keep)
 

@@ -1,4 +1,4 @@
-"""Bounds what reaches Django, which would take a body of any size and start a thread for every request."""
+"""Limits the requests that reach Django, which would take a body of any size and start a thread for every request."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
 
 
 class BodyLimit:
-    """Django would spool a body of any size to disk before anyone is authenticated."""
+    """Refuses a body that is too large, which Django would spool to disk before anyone is authenticated."""
 
     def __init__(self, inner: Application) -> None:
         self.inner = inner
@@ -43,7 +43,7 @@ class BodyLimit:
 
 
 class ConcurrencyLimit:
-    """Queues reads and pushes, so that a crowd of them takes neither all the CPU nor all the database connections.
+    """Queues reads and pushes, so that a burst of them takes neither all the CPU nor all the database connections.
 
     A request counts from the end of its body to the start of its reply, so a slow client holds up nobody.
     """
@@ -62,7 +62,7 @@ class ConcurrencyLimit:
         return None
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        size, turn = 0, AsyncExitStack()
+        size, slot = 0, AsyncExitStack()
 
         async def receive_and_queue() -> Message:
             nonlocal size
@@ -70,12 +70,12 @@ class ConcurrencyLimit:
             size += len(message.get("body", b""))
             queue = self.queue_for(scope["method"], scope["path"], size)
             if queue and message["type"] == "http.request" and not message.get("more_body"):
-                await turn.enter_async_context(queue)
+                await slot.enter_async_context(queue)
             return message
 
-        async def leave_and_send(message: Message) -> None:
-            await turn.aclose()
+        async def release_and_send(message: Message) -> None:
+            await slot.aclose()
             await send(message)
 
-        async with turn:
-            await self.inner(scope, receive_and_queue, leave_and_send)
+        async with slot:
+            await self.inner(scope, receive_and_queue, release_and_send)

@@ -34,12 +34,12 @@ class Server(uvicorn.Server):
         self.stop = stop
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second to see whether it should stop. A tick renews the Date header."""
+        """Wakes once a second to renew the Date header, where uvicorn's loop wakes ten times to check for a stop."""
         for tick in count(1):
             if self.stop.is_set():
                 return
             await self.on_tick(0)
-            # All threads stand still for a collection. Left to Python, each would visit every open request, which
+            # A garbage collection pauses all threads. Left to Python, each would visit every open request, which
             # takes half a second with 5,000 waiters. One each second visits only the requests of that second.
             gc.collect(1 if tick % FULL_COLLECTION_EVERY else 2)
             with suppress(TimeoutError):
@@ -47,12 +47,12 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again after it stops, before the followers have."""
+        """Captures nothing, because uvicorn would raise the signal again before the followers have stopped."""
         yield
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Binds the port, and says where whywait is."""
+    """Binds the port, and prints whywait's URL."""
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
@@ -78,7 +78,7 @@ def sources_from_environment() -> set[str]:
 
 
 @contextmanager
-def anchor() -> Iterator[None]:
+def keep_sqlite_open() -> Iterator[None]:
     """Keeps SQLite open. Closing the last connection deletes the write-ahead log, which each request would remake."""
     with ExitStack() as stack:
         if connection.vendor == "sqlite":
@@ -88,7 +88,7 @@ def anchor() -> Iterator[None]:
 
 
 def serve(listener: socket.socket | None, from_environment: set[str] | None) -> None:
-    """Serves if given a listener. Follows if given the names of the sources that the environment describes."""
+    """Serves HTTP if given a listener. Runs the followers if given the names of the environment's sources."""
     # Each viewer, waiter and running Concourse build is a socket.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
@@ -97,7 +97,10 @@ def serve(listener: socket.socket | None, from_environment: set[str] | None) -> 
     sys.setswitchinterval(0.0002)
     gc.freeze()
     gc.set_threshold(200_000, 10, 10)  # `Server.main_loop` collects sooner than this.
-    with anchor(), asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+    with (
+        keep_sqlite_open(),
+        asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner,
+    ):
         runner.run(run(listener, from_environment))
 
 

@@ -1,4 +1,4 @@
-"""Shows a log as a terminal would have left it: in colour, and with each progress bar at its last state."""
+"""Renders a log as a terminal would show it: in colour, and with each progress bar at its last state."""
 
 import re
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
 STYLE = re.compile(r"\x1b\[([0-9;:]{0,100})m")
-# Titles and links, cursor movements, other escapes, and characters that are unseen or turn the text round.
-NOISE = re.compile(
+# This matches titles and links, cursor movements, other escapes, and invisible or bidirectional control characters.
+UNPRINTABLE = re.compile(
     r"\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\x1b\[[0-?]*[ -/]*[@-~]?|\x1b[ -/]*[0-~]?"
     r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 )
 WEIGHTS = {1: "bold", 2: "faint", 22: ""}
-CUBE = (0, 95, 135, 175, 215, 255)
+CUBE_LEVELS = (0, 95, 135, 175, 215, 255)
 
 
 class TextStyle(NamedTuple):
@@ -33,56 +33,56 @@ class TextStyle(NamedTuple):
 
 
 def coloured(log: str) -> SafeString:
-    pen, html = TextStyle(), []
+    style, html = TextStyle(), []
     for line in log.split("\n"):
         shown: list[str] = []
-        for stroke in line.split("\r"):
+        for segment in line.split("\r"):
             drawn = []
-            for place, part in enumerate(STYLE.split(stroke)):
-                if place % 2:
-                    pen = changed(pen, part)
-                elif text := NOISE.sub("", part):
-                    drawn.append(pen.write(text))
+            for index, part in enumerate(STYLE.split(segment)):
+                if index % 2:
+                    style = apply_codes(style, part)
+                elif text := UNPRINTABLE.sub("", part):
+                    drawn.append(style.write(text))
             shown = drawn or shown
         html.append("".join(shown))
     return mark_safe("\n".join(html))
 
 
-def changed(pen: TextStyle, parameters: str) -> TextStyle:
-    # In the form with colons, an empty place before the red stands for the colour space.
+def apply_codes(style: TextStyle, parameters: str) -> TextStyle:
+    # In the form with colons, an empty field before the red value stands for the colour space.
     codes = (int(code or 0) for code in re.split("[;:]", parameters.replace("::", ":")))
     for code in codes:
         if code == 0:
-            pen = TextStyle()
+            style = TextStyle()
         elif code in WEIGHTS:
-            pen = pen._replace(weight=WEIGHTS[code])
+            style = style._replace(weight=WEIGHTS[code])
         elif code in (3, 23):
-            pen = pen._replace(slant="italic" if code == 3 else "")
+            style = style._replace(slant="italic" if code == 3 else "")
         elif code in (4, 24):
-            pen = pen._replace(line="underline" if code == 4 else "")
+            style = style._replace(line="underline" if code == 4 else "")
         elif 30 <= code <= 37 or 90 <= code <= 97:
-            pen = pen._replace(colour=numbered(code % 10))
+            style = style._replace(colour=palette_colour(code % 10))
         elif code in (38, 39):
-            pen = pen._replace(colour=extended(codes) if code == 38 else "")
+            style = style._replace(colour=extended_colour(codes) if code == 38 else "")
         elif code in (48, 58):
-            extended(codes)
-    return pen
+            extended_colour(codes)
+    return style
 
 
-def extended(codes: Iterator[int]) -> str:
+def extended_colour(codes: Iterator[int]) -> str:
     if next(codes, 0) == 2:
         return rgb(next(codes, 0), next(codes, 0), next(codes, 0))
-    return numbered(next(codes, 7))
+    return palette_colour(next(codes, 7))
 
 
-def numbered(number: int) -> str:
+def palette_colour(number: int) -> str:
     if number < 16:
         return f"var(--ansi-{number % 8})"
     if number < 232:
-        return rgb(*(CUBE[(number - 16) // step % 6] for step in (36, 6, 1)))
+        return rgb(*(CUBE_LEVELS[(number - 16) // step % 6] for step in (36, 6, 1)))
     return rgb(*[8 + 10 * (number - 232)] * 3)
 
 
 def rgb(*parts: int) -> str:
-    """Lightened, since the log's background is always dark."""
+    """Returns a CSS colour, which is lightened because the log's background is always dark."""
     return "#" + "".join(f"{96 + min(part, 255) * 159 // 255:02x}" for part in parts)

@@ -21,7 +21,8 @@ from dashboard.web.rendering import renderer
 
 log = logging.getLogger(__name__)
 SHORTEST_GAP = 0.25
-LONGEST_GAP = 4  # Catches lost wake-ups and sources that fall silent, and tells the page that the socket is alive.
+# Rendering this often catches lost wake-ups and sources that fall silent, and shows the page that its socket is alive.
+LONGEST_GAP = 4
 
 
 class Broadcast:
@@ -40,14 +41,14 @@ class Broadcast:
 
     async def run(self) -> None:
         spent = 0.0
-        with live.subscribe("sources", *self.page.topics) as bell:
+        with live.subscribe("sources", *self.page.topics) as changed:
             while True:
                 before = spent
                 self.latest, spent = await self.next_rendering()
-                self.announce()
+                self.notify_watchers()
                 # A page that is slow again and again gets at most half the time. One stall costs nothing more.
                 await asyncio.sleep(max(SHORTEST_GAP - spent, min(before, spent)))
-                await live.wait(bell, LONGEST_GAP)
+                await live.wait(changed, LONGEST_GAP)
 
     async def next_rendering(self) -> tuple[bytes, float]:
         """Renders the page in its turn. Until then, it tells the viewers how late the update is."""
@@ -56,13 +57,13 @@ class Broadcast:
         try:
             while not (await asyncio.wait([result], timeout=LONGEST_GAP))[0]:
                 self.notice = self.message({}, behind=round(time.monotonic() - due_at))
-                self.announce()
+                self.notify_watchers()
         finally:
             result.cancel()
         self.notice = b""
         return result.result()
 
-    def announce(self) -> None:
+    def notify_watchers(self) -> None:
         for watcher in self.watchers:
             watcher.set()
 
@@ -86,17 +87,17 @@ broadcasts: dict[tuple[str, Viewer], Broadcast] = {}
 
 @contextmanager
 def watching(url: str, viewer: Viewer) -> Iterator[tuple[Broadcast, asyncio.Event]]:
-    """The event is set when there is something new. Only the latest is kept, so a slow reader holds up nobody."""
-    key, news = (url, viewer), asyncio.Event()
+    """Yields the page's broadcast and an event that each update sets. A slow reader skips to the latest update."""
+    key, updated = (url, viewer), asyncio.Event()
     if key not in broadcasts:
         broadcasts[key] = Broadcast(url, viewer)
     broadcast = broadcasts[key]
-    broadcast.watchers.add(news)
+    broadcast.watchers.add(updated)
     if broadcast.latest:
-        news.set()
+        updated.set()
     try:
-        yield broadcast, news
+        yield broadcast, updated
     finally:
-        broadcast.watchers.discard(news)
+        broadcast.watchers.discard(updated)
         if not broadcast.watchers:
             broadcasts.pop(key).task.cancel()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from django.urls import path
 
 from dashboard.common.viewer import Viewer
-from dashboard.delays.models import CROWDS, DAY, HOUR, PHASES, SAMPLE_DAYS
+from dashboard.delays.models import CROWD_CLASSES, DAY, HOUR, PHASES, SAMPLE_DAYS
 from dashboard.delays.queries import history
 from dashboard.delays.queues import MOST_ROWS
 from dashboard.delays.selection import RANGES, Selection
@@ -31,9 +31,9 @@ MEANINGS = {
 CROWD_LABELS = [
     *(
         f"{most}" if most == fewer + 1 else f"{fewer + 1}-{most}"
-        for fewer, most in zip((0, *CROWDS), CROWDS, strict=False)
+        for fewer, most in zip((0, *CROWD_CLASSES), CROWD_CLASSES, strict=False)
     ),
-    f"{CROWDS[-1] + 1}+",
+    f"{CROWD_CLASSES[-1] + 1}+",
 ]
 
 

@@ -10,7 +10,7 @@ from dashboard.common.threads import DatabaseThreads
 from dashboard.ledger.transactions import gate_pressure
 
 T = TypeVar("T")
-SHARE = 0.5  # Over time, updates take at most this share of it.
+SHARE = 0.5  # On average, updates take at most this share of the time.
 SLOW_GATE_SHARE = 0.15
 BURST = 0.5  # After a quiet spell, they may take this many seconds more.
 HEAD_START = 30  # A page that was just opened goes before updates that have waited for fewer seconds than this.
@@ -22,10 +22,10 @@ class Renderer:
         self.queue: list[tuple[float, int, Callable[[], Any], asyncio.Future[Any]]] = []
         self.serial = count()
         self.task: asyncio.Task[None] | None = None
-        self.paid_up_at = 0.0  # The time that has been spent is within the share from this moment on.
+        self.within_share_at = 0.0  # From this time on, the time spent so far is within the share.
 
     def submit(self, render: Callable[[], T], *, first: bool) -> asyncio.Future[tuple[T, float]]:
-        """The result comes with the seconds that rendering took. Cancelling it withdraws the request."""
+        """Returns a future of the result and the seconds that it took. Cancelling that withdraws the request."""
         result: asyncio.Future[tuple[T, float]] = asyncio.get_running_loop().create_future()
         self.queue.append((time.monotonic() - HEAD_START * first, next(self.serial), render, result))
         if self.task is None or self.task.done():
@@ -34,7 +34,7 @@ class Renderer:
 
     async def drain(self) -> None:
         while self.queue:
-            await asyncio.sleep(self.paid_up_at - time.monotonic() - BURST)
+            await asyncio.sleep(self.within_share_at - time.monotonic() - BURST)
             self.queue.remove(earliest := min(self.queue))
             *_, render, result = earliest
             if result.done():
@@ -42,7 +42,9 @@ class Renderer:
             began = time.monotonic()
             value = await self.threads.run(render)
             spent = time.monotonic() - began
-            self.paid_up_at = max(self.paid_up_at, began) + spent / (SLOW_GATE_SHARE if gate_pressure.high else SHARE)
+            self.within_share_at = max(self.within_share_at, began) + spent / (
+                SLOW_GATE_SHARE if gate_pressure.high else SHARE
+            )
             if not result.done():
                 result.set_result((value, spent))
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dashboard import facts
 from dashboard.delays import concurrent_starts, expiry, percentiles, rollups
-from dashboard.delays.models import CROWDS, DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
+from dashboard.delays.models import CROWD_CLASSES, DAY, HOUR, MINUTE, PHASES, Block, Depth, Loss, Rollup, Sample
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
@@ -132,7 +132,7 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, see
         str(n): 1 + sum(m != n and w == where and a <= at + took / 2 < a + t for m, (a, t, w) in enumerate(starts))
         for n, (at, took, where) in enumerate(starts)
     }
-    expected = {name: min(most for most in CROWDS if most >= crowd) for name, crowd in expected.items()}
+    expected = {name: min(most for most in CROWD_CLASSES if most >= crowd) for name, crowd in expected.items()}
     assert dict(Sample.objects.filter(source=source).values_list("allocation__key", "crowd")) == expected
     assert_rollups_match_samples(source)
     delete_source(source.pk)
@@ -142,7 +142,7 @@ def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):
     measured(source, ran("slow", -50 * HOUR, 0), *(ran(f"a{n}", -n * HOUR, 9 - n * HOUR) for n in range(100)))
     late = [Sample(node_id=Sample.objects.first().node_id, started_at=T - n * HOUR + 5, starting=1) for n in (2, 98)]
     seconds_to_start = [
-        starting for _, _, _, starting, _ in concurrent_starts.overlapping(concurrent_starts.reach_of(late))
+        starting for _, _, _, starting, _ in concurrent_starts.overlapping(concurrent_starts.spans_of(late))
     ]
     assert sorted(seconds_to_start) == [9, 9, 50 * HOUR]
 

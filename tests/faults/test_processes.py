@@ -20,12 +20,12 @@ LISTENER = """
 import asyncio
 from dashboard.site.startup import prepare
 prepare()
-from dashboard import live
+from dashboard.common import live
 
 async def main():
     async with live.serving():
-        with live.bell("ledger") as bell:
-            await bell.wait()
+        with live.subscribe("ledger") as changed:
+            await changed.wait()
 
 asyncio.run(main())
 """

@@ -100,7 +100,7 @@ def test_a_crowded_sources_jobs_are_ranked_ahead_of_time(viewer, source, monkeyp
     measured(source, *(queue(n, work=key(f"job-{n}"), pool=f"p{n % 2}") for n in range(20)))
     rank_jobs()
     assert by_job() == {"ranked_earlier": False, "first": "job-0"}
-    monkeypatch.setattr(rankings, "CROWDED", 10)
+    monkeypatch.setattr(rankings, "MOST_ROWS_ON_DEMAND", 10)
     rank_jobs()
     measured(source, queue(0, 50, work=key("flood")))
     rank_jobs()
@@ -110,7 +110,7 @@ def test_a_crowded_sources_jobs_are_ranked_ahead_of_time(viewer, source, monkeyp
     Ranking.objects.update(made_at=T)
     rank_jobs()
     assert by_job() == {"ranked_earlier": True, "first": "flood"}
-    monkeypatch.setattr(rankings, "CROWDED", 1000)
+    monkeypatch.setattr(rankings, "MOST_ROWS_ON_DEMAND", 1000)
     Ranking.objects.update(made_at=T)
     rank_jobs()
     assert by_job() == {"ranked_earlier": False, "first": "flood"}

@@ -33,7 +33,7 @@ class NeededRoom(msgspec.Struct, frozen=True, gc=False):
 
 
 class DiagnosedRoom(msgspec.Struct, gc=False):
-    """This is the part of a diagnosis that demand reads. There may be thousands, so the rest is not decoded."""
+    """Holds the part of a diagnosis that demand reads. There may be thousands, so the rest is not decoded."""
 
     need: NeededRoom
     relievable: bool = False
@@ -84,7 +84,7 @@ def _queued(source: Source) -> defaultdict[str, list[DemandPart]]:
 
 
 def _newest_nodes(source: Source, pools: Collection[str]) -> dict[str, NodeRecord]:
-    """Returns a model for each pool's new nodes. A node that has gone will do, so an emptied pool is sized too."""
+    """Returns the node that each pool's new nodes should resemble. A removed node will do, so an empty pool has one."""
     # Only a described node has a pool, so the index on pools is enough to find these.
     ids = NodeRecord.objects.filter(source=source, pool__in=set(pools) - {""}).values("pool").annotate(last=Max("id"))
     nodes = {node.pool: node for node in NodeRecord.objects.filter(pk__in=ids.values("last"))}

@@ -14,14 +14,14 @@ from dashboard.ledger.models import AllocationRecord, NodeRecord, Tally, WaitRec
 from dashboard.waits.queries import waits_by_id
 
 if TYPE_CHECKING:  # That module imports NumPy, which is large, so it is loaded only when somebody asks for a figure.
-    from dashboard.delays.percentiles import Spread, Summary
+    from dashboard.delays.percentiles import DelayDistribution, Summary
 
 MOST_OLDEST = 5
 OVERDUE = 30  # A start that has had no sample for this many seconds shows that measuring is behind.
 
 
 class DelayHistory(NamedTuple):
-    spread: "Spread"
+    spread: "DelayDistribution"
     queues: Queues
     behind: bool  # Some starts have not been measured yet.
 

@@ -1,3 +1,5 @@
+"""Stores nodes and the history of their states."""
+
 from functools import cached_property
 
 import msgspec
@@ -26,8 +28,8 @@ class NodeRecord(models.Model):
     max_starting = models.PositiveIntegerField(null=True)
     max_active = models.PositiveIntegerField(null=True)
     booted_at = models.FloatField(null=True)
-    stated_at = models.FloatField(null=True)  # Null while only its allocations have named it.
-    # Counts of its unfinished allocations, kept in the transaction that changes them.
+    stated_at = models.FloatField(null=True)  # This is null while the node is known only from its allocations.
+    # These count the node's unfinished allocations, and are updated in the transaction that changes those.
     starting = models.IntegerField(default=0)
     held = models.IntegerField(default=0)
     running = models.IntegerField(default=0)
@@ -70,7 +72,7 @@ class NodeRecord(models.Model):
 
 
 class NodeChange(models.Model):
-    """A node took a new state, or `restarted`."""
+    """Records that a node entered a new state. A restart is recorded as the state `restarted`."""
 
     node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="changes")
     time = models.FloatField(db_index=True)

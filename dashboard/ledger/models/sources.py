@@ -1,3 +1,5 @@
+"""Stores the schedulers that whywait reads, and works out whether each one's data is current."""
+
 import time
 from enum import StrEnum
 from functools import cached_property
@@ -10,7 +12,9 @@ from dashboard.sources.base import GatePolicy, Kind, Settings
 from dashboard.sources.kinds import KINDS
 from dashboard.wording import duration
 
-SILENCE = 60  # Seconds after which a followed source is stale, whatever its follower last said.
+LONGEST_SILENCE = (
+    60  # A followed source is stale after this many seconds of silence, whatever its follower last reported.
+)
 valid_name = RegexValidator(
     r"\A[A-Za-z0-9][\w.-]{0,63}\Z", "Use up to 64 letters, digits, dots, dashes or underscores."
 )
@@ -43,8 +47,9 @@ class Source(models.Model):
     reported_state = models.CharField(max_length=16, default=SourceState.CONNECTING.value)
     reported_detail = models.TextField(blank=True)
     last_heard_at = models.FloatField(null=True)
-    frozen_at = models.FloatField(null=True)  # The "now" of an imported source.
-    deleting = models.BooleanField(default=False, db_default=False)  # Its rows are being deleted, a batch at a time.
+    frozen_at = models.FloatField(null=True)  # An imported source's clock stands still at this time.
+    # This is set while the source's rows are being deleted, a batch at a time.
+    deleting = models.BooleanField(default=False, db_default=False)
     follower = models.CharField(max_length=64, blank=True)
     lease_until = models.FloatField(default=time.time)
 
@@ -80,7 +85,7 @@ class Source(models.Model):
         return time.time() if self.frozen_at is None else self.frozen_at
 
     @cached_property
-    def standing(self) -> tuple[SourceState, str]:
+    def state_and_detail(self) -> tuple[SourceState, str]:
         if self.deleting:
             return SourceState.STALE, "It is being deleted."
         if self.kind not in KINDS:
@@ -96,23 +101,23 @@ class Source(models.Model):
             return SourceState.LIVE, "" if self.last_heard_at else "No event has arrived yet."
         if not self.enabled:
             return SourceState.STALE, "It is turned off in the admin."
-        # A new source gets a moment to find its follower.
+        # A new source has a few seconds for a process to begin following it.
         if now > self.lease_until + (5 if self.reported_state == SourceState.CONNECTING else 0):
             unset = " Its variables may no longer be set." if self.from_environment else ""
             return SourceState.STALE, f"No whywait process is following it.{unset}"
-        if self.reported_state == SourceState.LIVE and silent_for > SILENCE:
+        if self.reported_state == SourceState.LIVE and silent_for > LONGEST_SILENCE:
             return silence
         return SourceState(self.reported_state), self.reported_detail
 
     @property
     def state(self) -> SourceState:
-        return self.standing[0]
+        return self.state_and_detail[0]
 
     @property
     def detail(self) -> str:
-        return self.standing[1]
+        return self.state_and_detail[1]
 
     @property
     def stale(self) -> bool:
-        """Its stored data may no longer be true: never show it as "nothing", or export it as zero."""
+        """Says whether the stored data may be out of date. If so, never show it as "nothing" or export it as zero."""
         return self.state not in (SourceState.LIVE, SourceState.IMPORTED)

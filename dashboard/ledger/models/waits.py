@@ -1,3 +1,5 @@
+"""Stores waits, the diagnoses that they share, and their running totals."""
+
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,14 +18,16 @@ OPEN = Q(ended_at=None)
 
 
 class Holder(NamedTuple):
+    """A holder is work that occupies the room or the slots that a wait needs."""
+
     work: WorkRecord
     node: str
     copies: int
-    labels: Sequence[str] = ()  # Its allocations there, as the scheduler calls them.
+    labels: Sequence[str] = ()  # These are the scheduler's names for the work's allocations on that node.
 
 
 class DiagnosisRecord(models.Model):
-    """The present words for all open waits with the same need, so that a long queue is rewritten in one row."""
+    """Holds the current explanation of all open waits with the same need, so one write updates a long queue."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     key = models.CharField(max_length=64)
@@ -43,31 +47,37 @@ class DiagnosisRecord(models.Model):
 
 
 class WaitRecord(models.Model):
+    """A wait is a span of time in which copies of some work wait for one reason."""
+
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="waits", db_index=False)
     node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="waits", null=True)
     pool = models.TextField(blank=True)
-    derived = models.BooleanField()  # Made from allocations and holds, rather than stated as a queue.
+    # A derived wait is made from allocations and holds, rather than reported as a queue.
+    derived = models.BooleanField()
     reason = models.CharField(max_length=32)
     verdict = models.CharField(max_length=16)
-    rank = models.SmallIntegerField()  # The verdict's place in `Verdict`: what needs a person comes first.
+    # This is the verdict's position in `Verdict`, so waits that need a person sort first.
+    rank = models.SmallIntegerField()
     summary = models.TextField()
     advice = models.TextField()
     evidence_json = models.TextField(default="[]")
     holders_json = models.TextField(default="[]")
     diagnosis_key = models.CharField(max_length=64, blank=True)
-    count = models.IntegerField()  # An ended wait keeps its last.
+    count = models.IntegerField()  # This many copies wait. An ended wait keeps its last count.
     counted_at = models.FloatField()
-    lost = models.FloatField(default=0)  # Copies times seconds, up to `counted_at`.
+    lost = models.FloatField(default=0)  # This is copies times seconds, up to `counted_at`.
     since = models.FloatField()
     waiting_since = models.FloatField()
     at_least = models.BooleanField(default=False)
     last_attempt_at = models.FloatField(null=True)
     ended_at = models.FloatField(null=True)
-    sampled = models.BooleanField(default=False)  # Cleared whenever its times, count or pool change.
+    # This is cleared whenever the times, count or pool change, so that `dashboard.delays` measures the wait again.
+    sampled = models.BooleanField(default=False)
 
-    diagnosis: facts.Diagnosis | None = None  # Set by `ledger.reading.explained`.
-    holders: Sequence[Holder] = ()  # Set by whoever knows of holders that the ledger does not.
+    diagnosis: facts.Diagnosis | None = None  # `dashboard.waits.queries.load` sets this.
+    # The same function sets this for a wait at the gate, whose holders the ledger does not store.
+    holders: Sequence[Holder] = ()
 
     class Meta:
         db_table = "ledger_wait"
@@ -97,7 +107,7 @@ class WaitRecord(models.Model):
 
 
 class Tally(models.Model):
-    """Open waits summed, in the transaction that changes them, so that totals cost the same for any queue."""
+    """Sums open waits, in the transaction that changes them, so that totals cost the same for a queue of any length."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     pool = models.TextField(blank=True)

@@ -1,3 +1,5 @@
+"""Stores work, its allocations, and the time for which the gate held them."""
+
 from enum import StrEnum
 from hashlib import blake2b
 
@@ -15,13 +17,14 @@ def digest_of(key: facts.WorkKey) -> int:
 
 
 def second_key(name: str, work_digest: int) -> str:
-    """The key of a pushed allocation whose name another work has used."""
+    """Returns the key for a pushed allocation whose name another work has already used."""
     return f"{name}~{work_digest:x}"
 
 
 class WorkRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    digest = models.BigIntegerField()  # Of the three names, so that a batch is found with one short index.
+    # This hashes the three names, so that a batch of work is found with one short index.
+    digest = models.BigIntegerField()
     namespace = models.TextField()
     job = models.TextField()
     name = models.TextField()
@@ -29,7 +32,7 @@ class WorkRecord(models.Model):
     reference = models.TextField(blank=True)
     seen_at = models.FloatField()
     ended_at = models.FloatField(null=True)
-    # Its latest unbroken run of waits.
+    # These describe the work's latest unbroken run of waits.
     waiting_since = models.FloatField(null=True)
     waited_until = models.FloatField(null=True)
     at_least = models.BooleanField(default=False)
@@ -57,12 +60,12 @@ class WorkRecord(models.Model):
 
     @property
     def family(self) -> str:
-        """The job as people know it: all dispatches and launches of one job share it."""
+        """Returns the job's name as people know it, which all dispatches and launches of one job share."""
         return self.parent or self.job
 
     @property
     def link(self) -> str:
-        """Its page in the scheduler, if there is one."""
+        """Returns the URL of the work's page in the scheduler, or an empty string if there is none."""
         return self.source.connector.link(self.source.address, self.key, self.reference) if self.source.address else ""
 
 
@@ -80,18 +83,21 @@ class AllocationRecord(models.Model):
     key = models.TextField()
     label = models.TextField(blank=True)
     phase = models.CharField(max_length=16)
-    # Why the source says that it does not run. A hold at the gate overrides `starting`, but is not recorded here.
+    # The source gives this reason why the allocation is not running. A hold at the gate overrides `starting`, but is
+    # not recorded here.
     reason = models.CharField(max_length=32, blank=True)
     waiting_json = models.TextField(blank=True)
     reason_since = models.FloatField()
-    held = models.FloatField(default=0)  # Seconds before its first start under the source's reasons but `starting`.
+    # Before its first start, it spent this many seconds under reasons from the source other than `starting`.
+    held = models.FloatField(default=0)
     wanted_at = models.FloatField(null=True)
     placed_at = models.FloatField()
     started_at = models.FloatField(null=True)
     ended_at = models.FloatField(null=True)
     outcome = models.CharField(max_length=16, blank=True)
     claim_json = models.TextField(default="{}")
-    sampled = models.BooleanField(default=False)  # Cleared whenever its times change.
+    # This is cleared whenever the times change, so that `dashboard.delays` measures the allocation again.
+    sampled = models.BooleanField(default=False)
 
     class Meta:
         db_table = "ledger_allocation"
@@ -118,7 +124,7 @@ class AllocationRecord(models.Model):
 
 
 class HoldRecord(models.Model):
-    """A span for which the gate held an allocation. The allocation may have no row, or none yet."""
+    """Records a span for which the gate held an allocation. The allocation may have no row, or none yet."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="holds")

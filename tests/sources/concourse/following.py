@@ -63,12 +63,12 @@ class Following(Follower):
         return self.api.get(f"/api/v1/{route}/", query).json()["results"]
 
     @property
-    def standing(self):
-        return Source.objects.get(pk=self.source.pk).standing
+    def state_and_detail(self):
+        return Source.objects.get(pk=self.source.pk).state_and_detail
 
     def becomes(self, state, seconds=45):
-        eventually(lambda: self.standing[0] == state, seconds)
-        return self.standing[1]
+        eventually(lambda: self.state_and_detail[0] == state, seconds)
+        return self.state_and_detail[1]
 
     def why(self, job, **filters):
         [wait] = eventually(lambda: self.rows("waits", open="true", job=job, **filters))
@@ -79,7 +79,7 @@ class Following(Follower):
         return self.api.get(f"/api/v1/failures/{failure['id']}/").json()
 
     def check(self, moment):
-        assert self.standing[0] == moment.get("source", "live"), self.standing
+        assert self.state_and_detail[0] == moment.get("source", "live"), self.state_and_detail
         if "waits" not in moment:
             return True
         waits = self.rows("waits", open="true")

@@ -119,7 +119,7 @@ def test_streams_that_fail_are_owned_up_to(replay, follow):
     assert "events of 1 build cannot be read" in following.becomes("live")
     server.answer("/api/v1/builds/2/events", **recorded)
     following.shows(expected("team_workers")[0])
-    eventually(lambda: "cannot be read" not in following.standing[1])
+    eventually(lambda: "cannot be read" not in following.state_and_detail[1])
 
 
 def test_a_stream_that_goes_round_in_circles_is_owned_up_to(replay, follow):
@@ -128,7 +128,7 @@ def test_a_stream_that_goes_round_in_circles_is_owned_up_to(replay, follow):
     following = follow(server)
     following.shows(expected("team_workers")[0])
     server.answer(path, **recorded | {"body": recorded["body"] * 10})
-    eventually(lambda: "events of 1 build cannot be read" in following.standing[1])
+    eventually(lambda: "events of 1 build cannot be read" in following.state_and_detail[1])
     following.shows(expected("team_workers")[0])
 
 
@@ -211,7 +211,7 @@ def test_losing_one_team_of_two_is_said(replay, follow):
     following.becomes("live")
     server.answer("/api/v1/user", server.body("/api/v1/user") | {"teams": {"main": ["viewer"]}})
     server.answer("/api/v1/builds", [])
-    eventually(lambda: "no longer see team payments" in following.standing[1])
+    eventually(lambda: "no longer see team payments" in following.state_and_detail[1])
 
 
 @pytest.mark.parametrize("jobs_route", ["on", "off"])

@@ -73,7 +73,8 @@ class FiltersSerializer(StrictSerializer[Any]):
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         attrs |= {name: attrs[name] or "" for name in TERMS if name in attrs}
         columns = {name: value for name, value in attrs.items() if name != "webhooks"}
-        with_changes(self.instance or self.Meta.model(), columns).clean()  # type: ignore[attr-defined]
+        options: Any = self.Meta  # Each subclass names its model there.
+        with_changes(self.instance or options.model(), columns).clean()
         return attrs
 
 

@@ -37,6 +37,7 @@ class DirectReads(list):
     """Collects the offending queries, because a template or a view could swallow an exception."""
 
     def __call__(self, execute, sql, *arguments):
-        if found := culprit(sys._getframe(1)):
+        # `@atomic` opens and closes its savepoint outside the function that it decorates.
+        if not sql.startswith(("SAVEPOINT", "RELEASE SAVEPOINT")) and (found := culprit(sys._getframe(1))):
             self.append(f"{found} ran {sql[:200]}")
         return execute(sql, *arguments)

@@ -9,7 +9,7 @@ from rest_framework.routers import SimpleRouter
 
 from api.common.base import TimeField, absolute, read_only_text
 from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter
-from api.common.viewsets import ListResource
+from api.common.viewsets import ReadableResource
 from api.retention import RetentionRules
 from dashboard.retention import ingestion
 from dashboard.retention.models import FailureRecord
@@ -111,21 +111,22 @@ class FailureFilters(JobFilters):
     q = SearchFilter("Words in its names or cause and, with the logs scope, its logs.")
 
 
-class Failures(ListResource):
+class Failures(ReadableResource):
     """A failure is an allocation that failed or was lost. It is kept after its scheduler has forgotten it."""
 
     list_query = staticmethod(queries.list_failures)
+    get_query = staticmethod(queries.get_failure)
     serializer_class = FailureSerializer
     filters = FailureFilters
 
     @extend_schema(responses=FailureDetailSerializer)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        return self.in_full(queries.get_failure(self.viewer, int(pk)))
+    def retrieve(self, request: Request, **lookup: str) -> Response:
+        return self.in_full(self.get_object())
 
     @extend_schema(request=PinSerializer, responses=FailureDetailSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:
         """Pins or unpins a failure. A pinned failure and its logs are never swept."""
-        failure, asked = queries.get_failure(self.viewer, int(pk)), PinSerializer(data=request.data)
+        failure, asked = self.get_object(), PinSerializer(data=request.data)
         asked.is_valid(raise_exception=True)
         if not ingestion.pin(failure, pinned=asked.validated_data["pinned"]):
             raise exceptions.NotFound("This failure has just expired.")

@@ -8,7 +8,7 @@ from rest_framework.utils.urls import replace_query_param
 
 from api.common.base import TimeField, absolute, read_only_text, valid
 from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WorkAndNodeFilters
-from api.common.viewsets import ListResource
+from api.common.viewsets import ReadableResource
 from dashboard.facts import Reason, Verdict
 from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.queries.sources import all_sources
@@ -88,10 +88,11 @@ class WaitFilters(WorkAndNodeFilters):
     q = SearchFilter("A job's name, or a scheduler's URL.")
 
 
-class Waits(ListResource):
+class Waits(ReadableResource):
     """A wait is a span of time in which copies of some work stand still for one reason."""
 
     list_query = staticmethod(queries.list_waits)
+    get_query = staticmethod(queries.get_wait)
     serializer_class = WaitSerializer
     filters = WaitFilters
 
@@ -102,9 +103,9 @@ class Waits(ListResource):
         return response
 
     @extend_schema(responses=WaitDetailSerializer, parameters=[OpenApiParameter("nodes_offset", int)])
-    def retrieve(self, request: Request, pk: str) -> Response:
+    def retrieve(self, request: Request, **lookup: str) -> Response:
         offset = valid(NodesOffset, request.query_params)["nodes_offset"]
-        wait = queries.get_wait(self.viewer, int(pk))
+        wait = self.get_object()
         found = queries.details_of(self.viewer, wait, offset, NODES_AT_ONCE)
         following = replace_query_param(request.build_absolute_uri(), "nodes_offset", offset + NODES_AT_ONCE)
         nodes_next = {"nodes_next": following if found.more_nodes else None}

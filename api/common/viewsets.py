@@ -5,7 +5,7 @@ from typing import Any
 
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.utils import OpenApiParameter
-from rest_framework import serializers, status, viewsets
+from rest_framework import exceptions, serializers, status, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -41,9 +41,11 @@ class ListResource(viewsets.GenericViewSet[Any]):
     def viewer(self) -> Viewer:
         return viewer_of(self.request)
 
+    def given_filters(self) -> dict[str, Any]:
+        return {name: value for name, value in valid(self.filters, self.request.query_params).items() if value != ""}
+
     def list(self, request: Request) -> Response:
-        filters = {name: value for name, value in valid(self.filters, request.query_params).items() if value != ""}
-        bounds = valid(PageQuery, request.query_params)
+        filters, bounds = self.given_filters(), valid(PageQuery, request.query_params)
         page = self.list_query(self.viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
         return page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
 
@@ -54,7 +56,12 @@ class ReadableResource(ListResource):
     get_query: Callable[..., Any]
 
     def get_object(self) -> Any:
-        return self.get_query(self.viewer, self.kwargs[self.lookup_field])
+        """Applies the list's filters too, as DRF does, so that `DELETE ID/?source=a` spares another source's row."""
+        filters = self.given_filters()
+        found = self.get_query(self.viewer, self.kwargs[self.lookup_field])
+        if filters and not self.list_query(self.viewer, filters | {"pk": found.pk}, Cursor(limit=1)).rows:
+            raise exceptions.NotFound("It does not match the filters.")
+        return found
 
     def retrieve(self, request: Request, **lookup: str) -> Response:
         return Response(self.get_serializer(self.get_object()).data)

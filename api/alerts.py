@@ -1,3 +1,5 @@
+"""Serves alert rules, silences and alerts."""
+
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,12 +12,7 @@ from rest_framework.routers import SimpleRouter
 
 from api.common.authentication import viewer_of
 from api.common.base import StrictSerializer, TimeField, absolute, read_only_text, with_changes
-from api.common.filters import (
-    ChoiceFilter,
-    FlagFilter,
-    IdFilter,
-    SourceFilters,
-)
+from api.common.filters import ChoiceFilter, FlagFilter, IdFilter, SourceFilters
 from api.common.viewsets import ReadableResource
 from api.webhooks import AlertSettingResource, Deliveries, Webhooks
 from dashboard.alerts import operator_actions, queries

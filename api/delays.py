@@ -1,3 +1,5 @@
+"""Serves the percentiles of how long work took to run."""
+
 import re
 from datetime import UTC, datetime
 from typing import Any

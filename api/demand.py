@@ -1,3 +1,5 @@
+"""Tells autoscalers how many nodes each pool lacks."""
+
 from typing import Any
 
 from drf_spectacular.utils import OpenApiResponse, extend_schema

@@ -1,3 +1,5 @@
+"""Takes the events that a pushed source sends."""
+
 import time
 import zlib
 from typing import Any

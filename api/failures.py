@@ -1,3 +1,5 @@
+"""Serves failures and their logs, and lets an admin pin one."""
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Serves the limits that the gate enforces or watches."""
+
 from typing import Any
 
 from django.core.exceptions import ValidationError

@@ -1,12 +1,12 @@
+"""Serves the rules that say how long failures are kept."""
+
 from typing import Any
 
 from rest_framework import exceptions, serializers
 
 from api.common.authentication import viewer_of
 from api.common.base import StrictSerializer, with_changes
-from api.common.filters import (
-    SourceFilters,
-)
+from api.common.filters import SourceFilters
 from api.common.viewsets import EditableResource
 from dashboard.ledger.models import Source
 from dashboard.ledger.queries.sources import bound_source, find_source

@@ -1,3 +1,5 @@
+"""Serves waits, and the evidence behind each one."""
+
 from typing import Any
 
 from drf_spectacular.utils import OpenApiParameter, extend_schema

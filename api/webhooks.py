@@ -1,3 +1,5 @@
+"""Serves webhooks and the messages that were sent to them."""
+
 from typing import Any
 
 from drf_spectacular.utils import extend_schema

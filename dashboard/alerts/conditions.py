@@ -1,4 +1,4 @@
-"""Tests each kind of alert rule, and words its alerts. The rules about nodes are in `node_conditions`.
+"""Tests each kind of alert rule, and writes its alerts. The rules about nodes are in `node_conditions`.
 
 A condition is a function that takes a `RuleScope` and yields a `RuleMatch` for each alert that should be open.
 """
@@ -22,11 +22,12 @@ from dashboard.alerts.rule_scope import (
 )
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger import querysets
 from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.timeline import RANKS
 from dashboard.retention.models import FailureRecord
 from dashboard.wording import clipped, counted, duration
+
+URGENT_FIRST = ("rank", "waiting_since")  # A rank is a verdict as a number, and the most urgent is the lowest.
 
 
 def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
@@ -48,11 +49,11 @@ def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
 
 
 def first_since(waits: QuerySet[WaitRecord]) -> float | None:
-    return waits.order_by("rank", "waiting_since").values_list("waiting_since", flat=True).first()
+    return waits.order_by(*URGENT_FIRST).values_list("waiting_since", flat=True).first()
 
 
 def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) -> AlertDetails:
-    first = list(old.order_by("rank", "waiting_since")[:EXAMPLES])
+    first = list(old.order_by(*URGENT_FIRST)[:EXAMPLES])
     size = size_of(old)
     who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
     title = f"{USUAL[reason].label}: {who} waiting more than {duration(scope.rule.threshold)}"
@@ -79,7 +80,7 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
     def describe() -> AlertDetails:
         """Takes the examples from the reason for which the most copies wait."""
         for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
-            if first := list(shown.filter(reason=reason).order_by(*querysets.URGENT_FIRST[:2])[:EXAMPLES]):
+            if first := list(shown.filter(reason=reason).order_by(*URGENT_FIRST)[:EXAMPLES]):
                 break
         title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
         return of_waits(title, copies, waits, first)

@@ -1,3 +1,5 @@
+"""Groups the admin's pages by subject, and keeps their addresses stable."""
+
 import re
 from contextlib import suppress
 from functools import wraps

@@ -1,3 +1,5 @@
+"""Makes Django's admin use whywait's own `Site`."""
+
 from django.contrib.admin import apps
 
 

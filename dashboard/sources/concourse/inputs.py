@@ -26,6 +26,8 @@ class PendingCause(NamedTuple):
 
 
 class InputCause(NamedTuple):
+    """This is what holds up one input. `combined` joins those of a build into one `PendingCause`."""
+
     verdict: Verdict
     description: str
     advice: str
@@ -34,15 +36,18 @@ class InputCause(NamedTuple):
 
 @dataclass
 class InputExplainer:
+    """Explains the inputs of one pending build."""
+
     build: wire.Build
     preparation: Preparation
     builds: PipelineBuilds
     fleet: Fleet
-    age: float
+    age: float  # The build has been pending for this many seconds.
     now: float
     sees_workers: bool
 
     def without_version(self) -> PendingCause | None:
+        """Explains the inputs for which Concourse has found no version, if there are any."""
         errors = input_errors(self.build, self.preparation)
         causes = [self.about_input(name, text) for name, text in errors.items()]
         evidence = [Evidence("scheduler", f"Input {name}: {clipped(text, 300)}.") for name, text in errors.items()]
@@ -64,20 +69,22 @@ class InputExplainer:
         if text.startswith("no satisfiable builds"):
             return self.about_upstream(name)
         resource, check = self.input_of(name).resource, self.check_of(name)
-        subject, act = self.input_title(name), Verdict.NEEDS_ACTION
+        subject = self.input_title(name)
         pin = text.removesuffix(" not found") if text.startswith("pinned version") else ""
         if not pin and text not in ("latest version of resource not found", "version of resource not found"):
             return InputCause(Verdict.UNKNOWN, f"{subject}: {clipped(text, 200)}", "Look at the resource's versions.")
         lacks = f"{subject} lacks its {clipped(pin, 200)}" if pin else f"{subject} has no version"
         if check and check.status in FAILED:
-            return InputCause(act, f"{lacks}, and its check fails", self.failed_check_advice(resource, check))
+            advice = self.failed_check_advice(resource, check)
+            return InputCause(Verdict.NEEDS_ACTION, f"{lacks}, and its check fails", advice)
         if pin:
-            return InputCause(act, lacks, f"Correct or remove the pin on {resource}, or check from that version.")
+            advice = f"Correct or remove the pin on {resource}, or check from that version."
+            return InputCause(Verdict.NEEDS_ACTION, lacks, advice)
         if check and check.status == "started":
             return self.running_check(f"{lacks} yet, and its check", resource, check)
         if check and check.status == "succeeded":
             advice = "Publish a version, enable one, or mend its source."
-            return InputCause(act, f"{lacks}: its check found none", advice)
+            return InputCause(Verdict.NEEDS_ACTION, f"{lacks}: its check found none", advice)
         return InputCause(Verdict.UNKNOWN, lacks, f"Check it now: {fly.check(self.build, resource)}.")
 
     def failed_check_advice(self, resource: str, check: wire.Check) -> str:
@@ -133,6 +140,7 @@ class InputExplainer:
         return InputCause(Verdict.CLEARS, description, "Clears when the check ends.")
 
     def being_checked(self, free_for: float, *, waits_for_checks: bool) -> PendingCause | None:
+        """Explains the inputs that await a check. Nothing else has held the build for the last `free_for` seconds."""
         if self.build.rerun_of:
             return None
         # The preparation blames pinned and `passed` inputs too, though the scheduler does not wait for them.

@@ -9,6 +9,7 @@ from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.nodes import device_name
 
 DISTINCT = ("distinct_hosts", "distinct_property")
+MODES_OF_EVERY_NODE = ("host", "none")  # No node lists the network mode `none`, and Nomad lets it run on any.
 
 
 def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]]) -> int:
@@ -48,7 +49,7 @@ def need_of(job: wire.Job, group: wire.Group) -> Need:
         drivers=tuple(sorted({task.Driver for task in tasks if task.Driver})),
         volumes=tuple(sorted({(volume.Source, not volume.ReadOnly) for volume in host_volumes})),
         devices=tuple(sorted(device_counts.items())),
-        network_mode=next((network.Mode for network in group.Networks or () if network.Mode != "host"), ""),
+        network_mode=next((net.Mode for net in group.Networks or () if net.Mode not in MODES_OF_EVERY_NODE), ""),
         networks=tuple(sorted({port.HostNetwork for port in static + dynamic} - {"", "default"})),
         ports=tuple(Port(port.HostNetwork or "default", port.Value) for port in static if not port.IgnoreCollision),
         room=Room(

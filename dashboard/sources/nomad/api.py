@@ -102,7 +102,7 @@ class NomadApi:
     async def get_object(self, path: str, kind: type[T], **params: Any) -> T | None:
         reply = await self.get(path, **params)
         try:
-            return msgspec.json.decode(reply.content, type=kind) if reply else None
+            return parsing.decode(reply.content, kind) if reply else None
         except parsing.MALFORMED:
             self.skipped += 1
             return None

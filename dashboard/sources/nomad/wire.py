@@ -166,7 +166,7 @@ class NomadTaskEvent(NomadObject):
     Type: str = ""
     Time: Nanos = 0
     DisplayMessage: str = ""
-    ExitCode: Amount = 0
+    ExitCode: int = 0  # Windows has exit codes of 2**31 and above.
     Signal: Amount = 0
     StartDelay: Nanos = 0
     FailsTask: bool = False

@@ -2,9 +2,11 @@
 
 import json
 
+import msgspec
 import pytest
 
 from dashboard.follow.importing import import_stream
+from dashboard.sources.nomad import parsing, wire
 from dashboard.sources.nomad.replay import Replay
 from tests.support.following import rows
 from tests.support.recordings import stream_of
@@ -23,3 +25,30 @@ def import_edited(name, topic, edit):
 def test_the_network_mode_none_fits_every_node(api, mode, reason):
     import_edited("memory_exhausted", "Job", lambda job: job["TaskGroups"][0].update(Networks=[{"Mode": mode}]))
     assert [wait["reason"] for wait in rows(api, "waits", open="true")] == [reason]
+
+
+def task_events(allocation):
+    return [event for state in (allocation.get("TaskStates") or {}).values() for event in state["Events"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "exit_code"),
+    [({"ExitCode": 3221226505}, 3221226505), ({"Signal": 2**40, "Details": {"oom_killed": 1}, "StartDelay": -1}, 42)],
+)
+def test_an_odd_field_does_not_cost_the_failure(api, change, exit_code):
+    def edit(allocation):
+        for event in task_events(allocation):
+            if event["Type"] == "Terminated" and event["ExitCode"] == 42:
+                event |= change
+
+    import_edited("gc_failed", "Allocation", edit)
+    assert sorted(failure["exit_code"] for failure in rows(api, "failures")) == [9, exit_code, exit_code]
+
+
+def test_a_row_is_skipped_only_if_a_field_that_it_cannot_do_without_is_odd():
+    good = {"ID": "a", "JobID": "j", "TaskGroup": "g", "NodeID": "n"}
+    states = {"bad": 7, "x" * 600: {}, "main": {"StartedAt": "never", "Events": [7, {"Type": "Started"}]}}
+    changes = [{"TaskStates": states, "Name": None}, {"NodeID": ""}, {"Namespace": 7}, {"CreateTime": -1}]
+    listed = [msgspec.Raw(json.dumps(row)) for row in (*(good | change for change in changes), {"Name": 7}, [])]
+    kept = {"main": wire.TaskState(Events=[wire.NomadTaskEvent("Started")])}
+    assert parsing.parse_each(listed, wire.NomadAllocation) == ([wire.NomadAllocation(**good, TaskStates=kept)], 5)

@@ -130,7 +130,7 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     rules: tuple[Rule, ...] = ()
     drivers: tuple[str, ...] = ()
     volumes: tuple[tuple[str, bool], ...] = ()  # Each pair is a name and whether the volume must be writable.
-    devices: tuple[tuple[str, int], ...] = ()
+    devices: tuple[tuple[str, int], ...] = ()  # Each pair is a kind and a count, which one model must supply.
     network_mode: str = ""
     networks: tuple[str, ...] = ()
     ports: tuple[Port, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dashboard.explain import fit, occupancy, rules
+from dashboard.explain import devices, fit, occupancy, rules
 from dashboard.explain.fit import ObstacleKind
 from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
 from dashboard.explain.table import Mask, NodeTable, ValueTest
@@ -36,6 +36,7 @@ class Matcher:
         self.occupancy = Occupancy.of(table)
         self.tests = list(requirements(need, table))
         self.reserved = [table.cached(port_test, port.number) for port in need.ports]
+        self.devices = devices.demands_of(need.devices)
         self.version = -1
         self._usable: Mask = table.present
         self._furthest = ObstacleKind.PLACE
@@ -68,14 +69,11 @@ class Matcher:
         """Yields the checks that an empty node can fail."""
         for kind, test, wanted, subject in self.tests:
             yield NodeCheck(kind, test.failing(), wanted, subject)
-        for device, count in self.need.devices:
-            total, wanted = (
-                self.occupancy.column(Measure(occupancy.total_devices, (device,))),
-                fit.describe_devices(count, device),
-            )
-            short = total < as_float(count)
-            yield NodeCheck(ObstacleKind.RULE, short & (total == 0), wanted)
-            yield NodeCheck(ObstacleKind.SIZE, short & (total != 0), wanted, amounts=total)
+        for demand in self.devices:
+            total = self.occupancy.column(Measure(occupancy.total_devices, (demand.kind, demand.earlier)))
+            short = total < as_float(demand.total)
+            yield NodeCheck(ObstacleKind.RULE, short & (total == 0), demand.wanted)
+            yield NodeCheck(ObstacleKind.SIZE, short & (total != 0), demand.wanted, amounts=total)
         for test, wanted in self.network_tests():
             yield NodeCheck(ObstacleKind.RULE, test.failing(), wanted)
         yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
@@ -103,11 +101,9 @@ class Matcher:
             held = taken.column(Measure(occupancy.port_is_held, (port,), bool, tags=(port.number,)))
             yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
-        for device, count in self.need.devices:
-            free = taken.column(Measure(occupancy.free_devices, (device,)))
-            yield NodeCheck(
-                ObstacleKind.ROOM, free < as_float(count), fit.describe_devices(count, device), amounts=free
-            )
+        for demand in self.devices:
+            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier)))
+            yield NodeCheck(ObstacleKind.ROOM, free < as_float(demand.total), demand.wanted, amounts=free)
         yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
 
     def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
@@ -141,11 +137,9 @@ class Matcher:
                 )
             elif amount := getattr(need.room, name):
                 held = np.minimum(held, column(measure).take(rows) / as_float(amount))
-        for device, count in need.devices:
-            if count:
-                held = np.minimum(
-                    held, column(Measure(occupancy.total_devices, (device,))).take(rows) / as_float(count)
-                )
+        for demand in self.devices:
+            usable = column(Measure(occupancy.usable_devices, (demand.kind, demand.smallest)))
+            held = np.minimum(held, usable.take(rows) / as_float(demand.total))
         for port in need.ports:
             held = np.minimum(held, column(Measure(occupancy.address_count, (port.network,))).take(rows))
         for distinct in need.distinct:

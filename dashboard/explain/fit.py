@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
-from dashboard.explain import rules
+from dashboard.explain import devices, rules
 from dashboard.facts import READY, Claim, Distinct, Need, Node, Port, Room, Rule, Shape, WorkKey
-from dashboard.wording import counted, listed
+from dashboard.wording import listed
 
 DIMENSIONS = {"cpu": "MHz of CPU", "memory": "MB of memory", "disk": "MB of disk", "cores": "whole cores"}
 UNITS = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
@@ -164,15 +164,10 @@ def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
             yield Obstacle(ObstacleKind.RULE, f"host volume {volume}", "it has no such volume")
         elif writable and not shape.volumes[volume]:
             yield Obstacle(ObstacleKind.RULE, f"host volume {volume} writable", "it is read-only")
-    for device, count in need.devices:
-        if (present := count_devices(device, shape.devices.items())) < count:
-            yield Obstacle(
-                ObstacleKind.SIZE if present else ObstacleKind.RULE,
-                describe_devices(count, device),
-                f"it has {present}",
-                "",
-                present,
-            )
+    for demand in devices.demands_of(need.devices):
+        if (present := devices.available(demand.kind, demand.earlier, shape.devices)) < demand.total:
+            kind = ObstacleKind.SIZE if present else ObstacleKind.RULE
+            yield Obstacle(kind, demand.wanted, f"it has {present}", "", present)
     if need.network_mode and need.network_mode not in shape.network_modes:
         yield Obstacle(ObstacleKind.RULE, f"network mode {need.network_mode}", "it has no such network")
     for network in need.networks:
@@ -181,17 +176,6 @@ def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
     for driver in need.drivers:
         if problem := shape.drivers.get(driver, "not detected"):
             yield Obstacle(ObstacleKind.DRIVER, f"driver {driver}", f"it is {problem}", driver)
-
-
-def count_devices(wanted: str, devices: Iterable[tuple[str, int]]) -> int:
-    """Counts the devices that match a request, which names `type`, `vendor/type` or `vendor/type/model`."""
-    if "/" in wanted:
-        return sum(count for device, count in devices if f"{device}/".startswith(f"{wanted}/"))
-    return sum(count for device, count in devices if device.split("/")[1] == wanted)
-
-
-def describe_devices(count: int, device: str) -> str:
-    return f"{counted(count, 'device')} of kind {device}"
 
 
 def requested_amounts(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
@@ -257,9 +241,12 @@ def port_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
             yield Obstacle(ObstacleKind.PORT, f"port {port.number}", f"it is held by {listed(sorted(holders))}")
 
 
-def free_devices(device: str, machine: Machine) -> int:
-    taken = (held for allocation in machine.allocations.values() for held in allocation.claim.devices)
-    return max(count_devices(device, machine.node.shape.devices.items()) - count_devices(device, taken), 0)
+def free_devices(machine: Machine) -> dict[str, int]:
+    free = dict(machine.node.shape.devices)
+    for allocation in machine.allocations.values():
+        for device, count in allocation.claim.devices:
+            free[device] = max(free.get(device, 0) - count, 0)
+    return free
 
 
 def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
@@ -270,12 +257,11 @@ def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
         if total >= amount > (free := max(total - machine.used[name], 0)):
             actual = f"it has {in_units(name, free)} free of {total:,}, {in_units(name, amount - free)} short"
             yield Obstacle(ObstacleKind.ROOM, describe_amount(name, amount), actual, name, free)
-    for device, count in need.devices:
-        total = count_devices(device, shape.devices.items())
-        if total >= count > (free := free_devices(device, machine)):
-            yield Obstacle(
-                ObstacleKind.ROOM, describe_devices(count, device), f"it has {free} free of {total}", "", free
-            )
+    for demand in devices.demands_of(need.devices):
+        total = devices.available(demand.kind, demand.earlier, shape.devices)
+        if total >= demand.total > (free := devices.available(demand.kind, demand.earlier, free_devices(machine))):
+            present = sum(devices.counts_by_model(demand.kind, shape.devices))
+            yield Obstacle(ObstacleKind.ROOM, demand.wanted, f"it has {free} free of {present}", "", free)
     if 0 < shape.max_allocations <= len(machine.allocations):
         yield Obstacle(ObstacleKind.ROOM, "an allocation slot", f"it has all {shape.max_allocations} that it allows")
 
@@ -296,7 +282,7 @@ def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind) -> 
 def copies_held(need: Need, shape: Shape) -> int | None:
     """Returns how many copies an empty node of this shape takes, or None if nothing bounds it."""
     bounds = [getattr(shape.room, name) // amount for name, amount in requested_amounts(need, shape)]
-    bounds += [count_devices(device, shape.devices.items()) // count for device, count in need.devices if count]
+    bounds += [devices.usable(d.kind, d.smallest, shape.devices) // d.total for d in devices.demands_of(need.devices)]
     bounds += [len(shape.addresses.get(port.network, ())) or 1 for port in need.ports]
     bounds += [distinct.allowed for distinct in need.distinct if not distinct.attribute]
     bounds += [shape.max_allocations] if shape.max_allocations else []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dashboard.explain import fit
+from dashboard.explain import devices, fit
 from dashboard.explain.fit import Machine
 from dashboard.explain.table import STOPPING, Mask, NameCodes, NodeTable, Rows, padded
 from dashboard.facts import Distinct, Port
@@ -150,12 +150,16 @@ def core_speed(machine: Machine) -> float:
     return as_float(machine.node.shape.core_speed)
 
 
-def total_devices(machine: Machine, device: str) -> int:
-    return fit.count_devices(device, machine.node.shape.devices.items())
+def total_devices(machine: Machine, kind: str, earlier: tuple[int, ...]) -> int:
+    return devices.available(kind, earlier, machine.node.shape.devices) if machine.node.shape.devices else 0
 
 
-def free_devices(machine: Machine, device: str) -> int:
-    return fit.free_devices(device, machine) if machine.node.shape.devices else 0
+def free_devices(machine: Machine, kind: str, earlier: tuple[int, ...]) -> int:
+    return devices.available(kind, earlier, fit.free_devices(machine)) if machine.node.shape.devices else 0
+
+
+def usable_devices(machine: Machine, kind: str, smallest: int) -> int:
+    return devices.usable(kind, smallest, machine.node.shape.devices) if machine.node.shape.devices else 0
 
 
 def total_slots(machine: Machine) -> float:

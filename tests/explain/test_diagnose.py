@@ -51,6 +51,22 @@ def test_devices_are_counted(count, taken, reason):
     assert words(Need(devices=(("nvidia/gpu/A10", 1),)), node).reason == "constraint"
 
 
+@pytest.mark.parametrize(
+    ("requests", "models", "taken", "reason"),
+    [
+        ([2], [1, 1], 0, "too_large"),
+        ([1, 1], [1, 1], 0, "scheduler"),
+        ([2], [2, 1], 1, "capacity"),
+        ([2, 2], [3, 1], 0, "too_large"),
+        ([1, 2, 2], [3, 2], 0, "scheduler"),
+    ],
+)
+def test_one_model_must_meet_each_request_for_devices(requests, models, taken, reason):
+    devices = {f"nvidia/gpu/M{number}": count for number, count in enumerate(models)}
+    node = machine("gpu", Claim(devices=(("nvidia/gpu/M0", taken),)), devices=devices)
+    assert words(Need(devices=tuple(("gpu", count) for count in requests)), node).reason == reason
+
+
 def test_an_unhealthy_driver_gives_its_own_description():
     found = words(Need(drivers=("docker",)), machine("n", drivers={"docker": "unhealthy (no socket)"}))
     assert (found.reason, "no socket" in found.summary) == ("driver", True)

@@ -1,6 +1,5 @@
 """Works out what a task group requires of a node, and what an allocation takes from one."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from dashboard.explain.rules import OPERATORS
@@ -37,9 +36,6 @@ def need_of(job: wire.Job, group: wire.Group) -> Need:
     devices = [device for _, request in requests for device in request.Devices or ()]
     volumes = list((group.Volumes or {}).values())
     host_volumes = [volume for volume in volumes if volume.Type in ("", "host") and not volume.PerAlloc]
-    device_counts: Counter[str] = Counter()
-    for device in devices:
-        device_counts[device.Name] += device.Count
     return Need(
         pool="" if job.NodePool == "all" else job.NodePool or "default",
         datacenters=() if "*" in (job.Datacenters or "*") else tuple(job.Datacenters or ()),
@@ -48,7 +44,7 @@ def need_of(job: wire.Job, group: wire.Group) -> Need:
         ),
         drivers=tuple(sorted({task.Driver for task in tasks if task.Driver})),
         volumes=tuple(sorted({(volume.Source, not volume.ReadOnly) for volume in host_volumes})),
-        devices=tuple(sorted(device_counts.items())),
+        devices=tuple(sorted((device.Name, device.Count) for device in devices)),
         network_mode=next((net.Mode for net in group.Networks or () if net.Mode not in MODES_OF_EVERY_NODE), ""),
         networks=tuple(sorted({port.HostNetwork for port in static + dynamic} - {"", "default"})),
         ports=tuple(Port(port.HostNetwork or "default", port.Value) for port in static if not port.IgnoreCollision),

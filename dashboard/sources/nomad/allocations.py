@@ -25,7 +25,9 @@ def ended_fact(placed: AllocationState, mains: dict[str, wire.TaskState]) -> fac
     ends = [wire.seconds(state.FinishedAt) for state in mains.values()]
     last = max(filter(None, ends)) if ends and all(ends) else allocation.ModifyTime * NANO
     time = ended_at = max(last, started_at or allocation.CreateTime * NANO)
-    if allocation.DesiredStatus != "run" and not failures.is_failure(allocation):
+    if failures.timed_out(allocation):
+        outcome = Outcome.FAILED
+    elif allocation.DesiredStatus != "run" and not failures.is_failure(allocation):
         outcome = Outcome.CANCELLED
     # An allocation that ran too briefly to be reported as running stopped waiting when it started.
     if started_at and placed.reported and not placed.start_reported:

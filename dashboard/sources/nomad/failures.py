@@ -7,6 +7,7 @@ from dashboard.sources.scrub import scrubbed
 
 KEPT_BY_NOMAD = 10
 MAX_EVENTS = 200
+TIMED_OUT = "allocation exceeded max_run_duration"
 # These events follow the cause of a failure, and a failure's last event is nearly always one of them.
 CONSEQUENCE_EVENTS = ("Not Restarting", "Alloc Unhealthy", "Sibling Task Failed", "Killed", "Killing", "Restarting")
 
@@ -41,9 +42,14 @@ def cause_event(state: wire.TaskState) -> wire.NomadTaskEvent | None:
     return fatal[0] if fatal else causes[-1] if causes else None
 
 
+def timed_out(allocation: wire.NomadAllocation) -> bool:
+    """Says whether Nomad killed an allocation for its `max_run_duration`, which it then calls `complete`."""
+    return allocation.ClientStatus == "complete" and allocation.ClientDescription == TIMED_OUT
+
+
 def is_failure(allocation: wire.NomadAllocation) -> bool:
     if allocation.ClientStatus != "failed":
-        return allocation.ClientStatus == "lost"
+        return allocation.ClientStatus == "lost" or timed_out(allocation)
     if allocation.DesiredStatus == "run" or not (failed := failed_tasks(allocation)):
         return True
     # A task that is stopped or preempted in mid-download can end as failed, without having gone wrong.
@@ -65,6 +71,8 @@ def failure_of(
     out_of_memory = bool(exited and exited.Details and exited.Details.oom_killed == "true")
     if allocation.ClientStatus == "lost":
         cause = f"Lost with its node: {allocation.NodeName} stopped answering."
+    elif timed_out(allocation):
+        cause = "Killed by Nomad: it ran for longer than its max_run_duration."
     elif restart := tasks.restart_signal_before(state, exited):
         cause = f"Killed by Nomad: {scrubbed(restart.DisplayMessage).rstrip('.')}."
     elif exited and not (exited.ExitCode or exited.Signal or out_of_memory):

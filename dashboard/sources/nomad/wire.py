@@ -234,6 +234,7 @@ class NomadAllocation(NomadObject):
     DeploymentID: str = ""  # Only the stream sends this.
     JobVersion: int | None = None  # Only the list sends this.
     ClientStatus: str = "pending"
+    ClientDescription: str = ""
     DesiredStatus: str = "run"
     PreviousAllocation: str = ""
     NextAllocation: Label = ""

@@ -52,3 +52,14 @@ def test_a_row_is_skipped_only_if_a_field_that_it_cannot_do_without_is_odd():
     listed = [msgspec.Raw(json.dumps(row)) for row in (*(good | change for change in changes), {"Name": 7}, [])]
     kept = {"main": wire.TaskState(Events=[wire.NomadTaskEvent("Started")])}
     assert parsing.parse_each(listed, wire.NomadAllocation) == ([wire.NomadAllocation(**good, TaskStates=kept)], 5)
+
+
+def test_an_allocation_killed_for_its_max_run_duration_has_failed(api):
+    def edit(allocation):
+        if allocation["JobID"] == "churn-shards" and allocation["ClientStatus"] == "complete":
+            allocation["ClientDescription"] = "allocation exceeded max_run_duration"
+
+    import_edited("churn", "Allocation", edit)
+    assert {row["outcome"] for row in rows(api, "allocations", job="churn-shards")} == {"failed"}
+    causes = [failure["cause"] for failure in rows(api, "failures", job="churn-shards")]
+    assert causes == ["Killed by Nomad: it ran for longer than its max_run_duration."] * 12

@@ -183,6 +183,16 @@ class NomadApi:
         rows = await self.get_object("namespaces", list[dict[str, Any]])
         return {str(row.get("Name")) for row in rows or ()}
 
+    async def server_versions(self) -> set[str]:
+        """Returns the versions of the region's servers, or none if a proxy keeps that route shut."""
+        try:
+            servers = await self.get_object("agent/members", wire.ServerMembers) or wire.ServerMembers()
+        except (Refused, Unreachable):
+            return set()
+        region = self.settings.options.get("region") or servers.ServerRegion
+        alive = (member.Tags or {} for member in servers.Members or () if member.Status == "alive")
+        return {tags.get("build", "") for tags in alive if tags.get("region") == region}
+
     async def check_readable(self, namespace: str) -> None:
         """Raises `Refused` unless the token may read this namespace.
 

@@ -17,6 +17,7 @@ from dashboard.explain.diagnose import describe
 from dashboard.explain.fit import ObstacleKind, PlacedAllocation
 from dashboard.explain.occupancy import FREE, Occupancy
 from dashboard.explain.table import Mask, NodeTable
+from dashboard.sources.nomad.needs import has_old_accounting
 
 REVIEW_EVERY = 1.0
 REWORDINGS = 100  # This many diagnoses get fresh figures each second. A new reason is never held back.
@@ -81,6 +82,14 @@ class Cluster:
         self.node_review_every = REVIEW_EVERY  # A change to a node itself is reviewed within this time.
         self.rewordings = REWORDINGS
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
+        self.old_accounting = False  # The servers add up a group's tasks in the old way that `needs.peak` describes.
+        self.new_version_seen = False
+
+    def note_version(self, version: str) -> None:
+        """Takes note of a server's or a client's version. Servers are upgraded first, so any new version settles it."""
+        if version and not self.new_version_seen:
+            self.old_accounting = has_old_accounting(version)
+            self.new_version_seen = not self.old_accounting
 
     def set_node(self, node: facts.Node) -> bool:
         """Adds, updates or removes a node, and returns whether anything changed."""

@@ -89,6 +89,8 @@ class Connection:
     async def run(self, specs: dict[JobKey, wire.Job]) -> None:
         await self.api.indexes()
         namespaces = await self.api.namespaces()
+        for version in await self.api.server_versions():
+            self.intake.region.cluster.note_version(version)
         # The stream opens first, so that nothing falls between it and the lists.
         async with self.api.stream() as lines, self.tasks:
             self.tasks.create_task(self.lag.watch())

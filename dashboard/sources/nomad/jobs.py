@@ -96,9 +96,9 @@ class JobState:
             self.groups[name] = GroupState(facts.WorkKey(*self.key, name))
         return self.groups[name]
 
-    def need(self, group: GroupState) -> facts.Need | None:
+    def need(self, group: GroupState, old_accounting: bool) -> facts.Need | None:
         if group.need is None and self.spec and group.spec:
-            group.need = need_of(self.spec, group.spec)
+            group.need = need_of(self.spec, group.spec, old_accounting)
         return group.need
 
     def rollout(self, group: GroupState) -> wire.GroupDeployment | None:

@@ -3,29 +3,42 @@
 from collections.abc import Iterable, Iterator
 
 from dashboard.explain.rules import OPERATORS
+from dashboard.explain.versions import satisfies
 from dashboard.facts import Claim, Distinct, Need, Port, Room, Rule
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.nodes import device_name
 
 DISTINCT = ("distinct_hosts", "distinct_property")
 MODES_OF_EVERY_NODE = ("host", "none")  # No node lists the network mode `none`, and Nomad lets it run on any.
+OLD_ACCOUNTING = ("< 1.7.15", ">= 1.8.0, < 1.8.7", ">= 1.9.0, < 1.9.2")
 
 
-def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]]) -> int:
-    """Returns what Nomad reserves, which is the largest total before, during or after the main tasks."""
+def has_old_accounting(version: str) -> bool:
+    """Says whether this version of Nomad adds up tasks as it did before 1.9.2, 1.8.7 and 1.7.15."""
+    return any(satisfies(version.partition("-")[0], versions, semver=True) for versions in OLD_ACCOUNTING)
+
+
+def peak(amounts: Iterable[tuple[wire.Lifecycle | None, int]], old_accounting: bool) -> int:
+    """Returns what Nomad reserves, which is the largest total before, during or after the main tasks.
+
+    The old accounting reserves nothing for poststart tasks, and keeps prestart sidecars' room during poststop tasks.
+    """
     before = during = after = 0
     for lifecycle, amount in amounts:
-        if lifecycle is None or lifecycle.Hook == "poststart":
+        if lifecycle is None:
             during += amount
+        elif lifecycle.Hook == "poststart":
+            during += 0 if old_accounting else amount
         elif lifecycle.Hook == "poststop":
             after += amount
         else:
             before += amount
             during += amount if lifecycle.Sidecar else 0
+            after += amount if lifecycle.Sidecar and old_accounting else 0
     return max(before, during, after)
 
 
-def need_of(job: wire.Job, group: wire.Group) -> Need:
+def need_of(job: wire.Job, group: wire.Group, old_accounting: bool = False) -> Need:
     tasks = group.Tasks or []
     requests = [(task.lifecycle, task.Resources or wire.RequestedResources()) for task in tasks]
     constraints = [*(job.Constraints or ()), *(group.Constraints or ())]
@@ -49,8 +62,8 @@ def need_of(job: wire.Job, group: wire.Group) -> Need:
         networks=tuple(sorted({port.HostNetwork for port in static + dynamic} - {"", "default"})),
         ports=tuple(Port(port.HostNetwork or "default", port.Value) for port in static if not port.IgnoreCollision),
         room=Room(
-            cpu=peak((lifecycle, 0 if request.Cores else request.CPU) for lifecycle, request in requests),
-            memory=peak((lifecycle, request.MemoryMB + request.SecretsMB) for lifecycle, request in requests),
+            cpu=peak(((stage, 0 if asked.Cores else asked.CPU) for stage, asked in requests), old_accounting),
+            memory=peak(((stage, asked.MemoryMB + asked.SecretsMB) for stage, asked in requests), old_accounting),
             disk=group.EphemeralDisk.SizeMB if group.EphemeralDisk else 0,
             cores=sum(request.Cores for _, request in requests),
         ),
@@ -72,7 +85,7 @@ def distinct_of(job: wire.Job, constraints: list[wire.Constraint] | None, group:
             yield Distinct(constraint.LTarget, allowed, job.Namespace, job.ID, group)
 
 
-def claim_of(resources: wire.AllocationResources | None) -> Claim:
+def claim_of(resources: wire.AllocationResources | None, old_accounting: bool) -> Claim:
     if resources is None:
         return Claim()
     lifecycles = resources.TaskLifecycles or {}
@@ -91,6 +104,5 @@ def claim_of(resources: wire.AllocationResources | None) -> Claim:
                 (network.IP, port.Value) for port in (*(network.ReservedPorts or ()), *(network.DynamicPorts or ()))
             ]
         devices += [(device_name(device), len(device.DeviceIDs or ())) for device in allocated.Devices or ()]
-    return Claim(
-        Room(peak(cpu) + pinned_cpu, peak(memory), resources.Shared.DiskMB, cores), tuple(ports), tuple(devices)
-    )
+    room = Room(peak(cpu, old_accounting) + pinned_cpu, peak(memory, old_accounting), resources.Shared.DiskMB, cores)
+    return Claim(room, tuple(ports), tuple(devices))

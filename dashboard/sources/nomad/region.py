@@ -97,6 +97,7 @@ class RegionState:
         if node.ModifyIndex >= self.node_indexes.get(node.ID, 0):
             self.node_indexes[node.ID] = node.ModifyIndex
             self.now = max(self.now, node.StatusUpdatedAt)
+            self.cluster.note_version((node.Attributes or {}).get("nomad.version", ""))
             if self.cluster.set_node(fact := node_fact(node, self.now)):
                 self.unsent.append(fact)
 
@@ -130,7 +131,7 @@ class RegionState:
         group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
         resized = placed.reported is None or allocation.AllocatedResources != placed.latest.AllocatedResources
         if resized:
-            placed.claim = claim_of(allocation.AllocatedResources)
+            placed.claim = claim_of(allocation.AllocatedResources, self.cluster.old_accounting)
         if resized or allocation.DesiredStatus != placed.latest.DesiredStatus:
             self.cluster.add(allocation.NodeID, key, PlacedAllocation(group.work, placed.claim, stopping=not wanted))
         placed.latest, placed.seen = allocation, failures.collect_events(allocation, placed.seen)

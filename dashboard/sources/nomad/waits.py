@@ -81,7 +81,7 @@ class WaitResolver:
             explanation = usual(Reason.SCHEDULER, "its plans were rejected too many times", advice)
             yield Wait(explanation, group.queued, self.pool, since=since, last_attempt_at=newest.CreateTime * NANO)
         else:
-            need = self.job.need(group)
+            need = self.job.need(group, self.cluster.old_accounting)
             if need and (old := self.job.next_to_replace(group)):
                 need = replace(need, replaces=old)
             wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
@@ -94,7 +94,8 @@ class WaitResolver:
 
         Nomad blocks such a job on only the first of its full nodes, and not at all if no node matches.
         """
-        need, taken = self.job.need(group), {allocation.NodeID for allocation in group.wanted.values()}
+        need = self.job.need(group, self.cluster.old_accounting)
+        taken = {allocation.NodeID for allocation in group.wanted.values()}
         if need is None:
             return
         blocked = {e.NodeID: e for e in self.blocked if group.work.name in (e.FailedTGAllocs or ())}
@@ -132,7 +133,7 @@ class WaitResolver:
 
         Nomad's deployment also counts those on nodes that the new version does not match.
         """
-        need = self.job.need(group)
+        need = self.job.need(group, self.cluster.old_accounting)
         machines = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
         return sum(
             not (need and machine and any(fit.requirement_obstacles(need, machine.node.shape))) for machine in machines
@@ -229,7 +230,7 @@ class WaitResolver:
             return 0
         retried = any(e.TriggeredBy in ("alloc-failure", "alloc-reschedule") for e in self.pending)
         finished = sum(not (retried and status == "failed") for status in group.finished.values())
-        if self.job.per_node and (need := self.job.need(group)):
+        if self.job.per_node and (need := self.job.need(group, self.cluster.old_accounting)):
             usable, _ = Matcher(need, self.cluster.table).usable()
             return int(np.count_nonzero(usable)) - len(group.wanted) - len(group.finished)
         return spec.Count - len(group.wanted) - finished

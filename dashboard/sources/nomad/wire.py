@@ -349,6 +349,16 @@ class NomadNode(NomadObject):
     ModifyIndex: int = 0
 
 
+class Member(NomadObject):
+    Status: str = ""
+    Tags: dict[str, str] | None = None
+
+
+class ServerMembers(NomadObject):
+    ServerRegion: str = ""
+    Members: list[Member] | None = None
+
+
 class EventPayload(NomadObject, rename="pascal"):
     allocation: NomadAllocation | None = None
     evaluation: Evaluation | None = None

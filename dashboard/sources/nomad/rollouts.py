@@ -75,6 +75,10 @@ def describe_progress(
     short = deployment.ID[:8]
     if deployment.Status == "paused":
         return Verdict.NEEDS_ACTION, "Held by its rollout: it is paused.", f"Run: nomad deployment resume {short}"
+    if deployment.Status in ("initializing", "pending"):
+        summary = "Held by its rollout: it is a multiregion deployment, and this region's turn has not come."
+        advice = f"It begins when the regions ahead of it allow. To see them, run: nomad deployment status {short}"
+        return Verdict.UNKNOWN, summary, advice
     awaits_canaries = state.DesiredCanaries and not state.Promoted
     if unplaced and state.HealthyAllocs >= state.PlacedAllocs:
         first = "its canary" if awaits_canaries else "the new copy ahead of it"

@@ -3,6 +3,7 @@
 `ClientStatus` does not say: it is `running` while only a prestart task runs, and `pending` during a restart's back-off.
 """
 
+import shlex
 from itertools import pairwise
 
 from dashboard.facts import Evidence, Explanation, Reason, Verdict
@@ -79,6 +80,8 @@ def why_not_running(
     latest, task = NO_EVENT, ""
     for name, state in (before | pending).items():
         event = last_event(state)
+        if state.Paused in ("scheduled_pause", "force_pause"):
+            return explain_pause(allocation, name, state), event.Time * NANO, None
         if event.Type == "Restarting" and state.State == "pending":
             return explain_restart_delay(name, state, node), event.Time * NANO, None
         if event.Type == "Template" and event.DisplayMessage.startswith("Missing"):
@@ -125,6 +128,15 @@ def explain_restart_delay(task: str, state: wire.TaskState, node: str) -> Explan
     summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {next_try}."
     advice = "Clears at that time. If it keeps happening, read the task's log."
     return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)
+
+
+def explain_pause(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> Explanation:
+    where, target = f"task {task} on {allocation.NodeName}", shlex.join([allocation.ID[:8], task])
+    if state.Paused == "force_pause":
+        advice = f"To return it to its schedule, run: nomad alloc pause -state=scheduled {target}"
+        return Explanation(Reason.PAUSED, Verdict.NEEDS_ACTION, f"Paused: someone has paused {where}.", advice)
+    advice = f"Clears when its schedule next starts it. To start it now, run: nomad alloc pause -state=run {target}"
+    return Explanation(Reason.PAUSED, Verdict.CLEARS, f"Paused: {where} is outside the hours of its schedule.", advice)
 
 
 def explain_template(task: str, event: wire.NomadTaskEvent, node: str) -> Explanation:

@@ -176,6 +176,7 @@ class NomadTaskEvent(NomadObject):
 class TaskState(NomadObject):
     State: str = ""
     Failed: bool = False
+    Paused: str = ""  # Only Nomad Enterprise sets this, for a task with a `schedule` block.
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
     Events: list[NomadTaskEvent] | None = None

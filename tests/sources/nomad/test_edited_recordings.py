@@ -63,3 +63,20 @@ def test_an_allocation_killed_for_its_max_run_duration_has_failed(api):
     assert {row["outcome"] for row in rows(api, "allocations", job="churn-shards")} == {"failed"}
     causes = [failure["cause"] for failure in rows(api, "failures", job="churn-shards")]
     assert causes == ["Killed by Nomad: it ran for longer than its max_run_duration."] * 12
+
+
+@pytest.mark.parametrize("status", ["initializing", "pending"])
+def test_a_multiregion_deployment_waits_for_its_turn(api, status):
+    import_edited("canary_promotion", "Deployment", lambda deployment: deployment.update(Status=status))
+    waits = rows(api, "waits", open="true", reason="rollout")
+    assert {(wait["verdict"], "region's turn has not come" in wait["summary"]) for wait in waits} == {("unknown", True)}
+
+
+@pytest.mark.parametrize(("paused", "verdict"), [("scheduled_pause", "clears"), ("force_pause", "needs_action")])
+def test_a_task_that_its_schedule_pauses_is_not_starting(api, paused, verdict):
+    def edit(allocation):
+        for state in (allocation.get("TaskStates") or {}).values():
+            state |= {"Paused": paused, "Events": state["Events"][:1]}
+
+    import_edited("template_blocked", "Allocation", edit)
+    assert {(wait["reason"], wait["verdict"]) for wait in rows(api, "waits", open="true")} == {("paused", verdict)}

@@ -137,6 +137,8 @@ class Kind:
     identify: Callable[[Settings, str], Awaitable[Locator]] | None = None
     # Given a token and a node's key, this sets or clears the mark that steers placement away from the node.
     mark_busy: Callable[[Settings, str, str, bool], None] | None = None
+    # These options of a source are added to its links as query parameters, if they are set.
+    link_options: tuple[str, ...] = ()
 
     @property
     def pushed(self) -> bool:

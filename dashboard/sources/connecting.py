@@ -21,6 +21,11 @@ def split_address(text: str, error_message: str) -> tuple[str, SplitResult]:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}", parts
 
 
+def socket_path(address: str) -> str:
+    """Returns the path in an address such as `unix:///run/api.sock`, or "" for any other address."""
+    return address.removeprefix("unix://") if address.startswith("unix:///") else ""
+
+
 def transport_options(settings: Settings) -> dict[str, Any]:
     """Returns TLS and proxy settings for either of httpx's clients. As in Go, loopback never uses a proxy."""
     parts = urlsplit(settings.address)

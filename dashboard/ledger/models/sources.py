@@ -2,13 +2,15 @@
 
 import time
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
+from urllib.parse import urlencode
 
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
+from dashboard.facts import WorkKey
 from dashboard.ledger import encryption
-from dashboard.sources.base import GatePolicy, Kind, Settings
+from dashboard.sources.base import GatePolicy, Kind, Refused, Settings
 from dashboard.sources.kinds import KINDS
 from dashboard.wording import duration
 
@@ -18,6 +20,16 @@ LONGEST_SILENCE = (
 valid_name = RegexValidator(
     r"\A[A-Za-z0-9][\w.-]{0,63}\Z", "Use up to 64 letters, digits, dots, dashes or underscores."
 )
+
+
+@lru_cache(maxsize=256)
+def link_query(sealed_options: str, names: tuple[str, ...]) -> str:
+    """Returns the named options as a query string. It is cached because a list has a link in every row."""
+    try:
+        options = encryption.decrypt(sealed_options)
+    except Refused:
+        return ""
+    return urlencode({name: options[name] for name in names if options.get(name)})
 
 
 class SourceState(StrEnum):
@@ -75,6 +87,12 @@ class Source(models.Model):
     @property
     def settings(self) -> Settings:
         return Settings(self.address, encryption.decrypt(self.sealed_options), self.keep_logs)
+
+    def link_to(self, work: WorkKey, reference: str) -> str:
+        """Returns the URL of the scheduler's own page for a work, or "" if there is none."""
+        link = self.connector.link(self.address, work, reference) if self.address else ""
+        query = link and link_query(self.sealed_options, self.connector.link_options)
+        return f"{link}?{query}" if query else link
 
     @property
     def followed(self) -> bool:

@@ -66,7 +66,7 @@ class WorkRecord(models.Model):
     @property
     def link(self) -> str:
         """Returns the URL of the work's page in the scheduler, or an empty string if there is none."""
-        return self.source.connector.link(self.source.address, self.key, self.reference) if self.source.address else ""
+        return self.source.link_to(self.key, self.reference)
 
 
 class Phase(StrEnum):

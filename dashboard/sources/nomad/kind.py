@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
-from dashboard.sources.connecting import split_address
+from dashboard.sources.connecting import socket_path, split_address
 from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
 from dashboard.sources.nomad.probe import probe
@@ -35,13 +35,16 @@ JOB_TABS = {"allocations", "clients", "definition", "deployments", "dispatch", "
 def from_environment(environment: Mapping[str, str]) -> Settings | None:
     if not (address := environment.get("NOMAD_ADDR", "").strip()):
         return None
-    address, parts = split_address(address, "NOMAD_ADDR must look like http://127.0.0.1:4646")
+    credentials = ""
+    if not socket_path(address):
+        address, parts = split_address(address, "NOMAD_ADDR must look like http://127.0.0.1:4646 or unix:///api.sock")
+        credentials = unquote(parts.netloc.rpartition("@")[0])
     options = {name: environment.get(f"NOMAD_{name.upper()}", "").strip() for name in VALUES}
     options |= {name: read(environment, variable) for name, variable in FILES.items()}
     options["ca_cert"] = options["ca_cert"] or read(environment, "NOMAD_CAPATH")
     if environment.get("NOMAD_SKIP_VERIFY", "").strip().lower() in ("1", "t", "true"):
         options["skip_verify"] = "true"
-    options["http_auth"] = options["http_auth"] or unquote(parts.netloc.rpartition("@")[0])
+    options["http_auth"] = options["http_auth"] or credentials
     return Settings(address, {k: v for k, v in options.items() if v})
 
 
@@ -70,6 +73,8 @@ def locate(url: str) -> Locator | None:
 
 
 def link(address: str, work: WorkKey, reference: str) -> str:
+    if socket_path(address):
+        return ""
     return f"{address}/ui/jobs/{quote(work.job, safe='')}@{quote(work.namespace, safe='')}"
 
 
@@ -85,4 +90,5 @@ NOMAD = Kind(
     Replay,
     identify=identify,
     mark_busy=mark_busy,
+    link_options=("region",),
 )

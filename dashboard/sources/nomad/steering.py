@@ -12,7 +12,7 @@ from dashboard.wording import clipped, printable
 
 def mark_busy(settings: Settings, token: str, node_key: str, busy: bool) -> None:
     """Sets or clears a node's busy mark. It uses `token` because the source's own token can only read."""
-    options = client_options(replace(settings, options={**settings.options, "token": token}))
+    options = client_options(replace(settings, options={**settings.options, "token": token}), httpx.HTTPTransport)
     body = {"NodeID": node_key, "Meta": {BUSY_KEY: BUSY_VALUE if busy else None}}
     try:
         with httpx.Client(**options) as nomad:

@@ -157,6 +157,8 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     room: Room = Room()
     core_speed: int = 0  # Reserving one whole core takes this many MHz out of `room.cpu`.
     max_allocations: int = 0
+    # Each address maps to the ranges that are reserved on it alone, on whichever host network it is used.
+    reserved_on_address: dict[str, tuple[tuple[int, int], ...]] = {}
 
 
 class Node(Struct, frozen=True):

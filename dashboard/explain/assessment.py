@@ -60,6 +60,19 @@ class Assessment:
         return after.excluded != self.occupancy.excluded and self.matcher.fits_any(self.usable_groups[self.kind], after)
 
     @cached_property
+    def port_holding_nodes(self) -> Mask:
+        """Returns the nodes on which only other allocations, and no reservation, keep a needed port from it."""
+        nodes = self.groups[ObstacleKind.PORT]
+        for reserved in self.matcher.reserved:
+            nodes = nodes & ~reserved.failing()
+        return nodes
+
+    @property
+    def port_is_reserved(self) -> bool:
+        """Says whether all the closest nodes reserve a needed port for themselves."""
+        return self.kind is ObstacleKind.PORT and not self.port_holding_nodes.any()
+
+    @cached_property
     def when_empty(self) -> tuple[list[NodeCheck], dict[ObstacleKind, Mask]]:
         return self.matcher.group_empty_nodes()
 

@@ -14,7 +14,7 @@ from dashboard.explain import devices, fit, occupancy, rules
 from dashboard.explain.fit import ObstacleKind
 from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
 from dashboard.explain.table import Mask, NodeTable, ValueTest
-from dashboard.facts import READY, Need, Node, Rule
+from dashboard.facts import READY, Need, Node, Port, Rule
 
 
 class NodeCheck(NamedTuple):
@@ -35,7 +35,7 @@ class Matcher:
         self.need, self.table = need, table
         self.occupancy = Occupancy.of(table)
         self.tests = list(requirements(need, table))
-        self.reserved = [table.cached(port_test, port.number) for port in need.ports]
+        self.reserved = [table.cached(port_test, port) for port in need.ports]
         self.devices = devices.demands_of(need.devices)
         self.version = -1
         self._usable: Mask = table.present
@@ -225,8 +225,8 @@ def state_test(table: NodeTable) -> ValueTest:
     return ValueTest(table.column(state_of), lambda state: state == READY)
 
 
-def port_test(table: NodeTable, number: int) -> ValueTest:
-    return ValueTest(table.column(reserved_ports_of), lambda ranges: not fit.is_reserved(number, ranges))
+def port_test(table: NodeTable, port: Port) -> ValueTest:
+    return ValueTest(table.column(reservations_of, port.network), lambda found: not fit.is_reserved(port.number, found))
 
 
 def property_test(table: NodeTable, has: Callable[[Node, str], bool], name: str) -> ValueTest:
@@ -257,8 +257,8 @@ def driver_problem(node: Node, driver: str) -> str:
     return node.shape.drivers.get(driver, "not detected")
 
 
-def reserved_ports_of(node: Node) -> tuple[tuple[int, int], ...]:
-    return node.shape.reserved_ports
+def reservations_of(node: Node, network: str) -> tuple[fit.PortRanges, ...]:
+    return fit.reservations(network, node.shape)
 
 
 def has_volume(node: Node, volume: str) -> bool:

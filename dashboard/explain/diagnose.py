@@ -22,7 +22,7 @@ EVIDENCE_TEMPLATES = {
     ObstacleKind.SIZE: "Too small for {}",
     ObstacleKind.STATE: "Left out as {}",
     ObstacleKind.DISTINCT: "Used up, as it needs {}",
-    ObstacleKind.PORT: "With {} taken",
+    ObstacleKind.PORT: "With {} taken or reserved",
     ObstacleKind.ROOM: "Too full for {}",
     ObstacleKind.NONE: "With room for it",
 }
@@ -45,7 +45,7 @@ def describe(assessment: Assessment, time: float) -> Diagnosis:
     evidence = tuple(group_evidence(assessment, kind) for kind in assessment.groups) + (
         (REPLACEMENT_NOTE,) if need.replaces else ()
     )
-    relievable = is_relievable(need, assessment.kind)
+    relievable = is_relievable(need, assessment.kind) and not assessment.port_is_reserved
     sized = relievable and assessment.kind > ObstacleKind.SIZE
     return Diagnosis(
         key=key_of(need),

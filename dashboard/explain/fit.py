@@ -14,6 +14,7 @@ from dashboard.wording import listed
 
 DIMENSIONS = {"cpu": "MHz of CPU", "memory": "MB of memory", "disk": "MB of disk", "cores": "whole cores"}
 UNITS = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
+PortRanges = tuple[tuple[int, int], ...]
 
 
 class ObstacleKind(IntEnum):
@@ -216,14 +217,28 @@ def distinct_obstacles(node: Node, spread: Spread) -> Iterator[Obstacle]:
             yield Obstacle(ObstacleKind.DISTINCT, describe_distinct(distinct), actual)
 
 
-def is_reserved(number: int, ranges: Iterable[tuple[int, int]]) -> bool:
-    return any(low <= number <= high for low, high in ranges)
+def addresses_on(network: str, shape: Shape) -> tuple[str, ...]:
+    return shape.addresses.get(rules.resolve(network, shape.attributes) or "", ())
+
+
+def reservations(network: str, shape: Shape) -> tuple[PortRanges, ...]:
+    """Returns the ports that a node reserves for itself, for each of its addresses on a host network."""
+    if not shape.reserved_on_address:
+        return (shape.reserved_ports,)
+    addresses = addresses_on(network, shape) or ("",)
+    return tuple(shape.reserved_ports + shape.reserved_on_address.get(address, ()) for address in addresses)
+
+
+def is_reserved(number: int, by_address: Iterable[PortRanges]) -> bool:
+    return all(any(low <= number <= high for low, high in ranges) for ranges in by_address)
 
 
 def port_holders(port: Port, machine: Machine) -> set[str]:
     """Returns the jobs that hold a port, or none if it is still free on one of the network's addresses."""
     shape = machine.node.shape
-    addresses = shape.addresses.get(rules.resolve(port.network, shape.attributes) or "", ())
+    addresses = addresses_on(port.network, shape)
+    if reserved := shape.reserved_on_address:
+        addresses = tuple(address for address in addresses if not is_reserved(port.number, [reserved.get(address, ())]))
     holders = {
         address: allocation.work.job
         for allocation in machine.allocations.values()
@@ -235,7 +250,7 @@ def port_holders(port: Port, machine: Machine) -> set[str]:
 
 def port_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     for port in need.ports:
-        if is_reserved(port.number, machine.node.shape.reserved_ports):
+        if is_reserved(port.number, reservations(port.network, machine.node.shape)):
             yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "the node reserves it for itself")
         elif holders := port_holders(port, machine):
             yield Obstacle(ObstacleKind.PORT, f"port {port.number}", f"it is held by {listed(sorted(holders))}")

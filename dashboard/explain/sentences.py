@@ -129,12 +129,22 @@ def jobs_of(holders: Holders) -> str:
 
 
 def port(assessment: Assessment) -> Wording:
-    holders = assessment.occupancy.holders(assessment.closest, 3, tuple(port.number for port in assessment.need.ports))
-    by = f", held by {jobs_of(holders)}" if holders.jobs else ", reserved by the node"
+    need, closest, names = assessment.need, assessment.closest, assessment.names(ObstacleKind.PORT)
+    where = names if need.node else f"every node that matches ({names})"
+    if assessment.port_is_reserved:
+        ports = [
+            f"port {port.number}" + ("" if port.network == "default" else f" on host network {port.network}")
+            for port, reserved in zip(need.ports, assessment.matcher.reserved, strict=True)
+            if (reserved.failing() & closest).any()
+        ]
+        summary = f"Its static port is reserved: the configuration of {where} reserves {listed(ports, joint='or')}."
+        advice = "Use another port, or take this one out of the node's reserved_ports. Stopping work will not free it."
+        return Reason.PORT, Verdict.NEEDS_ACTION, summary, advice
+    holding = assessment.port_holding_nodes
+    holders = assessment.occupancy.holders(holding, 3, tuple(port.number for port in need.ports))
     wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.PORT)], joint="or")
-    names = assessment.names(ObstacleKind.PORT)
-    where = names if assessment.need.node else f"every node that matches ({names})"
-    summary = f"Its static port is taken: {wanted} is in use on {where}{by}."
+    state = "in use or reserved" if (holding != closest).any() else "in use"
+    summary = f"Its static port is taken: {wanted} is {state} on {where}, held by {jobs_of(holders)}."
     return Reason.PORT, Verdict.NEEDS_ACTION, summary, "Use a dynamic port, move the holder, or add a node."
 
 

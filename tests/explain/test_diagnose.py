@@ -4,7 +4,7 @@ from dashboard.explain import versions
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.fit import Machine, PlacedAllocation
 from dashboard.explain.table import NodeTable
-from dashboard.facts import Claim, Need, Node, Room, Rule, Shape, WorkKey
+from dashboard.facts import Claim, Need, Node, Port, Room, Rule, Shape, WorkKey
 
 
 def machine(name, *claims, state="ready", memory=1000, **shape):
@@ -65,6 +65,17 @@ def test_one_model_must_meet_each_request_for_devices(requests, models, taken, r
     devices = {f"nvidia/gpu/M{number}": count for number, count in enumerate(models)}
     node = machine("gpu", Claim(devices=(("nvidia/gpu/M0", taken),)), devices=devices)
     assert words(Need(devices=tuple(("gpu", count) for count in requests)), node).reason == reason
+
+
+def test_a_port_that_a_host_network_reserves_is_blamed_on_no_job():
+    shape = {"addresses": {"front": ("a",), "default": ("a", "b")}, "reserved_on_address": {"a": ((80, 89),)}}
+    empty, busy = machine("n", **shape), machine("n", Claim(ports=(("b", 80),)), **shape)
+    front, default = Need(ports=(Port("front", 80),)), Need(ports=(Port("default", 80),))
+    reserved = diagnose(front, NodeTable([busy]), 0)
+    assert reserved.explanation.summary.endswith("(n) reserves port 80 on host network front.")
+    assert not reserved.relievable
+    assert words(default, empty).reason == "scheduler"
+    assert words(default, busy).summary.endswith("is in use on every node that matches (n), held by allocation.")
 
 
 def test_an_unhealthy_driver_gives_its_own_description():

@@ -31,6 +31,7 @@ def random_node(rng, key):
         network_modes=some(rng, 0.7, "bridge"),
         addresses={"default": ("a", *some(rng, 0.1, "b"))} | dict(some(rng, 0.6, ("private", ("a",)))),
         reserved_ports=some(rng, 0.2, (79, 80)),
+        reserved_on_address=dict(some(rng, 0.15, ("a", ((80, 80), (440, 450))))),
         room=Room(rng.choice([2000, 4000]), rng.choice([1000, 2000, 3000]), 1000, rng.randrange(4)),
         core_speed=rng.choice([0, 900, 1500]),
         max_allocations=rng.choice([0, 0, 3]),

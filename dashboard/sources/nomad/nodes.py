@@ -42,16 +42,22 @@ def device_name(device: wire.Device) -> str:
     return f"{device.Vendor}/{device.Type}/{device.Name}"
 
 
+def port_ranges(text: str) -> tuple[tuple[int, int], ...]:
+    return tuple((int(low), int(high or low)) for low, high in PORT_RANGE.findall(text))
+
+
 def shape_of(node: wire.NomadNode) -> facts.Shape:
     capacity, reserved = node.NodeResources or wire.NodeCapacity(), node.ReservedResources or wire.NodeReservation()
     addresses: dict[str, tuple[str, ...]] = {}
+    reserved_on: dict[str, tuple[tuple[int, int], ...]] = {}
     for network in capacity.NodeNetworks or ():
         for address in network.Addresses or ():
             addresses[address.Alias] = (*addresses.get(address.Alias, ()), address.Address)
+            if ranges := port_ranges(address.ReservedPorts):
+                reserved_on[address.Address] = reserved_on.get(address.Address, ()) + ranges
     cores = set(capacity.Cpu.ReservableCpuCores or ()) - set(reserved.Cpu.ReservedCpuCores or ())
     topology = capacity.Processors and capacity.Processors.Topology
     speeds = [core.BaseSpeed or core.MaxSpeed or core.GuessSpeed for core in (topology and topology.Cores) or ()]
-    ports = PORT_RANGE.findall(reserved.Networks.ReservedHostPorts)
     return facts.Shape(
         datacenter=node.Datacenter,
         attributes=attributes_of(node),
@@ -60,7 +66,8 @@ def shape_of(node: wire.NomadNode) -> facts.Shape:
         devices={device_name(d): sum(one.Healthy for one in d.Instances or ()) for d in capacity.Devices or ()},
         network_modes=tuple(sorted({network.Mode or "host" for network in capacity.Networks or ()})),
         addresses=addresses,
-        reserved_ports=tuple((int(low), int(high or low)) for low, high in ports),
+        reserved_ports=port_ranges(reserved.Networks.ReservedHostPorts),
+        reserved_on_address=reserved_on,
         room=facts.Room(
             cpu=capacity.Cpu.CpuShares - reserved.Cpu.CpuShares,
             memory=capacity.Memory.MemoryMB - reserved.Memory.MemoryMB,

@@ -283,6 +283,7 @@ class Driver(NomadObject):
 class Address(NomadObject):
     Alias: str = ""
     Address: str = ""
+    ReservedPorts: str = ""
 
 
 class NodeNetwork(NomadObject):

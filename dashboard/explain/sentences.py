@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection
 
-from dashboard.explain import checks, fit, rules
+from dashboard.explain import checks, fit, rules, versions
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.fit import Obstacle, ObstacleKind
 from dashboard.explain.occupancy import Holders
-from dashboard.explain.table import NodeTable
+from dashboard.explain.table import NodeTable, ValueTest
 from dashboard.facts import Need, Node, Reason, Rule, Verdict
 from dashboard.wording import counted, listed
 
@@ -53,6 +53,12 @@ def constraint(assessment: Assessment) -> Wording:
     else:
         summary = f"No node matches: none has all of {listed([cause.wanted for cause in causes], most=4)}."
     advice = "Correct the requirement, or add a node that meets it. More of the same nodes will not help."
+    for rule in (cause.subject for cause in causes if isinstance(cause.subject, Rule)):
+        if excludes_prerelease(rule, assessment):
+            hints += " The operator `version` matches no pre-release against a plain bound."
+            bounds = ", with >= and < in place of ~>" if "~>" in rule.right else ""
+            advice = f"Use the operator `semver`, which accepts pre-releases{bounds}, or add a node with a release."
+            break
     for service in ("consul", "vault"):
         if any(f"{service}.version" in cause.wanted for cause in everywhere):
             advice = (
@@ -60,6 +66,18 @@ def constraint(assessment: Assessment) -> Wording:
                 f"Repair {service.title()} on the nodes, or drop the block."
             )
     return Reason.CONSTRAINT, Verdict.NEEDS_ACTION, summary + hints, advice
+
+
+def excludes_prerelease(rule: Rule, assessment: Assessment) -> bool:
+    """Says whether one of the closest nodes fails a rule only because its version is a pre-release."""
+    if rule.operator != "version" or rules.attribute_of(rule.right):
+        return False
+    return bool((assessment.table.cached(prerelease_test, rule).failing() & assessment.closest).any())
+
+
+def prerelease_test(table: NodeTable, rule: Rule) -> ValueTest:
+    column = table.column(checks.value_of, rule.left)
+    return ValueTest(column, lambda value: not (value and versions.fails_only_as_prerelease(value, rule.right)))
 
 
 def quoted_value_of(node: Node, target: str) -> str:
@@ -104,7 +122,10 @@ def too_large(assessment: Assessment) -> Wording:
     else:
         largest = "largest node" if len(assessment.groups) == 1 else "largest node that matches"
         summary = f"Too large for any node: needs {wanted}; the {largest} has {has}."
-    return Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, "Ask for less, or add a larger node."
+    advice = "Ask for less, or add a larger node."
+    if any(obstacle.subject == "disk" for obstacle in short):
+        advice += " Nomad measures disk only when a node's agent starts or reloads, so restart it if there is more now."
+    return Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, advice
 
 
 def unavailable(assessment: Assessment) -> Wording:

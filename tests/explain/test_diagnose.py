@@ -94,3 +94,23 @@ def test_a_pattern_that_would_make_a_backtracking_engine_hang_is_just_unmet():
 )
 def test_version_and_semver_differ_as_in_nomad(version, constraint, loose, strict):
     assert [versions.satisfies(version, constraint, semver=flag) for flag in (False, True)] == [loose, strict]
+
+
+@pytest.mark.parametrize(
+    ("version", "bounds", "hinted"),
+    [
+        ("0.9.2-rc1", ">= 0.9.0", True),
+        ("0.9.2rc1", "~> 0.9.0", True),
+        ("0.8.0-rc1", ">= 0.9.0", False),
+        ("0.9.0-rc1", ">= 0.9.0", False),
+        ("0.8.0", ">= 0.9.0", False),
+    ],
+)
+def test_a_prerelease_is_blamed_only_if_it_is_within_the_bounds(version, bounds, hinted):
+    found = words(Need(rules=(Rule("${meta.v}", "version", bounds),)), machine("n", attributes={"meta.v": version}))
+    assert (found.reason, "pre-release" in found.summary, "semver" in found.advice) == ("constraint", hinted, hinted)
+
+
+def test_a_lack_of_disk_says_when_disk_is_measured():
+    advice = [words(Need(room=room), machine("n")).advice for room in (Room(disk=1), Room(memory=2000))]
+    assert ["starts or reloads" in text for text in advice] == [True, False]

@@ -236,6 +236,8 @@ class Allocation(Struct, frozen=True, gc=False):
     outcome: Outcome | None = None
     label: str = ""
     claim: Claim = Claim()
+    # It never ran and no longer waits to, because it is being stopped. It has no wait, and still counts as starting.
+    stopping_unstarted: bool = False
 
 
 class Hold(Struct, frozen=True):

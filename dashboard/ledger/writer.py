@@ -200,6 +200,8 @@ class Batch:
         row.started_at = fact.started_at if row.started_at is None else row.started_at
         row.wanted_at = fact.wanted_at if row.wanted_at is None else row.wanted_at
         row.phase = timeline.phase_of(row).value
+        if fact.stopping_unstarted and row.phase == Phase.RUNNING and row.started_at is None:
+            row.phase = Phase.STARTING.value
         timeline.move(row.key, row, old, timeline.wait_key_for(row), fact.time, waiting)
 
     def apply_hold(self, timeline: Timeline, fact: facts.Hold) -> None:

@@ -75,4 +75,5 @@ def allocation_fact(
         outcome=outcome,
         label=allocation.ID[:8],
         claim=placed.claim,
+        stopping_unstarted=not (waiting or started_at or ended_at),
     )

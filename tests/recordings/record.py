@@ -308,6 +308,45 @@ def churn(nomad):
     return [], [node()], {"job": "churn-doomed", "exit_code": 3}
 
 
+@scenario(
+    """client {
+  disk_total_mb = 5000
+  max_kill_timeout = "10m"
+  meta { agent_version = "0.9.2-rc1" }
+  host_network "front" {
+    cidr = "127.0.0.1/32"
+    reserved_ports = "25560-25569"
+  }
+}"""
+)
+def misleading_causes(nomad):
+    def port(number, network="default"):
+        return {"Networks": [{"ReservedPorts": [{"Label": "p", "Value": number, "HostNetwork": network}]}]}
+
+    def stubborn(version):
+        main = task(script="trap '' INT; sleep 900", KillTimeout=300 * 10**9, Env={"V": version})
+        return job("sysport", main, type="system", group=port(25572))
+
+    nomad.run(job("reserved", group=port(25565, "front")))
+    nomad.run(job("candidate", Constraints=rule("${meta.agent_version}", "version", ">= 0.9.0")))
+    nomad.run(job("disk", group={"EphemeralDisk": {"SizeMB": 6000}}))
+    init = task("init", Lifecycle={"Hook": "prestart"}, ShutdownDelay=300 * 10**9)
+    run(nomad, job("unstarted", init, task(), type="service", group={"ShutdownDelay": 300 * 10**9}), 1)
+    nomad.stop("unstarted")
+    run(nomad, stubborn("0"), 1)
+    nomad.run(stubborn("1"))
+    eventually(lambda: len(nomad.allocations("sysport")) == 2)
+    nomad.run(job("portless"))
+    waits = [
+        wait("reserved", "port", 1, "reserved", "host network front"),
+        wait("candidate", "constraint", 1, "pre-release"),
+        wait("disk", "too_large", 1, "disk"),
+        wait("sysport", "predecessor", 1),
+        wait("portless", "port", 1, "sysport", "25572"),
+    ]
+    return waits, [node(starting=1, held=1, running=1)]
+
+
 def record(name):
     play, clients = SCENARIOS[name]
     chunks = []

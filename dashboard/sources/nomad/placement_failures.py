@@ -2,12 +2,55 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dashboard.explain.reasons import usual
-from dashboard.facts import Evidence, Explanation, Reason
+from dashboard.facts import Evidence, Explanation, Reason, Verdict
 from dashboard.sources.nomad import wire
 from dashboard.wording import clipped, counted, listed
 
 MEASURED = ("cpu", "memory", "disk", "cores")
+COLLISION = Explanation(
+    Reason.PORT,
+    Verdict.UNKNOWN,
+    "Other allocations collide on a port, so their node takes nothing.",
+    "This job's own ports are not the cause. It can be placed once one of those allocations has stopped.",
+)
+# Nomad counts these as exhausted resources, though no room is lacking. Each key lists how its messages begin, and the
+# causes whose nodes come closest to fitting are first.
+EXHAUSTED: dict[tuple[str, ...], Explanation] = {
+    ("network: port collision", "reserved alloc port collision"): COLLISION,
+    ("network: reserved port collision",): Explanation(
+        Reason.PORT,
+        Verdict.NEEDS_ACTION,
+        "Its static port is taken or reserved.",
+        "Use a dynamic port, move the holder, or take the port out of the node's reserved_ports.",
+    ),
+    ("network: invalid node", "reserved node port collision"): Explanation(
+        Reason.NODES_UNAVAILABLE,
+        Verdict.NEEDS_ACTION,
+        "A node's network settings are invalid, so it takes nothing.",
+        "Correct reserved_ports in that client's configuration. The servers' log names the node.",
+    ),
+    (
+        "network: no addresses available",
+        "network: no networks available",
+        "network: invalid port",
+        "devices: no devices available",
+        "devices: invalid request",
+    ): usual(Reason.CONSTRAINT),
+}
+NOT_CAPACITY = tuple(beginning for beginnings in EXHAUSTED for beginning in beginnings)
+FILTERED: dict[tuple[str, ...], Explanation] = {
+    ("distinct_",): usual(Reason.DISTINCT),
+    ("CSI volume ", "CSI plugin ", "missing CSI volume"): Explanation(
+        Reason.CONSTRAINT,
+        Verdict.NEEDS_ACTION,
+        "No node can mount its volume.",
+        "See the volume's claims and its plugin's health with: nomad volume status",
+    ),
+    ("missing drivers",): usual(Reason.DRIVER),
+}
 
 
 class PlacementFailure(NamedTuple):
@@ -48,17 +91,21 @@ class PlacementFailure(NamedTuple):
     def nodes_seen(self) -> int:
         return sum((self.metric.NodesAvailable or {}).values())
 
-    def as_explanation(self) -> Explanation:
-        """Returns Nomad's report as an explanation, for use when whywait cannot work out the reason."""
+    @property
+    def cause(self) -> Explanation:
+        """Returns the wording for the obstacle of the nodes that came closest to fitting."""
         exhausted, filtered = self.metric.DimensionExhausted or {}, self.metric.ConstraintFiltered or {}
         if self.over_quota:
-            reason = Reason.QUOTA
-        elif exhausted:
-            reason = Reason.PORT if all("port collision" in key for key in exhausted) else Reason.CAPACITY
-        elif any(key.startswith("distinct_") for key in filtered):
-            reason = Reason.DISTINCT
-        elif filtered:
-            reason = Reason.DRIVER if "missing drivers" in filtered else Reason.CONSTRAINT
-        else:
-            reason = Reason.UNKNOWN
-        return usual(reason, f"Nomad reported that {self.summary}")
+            return usual(Reason.QUOTA)
+        if any(not key.startswith(NOT_CAPACITY) for key in exhausted):
+            return usual(Reason.CAPACITY)
+        for keys, causes in ((exhausted, EXHAUSTED), (filtered, FILTERED)):
+            for beginnings, cause in causes.items():
+                if any(key.startswith(beginnings) for key in keys):
+                    return cause
+        return usual(Reason.CONSTRAINT if filtered else Reason.UNKNOWN)
+
+    def as_explanation(self) -> Explanation:
+        """Returns Nomad's report as an explanation, for use when whywait cannot work out the reason."""
+        cause = self.cause
+        return replace(cause, summary=f"{cause.summary.removesuffix('.')}: Nomad reported that {self.summary}.")

@@ -9,11 +9,13 @@ from dashboard import facts
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher, in_location
 from dashboard.explain.reasons import usual
+from dashboard.explain.table import NodeTable
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import rollouts, wire
 from dashboard.sources.nomad.cluster import EACH_NODE, Cluster
+from dashboard.sources.nomad.collisions import explain_collision
 from dashboard.sources.nomad.jobs import GroupState, JobState
-from dashboard.sources.nomad.placement_failures import PlacementFailure
+from dashboard.sources.nomad.placement_failures import COLLISION, PlacementFailure
 from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import clock_time
 
@@ -146,6 +148,8 @@ class WaitResolver:
         evidence: tuple[Evidence, ...] = (placement_failure.evidence,) if placement_failure else ()
         if diagnosis:
             explanation = diagnosis.explanation
+        elif need and placement_failure and placement_failure.cause is COLLISION and (found := self.collision(need)):
+            explanation = found
         else:
             explanation = (
                 placement_failure.as_explanation()
@@ -162,6 +166,11 @@ class WaitResolver:
             since=since,
             last_attempt_at=placement_failure.time if placement_failure else None,
         )
+
+    def collision(self, need: facts.Need) -> Explanation | None:
+        machine = self.cluster.table.get(need.node)
+        table = NodeTable([machine]) if machine else self.cluster.table
+        return explain_collision(table, Matcher(need, table).usable()[0])
 
     def own_diagnosis(
         self, need: facts.Need | None, placement_failure: PlacementFailure | None

@@ -7,6 +7,7 @@ import pytest
 
 from dashboard.follow.importing import import_stream
 from dashboard.sources.nomad import parsing, wire
+from dashboard.sources.nomad.placement_failures import PlacementFailure
 from dashboard.sources.nomad.replay import Replay
 from tests.support.following import rows
 from tests.support.recordings import stream_of
@@ -80,3 +81,35 @@ def test_a_task_that_its_schedule_pauses_is_not_starting(api, paused, verdict):
 
     import_edited("template_blocked", "Allocation", edit)
     assert {(wait["reason"], wait["verdict"]) for wait in rows(api, "waits", open="true")} == {("paused", verdict)}
+
+
+@pytest.mark.parametrize(
+    ("exhausted", "filtered", "reason", "headline"),
+    [
+        (["network: reserved port collision http=80"], [], "port", "Its static port is taken or reserved"),
+        (["network: port collision"], [], "port", "Other allocations collide"),
+        (["reserved alloc port collision: port 80 already in use"], [], "port", "Other allocations collide"),
+        (["reserved node port collision: error parsing"], [], "nodes_unavailable", "A node's network settings"),
+        (["network: invalid node"], [], "nodes_unavailable", "A node's network settings"),
+        (["network: no addresses available for front network"], [], "constraint", "No node matches"),
+        (["network: dynamic port selection failed"], [], "capacity", "Waiting for worker capacity"),
+        (["network: port collision", "memory"], ["missing drivers"], "capacity", "Waiting for worker capacity"),
+        ([], ["CSI volume db has exhausted its available writer claims"], "constraint", "No node can mount"),
+        ([], ["${meta.note} = port collision"], "constraint", "No node matches"),
+    ],
+)
+def test_nomads_own_message_is_put_under_its_cause(exhausted, filtered, reason, headline):
+    metric = wire.AllocationMetric(None, 1, dict.fromkeys(filtered, 1), dict.fromkeys(exhausted, 1))
+    found = PlacementFailure(metric, 0).as_explanation()
+    assert (found.reason, found.summary[: len(headline)]) == (reason, headline)
+
+
+@pytest.mark.parametrize(("desired", "verdict"), [("stop", "clears"), ("run", "needs_action")])
+def test_a_collision_between_others_clears_only_if_one_is_stopping(api, desired, verdict):
+    def edit(allocation):
+        if allocation["DesiredStatus"] == "stop":
+            allocation["DesiredStatus"] = desired
+
+    import_edited("misleading_causes", "Allocation", edit)
+    [wait] = rows(api, "waits", open="true", job="portless")
+    assert (wait["verdict"], "2 copies of sysport hold port 25572 on client-1" in wait["summary"]) == (verdict, True)

@@ -304,6 +304,8 @@ class Census(Struct, frozen=True):
     queues: frozenset[WorkKey]
     # A source that gives references lists here the works that have not ended.
     works: frozenset[WorkKey] | None = None
+    # Each is a namespace, a job and a time at which that job was stopped. This dates the end of a wait that was missed.
+    stops: tuple[tuple[str, str, float], ...] = ()
 
 
 Fact = Node | Work | Diagnosis | Queue | Allocation | Hold | Failure | LogTail | History | Census

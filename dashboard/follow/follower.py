@@ -9,10 +9,11 @@ from contextlib import suppress
 from django.db import Error as DatabaseError
 
 from dashboard.common.live import in_thread
-from dashboard.facts import Fact, WorkKey
+from dashboard.facts import Census, Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import LeaseLost, ingest
 from dashboard.ledger.bulk import batches
+from dashboard.ledger.missed_placements import missed_queues
 from dashboard.ledger.models import Source, SourceState
 from dashboard.limits import gate
 from dashboard.limits.models import Stage
@@ -67,6 +68,8 @@ class Follower:
         if not facts:
             return
         async with self.write_lock:
+            if census := next((fact for fact in facts if isinstance(fact, Census)), None):
+                facts = [*await in_thread(missed_queues, self.source.pk, facts, census), *facts]
             # The supervisor renews no lease while it waits for a follower to stop, so no one write may be long.
             for batch in batches(facts, FACTS_AT_ONCE):
                 writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, batch, self.name))

@@ -25,9 +25,13 @@ def absences(source_id: int, census: facts.Census) -> Iterator[Fact]:
                 claim=row.claim,
             )
     queued = WaitRecord.objects.filter(source=source_id, ended_at=None, derived=False)
-    keys = map(WorkKey._make, queued.values_list("work__namespace", "work__job", "work__name"))
-    for key in sorted(set(keys) - census.queues):
-        yield facts.Queue(key, time)
+    rows = queued.order_by("counted_at").values_list("work__namespace", "work__job", "work__name", "counted_at")
+    last_counted = {WorkKey(namespace, job, name): counted_at for namespace, job, name, counted_at in rows}
+    stops: dict[tuple[str, str], list[float]] = {}
+    for namespace, job, stopped_at in census.stops:
+        stops.setdefault((namespace, job), []).append(stopped_at)
+    for key in sorted(last_counted.keys() - census.queues):
+        yield facts.Queue(key, min([time, *(at for at in stops.get(key[:2], ()) if at >= last_counted[key])]))
     if census.works is not None:
         for work in WorkRecord.objects.filter(source=source_id, ended_at=None, reference__gt=""):
             if work.key not in census.works:

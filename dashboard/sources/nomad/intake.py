@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dashboard.facts import Fact, LogTail
 from dashboard.sources.nomad import failures, snapshot, wire
 from dashboard.sources.nomad.allocations import OUTCOMES
@@ -80,7 +82,12 @@ class Intake:
             self.snapshot_indexes, self.listed_failures = lists.indexes, {row.ID for row in failed}
         self.newer, self.listed_index = None, lists.indexes["Allocation"]
         result.earlier_failures.extend(failed)
-        result.facts.extend([*self.region.flush_facts(), self.region.census()])
+        stops = tuple(
+            (evaluation.Namespace, evaluation.JobID, evaluation.CreateTime * wire.NANO)
+            for evaluation in lists.evaluations
+            if evaluation.TriggeredBy == "job-deregister"
+        )
+        result.facts.extend([*self.region.flush_facts(), replace(self.region.census(), stops=stops)])
 
     def specs(self) -> dict[JobKey, wire.Job]:
         """Returns the known job specs. It reads a copy, because another thread may be in `process`."""

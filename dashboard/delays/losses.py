@@ -67,7 +67,7 @@ def catch_up(source: Source) -> None:
     waits = sampling.take(source, WaitRecord, *NEEDED, *OF_WORK)
     new = [loss_of(source, wait) for wait in waits]
     old = list(Loss.objects.filter(wait__in=[wait.id for wait in waits]))
-    old += Loss.objects.filter(source=source, wait=None)[: sampling.BATCH]
+    old += Loss.objects.filter(source=source, wait=None)[: sampling.batch_size()]
     Loss.objects.filter(pk__in=[loss.pk for loss in old]).delete()
     bulk.insert(Loss, new)
     # A wait that was deleted for its age stays counted. One that was deleted sooner was corrected by later facts.

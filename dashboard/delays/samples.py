@@ -69,7 +69,7 @@ def catch_up(source: Source) -> None:
     allocations = sampling.take(source, AllocationRecord, *NEEDED)
     new = measure(source, allocations)
     old = list(Sample.objects.filter(allocation__in=[row.id for row in allocations]))
-    old += Sample.objects.filter(source=source, allocation=None)[: sampling.BATCH]
+    old += Sample.objects.filter(source=source, allocation=None)[: sampling.batch_size()]
     if not allocations and not old:
         return
     Sample.objects.filter(pk__in=[sample.pk for sample in old]).delete()

@@ -25,6 +25,7 @@ from dashboard.ledger import transactions
 from dashboard.ledger.sources import NameTaken, adopt_environment
 from dashboard.sources.base import SourceError
 
+ACCEPTS_PER_TURN = 32
 FULL_COLLECTION_EVERY = 300
 
 
@@ -112,7 +113,10 @@ async def run(listener: socket.socket | None, from_environment: set[str] | None)
     async with live.serving(), asyncio.TaskGroup() as tasks:
         following = tasks.create_task(supervise(from_environment)) if from_environment is not None else None
         if listener:
-            tasks.create_task(Server(web_config(), stop).serve([listener]))
+            # libuv accepts one connection for each listener in each turn of the loop. When turns are slow, a crowd of
+            # clients would time out before they were accepted.
+            listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))]
+            tasks.create_task(Server(web_config(), stop).serve(listeners))
         await stop.wait()
         transactions.stopping.set()
         if following:

@@ -103,10 +103,14 @@ def main(nodes=5000, jobs=2000, steady_for=60):
         equal_memory, equal_cpu = peak_memory(product.server.pid), cpu(product.server.pid)
     with gone_live(nodes, jobs, "varied") as (url, product, observer, seconds):
         pid = product.server.pid
-        memory, before, began = peak_memory(pid), cpu(pid), time.perf_counter()
+        memory, before = peak_memory(pid), cpu(pid)
         detail = f"{seconds:.1f} s against {equal_seconds:.1f} s; of CPU, {before:.1f} s against {equal_cpu:.1f} s"
         report("time to first live, varied / equal needs", seconds / equal_seconds, 1.5, detail=detail)
         report("memory by then", memory / equal_memory, 1.5, detail=f"{memory:.0f} MB against {equal_memory:.0f} MB")
+        began = time.perf_counter()
+        eventually(lambda: query(product, "SELECT count(*) < 500 FROM ledger_allocation WHERE NOT sampled")[0], 300, 1)
+        print(f"Measuring the delays of the first allocations took {time.perf_counter() - began:.0f} s more.")
+        before, began = cpu(pid), time.perf_counter()
         httpx.get(f"{url}/v1/purge").raise_for_status()
         time.sleep(steady_for)
         eventually(lambda: query(product, "SELECT state FROM ledger_node WHERE key = 'spare'") == ("gone",), 120)

@@ -25,6 +25,12 @@ from tests.support.receiver import Receiver
 
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 DATABASES = ("sqlite", "postgresql")
+JOB_LINK = "https://nomad.example.invalid/ui/jobs/api@default"
+# A release gave each of these answers wrongly. The corrected one is required in its place.
+CORRECTED = {
+    # The link opened the job of that name in another region.
+    JOB_LINK: f"{JOB_LINK}?region=west",
+}
 PRINT_CREDENTIALS = """
 print([source.settings.options for source in rows["ledger_source"].all()])
 print(rows["steering_steering"].get().token)
@@ -134,6 +140,9 @@ def differences(old, new, path=""):
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for position, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{path}[{position}]")
+    elif isinstance(old, str) and old in CORRECTED:
+        if new != CORRECTED[old]:
+            yield f"{path} should be {CORRECTED[old]!r} and is {new!r}"
     elif new != (pytest.approx(old, rel=0, abs=1e-6) if isinstance(old, float) else old):
         yield f"{path} was {old!r} and is {new!r}"
 

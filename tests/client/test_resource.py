@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.installs import pip_install
 from tests.support.product import Product
 from tests.support.programs import ROOT, free_port
 
@@ -24,15 +25,17 @@ def image(tmp_path_factory):
     root = tmp_path_factory.mktemp("image")
     env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
     for line in (ROOT / "concourse-resource/Dockerfile").read_text().splitlines():
-        word, *arguments = line.split()
-        if word == "COPY":
+        word, *arguments = line.split() or [""]
+        if word == "RUN":
+            pip_install(*(f"{root}{part}" if part.startswith("/") else part for part in arguments[2:]))
+        elif word == "COPY" and not arguments[0].startswith("--from"):
             target = root / arguments.pop().lstrip("/")
             target.mkdir(parents=True, exist_ok=True)
             for path in (ROOT / name for name in arguments):
                 shutil.copytree(path, target, dirs_exist_ok=True) if path.is_dir() else shutil.copy(path, target)
         elif word == "ENV":
             name, value = arguments[0].split("=")
-            env[name] = f"{root}{value}"
+            env[name] = ":".join(f"{root}{path}" for path in value.split(":"))
     return root, env
 
 

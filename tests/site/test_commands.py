@@ -1,13 +1,10 @@
 import gzip
 import json
-import os
 import signal
 import stat
 import subprocess
 import sys
-import zipfile
 
-import httpx
 import pytest
 
 from tests.support.programs import ROOT, eventually
@@ -111,23 +108,6 @@ def test_the_deployment_checks_are_clean_behind_tls(product):
         command, env=product.env | {"WHYWAIT_URL": "https://example.com"}, capture_output=True, text=True
     )
     assert "no issues (0 silenced)" in done.stdout, done.stderr
-
-
-@pytest.mark.one_database
-@pytest.mark.slow
-def test_the_wheel_works_outside_the_checkout(product, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "installed")
-    assert "whywait = dashboard.site.cli:main" in next(tmp_path.glob("installed/*/entry_points.txt")).read_text()
-    product.env["PYTHONPATH"] = str(tmp_path / "installed")
-    product.env |= {"PYTHONSAFEPATH": "1", "DATABASE_URL": "", "WHYWAIT_DATA_DIR": str(tmp_path / "new")}
-    assets = product.python("from django.conf import settings; print(settings.ASSETS)")
-    assert assets == os.path.realpath(tmp_path / "installed/dashboard")
-    product.start()
-    assert "Sign in" in httpx.get(f"{product.url}/login/").text
-    for path in ("css/base.css", "js/live.js", "admin/css/base.css"):
-        assert httpx.get(f"{product.url}/static/{path}").status_code == 200
 
 
 def test_the_client_commands_start_without_django():

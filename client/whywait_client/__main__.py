@@ -1,0 +1,3 @@
+from whywait_client.cli import main
+
+main(prog_name="whywait")

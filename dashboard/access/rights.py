@@ -2,16 +2,19 @@
 
 import hashlib
 import secrets
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import OperationalError
+from django.db.models import F
 from django.utils import timezone
 
-from dashboard.access.models import Token
-from dashboard.common.viewer import TokenScope, Viewer
+from dashboard.access.models import GROUP_PLACEHOLDER, Grant, Team, TeamMember, Token, matched_groups
+from dashboard.common.viewer import NamespaceGrant, TokenScope, Viewer
 from dashboard.ledger.transactions import write_transaction
 
 ADMIN_SCOPES = frozenset({TokenScope.READ, TokenScope.LOGS, TokenScope.GATE, TokenScope.ADMIN})
@@ -39,16 +42,32 @@ def of_token(secret: str) -> Viewer | None:
 def of_tokens(given: Collection[str]) -> dict[str, Viewer]:
     """Returns the viewer for each secret that belongs to a token that has not expired."""
     by_digest, now = {digest_of(secret): secret for secret in given}, timezone.now()
-    tokens = [t for t in Token.objects.filter(digest__in=by_digest) if t.expires_at is None or t.expires_at > now]
-    if used := [
-        token.pk for token in tokens if token.last_used_at is None or now - token.last_used_at > NOTE_USE_EVERY
-    ]:
+    # The gate checks tokens all the time, so their grants come in the same query, as one row for each.
+    rows = Token.objects.filter(digest__in=by_digest).annotate(
+        granted=F("team__grants__namespace"), granted_in=F("team__grants__source"), with_logs=F("team__grants__logs")
+    )
+    tokens: dict[int, Token] = {}
+    grants: dict[int, set[NamespaceGrant]] = defaultdict(set)
+    for row in rows:
+        if row.expires_at is None or row.expires_at > now:
+            tokens[row.pk] = row
+            if row.granted and GROUP_PLACEHOLDER not in row.granted:
+                grants[row.pk].add(NamespaceGrant(row.granted, row.granted_in, row.with_logs))
+    if used := [pk for pk, t in tokens.items() if t.last_used_at is None or now - t.last_used_at > NOTE_USE_EVERY]:
         note_use(used, now)
-    found = {}
-    for token in tokens:
-        scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
-        found[by_digest[token.digest]] = Viewer(scopes, token.source_id, f"token {token.name}")
-    return found
+    viewers = {by_digest[token.digest]: viewer_of_token(token, grants[pk]) for pk, token in tokens.items()}
+    return {secret: viewer for secret, viewer in viewers.items() if viewer}
+
+
+def viewer_of_token(token: Token, team_grants: set[NamespaceGrant]) -> Viewer | None:
+    scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
+    viewer = Viewer(scopes, token.source_id, f"token {token.name}")
+    if token.owner:
+        owner = of_user(token.owner)
+        return replace(viewer, scopes=scopes & owner.scopes, grants=owner.grants) if owner.scopes else None
+    if token.team_id:
+        return replace(viewer, scopes=scopes - {TokenScope.ADMIN}, grants=frozenset(team_grants))
+    return viewer
 
 
 def note_use(token_ids: list[int], now: datetime) -> None:
@@ -62,5 +81,36 @@ def of_user(user: User | AnonymousUser) -> Viewer:
         return Viewer()
     if user.is_superuser:
         return Viewer(ADMIN_SCOPES, name=user.get_username())
+    if member := TeamMember.objects.filter(user=user.pk).first():
+        grants = grants_of(member)
+        scopes = {TokenScope.READ, *(TokenScope.LOGS for grant in grants if grant.logs)}
+        return Viewer(frozenset(scopes), name=user.get_username(), grants=grants, team_member=True)
     logs = {TokenScope.LOGS} if user.has_perm("access.read_logs") else set()
     return Viewer(frozenset({TokenScope.READ, *logs}), name=user.get_username())
+
+
+def teams_of(member: TeamMember) -> dict[int, set[str]]:
+    """Returns the ids of the person's teams, each with the groups through which they are in it."""
+    teams: dict[int, set[str]] = {
+        pk: set() for pk in Team.members.through.objects.filter(user=member.user_id).values_list("team", flat=True)
+    }
+    for pk, groups in Team.objects.order_by().values_list("pk", "groups") if member.groups else ():
+        if matched := matched_groups(groups, member.groups):
+            teams[pk] = matched
+    return teams
+
+
+def grants_of(member: TeamMember) -> frozenset[NamespaceGrant]:
+    teams, grants = teams_of(member), set()
+    for grant in Grant.objects.filter(team__in=teams):
+        names = [grant.namespace]
+        if GROUP_PLACEHOLDER in grant.namespace:
+            # Whoever can name a group must not be able to make a pattern of it.
+            names = [grant.namespace.replace(GROUP_PLACEHOLDER, g) for g in teams[grant.team_id] if g and "*" not in g]
+        grants |= {NamespaceGrant(name, grant.source_id, grant.logs) for name in names}
+    return frozenset(grants)
+
+
+def record_groups(user: User, groups: Collection[str]) -> None:
+    """Makes the person a team member, with the groups that the identity provider has just named."""
+    TeamMember.objects.update_or_create(user=user, defaults={"groups": sorted(set(groups))})

@@ -19,7 +19,7 @@ def list_boosts(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[
 
 
 def maximum_of(viewer: Viewer, source_id: int) -> Maximum | None:
-    return viewer.visible(Maximum.objects.filter(source=source_id)).first()
+    return viewer.shared(Maximum.objects.filter(source=source_id)).first()
 
 
 def boosts_on(viewer: Viewer, node: NodeRecord) -> list[Boost]:

@@ -6,4 +6,4 @@ from dashboard.steering.models import Line
 
 
 def busy_mark_of(viewer: Viewer, node: NodeRecord) -> Line | None:
-    return viewer.visible(Line.objects.filter(node=node), "node__source").first()
+    return viewer.shared(Line.objects.filter(node=node), "node__source").first()

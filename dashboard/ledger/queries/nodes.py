@@ -29,7 +29,7 @@ class NodeSize(msgspec.Struct):
 
 
 def _nodes(viewer: Viewer) -> QuerySet[NodeRecord]:
-    return viewer.visible(NodeRecord.objects.select_related("source"))
+    return viewer.shared(NodeRecord.objects.select_related("source"))
 
 
 def list_nodes(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[NodeRecord]:
@@ -68,7 +68,7 @@ def reservations(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, Reser
     rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
     sized = {pk: room for pk, room in rooms.items() if room.memory}
     used = dict.fromkeys(sized, Room())
-    unfinished = viewer.visible(AllocationRecord.objects.filter(node__in=sized, ended_at=None))
+    unfinished = viewer.shared(AllocationRecord.objects.filter(node__in=sized, ended_at=None))
     for pk, claim in unfinished.values_list("node", "claim_json"):
         room = msgspec.json.decode(claim, type=Claim).room
         used[pk] = Room(used[pk].cpu + room.cpu, used[pk].memory + room.memory, used[pk].disk + room.disk)
@@ -84,5 +84,5 @@ def allocations_on(viewer: Viewer, node: NodeRecord, page: int) -> NumberedPage[
 
 def state_changes(viewer: Viewer, node: NodeRecord, since: float = 0, limit: int = MOST_CHANGES) -> list[NodeChange]:
     """Returns the node's latest changes of state, newest first."""
-    changes = viewer.visible(node.changes.all(), "node__source")
+    changes = viewer.shared(node.changes.all(), "node__source")
     return list((changes.filter(time__gte=since) if since else changes).order_by("-time")[:limit])

@@ -10,7 +10,7 @@ from dashboard.ledger.querysets import Filters, filtered
 
 
 def _sources(viewer: Viewer) -> QuerySet[Source]:
-    return viewer.visible(Source.objects.all(), "pk")
+    return viewer.shared(Source.objects.all(), "pk")
 
 
 def all_sources(viewer: Viewer) -> list[Source]:

@@ -69,12 +69,37 @@ class Evidence(Struct, frozen=True, omit_defaults=True, gc=False):
     time: float | None = None
 
 
+class Room(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Room is an amount of a node's resources: CPU in MHz, memory and disk in MB, and whole cores."""
+
+    cpu: int = 0
+    memory: int = 0
+    disk: int = 0
+    cores: int = 0
+
+
+OTHER_WORK = "other work"
+
+
+class OtherWork(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Describes work that an explanation refers to, apart from the work that waits."""
+
+    namespace: str
+    job: str  # A dispatch is named by its parent. An empty name stands for the rest of a long list.
+    copies: int = 1
+    room: Room = Room()  # Its copies together hold this much of what is lacking.
+    kind: str = ""  # This is the `kind` of its claims.
+    stuck: Reason | None = None  # It waits itself for this reason, which is not known to clear.
+
+
 class Explanation(Struct, frozen=True, gc=False):
     reason: Reason
     verdict: Verdict
     summary: str
     advice: str
     evidence: tuple[Evidence, ...] = ()
+    # No sentence names other work. The summary says `OTHER_WORK`, and a reader who may see these reads their names.
+    others: tuple[OtherWork, ...] = ()
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
@@ -94,13 +119,8 @@ class Port(NamedTuple):
     number: int
 
 
-class Room(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Room is an amount of a node's resources: CPU in MHz, memory and disk in MB, and whole cores."""
-
-    cpu: int = 0
-    memory: int = 0
-    disk: int = 0
-    cores: int = 0
+BATCH = "batch"  # Work of this kind ends by itself.
+SERVICE = "service"  # Work of this kind runs until someone stops it.
 
 
 class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -109,6 +129,8 @@ class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
     room: Room = Room()
     ports: tuple[tuple[str, int], ...] = ()  # Each pair is an address and a port.
     devices: tuple[tuple[str, int], ...] = ()  # Each pair is a vendor/type/model and a count.
+    kind: str = ""  # This is `BATCH` or `SERVICE`, or empty if it is not known.
+    priority: int | None = None
 
 
 class Distinct(Struct, frozen=True):
@@ -119,6 +141,14 @@ class Distinct(Struct, frozen=True):
     namespace: str
     job: str
     name: str | None  # None counts the copies of the whole job.
+
+
+class Preemption(Struct, frozen=True, omit_defaults=True):
+    """Says which allocations the scheduler could evict to make room for a copy."""
+
+    up_to: int  # Only allocations of this priority or lower can be evicted.
+    obstacle: str = ""  # This clause says why the scheduler evicts none, if it does not.
+    remedy: str = ""  # This sentence says how to remove that obstacle.
 
 
 class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -141,6 +171,10 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     inferred: bool = False  # The rules are a best guess.
     # The allocation with this key stops when the copy is placed, so its resources count as free.
     replaces: str = ""
+    priority: int | None = None  # The scheduler places work of a higher priority first.
+    preemption: Preemption | None = None
+    # This many copies of a service wait, and all need room at once. It is 0 for work whose copies can take turns.
+    service_copies: int = 0
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):

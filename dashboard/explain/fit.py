@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dashboard.explain import devices, rules
-from dashboard.facts import READY, Claim, Distinct, Need, Node, Port, Room, Rule, Shape, WorkKey
+from dashboard.facts import READY, Claim, Distinct, Need, Node, Port, Reason, Room, Rule, Shape, Verdict, WorkKey
 from dashboard.wording import listed
 
 DIMENSIONS = {"cpu": "MHz of CPU", "memory": "MB of memory", "disk": "MB of disk", "cores": "whole cores"}
@@ -48,6 +48,9 @@ class PlacedAllocation(NamedTuple):
     work: WorkKey
     claim: Claim
     stopping: bool = False
+    parent: str = ""  # Its job was dispatched or launched from the job named here.
+    wanted_at: float | None = None
+    stuck: tuple[Reason, Verdict] | None = None  # It waits itself, with a verdict other than `clears`.
 
 
 class Machine:

@@ -80,8 +80,9 @@ def shrinking_queues(
 
 def wait_of(row: WaitRecord) -> facts.Wait:
     evidence = msgspec.json.decode(row.evidence_json, type=tuple[facts.Evidence, ...])
+    verdict = Verdict(row.own_verdict or row.verdict)
     return facts.Wait(
-        facts.Explanation(Reason(row.reason), Verdict(row.verdict), row.summary, row.advice, evidence),
+        facts.Explanation(Reason(row.reason), verdict, row.summary, row.advice, evidence, row.others),
         row.count,
         row.pool,
         row.node.key if row.node else "",

@@ -146,7 +146,7 @@ class Timeline:
     def describe(self, wait: WaitRecord, explanation: Explanation, count: int, time: float) -> None:
         wait.verdict, wait.rank = explanation.verdict.value, RANKS[explanation.verdict]
         wait.summary, wait.advice = storable(explanation.summary), storable(explanation.advice)
-        wait.evidence_json = encoded(explanation.evidence)
+        wait.evidence_json, wait.others_json = encoded(explanation.evidence), encoded(explanation.others)
         self.recount(wait, count, time)
 
     def recount(self, wait: WaitRecord, count: int, time: float) -> None:

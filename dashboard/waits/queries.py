@@ -9,6 +9,7 @@ from django.shortcuts import get_object_or_404
 
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
 from dashboard.common.viewer import Viewer
+from dashboard.explain.others import name_others
 from dashboard.facts import Verdict
 from dashboard.ledger import querysets, wait_details
 from dashboard.ledger.models import DiagnosisRecord, Source, Tally, WaitRecord, WorkRecord
@@ -46,12 +47,15 @@ def load(stored: Iterable[WaitRecord]) -> list[WaitRecord]:
         source__in={wait.source_id for wait in sharing}, key__in={wait.diagnosis_key for wait in sharing}
     )
     diagnoses = {(row.source_id, row.key): row for row in shared}
-    for wait in sharing:
-        if row := diagnoses.get((wait.source_id, wait.diagnosis_key)):
-            wait.diagnosis = row.fact
-            # For a moment a long queue may still be changing over to the diagnosis's new reason.
-            if row.fact.explanation.reason == wait.reason:
-                wait.summary, wait.advice = row.fact.explanation.summary, row.fact.explanation.advice
+    for wait in waits:
+        others = wait.others
+        if wait.ended_at is None and (row := diagnoses.get((wait.source_id, wait.diagnosis_key))):
+            wait.diagnosis, current = row.fact, row.fact.explanation
+            # For a moment a long queue may still be changing over to the diagnosis's new reason or verdict.
+            if (current.reason, current.verdict) == (wait.reason, wait.own_verdict or wait.verdict):
+                wait.summary, wait.advice, others = current.summary, current.advice, current.others
+        if others:
+            wait.summary = name_others(wait.summary, others, wait.work.key, sees=lambda namespace: True)
     explain_gated_waits(waits)
     return waits
 

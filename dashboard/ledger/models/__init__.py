@@ -1,10 +1,12 @@
 from dashboard.ledger.models.nodes import NodeChange, NodeRecord
+from dashboard.ledger.models.pools import AutoscaledPool
 from dashboard.ledger.models.sources import Source, SourceState
 from dashboard.ledger.models.waits import DiagnosisRecord, Tally, WaitRecord
 from dashboard.ledger.models.work import AllocationRecord, HoldRecord, Phase, WorkRecord
 
 __all__ = [
     "AllocationRecord",
+    "AutoscaledPool",
     "DiagnosisRecord",
     "HoldRecord",
     "NodeChange",

@@ -63,6 +63,10 @@ class WaitRecord(models.Model):
     advice = models.TextField()
     evidence_json = models.TextField(default="[]")
     holders_json = models.TextField(default="[]")
+    others_json = models.TextField(default="[]", db_default="[]")
+    # While whywait expects an autoscaler to relieve the wait, `verdict` is `clears` and this is the source's verdict.
+    own_verdict = models.CharField(max_length=16, blank=True, default="", db_default="")
+    node_expected_by = models.FloatField(null=True)  # This is set if its pool is autoscaled and a node would help.
     diagnosis_key = models.CharField(max_length=64, blank=True)
     count = models.IntegerField()  # This many copies wait. An ended wait keeps its last count.
     counted_at = models.FloatField()
@@ -99,6 +103,10 @@ class WaitRecord(models.Model):
     @property
     def label(self) -> str:
         return USUAL[facts.Reason(self.reason)].label
+
+    @property
+    def others(self) -> tuple[facts.OtherWork, ...]:
+        return msgspec.json.decode(self.others_json, type=tuple[facts.OtherWork, ...])
 
     @property
     def evidence(self) -> list[facts.Evidence]:

@@ -79,6 +79,8 @@ class JobState:
         self.key = namespace, name
         self.spec: wire.Job | None = None
         self.parent = ""
+        self.type = ""
+        self.priority: int | None = None
         self.stopped = False
         self.dead = False
         self.groups: dict[str, GroupState] = {}
@@ -149,7 +151,7 @@ class JobState:
         old = self.spec
         if old and spec.ModifyIndex < old.ModifyIndex:
             return
-        self.spec, self.parent = spec, spec.ParentID
+        self.spec, self.parent, self.type, self.priority = spec, spec.ParentID, spec.Type, spec.Priority
         # A job is also `dead` for an instant before a reschedule, so that status never ends a wait. It only allows an
         # idle job to be forgotten.
         self.stopped, self.dead = spec.Stop or removed, spec.Status == "dead"
@@ -169,6 +171,8 @@ class JobState:
         known = self.evaluations.get(evaluation.ID)
         if known and evaluation.ModifyIndex < known.ModifyIndex:
             return
+        if self.spec is None and evaluation.Type:
+            self.type, self.priority = evaluation.Type, evaluation.Priority
         if evaluation.Status in OPEN:
             self.evaluations[evaluation.ID] = evaluation
         else:

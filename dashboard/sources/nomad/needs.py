@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from dashboard.explain.rules import OPERATORS
 from dashboard.explain.versions import satisfies
-from dashboard.facts import Claim, Distinct, Need, Port, Room, Rule
+from dashboard.facts import BATCH, SERVICE, Claim, Distinct, Need, Port, Room, Rule
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.nodes import device_name
 
 DISTINCT = ("distinct_hosts", "distinct_property")
 MODES_OF_EVERY_NODE = ("host", "none")  # No node lists the network mode `none`, and Nomad lets it run on any.
+KINDS = {"batch": BATCH, "sysbatch": BATCH, "service": SERVICE, "system": SERVICE}
 OLD_ACCOUNTING = ("< 1.7.15", ">= 1.8.0, < 1.8.7", ">= 1.9.0, < 1.9.2")
 
 
@@ -72,6 +73,7 @@ def need_of(job: wire.Job, group: wire.Group, old_accounting: bool = False) -> N
         inferred=bool(volumes)
         or any(device.Constraints for device in devices)
         or any(constraint.Operand not in (*OPERATORS, *DISTINCT) for constraint in constraints),
+        priority=job.Priority,
     )
 
 
@@ -85,9 +87,12 @@ def distinct_of(job: wire.Job, constraints: list[wire.Constraint] | None, group:
             yield Distinct(constraint.LTarget, allowed, job.Namespace, job.ID, group)
 
 
-def claim_of(resources: wire.AllocationResources | None, old_accounting: bool) -> Claim:
+def claim_of(
+    resources: wire.AllocationResources | None, old_accounting: bool, job_type: str = "", priority: int | None = None
+) -> Claim:
+    kind = KINDS.get(job_type, "")
     if resources is None:
-        return Claim()
+        return Claim(kind=kind, priority=priority)
     lifecycles = resources.TaskLifecycles or {}
     cpu, memory, devices = [], [], []
     ports = [(port.HostIP, port.Value) for port in resources.Shared.Ports or () if not port.IgnoreCollision]
@@ -105,4 +110,4 @@ def claim_of(resources: wire.AllocationResources | None, old_accounting: bool) -
             ]
         devices += [(device_name(device), len(device.DeviceIDs or ())) for device in allocated.Devices or ()]
     room = Room(peak(cpu, old_accounting) + pinned_cpu, peak(memory, old_accounting), resources.Shared.DiskMB, cores)
-    return Claim(room, tuple(ports), tuple(devices))
+    return Claim(room, tuple(ports), tuple(devices), kind, priority)

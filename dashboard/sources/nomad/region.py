@@ -130,10 +130,13 @@ class RegionState:
         self.advance_clock(allocation.ModifyTime)
         group, status, wanted = placed.group, allocation.ClientStatus, allocation.DesiredStatus == "run"
         resized = placed.reported is None or allocation.AllocatedResources != placed.latest.AllocatedResources
+        job = placed.job
+        resized |= bool(job.type) and (not placed.claim.kind or placed.claim.priority != job.priority)
         if resized:
-            placed.claim = claim_of(allocation.AllocatedResources, self.cluster.old_accounting)
+            placed.claim = claim_of(allocation.AllocatedResources, self.cluster.old_accounting, job.type, job.priority)
         if resized or allocation.DesiredStatus != placed.latest.DesiredStatus:
-            self.cluster.add(allocation.NodeID, key, PlacedAllocation(group.work, placed.claim, stopping=not wanted))
+            holder = PlacedAllocation(group.work, placed.claim, not wanted, job.parent, placed.wanted_at)
+            self.cluster.add(allocation.NodeID, key, holder)
         placed.latest, placed.seen = allocation, failures.collect_events(allocation, placed.seen)
         self.changed_jobs[placed.job] = self.changed_allocations[key] = None
         if wanted and status in ("pending", "running"):
@@ -227,6 +230,7 @@ class RegionState:
         else:
             fact = unfinished_fact(placed, mains, *self.waiting_state(allocation, mains))
         placed.unreachable = allocation.ClientStatus == "unknown"
+        self.cluster.note_waiting(allocation.ID, fact.waiting)
         reported = fact.waiting, fact.started_at, fact.outcome, fact.claim
         if reported != placed.reported:
             placed.reported = reported

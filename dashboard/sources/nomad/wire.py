@@ -114,6 +114,7 @@ class Job(NomadObject):
     Namespace: Label = "default"
     ParentID: Label = ""
     Type: str = ""
+    Priority: Amount | None = None
     Status: str = ""
     Stop: bool = False
     Stable: bool = False
@@ -147,6 +148,8 @@ class Evaluation(NomadObject):
     Status: str = ""
     StatusDescription: str = ""
     TriggeredBy: str = ""
+    Type: str = ""
+    Priority: Amount | None = None
     NodeID: Label = ""
     WaitUntil: datetime | None = None
     QuotaLimitReached: str = ""

@@ -1,5 +1,6 @@
 """Serves sources, nodes, work and allocations."""
 
+from django.urls import reverse
 from rest_framework import serializers
 
 from api.common.base import TimeField, absolute, read_only_text
@@ -7,6 +8,7 @@ from api.common.filters import ChoiceFilter, JobFilters, SearchFilter, SourceFil
 from api.common.viewsets import ReadableResource
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, SourceState, WorkRecord
 from dashboard.ledger.queries import nodes, sources, work
+from dashboard.waits import standing
 
 
 class SourceSerializer(serializers.ModelSerializer[Source]):
@@ -63,10 +65,21 @@ class WorkSerializer(serializers.ModelSerializer[WorkRecord]):
     source = read_only_text("source.name")  # type: ignore[assignment]
     url = serializers.SerializerMethodField()
     scheduler_url = read_only_text("link")
+    state = serializers.ChoiceField([state.value for state in standing.WorkState], read_only=True)
+    state_since = TimeField()
+    running = serializers.IntegerField(read_only=True)
+    failure_url = serializers.SerializerMethodField()
 
     class Meta:
         model = WorkRecord
-        fields = ["id", "source", "namespace", "job", "name", "parent", "url", "scheduler_url"]
+        fields = [
+            *("id", "source", "namespace", "job", "name", "parent", "url", "scheduler_url"),
+            *("state", "state_since", "running", "failure_url"),
+        ]
+
+    def get_failure_url(self, record: WorkRecord) -> str | None:
+        path = record.failure_id and reverse("failure", args=[record.failure_id])
+        return absolute(self.context["request"], path) if path else None
 
     def get_url(self, record: WorkRecord) -> str:
         return absolute(self.context["request"], record.get_absolute_url())
@@ -79,8 +92,8 @@ class WorkFilters(JobFilters):
 class Works(ReadableResource):
     """A piece of work is a Nomad task group, a Concourse build or something pushed."""
 
-    list_query = staticmethod(work.list_work)
-    get_query = staticmethod(work.get_work)
+    list_query = staticmethod(standing.list_work)
+    get_query = staticmethod(standing.get_work)
     serializer_class = WorkSerializer
     filters = WorkFilters
 

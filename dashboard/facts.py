@@ -33,6 +33,12 @@ class Reason(StrEnum):
     PREDECESSOR = "predecessor"
     NODE_UNREACHABLE = "node_unreachable"
     UNKNOWN = "unknown"
+    UNHEALTHY = "unhealthy"
+    GAVE_UP = "gave_up"
+    OVERLAP = "overlap"
+    REJECTED = "rejected"
+    IMAGE = "image"
+    CONFIG = "config"
 
 
 # More nodes would relieve a wait that has one of these reasons and no diagnosis.
@@ -216,6 +222,7 @@ class Work(Struct, frozen=True, gc=False):
     parent: str = ""  # This job was dispatched or launched from the job named here.
     reference: str = ""  # This holds the scheduler's own id, if its URLs use one.
     ended: bool = False
+    outcome: Outcome | None = None  # Without this, how an ended work went is worked out from its allocations.
 
 
 class Diagnosis(Struct, frozen=True):
@@ -256,6 +263,7 @@ class Allocation(Struct, frozen=True, gc=False):
     """An allocation is one placed copy.
 
     Until it ends, it either runs or has `waiting` to say why it does not. The ledger records a wait for the latter.
+    One that waits as `unhealthy` has a wait too, but counts as running.
     """
 
     work: WorkKey

@@ -22,6 +22,13 @@ VERDICTS = {
     "unknown": ("not known whether it clears", "yellow"),
     "clears": ("clears by itself", "blue"),
 }
+STATES = {
+    "running": "is running",
+    "succeeded": "succeeded",
+    "failed": "failed",
+    "stopped": "ran, and was stopped",
+    "never_ran": "was stopped before it ever ran",
+}
 
 
 class Unavailable(click.ClickException):
@@ -94,7 +101,7 @@ def ask(client: httpx.Client, query: str) -> Row:
 def change_key(answer: Row) -> object:
     """Returns the parts of an answer whose change makes `--watch` print again."""
     waits = [(wait["id"], wait["count"], wait["summary"]) for wait in answer["waits"]]
-    return waits, bool(answer["work"]), [source["state"] for source in answer["sources"]]
+    return waits, [work.get("state") for work in answer["work"]], [source["state"] for source in answer["sources"]]
 
 
 def stale_lines(answer: Row) -> list[str]:
@@ -120,6 +127,17 @@ def lines(answer: Row) -> Iterator[str]:
     elif not answer["waits"]:
         jobs = printable(listed(list(dict.fromkeys(work["job"] for work in answer["work"]))))
         yield f"{jobs}: {'no wait was open when last heard from' if stale else 'not waiting'}."
+    yield from state_lines(answer)
+
+
+def state_lines(answer: Row) -> Iterator[str]:
+    """Says how work stands if none of it waits, and links to failures. An older server gives no states."""
+    for work in answer["work"]:
+        name, failure = f"{work['job']} {work['name']}", work.get("failure_url")
+        if work.get("state") == "waiting" and failure:
+            yield printable(f"{name} last failed here: {failure}")
+        elif work.get("state") in STATES and not answer["waits"]:
+            yield printable(f"  {name} {STATES[work['state']]}{f': {failure}' if failure else '.'}")
 
 
 def wait_lines(wait: Row, now: float) -> Iterator[str]:

@@ -57,6 +57,20 @@ USUAL = {
         "Predecessor", CLEARS, "Waiting for the copy it replaces", "Clears when that stops."
     ),
     Reason.NODE_UNREACHABLE: ReasonDefaults("Node unreachable", UNSURE, "Its node is unreachable", "Check the node."),
+    Reason.UNHEALTHY: ReasonDefaults("Unhealthy", UNSURE, "Running, but not healthy", "See why its check fails."),
+    Reason.GAVE_UP: ReasonDefaults("Gave up", ACT, "The scheduler has given up", "Mend the failure and run it again."),
+    Reason.OVERLAP: ReasonDefaults(
+        "Overlap", UNSURE, "Launches are skipped while an earlier one runs", "If that launch hangs, stop it."
+    ),
+    Reason.REJECTED: ReasonDefaults(
+        "Rejected", ACT, "The scheduler refuses to create it", "Correct what it objects to."
+    ),
+    Reason.IMAGE: ReasonDefaults(
+        "Image", ACT, "Its image cannot be pulled", "Correct the image's name, or the registry's credentials."
+    ),
+    Reason.CONFIG: ReasonDefaults(
+        "Config", ACT, "A secret, config map or volume is missing", "Create it, or correct its name."
+    ),
     Reason.UNKNOWN: ReasonDefaults(
         "Unknown", UNSURE, "Waiting, and no reason is known", "Look in the scheduler's logs."
     ),

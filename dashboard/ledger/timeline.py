@@ -65,7 +65,7 @@ class Timeline:
     def phase_of(self, allocation: AllocationRecord) -> Phase:
         if allocation.ended_at is not None:
             return Phase.ENDED
-        if not allocation.reason:
+        if allocation.reason in ("", Reason.UNHEALTHY):
             return Phase.RUNNING
         return (
             Phase.STARTING if allocation.reason == Reason.STARTING and allocation.key not in self.holds else Phase.HELD

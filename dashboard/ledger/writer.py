@@ -67,9 +67,10 @@ def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
     return groups
 
 
-def neighbours(works: Collection[int], nodes: Collection[int]) -> QuerySet[AllocationRecord]:
+def neighbours(works: Collection[int], nodes: Collection[int], *, unhealthy: bool) -> QuerySet[AllocationRecord]:
     """Returns the allocations that share a wait and may have to explain it. The gate's waits need none."""
-    waiting = AllocationRecord.objects.filter(work__in=works, phase__in=[Phase.STARTING, Phase.HELD])
+    phases = [Phase.STARTING, Phase.HELD, *([Phase.RUNNING] if unhealthy else [])]
+    waiting = AllocationRecord.objects.filter(work__in=works, phase__in=phases).exclude(reason="")
     # Adding zero keeps the planner off the index by node, which holds each node's whole history.
     return waiting.alias(on=F("node_id") + 0).filter(on__in=nodes).exclude(phase=Phase.HELD, reason=Reason.STARTING)
 
@@ -138,7 +139,8 @@ class Batch:
         nodes = {*self.pools, *(allocation.node_id for allocation in found)}
         sharing = {wait.work_id for wait in waits if wait.derived and wait.reason != LIMIT and wait.node_id in nodes}
         if sharing:
-            found += self.allocations.track(neighbours(sharing, nodes))
+            unhealthy = any(wait.reason == Reason.UNHEALTHY for wait in waits)
+            found += self.allocations.track(neighbours(sharing, nodes, unhealthy=unhealthy))
         if self.replayed:
             waits += self.waits.track(WaitRecord.objects.filter(work__in=self.replayed))
             holds += self.holds.track(HoldRecord.objects.filter(work__in=self.replayed).order_by("id"))
@@ -171,6 +173,7 @@ class Batch:
             work = timeline.work
             work.parent, work.reference = fact.parent, fact.reference
             work.ended_at = (work.ended_at or fact.time) if fact.ended else None
+            work.outcome = fact.outcome.value if fact.outcome else None
         elif isinstance(fact, facts.Hold):
             self.apply_hold(timeline, fact)
         else:

@@ -7,9 +7,10 @@ from dashboard.boosts.queries import boosts_of
 from dashboard.common.paging import ROWS, NumberedPage
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import WorkRecord
-from dashboard.ledger.queries.work import get_work, latest_allocations
+from dashboard.ledger.queries.work import latest_allocations
 from dashboard.retention.queries.failures import latest_failures_of
 from dashboard.waits import queries
+from dashboard.waits.standing import get_work
 from dashboard.web.pages import Context, PageRequest, live_page
 
 MOST_CARDS = 8

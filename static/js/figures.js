@@ -5,7 +5,8 @@ const REASON_COLOURS = {
   no_nodes: "#c95f9b", nodes_unavailable: "#a9714b", template: "#d4a72c", retry_delay: "#38a9c4", driver: "#e8937f",
   port: "#8a9a2f", distinct: "#b48ead", quota: "#5f8fa8", scheduler: "#6f7bb8", rollout: "#7fb069",
   rollout_failed: "#b23a48", paused: "#b8a078", max_in_flight: "#2f8f9d", inputs: "#e3b23c", predecessor: "#86b6e8",
-  node_unreachable: "#cc6f2e", unknown: "#8b93a1",
+  node_unreachable: "#cc6f2e", unhealthy: "#e06c8a", gave_up: "#8c4a5e", overlap: "#5bb5a2", rejected: "#a0489c",
+  image: "#c4a484", config: "#b5892a", unknown: "#8b93a1",
 };
 
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

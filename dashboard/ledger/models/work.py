@@ -32,10 +32,17 @@ class WorkRecord(models.Model):
     reference = models.TextField(blank=True)
     seen_at = models.FloatField()
     ended_at = models.FloatField(null=True)
+    outcome = models.CharField(max_length=16, null=True)  # noqa: DJ001 - SQLite adds a nullable column in place.
     # These describe the work's latest unbroken run of waits.
     waiting_since = models.FloatField(null=True)
     waited_until = models.FloatField(null=True)
     at_least = models.BooleanField(default=False)
+
+    # `dashboard.waits.standing` sets these.
+    state = ""
+    state_since = 0.0
+    running = 0
+    failure_id: int | None = None
 
     class Meta:
         db_table = "ledger_work"

@@ -135,7 +135,14 @@ class Connector:
         finished = [build for build in builds if build.finished]
         history = finished[:HISTORY] + [build for build in finished[HISTORY:] if build.failed][:HISTORY]
         self.done = {build.id for build in finished}
-        self.post([facts.Work(b.key, b.end_time or time.time(), reference=str(b.id), ended=True) for b in finished])
+        self.post(
+            [
+                facts.Work(
+                    b.key, b.end_time or time.time(), reference=str(b.id), ended=True, outcome=wire.OUTCOMES[b.status]
+                )
+                for b in finished
+            ]
+        )
         for build in [build for build in builds if not build.finished] + history:
             self.add_watcher(build, live=build.pending)
         for build in finished:

@@ -80,7 +80,10 @@ class BuildWatcher:
         context.post([self.work(build.end_time or build.start_time, ended=build.finished)])
 
     def work(self, time: float, *, ended: bool) -> facts.Work:
-        return facts.Work(self.emitter.work, time or self.seen_at, reference=str(self.build.id), ended=ended)
+        outcome = wire.OUTCOMES.get(self.steps.status or self.build.status, facts.Outcome.CANCELLED) if ended else None
+        return facts.Work(
+            self.emitter.work, time or self.seen_at, reference=str(self.build.id), ended=ended, outcome=outcome
+        )
 
     @property
     def caught_up(self) -> bool:

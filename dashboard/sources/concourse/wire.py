@@ -8,10 +8,16 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from dashboard.client.concourse_names import job_name, pipeline_name
-from dashboard.facts import WorkKey
+from dashboard.facts import Outcome, WorkKey
 
 Time = Annotated[int, Meta(ge=0, lt=10**11)]
-FINAL = frozenset({"succeeded", "failed", "errored", "aborted"})
+OUTCOMES = {
+    "succeeded": Outcome.SUCCEEDED,
+    "failed": Outcome.FAILED,
+    "errored": Outcome.FAILED,
+    "aborted": Outcome.CANCELLED,
+}
+FINAL = frozenset(OUTCOMES)
 BLOCKING = "blocking"
 
 

@@ -1,14 +1,17 @@
 """Carries out an operator's changes to limits and tickets, and logs each with its author."""
 
+import time
+from collections.abc import Iterable
+
 from dashboard.common import live
 from dashboard.limits import dispatching
 from dashboard.limits.models import GRANTED, Change, Limit, Stage, Ticket, TicketEnding
 from dashboard.limits.slot_usage import SlotUsage
-from dashboard.limits.transaction import GateTransaction, gate_transaction
+from dashboard.limits.transaction import gate_transaction
 
 
-def record(transaction: GateTransaction, author: str, text: str) -> None:
-    Change.objects.create(source=transaction.source, time=transaction.now, author=author, text=text)
+def record(source_id: int, author: str, text: str) -> None:
+    Change.objects.create(source_id=source_id, time=time.time(), author=author, text=text)
     live.publish("limits")
 
 
@@ -18,21 +21,37 @@ def described(limit: Limit, timeout: bool = False) -> str:
 
 def save_limit(limit: Limit, author: str) -> None:
     with gate_transaction(limit.source_id) as transaction:
-        old = Limit.objects.filter(pk=limit.pk).first()
-        limit.save()
+        write_limit(limit, author)
         transaction.freed_everywhere = True
-        if old is None:
-            record(transaction, author, f"added the limit {described(limit)}")
-        elif described(old, True) != described(limit, True):
-            timeout = old.start_timeout != limit.start_timeout
-            record(transaction, author, f"changed the limit {described(old, timeout)} to {described(limit, timeout)}")
 
 
 def delete_limit(limit: Limit, author: str) -> None:
     with gate_transaction(limit.source_id) as transaction:
-        limit.delete()
+        erase_limit(limit, author)
         transaction.freed_everywhere = True
-        record(transaction, author, f"removed the limit {described(limit)}")
+
+
+def write_limit(limit: Limit, author: str) -> None:
+    """Saves a limit and grants nothing. After several changes, the caller calls `grant_under_new_limits` once."""
+    old = Limit.objects.filter(pk=limit.pk).first()
+    limit.save()
+    if old is None:
+        record(limit.source_id, author, f"added the limit {described(limit)}")
+    elif described(old, True) != described(limit, True):
+        timeout = old.start_timeout != limit.start_timeout
+        record(limit.source_id, author, f"changed the limit {described(old, timeout)} to {described(limit, timeout)}")
+
+
+def erase_limit(limit: Limit, author: str) -> None:
+    """Deletes a limit and, like `write_limit`, grants nothing."""
+    limit.delete()
+    record(limit.source_id, author, f"removed the limit {described(limit)}")
+
+
+def grant_under_new_limits(source_ids: Iterable[int]) -> None:
+    for source_id in sorted(source_ids):
+        with gate_transaction(source_id) as transaction:
+            transaction.freed_everywhere = True
 
 
 def free(seen: Ticket, author: str) -> bool:
@@ -41,7 +60,7 @@ def free(seen: Ticket, author: str) -> bool:
         ticket = transaction.open_tickets().filter(pk=seen.pk, stage__in=GRANTED).first()
         if ticket:
             transaction.close(ticket, TicketEnding.FREED)
-            record(transaction, author, f"freed the slot of {ticket.work} ({ticket.allocation})")
+            record(seen.source_id, author, f"freed the slot of {ticket.work} ({ticket.allocation})")
         return ticket is not None
 
 
@@ -58,5 +77,5 @@ def let_through(seen: Ticket, author: str) -> bool:
             if node is None:
                 return False
         transaction.admit(ticket, node, usage)
-        record(transaction, author, f"let {ticket.work} ({ticket.allocation}) through")
+        record(seen.source_id, author, f"let {ticket.work} ({ticket.allocation}) through")
         return True

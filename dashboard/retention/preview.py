@@ -24,9 +24,13 @@ class DeletionPreview(NamedTuple):
 
 def loss(*, saving: Collection[RetentionRule] = (), deleting: Collection[RetentionRule] = ()) -> DeletionPreview:
     """Counts the failures and log bytes that the changed rules would expire at once and the present ones keep."""
-    now, present = time.time(), list(RetentionRule.objects.all())
+    present = list(RetentionRule.objects.all())
     touched = {rule.pk for rule in (*saving, *deleting)}
-    proposed = [*(rule for rule in present if rule.pk not in touched), *saving]
+    return loss_between(present, [*(rule for rule in present if rule.pk not in touched), *saving])
+
+
+def loss_between(present: Collection[RetentionRule], proposed: Collection[RetentionRule]) -> DeletionPreview:
+    now = time.time()
     failures = log_bytes = 0
     for source in Source.objects.all():
         going = (

@@ -45,6 +45,7 @@ CLASSIFIED = {
         ("POST", f"/api/v1/{path}/"): ADMIN
         for path in ("webhooks/ID/rotate", "webhooks/ID/test", "deliveries/ID/resend")
     },
+    **{(method, "/api/v1/configuration/"): ADMIN for method in ("GET", "POST")},
     ("PATCH", "/api/v1/failures/ID/"): ADMIN,
     **{("POST", f"/api/v1/{path}/"): GATE for path in ("gate/acquire", "gate/release", "boosts/report")},
     ("POST", "/api/v1/events/"): {"ingest"},

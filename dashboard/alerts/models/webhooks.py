@@ -55,9 +55,13 @@ class Webhook(models.Model):
         kept = list(decrypt_or_empty(self.sealed_secrets).values())
         return kept if self.rotated_at and time.time() < self.rotated_at + OVERLAP else kept[:1]
 
-    def new_secret(self) -> str:
-        """Makes and returns a new signing secret. The caller saves the webhook and shows the secret once."""
-        secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
+    @property
+    def current_secret(self) -> str:
+        return next(iter(self.secrets), "")
+
+    def new_secret(self, given: str = "") -> str:
+        """Sets and returns a new signing secret, by default a random one. The caller saves the webhook."""
+        secret = given or f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
         previous = {"previous": self.secrets[0]} if self.secrets else {}
         self.sealed_secrets = encryption.encrypt({"current": secret, **previous})
         self.rotated_at = time.time() if previous else None

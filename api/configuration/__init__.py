@@ -1,0 +1,1 @@
+"""Exports and applies the server's settings as one YAML file."""

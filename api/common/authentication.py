@@ -10,17 +10,23 @@ from rest_framework.request import Request
 from dashboard.access import rights
 from dashboard.common.viewer import TokenScope, Viewer
 
+KNOWN_TOKENS = "whywait.known_tokens"  # Under this key, an ASGI scope may have viewers that were just looked up.
+
+
+def secret_in(authorization: str) -> str | None:
+    scheme, _, secret = authorization.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else None
+
 
 def bearer_secret(request: Request) -> str | None:
-    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else None
+    return secret_in(request.META.get("HTTP_AUTHORIZATION", ""))
 
 
 class BearerToken(authentication.BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, Viewer] | None:
         if (secret := bearer_secret(request)) is None:
             return None
-        if found := rights.of_token(secret):
+        if found := getattr(request, "scope", {}).get(KNOWN_TOKENS, {}).get(secret) or rights.of_token(secret):
             return AnonymousUser(), found
         raise exceptions.AuthenticationFailed("The token is unknown or has expired.")
 

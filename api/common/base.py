@@ -1,8 +1,9 @@
 """Holds the serializer fields and helpers that several routes share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -11,6 +12,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
+from rest_framework.utils.serializer_helpers import BindingDict
 
 M = TypeVar("M", bound=Model)
 
@@ -31,8 +33,15 @@ class TimeField(serializers.ReadOnlyField):
         return rfc3339(value)
 
 
+@cache
+def fields_of(serializer: Callable[[], serializers.Serializer[None]]) -> BindingDict:
+    """Builds a serializer's fields once. DRF would copy them for each request, which costs more than checking it."""
+    return serializer().fields
+
+
 def valid(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
     checked = serializer(data=data)
+    checked.fields = fields_of(serializer)
     checked.is_valid(raise_exception=True)
     return dict(checked.validated_data)
 

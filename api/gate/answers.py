@@ -1,5 +1,7 @@
 """Builds the answers that the gate gives a client about its ticket."""
 
+import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +62,9 @@ def current_answers(ticket_ids: Sequence[int]) -> list[Answer]:
 def interim_answers(source_id: int, asks: Sequence[gate.Ask]) -> list[tuple[Ticket | None, Answer]]:
     """Answers without writing, for asks that still wait for the write lock."""
     tickets = gate.open_tickets(source_id, [ask.allocation for ask in asks])
-    known = dict(zip(tickets, answers_for(list(tickets.values())), strict=True))
-    newcomer = busy(len(queue_positions.waiting_ids([source_id])) + 1)
-    return [(tickets.get(ask.allocation), known.get(ask.allocation, newcomer)) for ask in asks]
+    # A grant that might lapse before its renewal is written is not confirmed, or two would be told of one slot.
+    safe_after = time.time() + gate.RENEWAL_MARGIN
+    sure = {name: t for name, t in tickets.items() if t.granted_at is None or (t.expires_at or math.inf) > safe_after}
+    known = dict(zip(sure, answers_for(list(sure.values())), strict=True))
+    unknown = busy(queue_positions.line_length(source_id) + 1)
+    return [(tickets.get(ask.allocation), known.get(ask.allocation, unknown)) for ask in asks]

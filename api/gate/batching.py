@@ -9,17 +9,20 @@ from dashboard.common.threads import DatabaseThreads
 
 T = TypeVar("T")
 R = TypeVar("R")
-LARGEST_BATCH = 500
 
 
 class Batcher(Generic[T, R]):
     """Calls `function` with the items that were submitted while its last call ran. It must return a result for each."""
 
     def __init__(
-        self, function: Callable[[Sequence[T]], Sequence[R]], threads: DatabaseThreads, longest_pause: float = 0
+        self,
+        function: Callable[[Sequence[T]], Sequence[R]],
+        threads: DatabaseThreads,
+        longest_pause: float = 0,
+        largest: int = 500,
     ) -> None:
         """A pause after each call makes the next batch larger, and so cheaper for each item."""
-        self.function, self.threads, self.longest_pause = function, threads, longest_pause
+        self.function, self.threads, self.longest_pause, self.largest = function, threads, longest_pause, largest
         self.queue: list[tuple[T, asyncio.Future[R]]] = []
         self.task: asyncio.Task[None] | None = None
         self.failing = False
@@ -34,12 +37,13 @@ class Batcher(Generic[T, R]):
 
     async def drain(self) -> None:
         while self.queue:
-            batch = [(item, result) for item, result in self.queue[:LARGEST_BATCH] if not result.done()]
-            del self.queue[:LARGEST_BATCH]
+            batch = [(item, result) for item, result in self.queue[: self.largest] if not result.done()]
+            del self.queue[: self.largest]
             began = time.monotonic()
-            if batch:
-                await self.call(batch)
-            if len(self.queue) < LARGEST_BATCH:
+            if not batch:
+                continue
+            await self.call(batch)
+            if len(self.queue) < self.largest:
                 await asyncio.sleep(min((time.monotonic() - began) * 10, self.longest_pause))
 
     async def call(self, batch: list[tuple[T, asyncio.Future[R]]]) -> None:

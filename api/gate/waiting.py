@@ -34,9 +34,10 @@ class OpenRequest:
     def seconds_left(self, wait: float) -> float:
         return self.began + wait - time.monotonic()
 
-    def step_timeout(self, wait: float) -> float:
-        """Returns the seconds that the next step may take before the client is told that whywait is busy."""
-        return max(self.seconds_left(wait + LONGEST_OVERRUN), 0)
+    async def until(self, step: asyncio.Future[Any], wait: float) -> None:
+        """Waits until the step is done, the client disconnects, or it is time to tell it that whywait is busy."""
+        timeout = max(self.seconds_left(wait + LONGEST_OVERRUN), 0)
+        await asyncio.wait([step, self.disconnected], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
 
 class WaitingRequests:
@@ -67,8 +68,7 @@ class WaitingRequests:
         acquisitions = self.batcher(answers.acquire, source_id, self.writers, 0)
         result = acquisitions.submit(ask)
         try:
-            either = [result, request.disconnected]
-            await asyncio.wait(either, timeout=request.step_timeout(ask.wait), return_when=asyncio.FIRST_COMPLETED)
+            await request.until(result, ask.wait)
             # A slow gate keeps its clients waiting. A gate that cannot write at all must fail, so that they start.
             if not result.done() and (request.disconnected.done() or not acquisitions.failing):
                 result.cancel()
@@ -110,12 +110,16 @@ class WaitingRequests:
         """Waits until the ticket leaves the line, the time is up or the client disconnects."""
         with live.subscribe(ticket.topic) as woken, live.subscribe(ticket.grant_topic) as granted:
             request.disconnected.add_done_callback(lambda _: woken.set())
+            # A timeout would raise an exception, whose traceback is left for the garbage collector.
+            time_up = asyncio.get_running_loop().call_later(request.seconds_left(wait), woken.set)
             try:
                 with self.poller.watching(ticket, woken):
-                    await live.wait(woken, request.seconds_left(wait))
+                    await woken.wait()
             except asyncio.CancelledError:
                 # The server is stopping. The ticket keeps its place, and any other server can serve it.
                 return last
+            finally:
+                time_up.cancel()
         if request.disconnected.done():
             self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, instead_of=expires_at))
             return last

@@ -59,6 +59,10 @@ def waiting_ids(source_ids: Collection[int]) -> set[int]:
     return set(ids_in(waiting.aggregate(ids=JoinedIds("id"))["ids"]))
 
 
+def line_length(source_id: int) -> int:
+    return Ticket.objects.filter(source=source_id, stage=Stage.WAITING).count()
+
+
 def position_when_full() -> QueuePosition:
     obstacle = f"the line is full at {models.LONGEST_LINE:,}, so it has no place yet"
     return QueuePosition(

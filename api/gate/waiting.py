@@ -129,5 +129,5 @@ class WaitingRequests:
 
     def renew_later(self, ticket: Ticket, renewal: gate.Renewal) -> None:
         """Renews a ticket in the background. If that fails, it is near expiry when its client next asks in full."""
-        written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 1).submit(renewal)
+        written = self.batcher(gate.renew_places, ticket.source_id, self.writers, 3).submit(renewal)
         written.add_done_callback(lambda result: result.cancelled() or result.exception())

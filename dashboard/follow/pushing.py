@@ -42,7 +42,7 @@ def take(source: Source, push: Push) -> None:
             PendingPush.objects.bulk_create(parts)
             note_heard(locked)
     for part in parts:
-        apply_part(source.pk, part.pk)
+        apply_part(source.pk, part.pk, awaited=True)
 
 
 def finish_abandoned(seconds: float) -> None:
@@ -52,7 +52,7 @@ def finish_abandoned(seconds: float) -> None:
     for source_id, part_id in old.order_by("id").values_list("source", "id"):
         if time.monotonic() < deadline:
             try:
-                apply_part(source_id, part_id)
+                apply_part(source_id, part_id, awaited=False)
             except Source.DoesNotExist:
                 continue
             except (OperationalError, InterfaceError):
@@ -61,8 +61,8 @@ def finish_abandoned(seconds: float) -> None:
                 log.exception("A part of a push could not be applied. It is kept, and the others still are applied.")
 
 
-def apply_part(source_id: int, part_id: int) -> None:
-    with bulk_batch(awaited=True), sources.locked(source_id) as source:
+def apply_part(source_id: int, part_id: int, *, awaited: bool) -> None:
+    with bulk_batch(awaited=awaited), sources.locked(source_id) as source:
         if part := PendingPush.objects.filter(pk=part_id).first():
             apply(source, msgspec.json.decode(part.push_json, type=Push))
             part.delete()

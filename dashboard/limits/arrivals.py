@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dashboard import facts
 from dashboard.common import live
 from dashboard.facts import GONE, READY, WorkKey
-from dashboard.ledger import writer
-from dashboard.ledger.models import AllocationRecord, NodeRecord, WorkRecord
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
 from dashboard.ledger.models.work import digest_of
 from dashboard.ledger.nodes import ensure_nodes
 from dashboard.limits import models
@@ -27,15 +25,23 @@ class Ask(NamedTuple):
     wait: float = 0  # The request stays open for this many seconds.
 
 
-def arrive(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, Ticket]:
+def allocations_of(source: Source, asks: Sequence[Ask]) -> dict[str, AllocationRecord]:
+    """Returns those of the asks' allocations that the ledger knows, by key."""
+    if not asks:
+        return {}
+    found = AllocationRecord.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
+    return {row.key: row for row in found.select_related("node", "work").defer("node__shape_json", "node__notes_json")}
+
+
+def arrive(
+    transaction: GateTransaction, asks: Sequence[Ask], allocations: dict[str, AllocationRecord]
+) -> dict[str, Ticket]:
     """Returns a ticket for each allocation: granted if there is room, waiting if not, or closed if it has ended.
 
     No earlier waiter can be granted at this point, so a newcomer overtakes nobody.
     """
     if not asks:
         return {}
-    found = AllocationRecord.objects.filter(source=transaction.source, key__in=[ask.allocation for ask in asks])
-    allocations = {row.key: row for row in found.select_related("node").defer("node__shape_json", "node__notes_json")}
     tickets = blank_tickets(transaction, asks, allocations)
     usage, new = SlotUsage(transaction.source), []
     usage.survey(list(tickets.values()))
@@ -107,13 +113,11 @@ def works_of(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[WorkKey,
     keys = {ask.work for ask in asks}
     stored = WorkRecord.objects.filter(source=transaction.source, digest__in=[digest_of(key) for key in keys])
     works = {work.key: work for work in stored}
-    if unknown := keys - works.keys():
-        # Any fact makes its work known to the ledger, and this one says nothing else.
-        writer.write(
-            transaction.source, [facts.Hold(key, "", transaction.now, holding=False) for key in sorted(unknown)]
-        )
-        works = {work.key: work for work in stored.all()}
-    return works
+    unknown = [
+        WorkRecord(source=transaction.source, digest=digest_of(key), seen_at=transaction.now, **key._asdict())
+        for key in sorted(keys - works.keys())
+    ]
+    return works | {work.key: work for work in WorkRecord.objects.bulk_create(unknown)}
 
 
 def nodes_named(transaction: GateTransaction, asks: Sequence[Ask]) -> dict[str, NodeRecord]:

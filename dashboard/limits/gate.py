@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django.db.models.functions import Greatest
 
 from dashboard.ledger import bulk, sources
-from dashboard.ledger.models import AllocationRecord, Source
+from dashboard.ledger.models import AllocationRecord
 from dashboard.ledger.models.work import digest_of, second_key
 from dashboard.limits import arrivals
 from dashboard.limits.arrivals import Ask
@@ -43,9 +43,11 @@ def acquire_all(source_id: int, asks: Sequence[Ask]) -> list[Ticket]:
     """
     with gate_transaction(source_id) as transaction:
         known = open_tickets(source_id, [ask.allocation for ask in asks])
-        if reused := reused_names(transaction.source, [ask for ask in asks if ask.allocation not in known]):
+        allocations = arrivals.allocations_of(transaction.source, [ask for ask in asks if ask.allocation not in known])
+        if transaction.source.pushed and (reused := reused_names(asks, allocations)):
             asks = [ask._replace(allocation=reused.get(ask, ask.allocation)) for ask in asks]
             known = open_tickets(source_id, [ask.allocation for ask in asks])
+            allocations = arrivals.allocations_of(transaction.source, asks)
         newcomers: dict[str, Ask] = {}
         for ask in asks:
             if ticket := known.get(ask.allocation):
@@ -56,7 +58,7 @@ def acquire_all(source_id: int, asks: Sequence[Ask]) -> list[Ticket]:
         if transaction.freed_places:
             transaction.advance()
             known = open_tickets(source_id, known)
-        known |= arrivals.arrive(transaction, list(newcomers.values()))
+        known |= arrivals.arrive(transaction, list(newcomers.values()), allocations)
         return [known[ask.allocation] for ask in asks]
 
 
@@ -65,15 +67,12 @@ def open_tickets(source_id: int, allocations: Collection[str]) -> dict[str, Tick
     return {ticket.allocation: ticket for ticket in found}
 
 
-def reused_names(source: Source, asks: Sequence[Ask]) -> dict[Ask, str]:
+def reused_names(asks: Sequence[Ask], allocations: dict[str, AllocationRecord]) -> dict[Ask, str]:
     """Finds asks that reuse the name of another work's ended allocation, and returns the key that each gets instead.
 
     Pushed events give such an allocation the same key.
     """
-    if not (asks and source.pushed):
-        return {}
-    ended = AllocationRecord.objects.filter(source=source, key__in=[ask.allocation for ask in asks])
-    owners = {key: work for key, work, end in ended.values_list("key", "work__digest", "ended_at") if end is not None}
+    owners = {key: row.work.digest for key, row in allocations.items() if row.ended_at is not None}
     digests = {ask: digest_of(ask.work) for ask in asks if ask.allocation in owners}
     return {ask: second_key(ask.allocation, work) for ask, work in digests.items() if owners[ask.allocation] != work}
 

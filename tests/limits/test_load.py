@@ -1,5 +1,6 @@
 """What keeps the gate answering under load. The figures are in the benchmarks; these tests hold the mechanisms."""
 
+import json
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,11 @@ import psycopg
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
-from api.gate import answers
+from api.gate import answers, long_poll
+from dashboard.access import rights
+from dashboard.access.models import Token
 from dashboard.ingest import ingest
 from dashboard.ledger.models import NodeRecord
 from dashboard.limits import gate, models
@@ -83,6 +87,14 @@ def test_a_renewal_that_is_written_late_loses_neither_a_grant_nor_a_newer_deadli
     assert deadlines["c"] == far
 
 
+def test_a_grant_that_may_lapse_before_its_renewal_is_written_is_not_confirmed(caller, source):
+    caller.limit(max=2)
+    holders = [gate.Ask(key(), "lasting", "n1", ttl=600), gate.Ask(key(), "ending", "n1", ttl=10)]
+    gate.acquire_all(source.pk, holders)
+    told = {ticket.allocation: answer.status for ticket, answer in answers.interim_answers(source.pk, holders)}
+    assert told == {"lasting": 200, "ending": 202}
+
+
 @contextmanager
 def write_lock(product):
     """Holds the lock from another process, as a long write would."""
@@ -132,3 +144,22 @@ def test_a_server_answers_while_the_database_is_locked_and_notices_what_changed_
     product.python("from dashboard.access.models import Token; Token.objects.exclude(source=None).delete()")
     assert ask("c").status_code == 401
     assert "Traceback" not in product.log.read_text()
+
+
+def test_a_burst_of_requests_is_checked_with_one_query_and_each_by_its_own_token(source, django_assert_num_queries):
+    def secret(scope):
+        return rights.mint(Token(name=scope, scopes=[scope], source=source, last_used_at=timezone.now()))
+
+    def request(secret, **body):
+        content = json.dumps({"job": "j", "name": "n", "allocation": "a"} | body).encode()
+        headers = {"host": "localhost", "authorization": f"Bearer {secret}", "content-type": "application/json"}
+        headers["content-length"] = str(len(content))
+        scope = {"type": "http", "method": "POST", "path": "/api/v1/gate/acquire/"}
+        return scope | {"headers": [(name.encode(), value.encode()) for name, value in headers.items()]}, content
+
+    gating, reading = secret("gate"), secret("read")
+    burst = [request(reading), request(gating, ttl="soon"), *(request(gating, allocation=f"a{n}") for n in range(20))]
+    with django_assert_num_queries(1):
+        forbidden, mistyped, *admitted = long_poll.call_views(burst)
+    assert (forbidden.status_code, mistyped.status_code) == (403, 400)
+    assert [response.ask.allocation for response in admitted] == [f"a{n}" for n in range(20)]

@@ -1,0 +1,75 @@
+"""Chooses among the methods by how well each has done on a queue, and corrects the chosen one's bounds."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dashboard.forecast.survival import SHARES, SHORTEST, Floats, SurvivalCurve
+
+FEWEST_TRIALS = 30
+HALF_TRUSTED_AT = 60  # With this many trials, half of the correction that they call for is made.
+CLEARLY_BETTER = 0.95  # A method displaces a preferred one if its loss is under this share of that one's.
+LARGEST_FACTOR = 8
+
+
+class Method(StrEnum):
+    SIMULATION = "simulation"
+    IN_ORDER = "in order"  # This simulates a scheduler that lets no copy pass another.
+    SURVIVAL = "survival"
+
+
+class Trial(Struct, array_like=True):
+    """A trial is what each method said about one wait, uncorrected, beside what happened. Times are in seconds."""
+
+    bounds: dict[Method, tuple[float, float]]
+    waited: float
+    started: bool  # If this is false, it was still waiting after `waited`.
+
+
+class Judgement(NamedTuple):
+    ranking: list[Method]  # A wait gets its estimate from the first of these that has one.
+    factors: dict[Method, Floats]  # These multiply a method's p50 and p90.
+
+
+def judge(trials: Sequence[Trial], preferred: Sequence[Method]) -> Judgement:
+    factors = {method: correction([t for t in trials if method in t.bounds], method) for method in preferred}
+
+    def beats(rival: Method, other: Method) -> bool:
+        shared = [trial for trial in trials if rival in trial.bounds and other in trial.bounds]
+        if sum(trial.started for trial in shared) < FEWEST_TRIALS:
+            return False
+        return loss(shared, rival, factors[rival]) < CLEARLY_BETTER * loss(shared, other, factors[other])
+
+    ranking: list[Method] = []
+    for method in preferred:
+        ranking.insert(next((n for n, other in enumerate(ranking) if beats(method, other)), len(ranking)), method)
+    return Judgement(ranking, factors)
+
+
+def ratios(trials: Sequence[Trial], method: Method) -> tuple[Floats, Floats]:
+    """Returns each trial's wait as multiples of its p50 and p90, and whether that wait is over."""
+    bounds = np.maximum([trial.bounds[method] for trial in trials], SHORTEST)
+    waited = np.maximum([trial.waited for trial in trials], SHORTEST)
+    return waited[:, None] / bounds, np.array([trial.started for trial in trials])
+
+
+def correction(trials: Sequence[Trial], method: Method) -> Floats:
+    """Returns factors that move the bounds towards those that would have held half, and nine in ten, of the starts."""
+    count = sum(trial.started for trial in trials)
+    if count < FEWEST_TRIALS:
+        return np.ones(2)
+    multiples, started = ratios(trials, method)
+    curves = [SurvivalCurve(column[started], column[~started]) for column in multiples.T]
+    needed = np.array([curve.quantiles(np.zeros(1))[0, number] for number, curve in enumerate(curves)])
+    factors: Floats = np.clip(needed, 1 / LARGEST_FACTOR, LARGEST_FACTOR) ** (count / (count + HALF_TRUSTED_AT))
+    return factors
+
+
+def loss(trials: Sequence[Trial], method: Method, factors: Floats) -> float:
+    """Returns the quantile loss on a logarithmic scale. A wait that is still open can only show a bound to be early."""
+    multiples, started = ratios(trials, method)
+    errors = np.clip(np.log(multiples / factors), -4, 4)
+    return float(np.mean(np.where(errors > 0, SHARES * errors, (SHARES - 1) * errors * started[:, None])))

@@ -106,6 +106,7 @@ class Explanation(Struct, frozen=True, gc=False):
     evidence: tuple[Evidence, ...] = ()
     # No sentence names other work. The summary says `OTHER_WORK`, and a reader who may see these reads their names.
     others: tuple[OtherWork, ...] = ()
+    due_at: float | None = None  # The scheduler has set this time for the next try.
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
@@ -223,6 +224,10 @@ class Work(Struct, frozen=True, gc=False):
     reference: str = ""  # This holds the scheduler's own id, if its URLs use one.
     ended: bool = False
     outcome: Outcome | None = None  # Without this, how an ended work went is worked out from its allocations.
+    # None leaves each of these as it was.
+    priority: int | None = None  # Higher goes first.
+    room: Room | None = None  # One copy needs this much. A wait's diagnosis, if it has one, is more exact.
+    url: str | None = None  # This is the work's page in the scheduler, and must be an http or https URL.
 
 
 class Diagnosis(Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from dashboard.forecast.survival import SHARES, SHORTEST, Floats, SurvivalCurve
 
@@ -49,7 +50,7 @@ def judge(trials: Sequence[Trial], preferred: Sequence[Method]) -> Judgement:
     return Judgement(ranking, factors)
 
 
-def ratios(trials: Sequence[Trial], method: Method) -> tuple[Floats, Floats]:
+def ratios(trials: Sequence[Trial], method: Method) -> tuple[Floats, NDArray[np.bool_]]:
     """Returns each trial's wait as multiples of its p50 and p90, and whether that wait is over."""
     bounds = np.maximum([trial.bounds[method] for trial in trials], SHORTEST)
     waited = np.maximum([trial.waited for trial in trials], SHORTEST)

@@ -38,7 +38,8 @@ class SurvivalCurve:
     def quantiles(self, ages: Floats) -> Floats:
         """Returns for each age a row of the total lengths that half, and nine in ten, of such waits stay within."""
         survived = np.interp(np.log(np.maximum(ages, SHORTEST)), self.logs, self.hazards)
-        return np.exp(np.interp(survived[:, None] - np.log1p(-SHARES), self.hazards, self.logs))
+        lengths: Floats = np.exp(np.interp(survived[:, None] - np.log1p(-SHARES), self.hazards, self.logs))
+        return lengths
 
     def longer_than(self, ages: Floats) -> NDArray[np.intp]:
         return len(self.finished) - np.searchsorted(self.finished, ages, "right")
@@ -81,4 +82,4 @@ def remaining_by_survival(scene: Scene, waiters: Sequence[Waiter]) -> Floats:
             logs[rows] = np.where(ages[:, None] > FURTHEST_BEYOND * curve.finished[-1], np.nan, own)
         else:
             logs[rows] += (own - logs[rows]) * (count / (count + TRUSTED_FROM))[:, None]
-    return np.exp(logs)
+    return np.exp(logs, out=logs)

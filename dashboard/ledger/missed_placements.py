@@ -82,7 +82,7 @@ def wait_of(row: WaitRecord) -> facts.Wait:
     evidence = msgspec.json.decode(row.evidence_json, type=tuple[facts.Evidence, ...])
     verdict = Verdict(row.own_verdict or row.verdict)
     return facts.Wait(
-        facts.Explanation(Reason(row.reason), verdict, row.summary, row.advice, evidence, row.others),
+        facts.Explanation(Reason(row.reason), verdict, row.summary, row.advice, evidence, row.others, row.due_at),
         row.count,
         row.pool,
         row.node.key if row.node else "",

@@ -147,6 +147,7 @@ class Timeline:
         wait.verdict, wait.rank = explanation.verdict.value, RANKS[explanation.verdict]
         wait.summary, wait.advice = storable(explanation.summary), storable(explanation.advice)
         wait.evidence_json, wait.others_json = encoded(explanation.evidence), encoded(explanation.others)
+        wait.due_at = explanation.due_at
         self.recount(wait, count, time)
 
     def recount(self, wait: WaitRecord, count: int, time: float) -> None:

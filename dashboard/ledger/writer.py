@@ -29,6 +29,7 @@ Row = TypeVar("Row", WaitRecord, AllocationRecord, HoldRecord)
 TIMES = attrgetter("wanted_at", "placed_at", "started_at", "held", "node_id")
 SPAN = attrgetter("pool", "since", "counted_at", "ended_at", "count", "lost")
 LIMIT = Reason.LIMIT.value
+NO_CLAIM = facts.Claim()
 
 
 class LedgerChanges(NamedTuple):
@@ -57,6 +58,18 @@ def write_diagnoses(source: Source, incoming: dict[str, facts.Diagnosis]) -> Non
         'ON CONFLICT (source_id, "key") DO UPDATE SET "time" = excluded."time", fact_json = excluded.fact_json',
         [(source.pk, key, fact.time, bulk.encoded(fact)) for key, fact in incoming.items()],
     )
+
+
+def describe_work(work: WorkRecord, fact: facts.Work) -> None:
+    work.parent, work.reference = fact.parent, fact.reference
+    work.ended_at = (work.ended_at or fact.time) if fact.ended else None
+    work.outcome = fact.outcome.value if fact.outcome else None
+    if fact.priority is not None:
+        work.priority = fact.priority
+    if fact.room is not None:
+        work.cpu, work.memory = fact.room.cpu or None, fact.room.memory or None
+    if fact.url is not None:
+        work.url = fact.url
 
 
 def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:
@@ -170,10 +183,7 @@ class Batch:
             waits = {(False, self.node_ids.get(w.node), w.explanation.reason.value): w for w in fact.waits}
             timeline.set_queue(waits, fact.time)
         elif isinstance(fact, facts.Work):
-            work = timeline.work
-            work.parent, work.reference = fact.parent, fact.reference
-            work.ended_at = (work.ended_at or fact.time) if fact.ended else None
-            work.outcome = fact.outcome.value if fact.outcome else None
+            describe_work(timeline.work, fact)
         elif isinstance(fact, facts.Hold):
             self.apply_hold(timeline, fact)
         else:
@@ -196,7 +206,9 @@ class Batch:
                 row.held += max(min(fact.time, fact.started_at or fact.time) - row.reason_since, 0)
             row.reason, row.reason_since = reason, fact.time
         row.waiting_json = bulk.encoded(waiting) if waiting else ""
-        row.node_id, row.label, row.claim_json = self.node_ids[fact.node], fact.label, bulk.encoded(fact.claim)
+        row.node_id, row.label = self.node_ids[fact.node], fact.label
+        if fact.claim != NO_CLAIM:  # A pushed source knows an allocation's size only when it is placed.
+            row.claim_json = bulk.encoded(fact.claim)
         row.placed_at, row.ended_at = fact.placed_at, fact.ended_at
         row.outcome = fact.outcome.value if fact.outcome else ""
         # A restart overwrites the scheduler's start time, and a new connection no longer knows when it was wanted.
@@ -250,6 +262,7 @@ class Batch:
         self.obsolete_allocations += [row for row in allocations if row.key not in in_history]
         for row in allocations:
             row.reason, row.held, row.wanted_at, row.started_at, row.ended_at = "", 0, None, None, None
+            row.claim_json = "{}"
         switches = [(hold.since, True, hold) for hold in holds]
         switches += [(hold.ended_at, False, hold) for hold in holds if hold.ended_at is not None]
         switches.sort(key=lambda switch: (switch[0], switch[2].pk, not switch[1]), reverse=True)

@@ -21,7 +21,7 @@ def is_old(fact: Fact, cutoff: float) -> bool:
     if isinstance(fact, facts.Queue):
         return fact.time < cutoff and not fact.waits
     if isinstance(fact, facts.Work):
-        return fact.time < cutoff and fact.ended
+        return fact.time < cutoff and (fact.ended or fact.room is not None)
     if isinstance(fact, facts.History):
         return any(is_old(inner, cutoff) for inner in fact.facts)
     return isinstance(fact, facts.Node) and fact.time < cutoff and fact.state == GONE

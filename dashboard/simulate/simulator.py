@@ -39,7 +39,9 @@ class QueueSimulation:
         self.result = Timetable([inf] * len(copies), [inf] * len(copies), [None] * len(copies))
         self.now = copies[0].arrives_at if copies else 0
         self.room.accepting[:] = [host.since <= self.now < host.until for host in hosts]
-        self.events = [(host.since, HOST_JOINS, n) for n, host in enumerate(hosts) if self.now < host.since < host.until]
+        self.events = [
+            (host.since, HOST_JOINS, n) for n, host in enumerate(hosts) if self.now < host.since < host.until
+        ]
         self.events += [(host.until, HOST_LEAVES, n) for n, host in enumerate(hosts) if self.now < host.until < inf]
         heapify(self.events)
 

@@ -31,6 +31,7 @@ events = st.one_of(
         state=st.sampled_from(["down", "down", "ready", "draining"]),
         max_starting=caps,
         max_active=caps,
+        cpu=caps,
     ),
     having(
         st.builds(waiting, times, names),
@@ -38,6 +39,8 @@ events = st.one_of(
         reason=st.sampled_from(["capacity", "paused"]),
         pool=pools,
         detail=st.sampled_from(["full", "busy"]),
+        memory=caps,
+        priority=caps,
     ),
     st.builds(placed, *where),
     st.builds(started, *where),
@@ -67,10 +70,11 @@ def ledger_after(requests):
             "ended_at",
         ),
         "allocations": rows(
-            AllocationRecord, "work__name node__key phase held wanted_at placed_at started_at ended_at outcome"
+            AllocationRecord,
+            "work__name node__key phase held wanted_at placed_at started_at ended_at outcome claim_json",
         ),
-        "nodes": rows(NodeRecord, "key pool state max_starting max_active starting held running"),
-        "works": rows(WorkRecord, "name ended_at waiting_since waited_until"),
+        "nodes": rows(NodeRecord, "key pool state max_starting max_active starting held running shape_json"),
+        "works": rows(WorkRecord, "name ended_at waiting_since waited_until memory priority"),
         "failures": rows(FailureRecord, "name node pool cause exit_code failed_at events_json tails__text"),
         "tallies": rows(Tally, "pool reason waits copies"),
     }

@@ -26,6 +26,15 @@ class Holder(NamedTuple):
     labels: Sequence[str] = ()  # These are the scheduler's names for the work's allocations on that node.
 
 
+class StartEstimate(NamedTuple):
+    p50: float  # By this time the next copy is placed, or granted, five times in ten, and by `p90` nine times.
+    p90: float
+    ahead: int | None
+    basis: str
+    scored: int = 0  # This many earlier estimates for the same queue have been compared with their starts.
+    within_p90: float | None = None
+
+
 class DiagnosisRecord(models.Model):
     """Holds the current explanation of all open waits with the same need, so one write updates a long queue."""
 
@@ -75,6 +84,7 @@ class WaitRecord(models.Model):
     waiting_since = models.FloatField()
     at_least = models.BooleanField(default=False)
     last_attempt_at = models.FloatField(null=True)
+    due_at = models.FloatField(null=True)  # The scheduler has set this time for the next try.
     ended_at = models.FloatField(null=True)
     # This is cleared whenever the times, count or pool change, so that `dashboard.delays` measures the wait again.
     sampled = models.BooleanField(default=False)
@@ -82,6 +92,9 @@ class WaitRecord(models.Model):
     diagnosis: facts.Diagnosis | None = None  # `dashboard.waits.queries.load` sets this.
     # The same function sets this for a wait at the gate, whose holders the ledger does not store.
     holders: Sequence[Holder] = ()
+    # The same function gives an open wait either an estimate or a sentence that says why it has none.
+    estimate: StartEstimate | None = None
+    no_estimate: str | None = None
 
     class Meta:
         db_table = "ledger_wait"

@@ -30,6 +30,10 @@ class WorkRecord(models.Model):
     name = models.TextField()
     parent = models.TextField(blank=True)
     reference = models.TextField(blank=True)
+    priority = models.IntegerField(null=True)
+    cpu = models.BigIntegerField(null=True)
+    memory = models.BigIntegerField(null=True)
+    url = models.TextField(null=True)  # noqa: DJ001 - SQLite adds a null column without rebuilding the table.
     seen_at = models.FloatField()
     ended_at = models.FloatField(null=True)
     outcome = models.CharField(max_length=16, null=True)  # noqa: DJ001 - SQLite adds a nullable column in place.
@@ -73,7 +77,7 @@ class WorkRecord(models.Model):
     @property
     def link(self) -> str:
         """Returns the URL of the work's page in the scheduler, or an empty string if there is none."""
-        return self.source.link_to(self.key, self.reference)
+        return self.url or self.source.link_to(self.key, self.reference)
 
 
 class Phase(StrEnum):

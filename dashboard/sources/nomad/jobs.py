@@ -162,6 +162,7 @@ class JobState:
             group.spec = group.need = None
             if old:
                 group.finished.clear()
+                group.work_reported &= old.Priority == spec.Priority
         if not launches_others(spec):
             for described in spec.TaskGroups or ():
                 self.group(described.Name).spec = described

@@ -121,13 +121,13 @@ def explain_silence(node: str, evidence: tuple[Evidence, ...]) -> Explanation:
 
 def explain_restart_delay(task: str, state: wire.TaskState, node: str) -> Explanation:
     *earlier, restart = state.Events or [NO_EVENT]
-    next_try = clock_time((restart.Time + restart.StartDelay) * NANO)
+    due = (restart.Time + restart.StartDelay) * NANO
     causes = [restart_signal_before(state, event) or event for event in earlier[-1:]]
     evidence = tuple(Evidence("scheduler", f"{task}: {scrubbed(e.DisplayMessage)}", e.Time * NANO) for e in causes)
     cause = f" ({scrubbed(causes[0].DisplayMessage)[:160]})" if causes else ""
-    summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {next_try}."
+    summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {clock_time(due)}."
     advice = "Clears at that time. If it keeps happening, read the task's log."
-    return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence)
+    return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence, due_at=due)
 
 
 def explain_pause(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> Explanation:

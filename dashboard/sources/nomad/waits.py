@@ -231,7 +231,7 @@ class WaitResolver:
             summary = f"Waiting to be rescheduled: it {fate}, and the next try was due at {clock_time(due)}."
             advice = "Nomad has not made it. Check that the evaluation broker is not paused."
         since = min(made_at for _, made_at, _ in timers)
-        yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice), count, self.pool, since=since)
+        yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice, due_at=due), count, self.pool, since=since)
 
     def missing(self, group: GroupState, spec: wire.Group) -> int:
         """Returns how many copies the group lacks while an evaluation is pending."""

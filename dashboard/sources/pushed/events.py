@@ -1,8 +1,9 @@
 """These types hold pushed events after validation. Values are normalised, so a repeat is equal to its original."""
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict, replace
 
-from dashboard.facts import Outcome, Reason, WorkKey
+from dashboard.facts import Outcome, Reason, Room, WorkKey
 
 
 class Seen(Struct, frozen=True, gc=False):
@@ -14,6 +15,24 @@ class Seen(Struct, frozen=True, gc=False):
     state: str | UnsetType = UNSET
     max_starting: int | UnsetType | None = UNSET
     max_active: int | UnsetType | None = UNSET
+    cpu: int | None = None
+    memory: int | None = None
+
+
+class WorkDetails(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Holds the optional fields of `work.waiting`. Each lasts until a later event of the work gives it again."""
+
+    cpu: int | None = None
+    memory: int | None = None
+    priority: int | None = None
+    url: str | None = None
+
+    def updated(self, newer: "WorkDetails") -> "WorkDetails":
+        return replace(self, **{field: value for field, value in asdict(newer).items() if value is not None})
+
+    @property
+    def room(self) -> Room:
+        return Room(self.cpu or 0, self.memory or 0)
 
 
 class OfWork(Struct, frozen=True, gc=False, tag=True, array_like=True):
@@ -28,6 +47,12 @@ class Waiting(OfWork, frozen=True):
     reason: Reason
     pool: str
     detail: str
+
+
+class DetailedWaiting(Waiting, frozen=True):
+    """This has a class of its own, because a new field on `Waiting` would change the digests of stored events."""
+
+    details: WorkDetails
 
 
 class WorkEnded(OfWork, frozen=True):
@@ -54,7 +79,7 @@ class Ended(OfAllocation, frozen=True):
     log: str  # This is a key of `Push.logs`. The text is stored only with the failure.
 
 
-QueueEvent = Waiting | WorkEnded
+QueueEvent = Waiting | DetailedWaiting | WorkEnded
 AllocationEvent = Placed | Started | Ended
 WorkEvent = QueueEvent | AllocationEvent
 

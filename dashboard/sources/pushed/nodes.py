@@ -27,6 +27,8 @@ class NodeStatus(Struct):
     state: tuple[float, str] = (0, facts.READY)
     max_starting: Cap = (0, None)
     max_active: Cap = (0, None)
+    cpu: tuple[float, int] = (0, 0)
+    memory: tuple[float, int] = (0, 0)
 
     def update(self, seen: Seen) -> None:
         self.seen_at = max(self.seen_at, seen.time)
@@ -40,6 +42,10 @@ class NodeStatus(Struct):
             self.max_starting = max(self.max_starting, (seen.time, seen.max_starting), key=later_then_lower)
         if seen.max_active is not UNSET:
             self.max_active = max(self.max_active, (seen.time, seen.max_active), key=later_then_lower)
+        if seen.cpu is not None:
+            self.cpu = max(self.cpu, (seen.time, seen.cpu), key=later_then_lower)
+        if seen.memory is not None:
+            self.memory = max(self.memory, (seen.time, seen.memory), key=later_then_lower)
 
     def fact(self, node: str) -> facts.Node:
         stated_at, state = self.state
@@ -49,6 +55,7 @@ class NodeStatus(Struct):
             self.seen_at,
             self.pool[1],
             facts.READY if state == DOWN and self.seen_at > stated_at else state,
+            facts.Shape(room=facts.Room(self.cpu[1], self.memory[1])),
             max_starting=self.max_starting[1],
             max_active=self.max_active[1],
         )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Evidence, WorkKey
-from dashboard.sources.pushed.events import QueueEvent, Waiting, WorkEnded
+from dashboard.sources.pushed.events import DetailedWaiting, QueueEvent, Waiting, WorkDetails, WorkEnded
 from dashboard.wording import clipped, counted
 
 Step = facts.Queue | facts.Allocation
@@ -31,6 +31,7 @@ class QueueState(Struct, omit_defaults=True):
     ended_at: float | None = None
     last_end: float = 0  # This is the time of the latest `work.ended`, even if the work has gone on since.
     only_placed: int = 0  # This counts the allocations with neither a start nor an end.
+    details: WorkDetails | None = None
 
     def advance(self, work: WorkKey, events: Iterable[QueueEvent], steps: Iterable[facts.Allocation]) -> list[Step]:
         instants: dict[float, tuple[list[QueueEvent], list[facts.Allocation]]] = defaultdict(lambda: ([], []))
@@ -45,13 +46,14 @@ class QueueState(Struct, omit_defaults=True):
     ) -> list[Step]:
         before = self.count, self.stated
         placements = sum(step.placed_at == time for step in steps)
+        for details in sorted((event.details for event in events if isinstance(event, DetailedWaiting)), key=repr):
+            self.details = self.details.updated(details) if self.details else details
         if statements := [event for event in events if isinstance(event, Waiting)]:
-            self.apply_waiting(min(statements, key=lambda e: (e.count, e.reason, e.pool, e.detail)), placements)
+            least = min((e.count, e.reason, e.pool, e.detail) for e in statements)
+            self.apply_waiting(Waiting(work, time, *least), placements)
         if placements or (statements and self.count):
             self.ended_at = None
-        result: list[Step] = [
-            replace(step, wanted_at=self.pop_oldest()) if step.placed_at == time else step for step in steps
-        ]
+        result: list[Step] = [self.place(step) if step.placed_at == time else step for step in steps]
         if any(isinstance(event, WorkEnded) for event in events):
             self.count, self.wanted, self.ended_at, self.last_end = 0, [], self.ended_at or time, time
         if not self.count:
@@ -73,6 +75,11 @@ class QueueState(Struct, omit_defaults=True):
             surplus -= copies
         self.count = count
         self.stated = replace(stated, pool=self.stated.pool) if self.stated and not stated.pool else stated
+
+    def place(self, step: facts.Allocation) -> facts.Allocation:
+        """Takes a copy off the queue, and gives its allocation the size and priority that the work has now."""
+        claim = facts.Claim(self.details.room, priority=self.details.priority) if self.details else step.claim
+        return replace(step, wanted_at=self.pop_oldest(), claim=claim)
 
     def pop_oldest(self) -> float | None:
         """Removes the oldest copy from the queue, and returns when it became wanted."""

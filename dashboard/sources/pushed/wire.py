@@ -5,10 +5,11 @@ from datetime import datetime
 from hashlib import blake2b
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from dashboard.facts import LOG_TAIL_BYTES, Outcome, Reason, WorkKey
-from dashboard.sources.pushed.events import Ended, Placed, Push, Seen, Started, Waiting, WorkEnded
+from dashboard.sources.pushed import optional_fields
+from dashboard.sources.pushed.events import DetailedWaiting, Ended, Placed, Push, Seen, Started, Waiting, WorkEnded
 from dashboard.wording import clipped, clock_time, listed
 
 TYPES = ("node.seen", "work.waiting", "allocation.placed", "allocation.started", "allocation.ended", "work.ended")
@@ -52,6 +53,11 @@ class RawEvent(Struct, gc=False):
     exit_code: int | float | None = None
     message: str | None = None
     log: str | None = None
+    # Earlier releases ignored these, so a value that cannot be read is still ignored.
+    cpu: Raw = Raw()
+    memory: Raw = Raw()
+    priority: Raw = Raw()
+    url: Raw = Raw()
 
 
 def add(push: Push, sent: RawEvent, now: float) -> None:
@@ -67,7 +73,9 @@ def add(push: Push, sent: RawEvent, now: float) -> None:
         count = 1 if sent.count is None else number("count", sent.count, 0, LARGEST_COUNT)
         reason = Reason(choice("reason", sent.reason or Reason.CAPACITY, REASONS))
         pool, detail = text("pool", sent.pool, LONGEST_NAME), text("detail", sent.detail, LONGEST_TEXT)
-        push.works.append(Waiting(work, time, count, reason, pool, detail))
+        stated = work, time, count, reason, pool, detail
+        details = optional_fields.work_details(sent.cpu, sent.memory, sent.priority, sent.url)
+        push.works.append(DetailedWaiting(*stated, details) if details else Waiting(*stated))
     else:
         common = work, time, name("allocation", sent.allocation), name("node", sent.node)
         if kind == "allocation.ended":
@@ -83,7 +91,8 @@ def seen(sent: RawEvent, time: float) -> Seen:
     caps = cap("max_starting", sent.max_starting), cap("max_active", sent.max_active)
     pool = UNSET if sent.pool is None else text("pool", sent.pool, LONGEST_NAME)
     state = choice("state", sent.state, STATES) if sent.state else UNSET
-    return Seen(name("node", sent.node), time, pool, state, *caps)
+    size = optional_fields.amount(sent.cpu), optional_fields.amount(sent.memory)
+    return Seen(name("node", sent.node), time, pool, state, *caps, *size)
 
 
 def cap(field: str, value: float | UnsetType | None) -> int | UnsetType | None:

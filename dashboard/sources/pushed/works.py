@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dashboard import facts
 from dashboard.facts import Fact, WorkKey
 from dashboard.sources.pushed.allocations import AllocationHistory
-from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkEnded, WorkEvent
+from dashboard.sources.pushed.events import AllocationEvent, QueueEvent, WorkDetails, WorkEnded, WorkEvent
 from dashboard.sources.pushed.nodes import Outage
 from dashboard.sources.pushed.queue import QueueState, changes_waits
 
@@ -37,7 +37,7 @@ def replay(
     steps, times = changes({}, histories, outages)
     history = facts.History(work, tuple(queue.advance(work, of_queue, steps)))
     queue.until = max([*times, *(event.time for event in of_queue)])
-    return queue, [history, *end_facts(work, queue, stored_end)]
+    return queue, [history, *work_facts(work, queue, stored_end, None)]
 
 
 def advance(
@@ -65,10 +65,10 @@ def advance(
         allocation.only_placed and allocation.known[0].time <= queue.last_end for allocation in before.values()
     ):
         return None
-    stored_end = queue.ended_at
+    stored_end, stored_details = queue.ended_at, queue.details
     derived: list[Fact] = [*queue.advance(work, of_queue, steps)]
     queue.until = max([queue.until, *times])
-    return derived + end_facts(work, queue, stored_end) or [facts.Work(work, queue.until)]
+    return derived + work_facts(work, queue, stored_end, stored_details) or [facts.Work(work, queue.until)]
 
 
 def changes(
@@ -88,7 +88,11 @@ def changes(
     return added, times
 
 
-def end_facts(work: WorkKey, queue: QueueState, stored_end: float | None) -> list[Fact]:
+def work_facts(
+    work: WorkKey, queue: QueueState, stored_end: float | None, stored_details: WorkDetails | None
+) -> list[Fact]:
     # The ledger keeps the first end that it is given, so the work is opened before it is ended again.
     opened: list[Fact] = [] if stored_end in (None, queue.ended_at) else [facts.Work(work, queue.until)]
+    if (details := queue.details) and details != stored_details:
+        opened = [facts.Work(work, queue.until, priority=details.priority, room=details.room, url=details.url)]
     return [*opened, facts.Work(work, queue.ended_at, ended=True)] if queue.ended_at else opened

@@ -48,8 +48,8 @@ class WaitingRequests:
         self.poller = TicketPoller()
         # These requests were answered "not yet", and are expected again. The keys are their fingerprints.
         self.expected: TTLCache[bytes, Repeat] = TTLCache(LONGEST_LINE, PLACE_KEPT)
-        self.checks = Batcher(repeats.still_valid, self.readers, longest_pause=0.2)
-        self.answer_reads = Batcher(answers.current_answers, self.readers, longest_pause=0.25)
+        self.checks = Batcher(repeats.still_valid, self.readers, longest_pause=0.5)
+        self.answer_reads = Batcher(answers.current_answers, self.readers, longest_pause=0.5)
         self.by_source: dict[tuple[object, int], Batcher[Any, Any]] = {}
 
     def batcher(
@@ -91,7 +91,7 @@ class WaitingRequests:
         """Answers without writing. The client assumes that its place or grant was renewed, so that is written later."""
         ticket, answer = await self.batcher(answers.interim_answers, source_id, self.readers, 0.25).submit(ask)
         if ticket:
-            self.renew_later(ticket, gate.Renewal(ticket.pk, time.time() + PLACE_KEPT, ttl=ask.ttl))
+            self.renew_later(ticket, gate.Renewal(ticket.pk, math.ceil(time.time() + PLACE_KEPT), ttl=ask.ttl))
         return answer
 
     async def ask_again(self, request: OpenRequest, wait: float) -> Answer | None:

@@ -68,6 +68,7 @@ class FairLock:
 # SQLite has one writer and no queue. Waiting writers poll, so one that writes back to back would starve them.
 sqlite_writer = FairLock()
 bulk_writer = FairLock()
+background_writer = FairLock()
 gate_pressure = GatePressure()
 stopping = threading.Event()  # The server sets this, so that no long job holds up a restart while the gate is closed.
 
@@ -100,15 +101,16 @@ def bulk_batch(*, awaited: bool = False) -> Iterator[None]:
     """Wraps one short transaction of a long job, such as a large push or a sweep.
 
     All such jobs take turns, so the gate never competes with more than one, and a pause lets other processes write.
-    A job that a client waits for gets more turns. Any other slows down while the machine has other things to do.
+    Jobs that no client waits for share one turn, and slow down while the machine has other things to do.
     """
-    with bulk_writer.hold(AWAITED_HEAD_START * awaited):
-        if stopping.is_set():
-            raise OperationalError("whywait is stopping")
-        began, cpu_before = time.monotonic(), time.thread_time()
-        yield
-        spent = time.monotonic() - began
-        held_up = spent - (time.thread_time() - cpu_before)
-        stopping.wait(min(spent * (SLOW_GATE_PAUSE if gate_pressure.high else BULK_PAUSE), LONGEST_PAUSE))
-    if not awaited:
-        stopping.wait(min(held_up * BUSY_PAUSE, LONGEST_PAUSE))
+    with nullcontext() if awaited else background_writer.hold():
+        with bulk_writer.hold(AWAITED_HEAD_START * awaited):
+            if stopping.is_set():
+                raise OperationalError("whywait is stopping")
+            began, cpu_before = time.monotonic(), time.thread_time()
+            yield
+            spent = time.monotonic() - began
+            held_up = spent - (time.thread_time() - cpu_before)
+            stopping.wait(min(spent * (SLOW_GATE_PAUSE if gate_pressure.high else BULK_PAUSE), LONGEST_PAUSE))
+        if not awaited:
+            stopping.wait(min(held_up * BUSY_PAUSE, LONGEST_PAUSE))

@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from django.db.models import Q
 from django.db.models.functions import Greatest
 
 from dashboard.ledger import bulk, sources
 from dashboard.ledger.models import AllocationRecord
 from dashboard.ledger.models.work import digest_of, second_key
+from dashboard.ledger.transactions import write_transaction
 from dashboard.limits import arrivals
 from dashboard.limits.arrivals import Ask
 from dashboard.limits.models import Stage, Ticket, TicketEnding
@@ -104,18 +106,19 @@ def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
 
 def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
     """Stores the new deadlines of waiters that asked again and were served without taking the write lock."""
-    # Nearly all only move a waiter's deadline, and share it with many. One statement for those keeps the lock short.
     by_deadline: dict[float, list[int]] = defaultdict(list)
     for renewal in renewals:
         if renewal.instead_of is None:
             by_deadline[renewal.expires_at].append(renewal.ticket_id)
-    unusual = {renewal.ticket_id for renewal in renewals if renewal.instead_of is not None or renewal.ttl}
-    with sources.locked(source_id, urgent=True) as source:
+    unfinished = Q(pk__in=[renewal.ticket_id for renewal in renewals if renewal.instead_of is not None or renewal.ttl])
+    # Nearly all only move a waiter's deadline, which is done before taking the lock that newcomers queue for.
+    with write_transaction(urgent=True):
         for deadline, ids in by_deadline.items():
-            rows = Ticket.objects.filter(pk__in=ids)
-            if rows.filter(stage=Stage.WAITING).update(expires_at=Greatest("expires_at", deadline)) < len(ids):
-                unusual.update(rows.exclude(stage=Stage.WAITING).values_list("id", flat=True))
-        found = Ticket.objects.in_bulk(unusual)
+            idle = Ticket.objects.filter(pk__in=ids, stage=Stage.WAITING).select_for_update(skip_locked=True)
+            Ticket.objects.filter(pk__in=idle).update(expires_at=Greatest("expires_at", deadline))
+            unfinished |= Q(pk__in=ids) & ~Q(stage=Stage.WAITING, expires_at__gte=deadline)
+    with sources.locked(source_id, urgent=True) as source:
+        found = Ticket.objects.filter(unfinished).in_bulk()
         for renewal in renewals:
             ticket = found.get(renewal.ticket_id)
             if ticket is None or ticket.closed_at is not None:
@@ -124,7 +127,7 @@ def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
             if ticket.stage != Stage.WAITING:
                 if renewal.instead_of is None:  # It was granted as if no request were open.
                     ticket.expires_at = GateTransaction(source).lease_end(ticket)
-            elif (ticket.expires_at or 0) <= (renewal.instead_of or -1):  # Otherwise its owner has asked again since.
+            elif (ticket.expires_at or 0) <= (renewal.instead_of or renewal.expires_at):  # Else it has asked since.
                 ticket.expires_at = renewal.expires_at
         bulk.update(Ticket, ["ttl", "expires_at"], [(t.ttl, t.expires_at, t.pk) for t in found.values()])
     return [None] * len(renewals)

@@ -37,6 +37,22 @@ def duration(seconds: float) -> str:
     return f"{whole} s"
 
 
+def roughly(seconds: float) -> str:
+    """Returns a duration with no more precision than an estimate has, as in `40 s`, `4 min` or `2 h 10 min`."""
+    steps = (20, 1), (120, 5), (3600, 60), (5 * 3600, 600), (3 * 86400, 3600)
+    step = next((step for below, step in steps if seconds < below), 86400)
+    return duration(max(round(seconds / step), 1) * step)
+
+
+def estimate_notes(ahead: int | None, basis: str, scored: int, within_p90: float | None) -> str:
+    """Returns the sentences that follow an estimate's times."""
+    place = f"{counted(ahead, 'copy is', 'copies are')} ahead." if ahead else "It is next." if ahead == 0 else ""
+    record = ""
+    if within_p90 is not None:
+        record = f"The later time held for {within_p90:.0%} of the last {counted(scored, 'estimate')}."
+    return " ".join(filter(None, (place, basis, record)))
+
+
 def clock_time(time: float) -> str:
     """Formats a time in UTC. Pages recognise this format and show it in the reader's time zone."""
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

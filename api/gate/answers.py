@@ -5,6 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from api.estimates import EstimateSerializer
+from dashboard.estimates.queries import estimates_at_gate
+from dashboard.estimates.queues import FRONT
+from dashboard.ledger.models.waits import StartEstimate
 from dashboard.limits import gate, queue_positions
 from dashboard.limits.models import Stage, Ticket, TicketEnding
 from dashboard.limits.queue_positions import QueuePosition
@@ -16,14 +20,17 @@ class Answer(NamedTuple):
 
 
 GIVEN_UP = Answer({"detail": "Its place in line was given up while it waited."}, 409)
+JUST_JOINED = 0.5
+ESTIMATE = EstimateSerializer()
 
 
 def granted(ticket: Ticket) -> Answer:
     return Answer({"node": ticket.node.name if ticket.node else None}, 200)
 
 
-def waiting(queue_position: QueuePosition) -> Answer:
-    return Answer({"position": queue_position.position, "summary": queue_position.explanation().summary}, 202)
+def waiting(queue_position: QueuePosition, estimate: StartEstimate | None = None) -> Answer:
+    body = {"position": queue_position.position, "summary": queue_position.explanation().summary}
+    return Answer(body | {"estimate": ESTIMATE.to_representation(estimate)} if estimate else body, 202)
 
 
 def busy(rough_position: int) -> Answer:
@@ -32,9 +39,11 @@ def busy(rough_position: int) -> Answer:
 
 
 def answers_for(tickets: Sequence[Ticket | None]) -> list[Answer]:
-    found = queue_positions.positions_of(
-        [ticket for ticket in tickets if ticket and ticket.pk and ticket.stage == Stage.WAITING]
-    )
+    waiters = [ticket for ticket in tickets if ticket and ticket.pk and ticket.stage == Stage.WAITING]
+    found = queue_positions.positions_of(waiters)
+    # A ticket that has only just joined the line, or is far back in it, has no estimate to look up.
+    joined_by = time.time() - JUST_JOINED
+    estimates = estimates_at_gate([t for t in waiters if t.asked_at < joined_by and found[t.pk].position <= FRONT])
 
     def answer(ticket: Ticket | None) -> Answer:
         if ticket is None or (
@@ -42,7 +51,8 @@ def answers_for(tickets: Sequence[Ticket | None]) -> list[Answer]:
         ):
             return GIVEN_UP
         if ticket.stage == Stage.WAITING:
-            return waiting(found[ticket.pk] if ticket.pk else queue_positions.position_when_full())
+            position = found[ticket.pk] if ticket.pk else queue_positions.position_when_full()
+            return waiting(position, estimates.get(ticket.pk))
         return granted(ticket)
 
     return list(map(answer, tickets))

@@ -21,6 +21,7 @@ from api.common.filters import (
     TextFilter,
 )
 from api.common.viewsets import ListResource
+from api.estimates import EstimateSerializer
 from api.gate import answers
 from api.gate.repeats import Credential
 from dashboard.common.viewer import TokenScope, Viewer
@@ -83,6 +84,7 @@ class GrantSerializer(serializers.Serializer[None]):
 class PlaceSerializer(serializers.Serializer[None]):
     position = serializers.IntegerField(help_text="From 1, among those behind the same limit.")
     summary = serializers.CharField(help_text="A sentence that says why it waits.")
+    estimate = EstimateSerializer(required=False)
 
 
 class ReleasedSerializer(serializers.Serializer[None]):

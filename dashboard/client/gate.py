@@ -8,11 +8,13 @@ from typing import Any
 import click
 import httpx
 
-from dashboard.client import server
+from dashboard.client import estimates, server
 from dashboard.wording import clipped, duration, printable
 
 TIMEOUT = 5
 ASK_EVERY = 10  # Each request stays open for this many seconds, so a new position in the queue is shown that soon.
+ESTIMATE_AFTER = 4  # Near the front, the second request stays open only until whywait has had time for an estimate.
+NEAR_FRONT = 100
 RESTART = 15  # A waiting client retries for this many seconds, so that a restart of whywait does not empty the queue.
 
 
@@ -64,9 +66,10 @@ class Slot:
         began = time.monotonic()
         deadline = inf if max_wait is None else began + max_wait
         last_summary, silent_since, slow = "", inf, False
+        last_estimate, ask_every = None, ASK_EVERY
         while True:
             # The first request is answered at once, so that the reason is shown before the wait and not after it.
-            wait = max(min(ASK_EVERY, deadline - time.monotonic()), 0) if last_summary and silent_since == inf else 0
+            wait = max(min(ask_every, deadline - time.monotonic()), 0) if last_summary and silent_since == inf else 0
             # A server that takes the request and is slow to answer is there, so the next try gives it longer.
             timeout = max(min(RESTART, deadline - time.monotonic()), TIMEOUT) if slow else TIMEOUT
             try:
@@ -86,8 +89,12 @@ class Slot:
             if status != 202:
                 return time.monotonic() - began if last_summary else 0
             summary = printable(str(reply.get("summary") or f"Number {reply.get('position')} in line."))
+            first = not last_summary and isinstance(position := reply.get("position"), int) and position <= NEAR_FRONT
+            ask_every = min(ESTIMATE_AFTER, ASK_EVERY) if first else ASK_EVERY
             if summary != last_summary:
                 say(last_summary := summary)
+            if (estimate := reply.get("estimate")) and estimates.has_moved(last_estimate, estimate, time.time()):
+                say(estimates.describe(last_estimate := estimate, time.time()))
             if time.monotonic() >= deadline:
                 raise GateError(f"No slot came free within {duration(deadline - began + 0.001)}", transient=False)
 

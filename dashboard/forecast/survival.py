@@ -82,4 +82,5 @@ def remaining_by_survival(scene: Scene, waiters: Sequence[Waiter]) -> Floats:
             logs[rows] = np.where(ages[:, None] > FURTHEST_BEYOND * curve.finished[-1], np.nan, own)
         else:
             logs[rows] += (own - logs[rows]) * (count / (count + TRUSTED_FROM))[:, None]
-    return np.exp(logs, out=logs)
+    remaining: Floats = np.exp(logs)
+    return remaining

@@ -8,6 +8,7 @@ from celery import shared_task
 from dashboard.alerts.tasks import check_alerts
 from dashboard.common.overlap import skip_if_running
 from dashboard.delays.tasks import measure_delays, rank_jobs
+from dashboard.estimates.tasks import estimate_starts
 from dashboard.follow.tasks import FINISH_EVERY, end_orphans, finish_pushes
 from dashboard.ledger.tasks import DELETE_EVERY, continue_deletions
 from dashboard.limits.tasks import lapse_overdue
@@ -23,6 +24,7 @@ def sweep_expired() -> None:
 
 
 SCHEDULE = {
+    estimate_starts: 2,
     check_alerts: 3,
     measure_delays: 3,
     lapse_overdue: 5,

@@ -42,6 +42,7 @@ INSTALLED_APPS = [
     "dashboard.limits",
     "dashboard.steering",
     "dashboard.boosts",
+    "dashboard.estimates",
     "dashboard.alerts",
     "dashboard.follow",
     "dashboard.web",

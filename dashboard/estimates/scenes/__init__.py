@@ -1,0 +1,1 @@
+"""Each module reads one kind of queue from the database, as a scene for `dashboard.forecast`."""

@@ -1,0 +1,184 @@
+"""Reads a pool's nodes, its allocations and the work that waits for room there."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, cached_property
+from math import inf
+from statistics import median_low
+from typing import Any, NamedTuple
+
+import msgspec
+from django.db.models import QuerySet
+
+from dashboard import facts
+from dashboard.estimates.queues import JOB_COLUMNS, OpenQueue, QueueScene, job_of
+from dashboard.estimates.scenes import plain
+from dashboard.explain.checks import Matcher
+from dashboard.explain.fit import Machine
+from dashboard.explain.table import NodeTable
+from dashboard.facts import Claim, Need, Outcome, Room
+from dashboard.forecast.record import Method
+from dashboard.forecast.run_times import FEWEST_OF_A_JOB
+from dashboard.forecast.scene import JobKey, Scene, Stint, Waiter, spells_of
+from dashboard.forecast.survival import FEWEST_SPELLS
+from dashboard.ledger import querysets
+from dashboard.ledger.models import AllocationRecord, DiagnosisRecord, NodeRecord, WorkRecord
+from dashboard.simulate.model import Host, Requirement
+
+MOST_ENDED = 2000
+MOST_RUNNING = 10_000  # A pool that runs more is not simulated.
+MOST_RARE_JOBS, RUNS_OF_A_RARE_JOB = 10, 30
+UNLIMITED = 1e9
+ALLOCATION_COLUMNS = (
+    *("work_id", "node_id", "wanted_at", "placed_at", "ended_at", "outcome", "claim_json"),
+    *JOB_COLUMNS,
+)
+Size = tuple[int, int, int, int, int]  # These are CPU, memory, disk, cores and devices.
+
+
+class PendingWork(NamedTuple):
+    """Describes a wait, or work that has not been submitted."""
+
+    id: int
+    job: JobKey
+    need: Need
+    since: float
+    stalled_at: float
+    copies: int
+    diagnosed: bool = True  # The need says which nodes match.
+
+
+def size_of(room: Room, devices: Sequence[tuple[str, int]], core_speed: int = 0) -> Size:
+    return room.cpu + room.cores * core_speed, room.memory, room.disk, room.cores, sum(n for _, n in devices)
+
+
+def read(queue: OpenQueue, now: float, newcomer: PendingWork | None = None) -> QueueScene:
+    pending = pending_work(queue)
+    if newcomer:
+        pending = sorted([*pending, newcomer], key=lambda work: -(work.need.priority or 0))
+    pool = PoolReader(queue, pending)
+    stints = [pool.stint(row) for row in (*pool.ended, *pool.running)]
+    waiters = [Waiter(w.id, w.job, pool.requirement_of(w), w.since, w.stalled_at, w.copies) for w in pending]
+    spells = spells_of(stints)
+    methods = [Method.SIMULATION, Method.SURVIVAL]
+    if len(pool.running) > MOST_RUNNING or not pool.nodes:
+        methods = [Method.SURVIVAL]
+    elif queue.source.pushed and pool.dimensions:
+        methods.insert(1, Method.IN_ORDER)
+    older = [pool.stint(row) for row in pool.runs_of_rare_jobs()]
+    spells = spells if len(spells) >= FEWEST_SPELLS else plain.past_spells(queue)
+    scene = Scene(now, waiters, spells, stints, pool.hosts(), (), older, unsized=not pool.dimensions)
+    return QueueScene(scene, methods, [work.id for work in pending], copies_ahead(waiters), "its pool")
+
+
+def pending_work(queue: OpenQueue) -> list[PendingWork]:
+    rows = queue.front("diagnosis_key", "work__cpu", "work__memory", "work__priority")
+    diagnoses = DiagnosisRecord.objects.filter(source=queue.source, key__in={row.diagnosis_key for row in rows})
+    needs = {diagnosis.key: diagnosis.fact.need for diagnosis in diagnoses}
+    pending = []
+    for row in rows:
+        stated = Need(room=Room(row.work__cpu or 0, row.work__memory or 0), priority=row.work__priority)
+        need, diagnosed = needs.get(row.diagnosis_key, stated), row.diagnosis_key in needs
+        pending.append(PendingWork(row.id, job_of(row), need, row.waiting_since, row.counted_at, row.count, diagnosed))
+    return pending
+
+
+def copies_ahead(waiters: Sequence[Waiter]) -> list[int | None]:
+    """Counts, for each waiter, the copies before it that could take one of the nodes that it can use."""
+    before: Counter[frozenset[int] | None] = Counter()
+    ahead: list[int | None] = []
+    for waiter in waiters:
+        own = waiter.requirement.hosts
+        ahead.append(sum(n for hosts, n in before.items() if own is None or hosts is None or not own.isdisjoint(hosts)))
+        before[own] += waiter.copies
+    return ahead
+
+
+class PoolReader:
+    """Reads one pool, and expresses its nodes and work in the dimensions that are known for all of them."""
+
+    def __init__(self, queue: OpenQueue, pending: Sequence[PendingWork]) -> None:
+        self.source, self.pending = queue.source, pending
+        nodes = NodeRecord.objects.filter(source=self.source).exclude(state=facts.GONE)
+        if queue.key.pool or (self.source.pushed and nodes.filter(pool="").exists()):
+            nodes = nodes.filter(pool=queue.key.pool)
+        allocations = AllocationRecord.objects.filter(source=self.source).alias(on=querysets.unindexed("node_id"))
+        here = allocations.filter(on__in=nodes.values("pk"))
+        self.running = self.rows(here.filter(ended_at=None), MOST_RUNNING + 1)
+        searched = here.filter(ended_at__gt=plain.search_from(AllocationRecord, queue))
+        self.ended = self.rows(searched.order_by("-ended_at"), MOST_ENDED)
+        used = {row.node_id for row in (*self.running, *self.ended)}
+        # A pushed source keeps its short-lived runners for weeks, and those that have no size or cap say nothing.
+        described = nodes.order_by("id").only("key", "name", "pool", "state", "shape_json", "max_active")
+        self.nodes = [node for node in described if node.pk in used or node.max_active or node.shape_json != "{}"]
+        self.positions = {node.pk: position for position, node in enumerate(self.nodes)}
+        self.core_speed = max((node.shape.core_speed for node in self.nodes), default=0)
+        self.claim = cache(lambda text: msgspec.json.decode(text, type=Claim))
+        self.requirement = cache(self.make_requirement)
+        self.matching = cache(self.find_matching)
+        sizes = [size_of(work.need.room, work.need.devices, self.core_speed) for work in pending]
+        sizes += [size_of(claim.room, claim.devices) for claim in (self.claim(row.claim_json) for row in self.running)]
+        known = [size for size in sizes if any(size)]
+        self.capacities = [size_of(node.shape.room, list(node.shape.devices.items())) for node in self.nodes]
+        ready = [size for size, node in zip(self.capacities, self.nodes, strict=True) if node.state == facts.READY]
+        # A pushed node that gives no size is not empty, whereas a followed one that lists no device has none.
+        stated = all if self.source.pushed else any
+        self.dimensions = [d for d in range(5) if any(s[d] for s in known) and stated(size[d] for size in ready)]
+        if 2 * len(known) < len(sizes):
+            self.dimensions = []
+        self.usual_size = [median_low(column) for column in zip(*known, strict=True)]
+
+    @staticmethod
+    def rows(allocations: QuerySet[AllocationRecord], most: int) -> list[Any]:
+        return list(allocations.values_list(*ALLOCATION_COLUMNS, named=True)[:most])
+
+    def hosts(self) -> list[Host]:
+        hosts = []
+        for node, capacity in zip(self.nodes, self.capacities, strict=True):
+            # Elsewhere a node's own cap holds work at the gate, after it has been placed.
+            slots = (node.max_active if self.source.pushed else node.shape.max_allocations) or 0
+            room = (*(capacity[d] for d in self.dimensions), slots or UNLIMITED) if self.dimensions else (slots,)
+            hosts.append(Host(room, until=inf if node.state == facts.READY else -inf))
+        return hosts
+
+    def make_requirement(self, size: Size, priority: int | None, hosts: frozenset[int] | None) -> Requirement:
+        amounts = size if any(size) else self.usual_size
+        return Requirement((*(amounts[d] for d in self.dimensions), 1), priority or 0, hosts)
+
+    def requirement_of(self, work: PendingWork) -> Requirement:
+        size = size_of(work.need.room, work.need.devices, self.core_speed)
+        return self.requirement(size, work.need.priority, self.matching(work.need) if work.diagnosed else None)
+
+    @cached_property
+    def table(self) -> NodeTable:
+        return NodeTable(Machine(facts.Node(n.key, n.name, 0, n.pool, n.state, n.shape)) for n in self.nodes)
+
+    def find_matching(self, need: Need) -> frozenset[int] | None:
+        usable = Matcher(need, self.table).usable()[0].tolist()
+        matching = frozenset(n for n, node in enumerate(self.nodes) if usable[self.table.rows[node.key]])
+        return None if len(matching) == sum(node.state == facts.READY for node in self.nodes) else matching
+
+    def stint(self, row: Any) -> Stint:
+        claim = self.claim(row.claim_json)
+        requirement = self.requirement(size_of(claim.room, claim.devices), claim.priority, None)
+        return Stint(
+            *(row.work_id, job_of(row), requirement, row.wanted_at, row.placed_at, row.ended_at),
+            host=self.positions.get(row.node_id),
+            endless=claim.kind == facts.SERVICE,
+            typical=claim.kind != facts.SERVICE and row.outcome not in (Outcome.LOST, Outcome.GONE),
+        )
+
+    def runs_of_rare_jobs(self) -> list[Any]:
+        """Returns earlier runs of some of the jobs that matter now and are not among the pool's latest."""
+        if len(self.ended) < MOST_ENDED:
+            return []
+        runs = Counter(job_of(row)[:2] for row in self.ended)
+        ending = [job_of(row) for row in self.running if self.claim(row.claim_json).kind != facts.SERVICE]
+        present = Counter(job[:2] for job in (*ending, *(work.job for work in self.pending)))
+        found = []
+        for namespace, job in [job for job, _ in present.most_common() if runs[job] < FEWEST_OF_A_JOB][:MOST_RARE_JOBS]:
+            works = WorkRecord.objects.filter(querysets.of_job(job)).alias(of=querysets.unindexed("source_id"))
+            ids = works.filter(of=self.source.pk, namespace=namespace).order_by("-id").values_list("id", flat=True)
+            earlier = AllocationRecord.objects.filter(work__in=list(ids[: 2 * RUNS_OF_A_RARE_JOB]))
+            found += self.rows(earlier.filter(ended_at__lt=self.ended[-1].ended_at), RUNS_OF_A_RARE_JOB)
+        return found

@@ -130,6 +130,7 @@ class Timeline:
         else:
             derived, node, reason = wait_key
             wait = WaitRecord(source_id=work.source_id, work_id=work.pk, derived=derived, node_id=node, reason=reason)
+            wait.namespace = work.namespace
             self.waits.add(wait)
         wait.since = wait.counted_at = since
         wait.waiting_since, wait.at_least = work.waiting_since, work.at_least

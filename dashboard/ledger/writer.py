@@ -9,7 +9,7 @@ from django.db.models import F, QuerySet
 from dashboard import facts
 from dashboard.common import live
 from dashboard.facts import Fact, Outcome, Reason, WorkKey
-from dashboard.ledger import bulk, tallies
+from dashboard.ledger import bulk, group_tallies, tallies
 from dashboard.ledger.models import (
     AllocationRecord,
     DiagnosisRecord,
@@ -94,7 +94,7 @@ class Batch:
     def __init__(self, source: Source, incoming: Sequence[WorkFact]) -> None:
         self.source = source
         self.works = bulk.Table(WorkRecord, fixed=("source_id", "digest", "namespace", "job", "name"))
-        self.waits = bulk.Table(WaitRecord, fixed=("source_id", "work_id", "node_id", "derived", "reason"))
+        self.waits = bulk.Table(WaitRecord, fixed=("source_id", "work_id", "namespace", "node_id", "derived", "reason"))
         self.allocations = bulk.Table(AllocationRecord, fixed=("source_id", "work_id", "key"))
         self.holds = bulk.Table(HoldRecord, fixed=("source_id", "work_id", "allocation"))
         flat = [inner for fact in incoming for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
@@ -111,6 +111,8 @@ class Batch:
         keys = {fact.key for fact in flat if isinstance(fact, facts.Allocation)}
         self.load_rows(keys | {fact.allocation for fact in flat if isinstance(fact, facts.Hold)})
         self.waits_before = tallies.of_waits(self.waits.rows())
+        self.work_rows = {pk: timeline.work for pk, timeline in self.by_id.items()}
+        self.groups_before = group_tallies.of_waits(self.waits.rows(), self.work_rows)
         self.phases_before = tallies.of_allocations(self.allocations.rows())
         self.times_before = {key: TIMES(allocation) for key, allocation in self.by_key.items()}
         self.spans_before = [(wait, SPAN(wait)) for wait in self.waits.rows() if wait.sampled]
@@ -285,6 +287,8 @@ class Batch:
         for wait, span in self.spans_before:
             wait.sampled = SPAN(wait) == span
         tallies.adjust_waits(self.source, self.waits_before, tallies.of_waits(self.waits.rows()))
+        group_tallies.mark_families(self.waits.rows(), self.work_rows)
+        group_tallies.adjust(self.source, self.groups_before, group_tallies.of_waits(self.waits.rows(), self.work_rows))
         tallies.adjust_nodes(self.phases_before, tallies.of_allocations(self.allocations.rows()))
         self.waits.save()
         self.holds.save()

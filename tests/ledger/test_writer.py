@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.bulk import Table
-from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, Tally, WaitRecord
+from dashboard.ledger.models import AllocationRecord, GroupTally, NodeRecord, Source, Tally, WaitRecord
 from tests.support.facts import T, allocation, key, node, queue
 
 Span = namedtuple("Span", ["reason", "since", "until", "count", "waiting_since"])
@@ -146,7 +146,8 @@ def test_a_change_reads_only_its_own_rows_however_many_copies_wait(source, monke
     read, track = [], Table.track
     monkeypatch.setattr(Table, "track", lambda table, rows: read.extend(fresh := track(table, rows)) or fresh)
     ingest(source.pk, [facts.Hold(key(), "held-0", T + 1, False), allocation("a1", 1, None, placed=0, started=1)])
-    assert sum(not isinstance(row, WaitRecord) for row in read) < 10
+    assert sum(not isinstance(row, WaitRecord | GroupTally) for row in read) < 10
+    assert sum(isinstance(row, GroupTally) for row in read) == 2
     waits = WaitRecord.objects.filter(node__name="n1", ended_at=None)
     assert dict(waits.values_list("reason", "count")) == {"limit": 199, "starting": 3}
 

@@ -1,3 +1,5 @@
+from dashboard.ledger.models.aliases import JobAliasRecord
+from dashboard.ledger.models.groups import GroupTally
 from dashboard.ledger.models.nodes import NodeChange, NodeRecord
 from dashboard.ledger.models.pools import AutoscaledPool
 from dashboard.ledger.models.sources import Source, SourceState
@@ -8,7 +10,9 @@ __all__ = [
     "AllocationRecord",
     "AutoscaledPool",
     "DiagnosisRecord",
+    "GroupTally",
     "HoldRecord",
+    "JobAliasRecord",
     "NodeChange",
     "NodeRecord",
     "Phase",

@@ -15,6 +15,7 @@ from dashboard.ledger.models.sources import Source
 from dashboard.ledger.models.work import WorkRecord
 
 OPEN = Q(ended_at=None)
+IN_LIST_ORDER = ["family", "rank", "waiting_since", "id"]
 
 
 class Holder(NamedTuple):
@@ -61,6 +62,9 @@ class WaitRecord(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="waits", db_index=False)
     node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="waits", null=True)
+    namespace = models.TextField(default="", db_default="")  # This repeats the work's, so that an index can hold it.
+    # Open waits of the same job's dispatches share this number. It is 0 if the work has no parent.
+    family = models.BigIntegerField(default=0, db_default=0)
     pool = models.TextField(blank=True)
     # A derived wait is made from allocations and holds, rather than reported as a queue.
     derived = models.BooleanField()
@@ -103,9 +107,11 @@ class WaitRecord(models.Model):
             models.Index(fields=["work", "ended_at"], name="wait_work"),
             models.Index(fields=["source", "ended_at"], name="wait_ended"),
             models.Index(fields=["id"], name="wait_open", condition=OPEN),
-            models.Index(fields=["rank", "waiting_since", "id"], name="wait_urgent", condition=OPEN),
+            models.Index(fields=IN_LIST_ORDER, name="wait_listed", condition=OPEN),
+            models.Index(fields=["source", *IN_LIST_ORDER], name="wait_listed_source", condition=OPEN),
+            models.Index(fields=["namespace", *IN_LIST_ORDER], name="wait_listed_namespace", condition=OPEN),
+            models.Index(fields=["reason", *IN_LIST_ORDER], name="wait_listed_reason", condition=OPEN),
             models.Index(fields=["source", "rank", "waiting_since", "id"], name="wait_urgent_of", condition=OPEN),
-            models.Index(fields=["reason", "rank", "waiting_since"], name="wait_reason", condition=OPEN),
             models.Index(fields=["source", "reason", "rank", "waiting_since"], name="wait_oldest", condition=OPEN),
             models.Index(fields=["source"], name="wait_unsampled", condition=Q(sampled=False)),
         ]

@@ -15,6 +15,8 @@ LARGEST_BODY = 16 * 1024 * 1024
 READS_AT_ONCE = 3
 SMALL_PUSHES_AT_ONCE, LARGE_PUSHES_AT_ONCE = 6, 4
 SMALL_PUSH = 32 * 1024
+# These may wait for a scheduler, so they have a queue of their own.
+ASK_SCHEDULER, ASKING_AT_ONCE = ("/check/", "/api/v1/check/", "/api/v1/submissions/"), 3
 NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
 
 
@@ -51,10 +53,13 @@ class ConcurrencyLimit:
     def __init__(self, inner: Application) -> None:
         self.inner = inner
         self.reads = asyncio.Semaphore(READS_AT_ONCE)
+        self.asking = asyncio.Semaphore(ASKING_AT_ONCE)
         self.small_pushes = asyncio.Semaphore(SMALL_PUSHES_AT_ONCE)
         self.large_pushes = asyncio.Semaphore(LARGE_PUSHES_AT_ONCE)
 
     def queue_for(self, method: str, path: str, size: int) -> asyncio.Semaphore | None:
+        if path in ASK_SCHEDULER:
+            return self.asking
         if method in ("GET", "HEAD"):
             return None if path.startswith(NEVER_QUEUED) else self.reads
         if path == "/api/v1/events/":

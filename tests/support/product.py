@@ -6,18 +6,26 @@ import shutil
 import ssl
 import subprocess
 import sys
+import tempfile
 import uuid
 from contextlib import suppress
 
 import httpx
 
+from dashboard.site import cli
 from tests.support import databases, tokens
+from tests.support.forkserver import ForkedProcess
 from tests.support.programs import ROOT, eventually, free_port
 
 COMMAND = [sys.executable, "-m", "dashboard.site"]
 PASSWORD = "a long test password"
 # These clients speak plain HTTP. By default each would spend 30 ms on loading the certificate authorities.
 NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def read_at_start(env):
+    """Picks the variables that Python or the system reads as a process starts, which is too early for a fork."""
+    return {name: value for name, value in env.items() if name.startswith(("PYTHON", "LANG", "LC_", "LD_", "TZ"))}
 
 
 class Product:
@@ -33,6 +41,7 @@ class Product:
         self.env |= {"WHYWAIT_URL": self.url, "DJANGO_SETTINGS_MODULE": "dashboard.site.settings"}
         for name in ("DJANGO_ALLOW_ASYNC_UNSAFE", "PYTHONDONTWRITEBYTECODE"):
             self.env.pop(name, None)
+        self.usual_start = read_at_start(self.env)
         self._api = self._cookie = None
         if self.postgres:
             self.database = f"product_{uuid.uuid4().hex}"
@@ -61,11 +70,31 @@ class Product:
     def sql(self, statement):
         databases.execute(self.postgres, statement)
 
+    def launch(self, command, env, stdout, stderr):
+        """Forks the process where that changes nothing. A client command must show that it needs no server library."""
+        is_client = command[: len(COMMAND)] == COMMAND and not set(command[len(COMMAND) :][:1]) & set(cli.SERVER)
+        if self.may_take_shortcuts and not is_client and read_at_start(env) == self.usual_start:
+            return ForkedProcess(command, env, stdout, stderr)
+        return subprocess.Popen(command, env=env, stdout=stdout, stderr=stderr)
+
+    def complete(self, command, env):
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            process = self.launch(command, env, stdout, stderr)
+            try:
+                process.wait(200)
+            finally:
+                process.kill()
+            stdout.seek(0)
+            stderr.seek(0)
+            return subprocess.CompletedProcess(command, process.returncode, stdout.read(), stderr.read())
+
     def run(self, *arguments, check=True, input=None, **env):
         """Runs a command to its end."""
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)], env=self.env | env, input=input, capture_output=True, timeout=200
-        )
+        command = [*COMMAND, *map(str, arguments)]
+        if input is None:
+            done = self.complete(command, self.env | env)
+        else:
+            done = subprocess.run(command, env=self.env | env, input=input, capture_output=True, timeout=200)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -73,14 +102,14 @@ class Product:
     def python(self, code):
         """Runs code against the product's database, and returns what it printed."""
         command = [sys.executable, "-c", f"from dashboard.site.startup import prepare; prepare()\n{code}"]
-        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=200)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        done = self.complete(command, self.env)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode().strip()
 
     def spawn(self, *arguments, **env):
         """Starts a command, which is ended with the test. Its output goes to `log`."""
         with self.log.open("a") as log:
-            process = subprocess.Popen([*COMMAND, *map(str, arguments)], env=self.env | env, stdout=log, stderr=log)
+            process = self.launch([*COMMAND, *map(str, arguments)], self.env | env, log, log)
         self.processes.append(process)
         return process
 

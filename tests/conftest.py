@@ -5,6 +5,9 @@ import signal
 import uuid
 
 import pytest
+from django.contrib.auth.models import Permission
+from django.contrib.contenttypes.management import create_contenttypes
+from django.contrib.contenttypes.models import ContentType
 from django.db import connection
 from django.db.models.signals import post_migrate
 from django.test import Client
@@ -52,6 +55,8 @@ def likely_length(item):
         bool(item.get_closest_marker("xdist_group")),
         "lab" in item.fixturenames,
         not {"product", "fleet"}.isdisjoint(item.fixturenames) or hasattr(item.module, "Product"),
+        bool(item.get_closest_marker("slow")),
+        hasattr(item.module, "st"),  # The module has property-based tests.
     )
 
 
@@ -74,13 +79,17 @@ def django_db_setup(django_test_environment, django_db_blocker):
     else:
         shutil.copy(databases.template(), connection.settings_dict["NAME"])
     with django_db_blocker.unblock():
-        default_rules = list(AlertRule.objects.all())
+        initial_rows = {model: list(model.objects.all()) for model in (ContentType, Permission, AlertRule)}
 
-    def restore_default_rules(**_):
-        AlertRule.objects.bulk_create(default_rules, ignore_conflicts=True)
+    def restore_initial_rows(**_):
+        for model, rows in initial_rows.items():
+            model.objects.bulk_create(rows, ignore_conflicts=True)
 
-    # A transactional test ends by emptying every table, and sending this signal. A migration made these rows.
-    post_migrate.connect(restore_default_rules, sender=AlertRule._meta.app_config)
+    # A transactional test ends by emptying every table, and sending this signal. Migrating made these rows, and
+    # putting them back is much quicker than Django's own receivers, which work them out again for each app.
+    post_migrate.disconnect(create_contenttypes)
+    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
+    post_migrate.connect(restore_initial_rows, sender=AlertRule._meta.app_config)
     yield
     if server:
         connection.close()

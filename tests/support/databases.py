@@ -73,16 +73,13 @@ def run_tool(name, *arguments):
     subprocess.run([Path(program("postgres")).resolve().with_name(name), *arguments], check=True)
 
 
-def save_dump(url):
-    """The dump is renamed into place, so that no other worker loads half of it."""
-    draft = template_folder() / f"{os.getpid()}.dump"
-    run_tool("pg_dump", "--format=custom", "--file", draft, url)
-    draft.rename(template_folder() / "migrated.dump")
-
-
-def load_dump(url):
-    """Says whether there was a dump to load."""
+def load_schema(url, migrate):
+    """The first caller of a run calls `migrate`. The others wait for it, and load a dump of what it made."""
     dump = template_folder() / "migrated.dump"
-    if found := dump.exists():
-        run_tool("pg_restore", "--single-transaction", "--dbname", url, dump)
-    return found
+    with dump.with_suffix(".lock").open("w") as lock:
+        flock(lock, LOCK_EX)
+        if not dump.exists():
+            migrate()
+            run_tool("pg_dump", "--format=custom", "--file", dump, url)
+            return
+    run_tool("pg_restore", "--single-transaction", "--dbname", url, dump)

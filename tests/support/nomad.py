@@ -41,7 +41,9 @@ client {{
 }}
 plugin "raw_exec" {{ config {{ enabled = true }} }}
 """
-VERSIONS = [pytest.param(None, id="newest"), *(pytest.param(old, marks=pytest.mark.slow) for old in ("1.9.7", "1.7.7"))]
+# An older Nomad leads to the same queries as the newest, which is followed on both databases.
+OLDER = [pytest.param(old, marks=[pytest.mark.slow, pytest.mark.one_database]) for old in ("1.9.7", "1.7.7")]
+VERSIONS = [pytest.param(None, id="newest"), *OLDER]
 
 
 def task(name="main", script="exec sleep 900", cpu=20, memory=32, **more):

@@ -56,11 +56,10 @@ class Product:
 
     def create_tables(self):
         """Migrates a database on a server of the test's own. After a run's first, a dump of that one is loaded."""
-        if not self.may_take_shortcuts:
+        if self.may_take_shortcuts:
+            databases.load_schema(self.env["DATABASE_URL"], lambda: self.run("migrate"))
+        else:
             self.run("migrate")
-        elif not databases.load_dump(self.env["DATABASE_URL"]):
-            self.run("migrate")
-            databases.save_dump(self.env["DATABASE_URL"])
 
     @property
     def may_take_shortcuts(self):

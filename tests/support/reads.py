@@ -1,6 +1,7 @@
 """Fails any test in which a view, a serializer or a template runs a query itself, rather than a query function."""
 
 import sys
+from functools import cache
 from pathlib import Path
 
 from django.template.base import Template
@@ -10,6 +11,14 @@ from tests.support.programs import ROOT
 VIEW_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/web/")
 SOURCE_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/")
 SIGN_IN_LIBRARIES = ("/django/contrib/auth/", "/django/contrib/sessions/", "/axes/")
+RENDER = Template.render.__code__
+
+
+@cache
+def owner_of(file):
+    if any(library in file for library in SIGN_IN_LIBRARIES):
+        return "sign-in"
+    return "whywait" if file.startswith(SOURCE_FOLDERS) else None
 
 
 def culprit(frame):
@@ -17,11 +26,11 @@ def culprit(frame):
     caller = template = serializer = None
     while frame:
         code = frame.f_code
-        if caller is None and any(library in code.co_filename for library in SIGN_IN_LIBRARIES):
-            return None
-        if caller is None and code.co_filename.startswith(SOURCE_FOLDERS):
+        if caller is None and (owner := owner_of(code.co_filename)):
+            if owner == "sign-in":
+                return None
             caller = f"{code.co_filename}:{frame.f_lineno}"
-        if code is Template.render.__code__:
+        if code is RENDER:
             template = frame.f_locals["self"].name or "without a name"
         if code.co_name == "to_representation":
             serializer = type(frame.f_locals["self"]).__name__

@@ -10,6 +10,8 @@ from dashboard.wording import clipped
 LONGEST_TEXT = 1_000_000
 DEEPEST = 12
 MOST_VALUES = 100_000
+# Text that is copied from a web page has this in place of spaces. A name that really has one writes the escape \_.
+NO_BREAK_SPACE = "\xa0"
 YAML_TAG = "tag:yaml.org,2002:"
 ORDINARY_TAGS = {
     YAML_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value")
@@ -47,6 +49,7 @@ class Document:
 
 
 def read(text: str) -> Document:
+    text = text.replace(NO_BREAK_SPACE, " ")
     try:
         check_nesting(text)
         root = yaml.compose(text, yaml.CSafeLoader)
@@ -154,8 +157,9 @@ class ReadableDumper(yaml.SafeDumper):
         return True
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        # YAML reads these three characters as line ends unless they are escaped.
-        needs_escapes = any(character in value for character in "\x85\u2028\u2029")
+        # Unless they are escaped, these characters are read as line ends or spaces.
+        needs_escapes = any(character in value for character in f"\x85\u2028\u2029{NO_BREAK_SPACE}")
+        needs_escapes |= value.endswith("\n")  # Such a block may be followed by the mark that ends the whole file.
         return super().represent_scalar(tag, value, '"' if needs_escapes else "|" if "\n" in value else style)
 
 
@@ -163,4 +167,4 @@ def write(sections: dict[str, Any]) -> str:
     return "\n".join(
         yaml.dump({key: entries}, Dumper=ReadableDumper, sort_keys=False, allow_unicode=True, width=LONGEST_TEXT)
         for key, entries in sections.items()
-    )
+    ).replace(NO_BREAK_SPACE, "\\_")

@@ -5,9 +5,12 @@ import pytest
 import yaml
 from django.apps import apps
 from django.contrib.admin.models import LogEntry
+from hypothesis import given
+from hypothesis import strategies as st
 from rest_framework import serializers
 
 from api.alerts import AlertRules, AlertRuleSerializer
+from api.configuration import document
 from api.configuration.sections import SECTIONS, ApiSection
 from api.limits import Limits, LimitSerializer
 from dashboard.alerts.models import AlertRule, Webhook
@@ -95,11 +98,12 @@ def test_a_file_is_applied_once_and_its_export_makes_the_same_server(apply, whyw
         FILE.replace("\n", "\r\n").encode("utf-16"),
         f"---\n# A comment\n{FILE}\n\n...\n".replace("max: 4", 'max:\t"4"  # four').replace("600", "'600'").encode(),
         FILE.replace("false", "No").replace("86400", "86400.0").replace("builds\n", "builds  \n").encode(),
+        FILE.replace(" ", "\xa0").encode(),
         FILE.replace("- source: builds", "- &first\n    source: builds")
         .replace("source: builds, kind: active, per: node", "<<: *first")
         .encode(),
     ],
-    ids=["windows", "powershell", "comments and quotes", "other spellings", "anchors"],
+    ids=["windows", "powershell", "comments and quotes", "other spellings", "from a web page", "anchors"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(apply, saved):
     assert apply(saved, "--dry-run", **SECRETS) == apply(FILE, "--dry-run", **SECRETS)
@@ -147,6 +151,14 @@ def test_a_mistake_names_its_line_and_field_and_nothing_is_changed(apply, old, n
 def test_all_mistakes_are_listed_but_not_their_consequences(apply):
     output = apply(FILE.replace("kind: nomad", "kind: x").replace("max: 2", "max: x"), ok=False, **SECRETS)
     assert re.findall(r"line \d+", output) == ["line 3", "line 18"]
+
+
+@given(
+    st.text(st.sampled_from("a1 .:#-*&!~'\"\\\n\r\t\x1b\x85\xa0\u2028\ufeffé😀")) | st.sampled_from(["null", "<<", "="])
+)
+def test_any_text_reads_back_as_it_was_written(text):
+    sections = {"retention": [{"job": text}], "limits": []}
+    assert document.read(document.write(sections)).data == sections
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 40}]\n" for n in range(1, 9))

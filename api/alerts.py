@@ -7,7 +7,7 @@ from typing import Any
 from django.http import Http404
 from django.utils import timezone
 from drf_spectacular.utils import extend_schema_field
-from rest_framework import serializers
+from rest_framework import exceptions, serializers
 from rest_framework.routers import SimpleRouter
 
 from api.common.authentication import viewer_of
@@ -136,6 +136,14 @@ class Silences(AlertSettingResource):
     get_query = staticmethod(queries.get_silence)
     serializer_class = SilenceSerializer
     filters = SilenceFilters
+    team_members_write = True
+
+    def store(self, instance: Silence | None, changes: dict[str, Any]) -> Any:
+        silence = with_changes(instance or Silence(), changes)
+        own = silence.namespace and self.viewer.sees(silence.source_id, silence.namespace)
+        if self.viewer.restricted and not own:
+            raise exceptions.PermissionDenied("Name a namespace of your teams, and its source if the grant has one.")
+        return super().store(instance, changes)
 
 
 class AlertExampleSerializer(serializers.Serializer[AlertExample]):

@@ -101,6 +101,8 @@ class Boosts(ListResource):
 
         The source is the token's or, if the token is bound to none, the one that has the node.
         """
+        if self.viewer.restricted:
+            raise exceptions.PermissionDenied("An agent reports all the work on its node, so its token has no team.")
         body = BoostReportSerializer(data=request.data)
         body.is_valid(raise_exception=True)
         node = body.validated_data["node"]

@@ -1,4 +1,4 @@
-"""Serves failures and their logs, and lets an admin pin one."""
+"""Serves failures and their logs, and lets an admin or a team member pin one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -120,6 +120,7 @@ class Failures(ReadableResource):
     get_query = staticmethod(queries.get_failure)
     serializer_class = FailureSerializer
     filters = FailureFilters
+    team_members_write = True
 
     @extend_schema(responses=FailureDetailSerializer)
     def retrieve(self, request: Request, **lookup: str) -> Response:
@@ -135,8 +136,9 @@ class Failures(ReadableResource):
         return self.in_full(failure)
 
     def in_full(self, failure: FailureRecord) -> Response:
-        details = FailureContextSerializer(queries.details_of(self.viewer, failure)).data
-        if not self.viewer.logs:
+        found = queries.details_of(self.viewer, failure)
+        details = FailureContextSerializer(found).data
+        if not found.may_read_logs:
             del details["logs"]
         return Response(self.get_serializer(failure).data | details)
 

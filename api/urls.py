@@ -11,7 +11,7 @@ router.register("nodes", ledger.Nodes, basename="nodes")
 router.register("work", ledger.Works, basename="work")
 router.register("allocations", ledger.Allocations, basename="allocations")
 
-FEATURES = ("events", "failures", "delays", "limits", "gate.views", "boosts", "alerts", "configuration.views")
+FEATURES = ("events", "failures", "delays", "limits", "gate.views", "boosts", "alerts", "teams", "configuration.views")
 
 urlpatterns = [
     path("api/v1/", include(router.urls)),

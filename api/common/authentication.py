@@ -49,7 +49,8 @@ def viewer_of(request: Request) -> Viewer:
 class HasScope(permissions.BasePermission):
     """Reading needs the `read` scope. Writing needs the view's `write_scope`, which is `admin` by default.
 
-    A token bound to a source may use only the views that set `per_source`.
+    A token bound to a source may use only the views that set `per_source`. A signed-in team member may also write
+    to the views that set `team_members_write`.
     """
 
     def has_permission(self, request: Request, view: Any) -> bool:
@@ -61,7 +62,8 @@ class HasScope(permissions.BasePermission):
             if request.method in permissions.SAFE_METHODS
             else getattr(view, "write_scope", TokenScope.ADMIN)
         )
-        if needed not in viewer.scopes:
+        by_team = needed == TokenScope.ADMIN and viewer.team_member and getattr(view, "team_members_write", False)
+        if needed not in viewer.scopes and not by_team:
             raise exceptions.PermissionDenied(f"This needs the {needed} scope.")
         if viewer.source_id is not None and not getattr(view, "per_source", False):
             raise exceptions.PermissionDenied("This needs a token that is not bound to one source.")

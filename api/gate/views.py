@@ -156,7 +156,12 @@ class Acquire(APIView):
         node, pool = given.get("node") or "", given.get("pool") or ""
         ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
         credential = Credential(secret, viewer_of(request)) if (secret := bearer_secret(request)) else None
-        return acquire(request, source_id_for(request, given.get("source")), ask, credential)
+        viewer, source_id = viewer_of(request), source_id_for(request, given.get("source"))
+        if not viewer.sees(source_id, work.namespace):
+            raise exceptions.PermissionDenied(f"This token's team is not granted the namespace {work.namespace}.")
+        if queries.is_another_teams(viewer, source_id, ask.allocation):
+            return Response({"detail": "Another team's work uses this allocation's name."}, status=409)
+        return acquire(request, source_id, ask, credential)
 
 
 class Release(APIView):
@@ -167,7 +172,9 @@ class Release(APIView):
     def post(self, request: Request) -> Response:
         """Frees an allocation's slots, or its place in line. Doing so twice is harmless."""
         given = valid(ReleaseSerializer, request.data)
-        return Response({"released": gate.release(source_id_for(request, given.get("source")), given["allocation"])})
+        source_id, allocation = source_id_for(request, given.get("source")), given["allocation"]
+        own = not queries.is_another_teams(viewer_of(request), source_id, allocation)
+        return Response({"released": own and gate.release(source_id, allocation)})
 
 
 class AcquireAsWorkload(APIView):

@@ -1,51 +1,85 @@
-"""Manages people and API tokens in the admin, and lists the changes that were made there."""
+"""Manages people, teams and API tokens in the admin, and lists the changes that were made there."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.forms import AdminUserCreationForm, UserChangeForm
 from django.contrib.auth.models import Group, Permission, User
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from dashboard.access import rights
-from dashboard.access.models import Token
+from dashboard.access.models import MOST_GRANTS, Grant, Team, TeamMember, Token
+from dashboard.common import live
 from dashboard.common.read_only_admin import ReadOnlyAdmin
 from dashboard.common.viewer import TokenScope
+from dashboard.wording import listed
 
 admin.site.unregister([Group, User])
 
-VIEWER, LOG_READER, OPERATOR = "Viewer", "Viewer with logs", "Operator"
+M = TypeVar("M", bound=Model)
+TEAM_MEMBER, VIEWER, LOG_READER, OPERATOR = "Team member", "Viewer", "Viewer with logs", "Operator"
+
+
+class RightsAdmin(admin.ModelAdmin[M]):
+    """Tells the open pages of each change, so that they check their readers' rights."""
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        live.publish(rights.RIGHTS_TOPIC)
+
+    def delete_model(self, request: HttpRequest, obj: M) -> None:
+        super().delete_model(request, obj)
+        live.publish(rights.RIGHTS_TOPIC)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[M]) -> None:
+        super().delete_queryset(request, queryset)
+        live.publish(rights.RIGHTS_TOPIC)
 
 
 def role_of(user: User) -> str:
     if user.is_superuser:
         return OPERATOR
+    if hasattr(user, "team_member"):
+        return TEAM_MEMBER
     return LOG_READER if user.pk and user.user_permissions.filter(codename="read_logs").exists() else VIEWER
 
 
 def role_field() -> forms.Field:
     return forms.ChoiceField(
-        choices=[(role, role) for role in (VIEWER, LOG_READER, OPERATOR)],
+        choices=[(role, role) for role in (TEAM_MEMBER, VIEWER, LOG_READER, OPERATOR)],
         initial=VIEWER,
         widget=forms.RadioSelect,
-        help_text="Viewers read the pages and the API. Operators also read logs and change anything.",
+        help_text="Team members see only the work of their teams. Viewers see all work. "
+        "Operators also read logs and change anything.",
+    )
+
+
+def teams_field() -> forms.Field:
+    return forms.ModelMultipleChoiceField(
+        Team.objects.all(),
+        required=False,
+        help_text="These decide what a team member sees, together with the teams of their groups.",
     )
 
 
 class NewPersonForm(AdminUserCreationForm[User]):
     role = role_field()
+    teams = teams_field()
 
 
 class PersonForm(UserChangeForm[User]):
     role = role_field()
+    teams = teams_field()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.initial["role"] = role_of(self.instance)
+        self.initial["teams"] = list(Team.objects.filter(members=self.instance))
 
     def clean(self) -> None:
         super().clean()
@@ -56,12 +90,13 @@ class PersonForm(UserChangeForm[User]):
 
 
 @admin.register(User)
-class PersonAdmin(auth_admin.UserAdmin[User]):
+class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
     form, add_form = PersonForm, NewPersonForm
-    fieldsets = [(None, {"fields": ["username", "password", "role", "is_active"]})]
-    add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "role"]})]
+    fieldsets = [(None, {"fields": ["username", "password", "role", "teams", "is_active"]})]
+    add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "role", "teams"]})]
     list_display = ["username", "role", "is_active", "last_login"]
-    list_filter = ["is_active"]
+    list_filter = ["is_active", "teams"]
+    list_select_related = ["team_member"]
 
     def role(self, user: User) -> str:
         return role_of(user)
@@ -75,6 +110,64 @@ class PersonAdmin(auth_admin.UserAdmin[User]):
         obj.is_staff = obj.is_superuser = role == OPERATOR
         obj.save()
         obj.user_permissions.set(Permission.objects.filter(codename="read_logs") if role == LOG_READER else [])
+        obj.teams.set(form.cleaned_data["teams"])  # type: ignore[attr-defined]
+        if role == TEAM_MEMBER:
+            TeamMember.objects.get_or_create(user=obj)
+        elif role != OPERATOR:
+            TeamMember.objects.filter(user=obj).delete()
+
+
+class LinesField(forms.CharField):
+    """Edits a list of names as one name to a line."""
+
+    widget = forms.Textarea({"rows": 3})
+
+    def prepare_value(self, value: Any) -> Any:
+        return "\n".join(value) if isinstance(value, list) else value
+
+    def clean(self, value: Any) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(str.strip, super().clean(value).splitlines()))))
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return (self.prepare_value(initial) or "").split() != (data or "").split()
+
+
+class TeamForm(forms.ModelForm[Team]):
+    groups = LinesField(
+        required=False,
+        help_text="The identity provider's groups whose people are in this team, one to a line. "
+        "To grant every group the namespace of its own name, enter * here and grant the namespace {group}.",
+    )
+
+
+class GrantInline(admin.TabularInline[Grant, Team]):
+    model = Grant
+    extra = 1
+    max_num = MOST_GRANTS
+
+
+@admin.register(Team)
+class TeamAdmin(RightsAdmin[Team]):
+    form = TeamForm
+    fields = ["name", "groups", "members"]
+    filter_horizontal = ["members"]
+    inlines = [GrantInline]
+    list_display = ["name", "granted", "for_groups"]
+    search_fields = ["name"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Team]:
+        return super().get_queryset(request).prefetch_related("grants__source")
+
+    def granted(self, team: Team) -> str:
+        return listed([str(grant) for grant in team.grants.all()], 10) or "Nothing yet"
+
+    def for_groups(self, team: Team) -> str:
+        return listed(team.groups, 10)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        if names := [person.username for person in form.instance.members.filter(team_member=None, is_superuser=False)]:
+            messages.warning(request, f"{listed(names)} will see all work until given the role {TEAM_MEMBER}.")
 
 
 class TokenForm(forms.ModelForm[Token]):
@@ -90,7 +183,7 @@ class TokenForm(forms.ModelForm[Token]):
 @admin.register(Token)
 class TokenAdmin(admin.ModelAdmin[Token]):
     form = TokenForm
-    list_display = ["name", "may", "source", "last_used_at", "expires_at"]
+    list_display = ["name", "may", "source", "team", "owner", "last_used_at", "expires_at"]
 
     def may(self, token: Token) -> str:
         return ", ".join(token.scopes)

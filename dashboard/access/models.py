@@ -9,6 +9,7 @@ from dashboard.common.viewer import TokenScope
 from dashboard.ledger.models import Source
 
 GROUP_PLACEHOLDER = "{group}"
+SCOPES_BEYOND_A_TEAM = frozenset({TokenScope.ADMIN, TokenScope.INGEST})
 LONGEST_NAME = 500
 MOST_GROUPS = MOST_GRANTS = 500
 
@@ -95,5 +96,7 @@ class Token(models.Model):
         return self.name
 
     def clean(self) -> None:
-        if self.team_id and TokenScope.ADMIN in self.scopes:
-            raise ValidationError({"team": "A team's token cannot have the admin scope, which reaches every team."})
+        if self.team_id and (refused := sorted(SCOPES_BEYOND_A_TEAM.intersection(self.scopes))):
+            raise ValidationError(
+                {"team": f"A team's token cannot have the {refused[0]} scope, which covers all work."}
+            )

@@ -13,11 +13,21 @@ from django.db import OperationalError
 from django.db.models import F
 from django.utils import timezone
 
-from dashboard.access.models import GROUP_PLACEHOLDER, Grant, Team, TeamMember, Token, matched_groups
+from dashboard.access.models import (
+    GROUP_PLACEHOLDER,
+    SCOPES_BEYOND_A_TEAM,
+    Grant,
+    Team,
+    TeamMember,
+    Token,
+    matched_groups,
+)
+from dashboard.common import live
 from dashboard.common.viewer import NamespaceGrant, TokenScope, Viewer
 from dashboard.ledger.transactions import write_transaction
 
 ADMIN_SCOPES = frozenset({TokenScope.READ, TokenScope.LOGS, TokenScope.GATE, TokenScope.ADMIN})
+RIGHTS_TOPIC = "rights"  # When this is published, each open page checks its reader's rights before its next update.
 NOTE_USE_EVERY = timedelta(minutes=5)
 NOTE_USE_TIMEOUT = 0.3
 
@@ -66,7 +76,7 @@ def viewer_of_token(token: Token, team_grants: set[NamespaceGrant]) -> Viewer | 
         owner = of_user(token.owner)
         return replace(viewer, scopes=scopes & owner.scopes, grants=owner.grants) if owner.scopes else None
     if token.team_id:
-        return replace(viewer, scopes=scopes - {TokenScope.ADMIN}, grants=frozenset(team_grants))
+        return replace(viewer, scopes=frozenset(token.scopes) - SCOPES_BEYOND_A_TEAM, grants=frozenset(team_grants))
     return viewer
 
 
@@ -113,4 +123,7 @@ def grants_of(member: TeamMember) -> frozenset[NamespaceGrant]:
 
 def record_groups(user: User, groups: Collection[str]) -> None:
     """Makes the person a team member, with the groups that the identity provider has just named."""
-    TeamMember.objects.update_or_create(user=user, defaults={"groups": sorted(set(groups))})
+    names = sorted(set(groups))
+    if TeamMember.objects.filter(user=user).values_list("groups", flat=True).first() != names:
+        TeamMember.objects.update_or_create(user=user, defaults={"groups": names})
+        live.publish(RIGHTS_TOPIC)

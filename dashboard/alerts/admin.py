@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -7,15 +6,15 @@ from django.contrib import admin, messages
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, reverse
 from django.utils import timezone
 from django.utils.html import format_html
-from django.views.decorators.http import require_POST
 
 from dashboard.alerts import addresses, outbox
 from dashboard.alerts.models import AlertRule, Delivery, Silence, Webhook
 from dashboard.alerts.models.rules import TERMS
 from dashboard.common import live
+from dashboard.common.admin_buttons import button_route, change_permission
 from dashboard.common.read_only_admin import ReadOnlyAdmin
 from dashboard.wording import clipped, clock_time, counted
 
@@ -32,12 +31,6 @@ class AuthoredAdmin(admin.ModelAdmin[M]):
         obj.changed_by = request.user.get_username()
         obj.save()
         live.publish("alerts")
-
-
-def button_route(model_admin: admin.ModelAdmin[Any], name: str, view: Callable[..., HttpResponse]) -> URLPattern:
-    """Returns the route for a button that posts an action on one object."""
-    guarded = model_admin.admin_site.admin_view(require_POST(view))
-    return path(f"<int:pk>/{name}/", guarded, name=f"alerts_{model_admin.opts.model_name}_{name}")
 
 
 class WebhookForm(forms.ModelForm[Webhook]):
@@ -110,7 +103,7 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
     def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         return self.send_a_test(request, Webhook.objects.filter(pk=pk))
 
-    @admin.action(description="Send a test")
+    @admin.action(description="Send a test", permissions=["change"])
     def send_a_test(self, request: HttpRequest, queryset: QuerySet[Webhook]) -> HttpResponse:
         for webhook in queryset:
             if webhook.enabled:
@@ -209,7 +202,10 @@ class DeliveryAdmin(ReadOnlyAdmin[Delivery]):
         self.resend(request, Delivery.objects.filter(pk=pk))
         return redirect("admin:alerts_delivery_change", pk)
 
-    @admin.action(description="Resend")
+    def has_resend_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm(change_permission(self))
+
+    @admin.action(description="Resend", permissions=["resend"])
     def resend(self, request: HttpRequest, queryset: QuerySet[Delivery]) -> None:
         chosen = list(queryset.order_by("pk"))
         for delivery in chosen:

@@ -9,13 +9,15 @@ from functools import partial
 from django.db.models import Q, QuerySet
 
 from dashboard.alerts import node_conditions
-from dashboard.alerts.models import AlertDetails, AlertExample, RuleKind
+from dashboard.alerts.models import AlertDetails, RuleKind
 from dashboard.alerts.rule_scope import (
     EXAMPLES,
+    FAILURE_ADVICE,
     LONGEST_TEXT,
     QueueSize,
     RuleMatch,
     RuleScope,
+    example_of_failure,
     matching,
     of_waits,
     size_of,
@@ -44,7 +46,13 @@ def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
             silenced = bool(scope.silences(reason=reason)) and not unsilenced.exists()
             describe = partial(describe_age, scope, old if silenced else unsilenced, Reason(reason))
             yield RuleMatch(
-                reason, since, silenced, describe, {"reason": reason}, moved_since=since + scope.rule.threshold
+                reason,
+                since,
+                silenced,
+                describe,
+                {"reason": reason},
+                moved_since=since + scope.rule.threshold,
+                work=old,
             )
 
 
@@ -58,7 +66,7 @@ def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) ->
     who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
     title = f"{USUAL[reason].label}: {who} waiting more than {duration(scope.rule.threshold)}"
     age = scope.now - min((wait.waiting_since for wait in first), default=scope.now)
-    return of_waits(title, round(age, 1), size.waits, first)
+    return of_waits(scope, title, round(age, 1), size.waits, first)
 
 
 def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
@@ -83,9 +91,9 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
             if first := list(shown.filter(reason=reason).order_by(*URGENT_FIRST)[:EXAMPLES]):
                 break
         title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
-        return of_waits(title, copies, waits, first)
+        return of_waits(scope, title, copies, waits, first)
 
-    yield RuleMatch("", scope.now, silenced, describe)
+    yield RuleMatch("", scope.now, silenced, describe, work=queue)
 
 
 def failures(scope: RuleScope) -> Iterator[RuleMatch]:
@@ -100,28 +108,16 @@ def failures(scope: RuleScope) -> Iterator[RuleMatch]:
     if too_many(recent):
         unsilenced = scope.unsilenced(recent)
         silenced = bool(scope.silences()) and not too_many(unsilenced)
-        yield RuleMatch("", scope.now, silenced, partial(describe_failures, scope, recent if silenced else unsilenced))
+        describe = partial(describe_failures, scope, recent if silenced else unsilenced)
+        yield RuleMatch("", scope.now, silenced, describe, work=recent)
 
 
 def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> AlertDetails:
-    advice = "Its page has the task events and the end of the log."
-    examples = tuple(
-        AlertExample(
-            row.namespace,
-            row.job,
-            row.name,
-            row.node or None,
-            clipped(row.cause.rstrip(".") + ".", LONGEST_TEXT),
-            advice,
-            row.failed_at,
-            row.get_absolute_url(),
-        )
-        for row in recent.order_by("-failed_at")[:EXAMPLES]
-    )
+    examples = tuple(map(example_of_failure, recent.order_by("-failed_at")[:EXAMPLES]))
     count = recent.count()
     title = f"{counted(count, 'failure')} in {duration(scope.rule.window)}"
     summary, path = (f"The latest: {examples[0].summary}", examples[0].path) if examples else ("", "/failures/")
-    return AlertDetails(title, summary, advice, path, count, count, examples)
+    return AlertDetails(title, summary, FAILURE_ADVICE, path, count, count, examples)
 
 
 def source_stale(scope: RuleScope) -> Iterator[RuleMatch]:

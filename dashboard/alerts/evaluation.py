@@ -13,9 +13,9 @@ from django.db import IntegrityError, InterfaceError, OperationalError
 from django.db.models import Q
 from django.utils import timezone
 
-from dashboard.alerts import outbox
+from dashboard.alerts import outbox, team_parts
 from dashboard.alerts.conditions import CONDITIONS
-from dashboard.alerts.models import Alert, AlertRule, Resolution, RuleKind, Silence, Webhook
+from dashboard.alerts.models import Alert, AlertPart, AlertRule, Resolution, RuleKind, Silence, Webhook
 from dashboard.alerts.rule_scope import RuleMatch, RuleScope
 from dashboard.common import live
 from dashboard.ledger.models import Source, Tally
@@ -30,6 +30,7 @@ REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
 class AlertChange(NamedTuple):
     alert: Alert
     notify: Sequence[Webhook] = ()  # These webhooks are to be told that the alert fires.
+    parts: Sequence[AlertPart] | None = None  # Unless this is None, it replaces the alert's stored parts.
 
 
 def evaluate(now: float | None = None) -> None:
@@ -98,11 +99,12 @@ def advance(scope: RuleScope, alert: Alert, match: RuleMatch, webhooks: list[Web
             return None
     alert.fired_at, alert.silenced = alert.fired_at or now, match.silenced
     alert.details, alert.described_at = match.describe(), now
-    return AlertChange(alert, notify)
+    return AlertChange(alert, notify, team_parts.parts_of(scope, match))
 
 
 def needs_message(scope: RuleScope, alert: Alert, webhook: Webhook) -> bool:
     """Says whether the webhook should be told now that the alert fires.
+    parts: Sequence[AlertPart] | None = None  # Unless this is None, it replaces the alert's stored parts.
 
     It is told once, again when a silence ends, and at each reminder, but not while an earlier message is undelivered.
     """
@@ -130,7 +132,7 @@ def commit(rule: AlertRule, changes: list[AlertChange]) -> None:
 
 
 def write(change: AlertChange) -> None:
-    alert, notify = change
+    alert, notify, parts = change
     live.publish("alerts")
     if alert.resolved_at is not None and alert.fired_at is None:
         alert.delete()
@@ -138,6 +140,8 @@ def write(change: AlertChange) -> None:
     repeats = {webhook.pk for webhook in notify if str(webhook.pk) in alert.told}
     alert.told |= {str(webhook.pk): alert.described_at for webhook in notify}
     alert.save()
+    if parts is not None:
+        team_parts.store(alert, parts)
     # Every webhook that was told of the alert is told that it resolved, even if it was silenced or detached since.
     for webhook in notify if alert.resolved_at is None else Webhook.objects.filter(pk__in=alert.told):
         outbox.post(alert, webhook, repeat=webhook.pk in repeats)

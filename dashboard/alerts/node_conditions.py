@@ -133,7 +133,7 @@ def matches_for(scope: RuleScope, overloads: list[Overload], must_last: float = 
         some_silenced = bool(overload.reason and scope.silences(**overload.labels))
         silenced = scope.covered(**overload.labels) or (some_silenced and size_of(unsilenced).copies <= overload.most)
         describe = partial(describe_one, scope, overload, waits if silenced else unsilenced)
-        yield RuleMatch(overload.key, overload.since, silenced, describe, overload.labels, must_last)
+        yield RuleMatch(overload.key, overload.since, silenced, describe, overload.labels, must_last, work=waits)
     # A node without its own alert has no stored history, so only its open waits show how long it has been overloaded.
     if rest := [overload for overload in overloads[MOST_SEPARATE_ALERTS:] if overload.since + must_last <= scope.now]:
         uncovered = [overload for overload in rest if not scope.covered(**overload.labels)]
@@ -153,7 +153,7 @@ def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
 def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecord]) -> AlertDetails:
     first = list(waits.order_by("since", "pk")[:EXAMPLES])
     if scope.rule.kind == RuleKind.NODE_LIMITED:
-        return of_waits(overload.title, round(overload.value, 1), waits.count(), first)
+        return of_waits(scope, overload.title, round(overload.value, 1), waits.count(), first)
     path = NodeRecord(pk=overload.node_id).get_absolute_url() if overload.node_id else "/limits/"
     if not overload.reason:
         return AlertDetails(
@@ -161,7 +161,7 @@ def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecor
         )
     summary = "Work that starts together competes for the network, disk and CPU, so it may all start slowly."
     advice = "Enforce a starting limit at the gate, or spread the work over more nodes."
-    return AlertDetails(overload.title, summary, advice, path, overload.value, waits.count(), examples_of(first))
+    return AlertDetails(overload.title, summary, advice, path, overload.value, waits.count(), examples_of(scope, first))
 
 
 def describe_rest(scope: RuleScope, overloads: list[Overload]) -> AlertDetails:

@@ -6,8 +6,9 @@ from datetime import timedelta
 from django.db.models import prefetch_related_objects
 from django.utils import timezone
 
-from dashboard.alerts.models import Alert, AlertRule, Silence, Webhook
+from dashboard.alerts.models import Alert, AlertPart, AlertRule, Silence, Webhook
 from dashboard.common import live
+from dashboard.ledger.transactions import write_transaction
 
 LONGEST_AUTHOR, LONGEST_FILTER = 200, 500  # These are the lengths of the columns.
 AlertSetting = AlertRule | Silence | Webhook
@@ -40,12 +41,18 @@ def delete(setting: AlertSetting) -> None:
     live.publish("alerts")
 
 
-def silence_alert(alert: Alert, seconds: int, author: str) -> None:
+def silence_alert(alert: Alert, seconds: int, author: str, namespaces: Sequence[str] | None = None) -> None:
+    """Silences the whole alert or, if namespaces are given, only their parts in it."""
     # Without its rule or source the silence would match far more, and the alert is about to resolve anyway.
-    if alert.rule_id and alert.source_id:
-        labels = {name: value for name, value in alert.labels.items() if len(value) <= LONGEST_FILTER}
-        expires_at = timezone.now() + timedelta(seconds=seconds)
-        save(Silence(rule_id=alert.rule_id, source_id=alert.source_id, expires_at=expires_at, **labels), author)
+    if not (alert.rule_id and alert.source_id):
+        return
+    labels = {name: value for name, value in alert.labels.items() if len(value) <= LONGEST_FILTER}
+    terms = {"rule_id": alert.rule_id, "source_id": alert.source_id, **labels}
+    expires_at = timezone.now() + timedelta(seconds=seconds)
+    with write_transaction():
+        for namespace in [""] if namespaces is None else [n for n in namespaces if 0 < len(n) <= LONGEST_FILTER]:
+            save(Silence(namespace=namespace, expires_at=expires_at, **terms), author)
+            AlertPart.objects.filter(alert=alert.pk, namespace=namespace).update(silenced=True)
 
 
 def end_silence(pk: int, author: str) -> None:

@@ -8,14 +8,17 @@ from django.db.models import Count, Model, Q, QuerySet, Sum
 
 from dashboard.alerts.models import AlertDetails, AlertExample, AlertRule, Silence
 from dashboard.alerts.models.rules import TERMS_OF
+from dashboard.common.viewer import READER, Viewer, reader_of
 from dashboard.ledger import querysets
 from dashboard.ledger.models import Source, Tally, WaitRecord
+from dashboard.retention.models import FailureRecord
 from dashboard.waits import queries
 from dashboard.wording import clipped
 
 M = TypeVar("M", bound=Model)
 EXAMPLES = 5
 LONGEST_TEXT = 1000
+FAILURE_ADVICE = "Its page has the task events and the end of the log."
 WAIT_COLUMNS = {"namespace": "work__namespace", "job": "work__job", "parent": "work__parent", "node": "node__name"}
 
 
@@ -30,6 +33,7 @@ class RuleMatch:
     labels: Mapping[str, str] = field(default_factory=dict)
     must_last: float = 0  # The condition must hold for this many seconds from `since`, without a break.
     moved_since: float | None = None  # From this time on, its work may have been in another group of the rule.
+    work: QuerySet[WaitRecord] | QuerySet[FailureRecord] | None = None  # These rows are behind it, silenced or not.
 
 
 class QueueSize(NamedTuple):
@@ -68,6 +72,11 @@ class RuleScope:
         ours = (tally for tally in self.all_tallies if tally.source_id == self.source.pk)
         return [tally for tally in ours if all(getattr(tally, name) == value for name, value in terms.items())]
 
+    @property
+    def reader(self) -> Viewer:
+        """A rule for one namespace is likely to be sent to that team, so its alerts name no other team's work."""
+        return reader_of(self.rule.namespace) if self.rule.namespace else READER
+
     def waits(self) -> QuerySet[WaitRecord]:
         return querysets.open_waits().filter(matching(WaitRecord, self.rule.terms), source=self.source)
 
@@ -94,24 +103,31 @@ class RuleScope:
         return rows
 
 
-def examples_of(waits: Sequence[WaitRecord]) -> tuple[AlertExample, ...]:
-    return tuple(
-        AlertExample(
-            *wait.work.key,
-            node=wait.node.name if wait.node else None,
-            summary=clipped(wait.summary, LONGEST_TEXT),
-            advice=clipped(wait.advice, LONGEST_TEXT),
-            since=wait.waiting_since,
-            path=wait.work.get_absolute_url(),
-            count=wait.count,
-        )
-        for wait in queries.load(waits)
+def examples_of(scope: RuleScope, waits: Sequence[WaitRecord]) -> tuple[AlertExample, ...]:
+    return tuple(map(example_of_wait, queries.load(scope.reader, waits)))
+
+
+def example_of_wait(wait: WaitRecord) -> AlertExample:
+    return AlertExample(
+        *wait.work.key,
+        node=wait.node.name if wait.node else None,
+        summary=clipped(wait.summary, LONGEST_TEXT),
+        advice=clipped(wait.advice, LONGEST_TEXT),
+        since=wait.waiting_since,
+        path=wait.work.get_absolute_url(),
+        count=wait.count,
     )
 
 
-def of_waits(title: str, value: float, count: int, waits: Sequence[WaitRecord]) -> AlertDetails:
+def example_of_failure(row: FailureRecord) -> AlertExample:
+    summary = clipped(row.cause.rstrip(".") + ".", LONGEST_TEXT)
+    names = row.namespace, row.job, row.name, row.node or None
+    return AlertExample(*names, summary, FAILURE_ADVICE, row.failed_at, row.get_absolute_url())
+
+
+def of_waits(scope: RuleScope, title: str, value: float, count: int, waits: Sequence[WaitRecord]) -> AlertDetails:
     """Words an alert from its first wait. `waits` is empty if the last one ended a moment ago."""
     if not waits:
         return AlertDetails(title, "", "", "/", value, count)
-    first, *_ = examples = examples_of(waits)
+    first, *_ = examples = examples_of(scope, waits)
     return AlertDetails(title, first.summary, first.advice, first.path, value, count, examples, waits[0].verdict)

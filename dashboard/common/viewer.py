@@ -20,6 +20,12 @@ class TokenScope(models.TextChoices):
     ADMIN = "admin", "admin: all but ingest, and change settings"
 
 
+def namespace_column(model: type[models.Model]) -> str:
+    """Returns the path to the namespace of the model's rows, or an empty string if they have none."""
+    names = {model_field.name for model_field in model._meta.fields}
+    return "namespace" if "namespace" in names else "work__namespace" if "work" in names else ""
+
+
 class NamespaceGrant(NamedTuple):
     namespace: str  # This is a name or a pattern.
     source_id: int | None = None  # If this is None, the grant holds in every source.
@@ -58,6 +64,17 @@ class Viewer:
         """Says whether the viewer may read the logs of everything that it sees. `for_logs` is more exact."""
         return TokenScope.LOGS in self.scopes and all(grant.logs for grant in self.grants or ())
 
+    @property
+    def granted_sources(self) -> set[int] | None:
+        """Returns the ids of the sources in which the viewer has a grant, or None if that is all of them."""
+        if self.grants is None or any(grant.source_id is None for grant in self.grants):
+            return None
+        return {grant.source_id for grant in self.grants if grant.source_id is not None}
+
+    @property
+    def namespaces(self) -> list[str]:
+        return sorted({grant.namespace for grant in self.grants or ()})
+
     def for_logs(self) -> "Viewer":
         """Returns a viewer that sees only the work whose logs this one may read."""
         if self.logs:
@@ -65,12 +82,13 @@ class Viewer:
         grants = (self.grants or ()) if TokenScope.LOGS in self.scopes else ()
         return replace(self, grants=frozenset(grant for grant in grants if grant.logs))
 
-    def sees_source(self, source_id: int) -> bool:
+    def sees_source(self, source_id: int | None) -> bool:
         """Says whether the viewer sees the source and its nodes. It may still see none of the work there."""
-        return self.source_id in (None, source_id)
+        granted = self.granted_sources
+        return self.source_id in (None, source_id) and (granted is None or source_id in granted)
 
-    def sees(self, source_id: int, namespace: str) -> bool:
-        """Says whether the viewer sees the work in that namespace."""
+    def sees(self, source_id: int | None, namespace: str) -> bool:
+        """Says whether the viewer sees the work in that namespace. A source of None stands for every source."""
         return self.sees_source(source_id) and (
             self.grants is None
             or any(g.source_id in (None, source_id) and patterns.matches(g.namespace, namespace) for g in self.grants)
@@ -82,16 +100,34 @@ class Viewer:
         The model's `namespace` decides, or else that of its `work`. A model with neither may sum the work of several
         teams, so a restricted viewer gets none of its rows.
         """
-        rows = self.shared(rows, source_field)
+        rows = self._in_bound_source(rows, source_field)
         if self.grants is None:
             return rows
-        fields = {model_field.name for model_field in rows.model._meta.fields}
-        if not fields & {"namespace", "work"}:
-            return rows.none()
-        return rows.filter(self.granted("namespace" if "namespace" in fields else "work__namespace", source_field))
+        column = namespace_column(rows.model)
+        return rows.filter(self.granted(column, source_field)) if column else rows.none()
 
     def shared(self, rows: models.QuerySet[M], source_field: str = "source") -> models.QuerySet[M]:
         """Narrows rows that belong to no team, such as nodes, to the sources that this viewer may see."""
+        rows, granted = self._in_bound_source(rows, source_field), self.granted_sources
+        return rows if granted is None else rows.filter(**{f"{source_field}__in": granted})
+
+    def applicable(self, settings: models.QuerySet[M]) -> models.QuerySet[M]:
+        """Narrows settings, such as rules, to those that may cover the viewer's work and name nobody else's.
+
+        In a setting, an empty source, namespace or job stands for any.
+        """
+        settings = self._in_bound_source(settings, "source")
+        if self.grants is None:
+            return settings
+        granted = self.granted_sources
+        in_sources = Q() if granted is None else Q(source__in=granted) | Q(source=None) if granted else Q(pk__in=[])
+        if not namespace_column(settings.model):
+            return settings.filter(in_sources)
+        anywhere = replace(self, grants=frozenset(grant._replace(source_id=None) for grant in self.grants))
+        own = self.granted() | Q(anywhere.granted(), source=None)
+        return settings.filter(in_sources, own | Q(namespace="", job=""))
+
+    def _in_bound_source(self, rows: models.QuerySet[M], source_field: str) -> models.QuerySet[M]:
         return rows if self.source_id is None else rows.filter(**{source_field: self.source_id})
 
     def granted(self, namespace_field: str = "namespace", source_field: str = "source") -> Q:
@@ -111,3 +147,8 @@ class Viewer:
 
 
 READER = Viewer(frozenset({TokenScope.READ}))  # Public visitors, and people with no other right, read as this.
+
+
+def reader_of(namespace: str) -> Viewer:
+    """Returns a viewer that sees one namespace, for text that is written for whoever may see that."""
+    return replace(READER, grants=frozenset({NamespaceGrant(namespace)}))

@@ -25,6 +25,7 @@ class Sample(models.Model):
     allocation = models.OneToOneField(AllocationRecord, models.SET_NULL, null=True)
     work = models.ForeignKey(WorkRecord, models.CASCADE, db_index=False)
     node = models.ForeignKey(NodeRecord, models.CASCADE, db_index=False)
+    namespace = models.TextField(default="")  # This is the work's, so that one index finds a team's samples.
     pool = models.TextField(blank=True)
     started_at = models.FloatField()
     queued = models.FloatField(null=True)
@@ -40,6 +41,7 @@ class Sample(models.Model):
         indexes = [
             models.Index(fields=["source", "started_at"], name="sample_time"),
             models.Index(fields=["work", "started_at"], name="sample_work"),
+            models.Index(fields=["namespace", "started_at"], name="sample_namespace"),
             models.Index(fields=["node", "started_at"], name="sample_node"),
             models.Index(fields=["node", "starting"], name="sample_slow", condition=Q(starting__gt=SLOW)),
             models.Index(fields=["source"], name="sample_orphan", condition=Q(allocation=None)),
@@ -127,6 +129,7 @@ class Depth(models.Model):
         constraints = [
             models.UniqueConstraint(fields=["source", "span", "by_job", "start", "digest"], name="depth_key")
         ]
+        indexes = [models.Index(fields=["namespace", "source", "span", "by_job", "start"], name="depth_namespace")]
 
     def __str__(self) -> str:
         return f"{self.change:+} {self.reason}"

@@ -29,6 +29,7 @@ def rows_of(source: Source, selection: Selection, window: Window, *, by_job: boo
     names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
     # SQLite would use the index only up to `by_job` if that were compared as a bare boolean.
     rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
+    rows = selection.viewer.visible(rows)
     if selection.job:
         starts = [*range(window.start, int(window.end) + 2 * window.span, window.span), LAST]
         return rows.filter(start__in=starts, digest__range=digests_of(selection.job), **names)

@@ -13,7 +13,7 @@ from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
 from dashboard.ledger import bulk, sampling
 from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 
-NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool")
+NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool", "work__namespace")
 
 
 def horizon(source: Source) -> float:
@@ -55,6 +55,7 @@ def measure(source: Source, allocations: list[Any]) -> list[Sample]:
             allocation_id=row.id,
             work_id=row.work_id,
             node_id=row.node_id,
+            namespace=row.work__namespace,
             pool=pools.get(row.id, row.node__pool),
             started_at=row.started_at,
             block=row.id // blocks.SIZE,

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from django.db.models import F, Q, QuerySet
 
-from dashboard.common.viewer import Viewer
+from dashboard.common.viewer import READER, Viewer
 from dashboard.delays.models import DAY, HOUR, MINUTE, Sample
 from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.ledger.querysets import of_job, unindexed
@@ -21,22 +21,28 @@ class Selection(NamedTuple):
     namespace: str = ""
     job: str = ""  # This also covers the jobs dispatched or launched from it.
     node: str = ""
+    viewer: Viewer = READER  # Only the work that this viewer sees is chosen.
 
     @property
     def names_work(self) -> bool:
-        return bool(self.namespace or self.job)
+        """Says whether only some work is chosen, so that sums over all work cannot serve."""
+        return bool(self.namespace or self.job) or self.viewer.restricted
 
     @property
     def in_pool(self) -> Q:
         return Q(pool=self.pool) if self.pool else Q()
 
     def visible_to(self, viewer: Viewer) -> "Selection":
-        return self._replace(sources=[source for source in self.sources if viewer.sees_source(source.pk)])
+        return self._replace(
+            sources=[source for source in self.sources if viewer.sees_source(source.pk)], viewer=viewer
+        )
 
     def among(self, rows: QuerySet[Row]) -> QuerySet[Row]:
         """Narrows the rows to this selection, and gives their source's id the alias `origin`."""
-        # With a job or a node, SQLite must not choose the index on the source, which narrows far less.
-        rows = rows.alias(origin=unindexed("source") if self.job or self.node else F("source"))
+        # With a job, a node or a team, SQLite must not choose the index on the source, which narrows far less.
+        rows = rows.alias(
+            origin=unindexed("source") if self.job or self.node or self.viewer.restricted else F("source")
+        )
         test = self.in_pool & Q(origin__in=[source.pk for source in self.sources])
         if self.namespace:
             test &= Q(work__namespace=self.namespace)
@@ -44,7 +50,7 @@ class Selection(NamedTuple):
             test &= Q(work__in=WorkRecord.objects.filter(of_job(self.job)))
         if self.node:
             test &= Q(node__in=NodeRecord.objects.filter(name=self.node))
-        return rows.filter(test)
+        return self.viewer.visible(rows, "origin").filter(test)
 
     def samples(self, since: float | None = None, until: float | None = None) -> QuerySet[Sample]:
         test = Q(pk__in=[])

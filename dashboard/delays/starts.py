@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from dashboard.common.viewer import Viewer
 from dashboard.delays import phases
 from dashboard.delays.models import DAY
 from dashboard.delays.selection import Window
@@ -18,9 +19,9 @@ class StartingSeries(NamedTuple):
     started: list[int | None]
 
 
-def starts_on(node: NodeRecord, window: Window) -> StartingSeries:
+def starts_on(viewer: Viewer, node: NodeRecord, window: Window) -> StartingSeries:
     """Reads allocations rather than samples, so it also counts those that never ran or are starting now."""
-    rows = node.allocations.only(*NEEDED)
+    rows = viewer.visible(node.allocations.only(*NEEDED))
     recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST_ALLOCATIONS])
     known_from = recent[-1].placed_at if len(recent) == MOST_ALLOCATIONS else window.start
     still_starting = rows.filter(ended_at=None, started_at=None)[:MOST_ALLOCATIONS]

@@ -4,13 +4,14 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.urls import URLPattern, path
-from django.views.decorators.http import require_POST
+from django.urls import URLPattern
 
 from dashboard.common import live
+from dashboard.common.admin_buttons import button_route
 from dashboard.ledger import deletion
 from dashboard.ledger.forms import SourceForm, form_for
 from dashboard.ledger.models import Source
@@ -24,6 +25,8 @@ class SourceAdmin(admin.ModelAdmin[Source]):
     actions = ["test_connection"]
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        if not self.has_add_permission(request):
+            raise PermissionDenied
         if request.GET.get("kind") in KINDS:
             return super().add_view(request, form_url, extra_context)
         kinds = [kind for kind in KINDS.values() if not kind.simulated]
@@ -63,14 +66,13 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         )
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.test_view))
-        return [path("<int:pk>/test/", view, name="ledger_source_test"), *super().get_urls()]
+        return [button_route(self, "test", self.test_view), *super().get_urls()]
 
     def test_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         self.test_connection(request, Source.objects.filter(pk=pk))
         return redirect("admin:ledger_source_change", pk)
 
-    @admin.action(description="Test connection")
+    @admin.action(description="Test connection", permissions=["change"])
     def test_connection(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
         for source in queryset:
             if source.connector.probe is None or not source.followed:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, Q, QuerySet
+from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, Q, QuerySet, Sum
 
-from dashboard.ledger.models import Source, WaitRecord
+from dashboard.common.viewer import Viewer
+from dashboard.ledger.models import Source, Tally, WaitRecord
 
 M = TypeVar("M", bound=Model)
 Filters = Mapping[str, Any]  # This maps the name of each filter that is set to its value.
@@ -44,3 +45,13 @@ def waits() -> QuerySet[WaitRecord]:
 
 def open_waits() -> QuerySet[WaitRecord]:
     return waits().filter(ended_at=None)
+
+
+def waiting_copies(viewer: Viewer, source: Source, *columns: str) -> QuerySet[Any, Any]:
+    """Selects these columns of `Tally` with their sum of copies, as `total`. A team's sums come from its own waits."""
+    rows: QuerySet[Any] = viewer.visible(Tally.objects.filter(source=source))
+    if viewer.restricted:
+        own = WaitRecord.objects.filter(ended_at=None).alias(origin=unindexed("source")).filter(origin=source.pk)
+        rows = viewer.visible(own, "origin")
+    sums: QuerySet[Any, Any] = rows.values(*columns).annotate(total=Sum("count" if viewer.restricted else "copies"))
+    return sums

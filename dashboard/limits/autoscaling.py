@@ -4,12 +4,13 @@ from collections import Counter
 
 from django.db.models import Count, QuerySet
 
+from dashboard.common.viewer import Viewer
 from dashboard.facts import RELIEVABLE
 from dashboard.ledger.models import Source, WaitRecord
 from dashboard.limits.models import GRANTED, Limit, LimitKind, Mode, Per, Stage, Ticket
 
 
-def waiting_for_a_node(source: Source) -> dict[str, int]:
+def waiting_for_a_node(viewer: Viewer, source: Source) -> dict[str, int]:
     """Returns, for each pool, how many waiting tickets new nodes would let through.
 
     Copies that the pool's queue already counts are left out. So is work that already has its node, and work behind a
@@ -18,7 +19,7 @@ def waiting_for_a_node(source: Source) -> dict[str, int]:
     if not source.gate.chooses_node:
         return {}
     tickets = Ticket.objects.filter(source=source)
-    line = tickets.filter(stage=Stage.WAITING, node=None).exclude(pool="")
+    line = viewer.visible(tickets.filter(stage=Stage.WAITING, node=None).exclude(pool=""))
     wanted = dict(line.values_list("pool").annotate(Count("id")).order_by("pool"))
     if not wanted:
         return {}

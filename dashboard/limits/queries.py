@@ -43,7 +43,7 @@ class NodeGate(NamedTuple):
 
 
 def _limits(viewer: Viewer) -> QuerySet[Limit]:
-    return viewer.visible(Limit.objects.select_related("source"))
+    return viewer.applicable(Limit.objects.select_related("source"))
 
 
 def _tickets(viewer: Viewer) -> QuerySet[Ticket]:
@@ -66,28 +66,43 @@ def find_ticket(viewer: Viewer, pk: int) -> Ticket | None:
     return _tickets(viewer).filter(pk=pk).first()
 
 
+def is_another_teams(viewer: Viewer, source_id: int, allocation: str) -> bool:
+    """Says whether work that the viewer may not see has a place or a grant under this name."""
+    if not viewer.restricted:
+        return False
+    named = Q(allocation=allocation) | Q(allocation__startswith=f"{allocation}~")
+    owners = Ticket.objects.filter(named, source=source_id, closed_at=None).values_list("work__namespace", flat=True)
+    return not all(viewer.sees(source_id, namespace) for namespace in owners)
+
+
 def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: int) -> GateOverview:
     """Returns the state of these sources' gates. The search narrows only the line and the holders."""
     sources = [source for source in sources if viewer.sees_source(source.pk)]
     matches = _tickets(viewer).filter(source__in=sources)
     for word in search.split()[:MOST_WORDS]:
         matches = matches.filter(containing(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
-    stages = Ticket.objects.filter(source__in=sources, stage__in=OPEN).values_list("stage").annotate(Count("id"))
-    starts = {source.pk: usage.observed_starts(source) for source in sources}
+    own = viewer.visible(Ticket.objects.filter(source__in=sources))
+    stages = own.filter(stage__in=OPEN).values_list("stage").annotate(Count("id"))
+    starts = {source.pk: usage.observed_starts(viewer, source) for source in sources}
     limits = _limits(viewer).filter(source__in=sources).order_by("source__name", "id")
-    bypassed = Ticket.objects.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY, source__in=sources)
+    bypassed = own.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY)
     bypass_count = bypassed.count()
     bypasses = bypassed.select_related("work", "node").order_by("-closed_at")[:MOST_RECENT]
+    changes = viewer.visible(Change.objects.filter(source__in=sources))
+    advertised = [cap for source in sources for cap in usage.advertised_in(source)]
     return GateOverview(
-        limits=[(limit, usage.gauges_of(limit), usage.share_of(starts[limit.source_id], limit)) for limit in limits],
-        advertised=[cap for source in sources for cap in usage.advertised_in(source)],
+        limits=[
+            (limit, _gauges(viewer, usage.gauges_of(limit)), usage.share_of(starts[limit.source_id], limit))
+            for limit in limits
+        ],
+        advertised=[cap._replace(gauges=_gauges(viewer, cap.gauges)) for cap in advertised],
         stages=dict.fromkeys(OPEN, 0) | dict(stages),
         share=usage.share_of(chain(*starts.values())),
         line=_waiters(matches, page),
         holders=_holders(matches),
         bypass_count=bypass_count,
         bypasses=list(bypasses) if bypass_count else [],
-        changes=list(Change.objects.filter(source__in=sources).select_related("source").order_by("-id")[:MOST_RECENT]),
+        changes=list(changes.select_related("source").order_by("-id")[:MOST_RECENT]),
     )
 
 
@@ -97,12 +112,17 @@ def gate_of(viewer: Viewer, node: NodeRecord) -> NodeGate | None:
     line, gauges = _waiters(here, 1), usage.caps_on(node)
     if not gauges and not line.rows:
         return None
-    return NodeGate(gauges, line, _holders(here), usage.share_of(usage.observed_starts(node.source, node)))
+    return NodeGate(gauges, line, _holders(here), usage.share_of(usage.observed_starts(viewer, node.source, node)))
 
 
 def lowest_caps(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, dict[str, caps.Cap]]:
     """Returns each node's lowest cap of each kind, by the node's id."""
     return caps.caps_of(node for node in nodes if viewer.sees_source(node.source_id))
+
+
+def _gauges(viewer: Viewer, gauges: list[usage.Gauge]) -> list[usage.Gauge]:
+    """A team sees how many slots are taken, but not how much of other teams' work is in line."""
+    return [gauge._replace(waiting=0) for gauge in gauges] if viewer.restricted else gauges
 
 
 def _waiters(rows: QuerySet[Ticket], page: int) -> Waiters:

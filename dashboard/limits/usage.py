@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, F, Q, QuerySet, Sum, Value
 
+from dashboard.common.viewer import Viewer
 from dashboard.facts import GONE
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
 from dashboard.limits.caps import Cap, applying
@@ -114,7 +115,7 @@ def caps_on(node: NodeRecord) -> list[tuple[Cap, Gauge]]:
     return found
 
 
-def observed_starts(source: Source, node: NodeRecord | None = None) -> list[ObservedStart]:
+def observed_starts(viewer: Viewer, source: Source, node: NodeRecord | None = None) -> list[ObservedStart]:
     """Returns the latest allocations that ran, and whether each had asked the gate."""
     if node:
         samples = [node.allocations.order_by("-placed_at")]
@@ -124,9 +125,10 @@ def observed_starts(source: Source, node: NodeRecord | None = None) -> list[Obse
             rows.filter(ended_at=None).order_by("-id"),
             rows.filter(ended_at__isnull=False).order_by("-ended_at"),
         ]
-    columns = ("key", "work", "node__name", "node__pool", "started_at")
+    columns = ("key", "work", "node__name", "node__pool", "started_at", "work__namespace")
     since = time.time() - DAY
-    ran = [row for sample in samples for row in sample.values_list(*columns)[:STARTS_SAMPLED] if (row[4] or 0) > since]
+    latest = (row for sample in samples for row in sample.values_list(*columns)[:STARTS_SAMPLED])
+    ran = [row for row in latest if (row[4] or 0) > since and viewer.sees(source.pk, row[5])]
     # A build that asks as a whole does so under a name that none of its steps has.
     field, column = ("allocation", 0) if source.gate.asks_per_allocation else ("work", 1)
     tickets = Ticket.objects.filter(**{f"{field}__in": {row[column] for row in ran}}).values_list("source", field)

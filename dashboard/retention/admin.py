@@ -2,6 +2,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
+from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.template.defaultfilters import filesizeformat
@@ -78,6 +79,8 @@ class LogAllowanceAdmin(admin.ModelAdmin[LogAllowance]):
         return filesizeformat(log_tails.size_of(Tail.objects.filter(failure__pinned=True)))
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
         return redirect("admin:retention_logallowance_change", 1)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> LogAllowance:

@@ -5,7 +5,7 @@ from operator import or_
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from dashboard.common.viewer import Viewer
+from dashboard.common.viewer import TokenScope, Viewer
 from dashboard.ledger.search import MOST_WORDS, find_work, is_url
 from dashboard.retention.models import FailureRecord, Tail
 
@@ -22,7 +22,8 @@ def search_failures(viewer: Viewer, rows: QuerySet[FailureRecord], text: str) ->
     latest = rows.order_by(*NEWEST_FIRST).values("pk")[:LOGS_SEARCHED]
     for word in text.split()[:MOST_WORDS]:
         found = reduce(or_, (Q((f"{field}__icontains", word.lstrip("#") or word)) for field in SEARCHED))
-        if viewer.logs:
-            found |= Q(pk__in=latest) & Q(Exists(Tail.objects.filter(failure=OuterRef("pk"), text__icontains=word)))
+        if TokenScope.LOGS in viewer.scopes:
+            readable = Q(pk__in=latest) & viewer.for_logs().granted()
+            found |= readable & Q(Exists(Tail.objects.filter(failure=OuterRef("pk"), text__icontains=word)))
         rows = rows.filter(found)
     return rows

@@ -17,7 +17,7 @@ SECTIONS = {
     "Limits": ["limits", "steering", "boosts"],
     "Retention": ["retention"],
     "Alerts": ["alerts"],
-    "People, tokens and changes": ["auth", "access", "admin"],
+    "People, teams, tokens and changes": ["auth", "access", "admin"],
 }
 # These pages keep their released addresses, which Django would make from their models' names.
 RELEASED_PATHS = {"alerts/alertrule/": "alerts/rule/", "retention/retentionrule/": "retention/rule/"}

@@ -124,20 +124,33 @@ def token() -> None:
     "--scope", "scopes", multiple=True, required=True, type=click.Choice(["read", "logs", "ingest", "gate", "admin"])
 )
 @click.option("--source", callback=source_name, help="Bind it to this source, made for pushed events if there is none.")
-def create(name: str, scopes: tuple[str, ...], source: str | None) -> None:
+@click.option("--team", help="Let it see only what this team is granted.")
+def create(name: str, scopes: tuple[str, ...], source: str | None, team: str | None) -> None:
     """Print a new token. It cannot be shown again."""
+    from django.core.exceptions import ValidationError
+
     from dashboard.access import rights
-    from dashboard.access.models import Token
+    from dashboard.access.models import Team, Token
     from dashboard.ledger.models import Source
 
     if not 0 < len(name) <= 100:
         raise click.UsageError("NAME takes 1 to 100 characters.")
     if "ingest" in scopes and source is None:
         raise click.UsageError("The ingest scope needs --source.")
-    bound = Source.objects.get_or_create(name=source, defaults={"kind": PUSHED.name})[0] if source else None
+    made = Token(name=name, scopes=sorted(set(scopes)))
+    try:
+        made.team = None if team is None else Team.objects.get(name=team)
+        made.clean()
+    except Team.DoesNotExist:
+        raise click.ClickException(f"There is no team named {team}. Add it in the admin first.") from None
+    except ValidationError as error:
+        raise click.UsageError(error.messages[0]) from None
+    made.source = bound = (
+        Source.objects.get_or_create(name=source, defaults={"kind": PUSHED.name})[0] if source else None
+    )
     if "ingest" in scopes and bound and not bound.pushed:
         raise click.ClickException(f"{bound} is a {bound.connector.label} source, and takes no pushed events.")
-    click.echo(rights.mint(Token(name=name, scopes=sorted(set(scopes)), source=bound)))
+    click.echo(rights.mint(made))
 
 
 @click.command("import")

@@ -1,7 +1,8 @@
 """Reads waits for a viewer. Every wait that is returned has its current summary and advice."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from django.db.models import Q, Sum
@@ -13,6 +14,7 @@ from dashboard.explain.others import name_others
 from dashboard.facts import Verdict
 from dashboard.ledger import querysets, wait_details
 from dashboard.ledger.models import DiagnosisRecord, Source, Tally, WaitRecord, WorkRecord
+from dashboard.ledger.old_sentences import without_names
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
 from dashboard.ledger.search import find_work, is_url, matching
 from dashboard.ledger.timeline import RANKS
@@ -39,8 +41,15 @@ class WaitSpan(NamedTuple):
     ended_at: float | None
 
 
-def load(stored: Iterable[WaitRecord]) -> list[WaitRecord]:
-    """Completes stored waits. An open wait takes its text from its shared diagnosis, or from its place at the gate."""
+def load(viewer: Viewer, stored: Iterable[WaitRecord]) -> list[WaitRecord]:
+    return load_for(lambda wait: viewer, stored)
+
+
+def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord]) -> list[WaitRecord]:
+    """Completes stored waits. An open wait takes its text from its shared diagnosis, or from its place at the gate.
+
+    Each wait's text names only the other work that its reader may see.
+    """
     waits = list(stored)
     sharing = [wait for wait in waits if wait.diagnosis_key and wait.ended_at is None]
     shared = DiagnosisRecord.objects.filter(
@@ -54,8 +63,10 @@ def load(stored: Iterable[WaitRecord]) -> list[WaitRecord]:
             # For a moment a long queue may still be changing over to the diagnosis's new reason or verdict.
             if (current.reason, current.verdict) == (wait.reason, wait.own_verdict or wait.verdict):
                 wait.summary, wait.advice, others = current.summary, current.advice, current.others
+        if (viewer := reader(wait)).restricted:
+            wait.summary, wait.advice = without_names(wait.summary), without_names(wait.advice)
         if others:
-            wait.summary = name_others(wait.summary, others, wait.work.key, sees=lambda namespace: True)
+            wait.summary = name_others(wait.summary, others, wait.work.key, partial(viewer.sees, wait.source_id))
     explain_gated_waits(waits)
     return waits
 
@@ -69,15 +80,15 @@ def list_waits(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[W
         matches = cursor.window(rows.filter(work__in=find_work(viewer, search)))
         rows = querysets.waits().filter(pk__in=matches.values("pk"))
     page = cursor.page(rows)
-    return page._replace(rows=load(page.rows))
+    return page._replace(rows=load(viewer, page.rows))
 
 
 def get_wait(viewer: Viewer, pk: int) -> WaitRecord:
-    return load([get_object_or_404(viewer.visible(querysets.waits()), pk=pk)])[0]
+    return load(viewer, [get_object_or_404(viewer.visible(querysets.waits()), pk=pk)])[0]
 
 
 def waits_by_id(viewer: Viewer, ids: Sequence[int]) -> list[WaitRecord]:
-    return load(viewer.visible(querysets.waits()).filter(pk__in=ids).order_by("waiting_since", "id"))
+    return load(viewer, viewer.visible(querysets.waits()).filter(pk__in=ids).order_by("waiting_since", "id"))
 
 
 def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int) -> wait_details.WaitDetails:
@@ -100,7 +111,7 @@ def urgent_waits(
         rows = rows.filter(rank=RANKS[Verdict(verdict)])
     rows = rows.filter(Q(work__in=find_work(viewer, search)) if is_url(search) else matching(search, "work__"))
     found = numbered_page(rows.order_by(*querysets.URGENT_FIRST), page)
-    return found._replace(rows=load(found.rows))
+    return found._replace(rows=load(viewer, found.rows))
 
 
 def wait_totals(viewer: Viewer, sources: Sequence[Source], pool: str, verdict: str) -> WaitTotals:
@@ -121,11 +132,12 @@ def wait_totals(viewer: Viewer, sources: Sequence[Source], pool: str, verdict: s
 def open_waits_of(viewer: Viewer, work: WorkRecord, limit: int) -> NumberedPage[WaitRecord]:
     rows = viewer.visible(querysets.open_waits()).filter(work=work)
     found = list(rows.order_by("rank", "derived", "since", "id")[: limit + 1])
-    return NumberedPage(load(found[:limit]), 1, len(found) > limit)
+    return NumberedPage(load(viewer, found[:limit]), 1, len(found) > limit)
 
 
 def spans_of(viewer: Viewer, work: WorkRecord) -> list[WaitSpan]:
     """Returns the work's latest waits, in the order in which they began."""
     rows = viewer.visible(WaitRecord.objects.filter(work=work)).order_by("-id")
     latest = rows.values_list("id", "reason", "verdict", "summary", "node__name", "since", "ended_at")[:MOST_SPANS]
-    return sorted(map(WaitSpan._make, latest), key=lambda span: (span.since, span.pk))
+    spans = sorted(map(WaitSpan._make, latest), key=lambda span: (span.since, span.pk))
+    return [span._replace(summary=without_names(span.summary)) for span in spans] if viewer.restricted else spans

@@ -14,6 +14,7 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from dashboard.access import setup
+from dashboard.common.viewer import Viewer
 from dashboard.ledger import deletion, sources
 from dashboard.ledger.queries.sources import all_sources
 from dashboard.web.pages import signed_in_viewer
@@ -28,19 +29,28 @@ class SignIn(LoginView):
         return super().get_context_data(has_operator=setup.has_operator(), **context)
 
 
-def operator_action(view: View) -> View:
-    """Lets only an operator's POST through to the view of a button that changes something."""
+def button_action(view: View, allowed: Callable[[Viewer], bool]) -> View:
+    """Lets only an allowed person's POST through to the view of a button that changes something."""
 
     @require_POST
     @wraps(view)
     def guarded(request: HttpRequest, **arguments: object) -> HttpResponse:
         if not request.user.is_authenticated:
             return redirect_to_login("/")
-        if not request.user.is_superuser:
+        if not allowed(signed_in_viewer(request)):
             raise PermissionDenied
         return view(request, **arguments)
 
     return guarded
+
+
+def operator_action(view: View) -> View:
+    return button_action(view, lambda viewer: viewer.operator)
+
+
+def team_action(view: View) -> View:
+    """Also lets team members through. The view must find its row with a query function, which hides other teams'."""
+    return button_action(view, lambda viewer: viewer.manages_work)
 
 
 def first_operator(request: HttpRequest, key: str) -> HttpResponse:

@@ -5,7 +5,7 @@ from django.shortcuts import redirect
 from django.urls import path
 
 from dashboard.alerts import operator_actions, queries
-from dashboard.web.accounts import operator_action
+from dashboard.web.accounts import team_action
 from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewer
 
 SPANS = {"1 h": 3600, "1 d": 86400, "7 d": 7 * 86400}
@@ -22,19 +22,20 @@ def alerts(request: PageRequest) -> Context:
     }
 
 
-@operator_action
+@team_action
 def silence(request: HttpRequest, pk: int) -> HttpResponse:
     viewer = signed_in_viewer(request)
     alert = queries.get_alert(viewer, pk)
     if (seconds := SPANS.get(request.POST.get("for", ""))) is None:
         return HttpResponseBadRequest(f"`for` must be one of {', '.join(SPANS)}.")
-    operator_actions.silence_alert(alert, seconds, viewer.name)
+    operator_actions.silence_alert(alert, seconds, viewer.name, queries.namespaces_in(viewer, alert))
     return redirect("alerts")
 
 
-@operator_action
+@team_action
 def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
-    operator_actions.end_silence(pk, request.user.get_username())
+    viewer = signed_in_viewer(request)
+    operator_actions.end_silence(queries.get_silence(viewer, pk).pk if viewer.restricted else pk, viewer.name)
     return redirect("alerts")
 
 

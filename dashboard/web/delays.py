@@ -66,7 +66,8 @@ def pool_choices(viewer: Viewer) -> Context:
 
 @live_page("delays", "delays", frame=pool_choices)
 def delays(request: PageRequest) -> Context:
-    selection = Selection(request.chosen_sources, *map(request.text, ("pool", "namespace", "job")))
+    selection = Selection(request.chosen_sources, request.text("pool"), request.text("namespace"), request.text("job"))
+    selection = selection.visible_to(request.viewer)
     range_name = (
         request.text("range") if request.text("range") in RANGES else history.default_range(request.viewer, selection)
     )

@@ -7,7 +7,7 @@ from django.urls import path
 from dashboard.retention import ingestion
 from dashboard.retention.queries import groups
 from dashboard.retention.queries.failures import details_of, get_failure, related_to
-from dashboard.web.accounts import operator_action
+from dashboard.web.accounts import operator_action, team_action
 from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewer
 
 
@@ -24,7 +24,7 @@ def failures(request: PageRequest) -> Context:
 
 @live_page("failure", "failures")
 def failure(request: PageRequest, pk: int) -> Context:
-    failure, context, tails = details_of(request.viewer, get_failure(request.viewer, pk))
+    failure, context, tails, may_read_logs = details_of(request.viewer, get_failure(request.viewer, pk))
     start = min((wait.since for wait in context.waits), default=0)
     return related_to(request.viewer, failure)._asdict() | {
         "failure": failure,
@@ -33,11 +33,12 @@ def failure(request: PageRequest, pk: int) -> Context:
         "extent": max((wait.until - start for wait in context.waits), default=0),
         "ran_for": None if context.started_at is None else max(failure.failed_at - context.started_at, 0),
         "tails": tails,
+        "may_read_logs": may_read_logs,
         "has_text": any(tail.text for tail in tails),
     }
 
 
-@operator_action
+@team_action
 def pin(request: HttpRequest, pk: int, pinned: bool) -> HttpResponse:
     failure = get_failure(signed_in_viewer(request), pk)
     if not ingestion.pin(failure, pinned=pinned):

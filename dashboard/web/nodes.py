@@ -62,6 +62,7 @@ def node(request: PageRequest, pk: int) -> Context:
         "node": node,
         "meters": meters(queries.reservations(viewer, [node]).get(node.pk)),
         "allocations": queries.allocations_on(viewer, node, request.page()),
+        "other_teams": queries.other_teams_on(viewer, node),
         "changes": queries.state_changes(viewer, node),
         "mark": busy_mark_of(viewer, node),
         "gate": gate_of(viewer, node),

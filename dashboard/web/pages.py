@@ -19,6 +19,7 @@ from django.urls import register_converter
 from django.urls.converters import IntConverter
 
 from dashboard.access import rights
+from dashboard.access.queries import operators_to_ask
 from dashboard.common.ids import ID_PATTERN
 from dashboard.common.viewer import READER, Viewer
 from dashboard.ledger.models import Source
@@ -100,6 +101,8 @@ class LivePage:
             return redirect_to_login(request.get_full_path())
         if request.method not in ("GET", "HEAD"):
             return HttpResponseNotAllowed(["GET", "HEAD"])
+        if viewer.restricted and not viewer.grants:
+            return render(request, "access/no_team.html", {"operators": operators_to_ask()})
         context = self.context(request.GET, viewer, arguments)
         if "redirect" in context:
             return redirect(context["redirect"])

@@ -16,6 +16,7 @@ from django.db import Error as DatabaseError
 from django.http import Http404, HttpRequest
 from django.http.request import split_domain_port, validate_host
 
+from dashboard.access.rights import RIGHTS_TOPIC
 from dashboard.common import live
 from dashboard.common.viewer import Viewer
 from dashboard.web.broadcast import watching
@@ -44,6 +45,10 @@ class PageSocket(AsyncWebsocketConsumer):
     # A broadcast listens once for all its viewers, so a socket needs no channel of its own.
     channel_layer_alias = "none"
     sender: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        with live.subscribe(RIGHTS_TOPIC) as self.rights_changed:
+            await super().__call__(scope, receive, send)
 
     async def connect(self) -> None:
         allowed = self.scope["path"] == PATH and from_own_page(dict(self.scope["headers"]))
@@ -82,11 +87,18 @@ class PageSocket(AsyncWebsocketConsumer):
         self.check_at = time.monotonic() + random.uniform(*RECHECK_AFTER)
 
     async def still_allowed(self) -> bool:
-        if time.monotonic() > self.check_at:
-            self.schedule_check()
-            with suppress(DatabaseError):
-                return await self.find_viewer() == self.viewer
-        return True
+        announced = self.rights_changed.is_set()
+        if not announced and time.monotonic() < self.check_at:
+            return True
+        self.rights_changed.clear()
+        self.schedule_check()
+        try:
+            return await self.find_viewer() == self.viewer
+        except DatabaseError:
+            return not announced
+        except asyncio.CancelledError:
+            self.check_at = 0  # The page has sent another URL, which must not skip the check.
+            raise
 
     async def disconnect(self, code: Any) -> None:
         if self.sender:

@@ -22,7 +22,7 @@ BUTTONS = [f"/failures/ID/{verb}/" for verb in ("pin", "unpin", "delete-logs")]
 BUTTONS += [f"/limits/tickets/ID/{verb}/" for verb in ("free", "let-through")]
 BUTTONS += ["/alerts/ID/silence/", "/alerts/silences/ID/end/", "/demo/add/", "/demo/remove/"]
 LISTS = ["sources", "waits", "nodes", "work", "allocations", "failures", "alerts"]
-SETTINGS = ["retention", "limits", "alert-rules", "silences"]
+SETTINGS = ["retention", "limits", "alert-rules", "silences", "teams"]
 CLASSIFIED = {
     **{("GET", path): PEOPLE for path in [*PAGES, "/password/"]},
     **{("POST", path): OPERATOR for path in BUTTONS},

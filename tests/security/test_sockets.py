@@ -1,3 +1,4 @@
+import json
 import zlib
 
 import httpx
@@ -58,3 +59,26 @@ def test_one_setting_opens_the_pages_but_not_the_logs_or_the_api(product):
         assert "no cause was reported" in shown
         assert "the secret log" not in shown
     assert httpx.get(f"{product.url}/api/v1/waits/").status_code == 401
+
+
+MEMBER = """
+from tests.support.people import client_of
+from tests.support.teams import member_of
+print(client_of(member_of("default", logs=True)).cookies["whywait_session"].value)
+"""
+
+
+def test_an_open_socket_sends_nothing_more_once_a_grant_is_taken_away(product):
+    product.start(role="web")
+    page, cookie = failure_page(product), {"Cookie": f"whywait_session={product.python(MEMBER)}"}
+    with connect(f"ws://127.0.0.1:{product.port}/ws/", origin=product.url, additional_headers=cookie) as socket:
+        socket.send(page)
+        assert "the secret log" in zlib.decompress(socket.recv(60)).decode()
+        admin = product.client(product.token("admin"))
+        admin.patch(f"teams/{product.rows('teams')[0]['id']}/", json={"grants": []}).raise_for_status()
+        socket.send("/failures/")
+        on_their_way = []
+        with pytest.raises(ConnectionClosed, match="4403"):
+            on_their_way += (json.loads(zlib.decompress(socket.recv(60)))["url"] for _ in range(3))
+        assert set(on_their_way) <= {page}
+    assert "the secret log" not in first_update(product, page, **cookie)

@@ -1,4 +1,4 @@
-from dashboard.alerts.models.alerts import Alert, AlertDetails, AlertExample, Resolution
+from dashboard.alerts.models.alerts import Alert, AlertDetails, AlertExample, AlertPart, Resolution
 from dashboard.alerts.models.rules import AlertRule, Filters, RuleKind, Silence
 from dashboard.alerts.models.webhooks import Delivery, Webhook
 
@@ -6,6 +6,7 @@ __all__ = [
     "Alert",
     "AlertDetails",
     "AlertExample",
+    "AlertPart",
     "AlertRule",
     "Delivery",
     "Filters",

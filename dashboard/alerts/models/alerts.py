@@ -116,3 +116,23 @@ class Alert(models.Model):
         if self.fired_at is None or self.resolved_at is None:
             return ""
         return ENDINGS[Resolution(self.resolution)].format(duration(self.resolved_at - self.fired_at))
+
+
+class AlertPart(models.Model):
+    """Records one namespace's part in an alert, as of its latest description. A team sees an alert through these."""
+
+    alert = models.ForeignKey(Alert, models.CASCADE, related_name="parts")
+    namespace = models.TextField()
+    count = models.IntegerField()  # This many of the alert's waits or failures are in the namespace.
+    copies = models.BigIntegerField()
+    since = models.FloatField()
+    silenced = models.BooleanField()
+    verdict = models.CharField(max_length=16, blank=True)
+    example_json = models.TextField()
+
+    def __str__(self) -> str:
+        return self.namespace
+
+    @property
+    def example(self) -> AlertExample:
+        return msgspec.json.decode(self.example_json, type=AlertExample)

@@ -12,8 +12,8 @@ from django.db.models import Max, OuterRef, Subquery
 from dashboard.common.viewer import Viewer
 from dashboard.explain.fit import copies_held
 from dashboard.facts import RELIEVABLE, Need, Room
-from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source, Tally
-from dashboard.ledger.querysets import unindexed
+from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source
+from dashboard.ledger.querysets import unindexed, waiting_copies
 from dashboard.limits import autoscaling
 
 NO_ROOM = Room()
@@ -57,8 +57,8 @@ def demand_of(viewer: Viewer, source: Source) -> list[Demand]:
     """Returns a row for each pool that has demand."""
     if not viewer.sees_source(source.pk):
         return []
-    pools = _queued(source)
-    for pool, copies in autoscaling.waiting_for_a_node(source).items():
+    pools = _queued(viewer, source)
+    for pool, copies in autoscaling.waiting_for_a_node(viewer, source).items():
         if copies > 0:
             pools[pool].append(DemandPart(copies))
     slots = autoscaling.slots_per_node(source)
@@ -69,12 +69,13 @@ def demand_of(viewer: Viewer, source: Source) -> list[Demand]:
     ]
 
 
-def _queued(source: Source) -> defaultdict[str, list[DemandPart]]:
+def _queued(viewer: Viewer, source: Source) -> defaultdict[str, list[DemandPart]]:
     diagnoses = DiagnosisRecord.objects.filter(source=source, key=OuterRef("diagnosis_key"))
-    tallies = Tally.objects.filter(source=source, copies__gt=0).annotate(fact=Subquery(diagnoses.values("fact_json")))
+    tallies = waiting_copies(viewer, source, "pool", "reason", "diagnosis_key").filter(total__gt=0)
+    tallies = tallies.annotate(fact=Subquery(diagnoses.values("fact_json")))
     decode = msgspec.json.Decoder(DiagnosedRoom).decode
     pools = defaultdict(list)
-    for pool, reason, copies, fact in tallies.values_list("pool", "reason", "copies", "fact"):
+    for pool, reason, copies, fact in tallies.values_list("pool", "reason", "total", "fact"):
         if fact is None:
             if reason in RELIEVABLE:
                 pools[pool].append(DemandPart(copies))

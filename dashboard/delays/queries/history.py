@@ -43,7 +43,7 @@ def delay_history(viewer: Viewer, selection: Selection, window: Window) -> Delay
     from dashboard.delays import percentiles
 
     selection = selection.visible_to(viewer)
-    unmeasured = AllocationRecord.objects.filter(source__in=selection.sources, sampled=False)
+    unmeasured = viewer.visible(AllocationRecord.objects.filter(source__in=selection.sources, sampled=False))
     behind = unmeasured.filter(started_at__lt=time.time() - OVERDUE).exists()
     return DelayHistory(percentiles.spread(selection, window), queues(selection, window), behind)
 
@@ -54,7 +54,7 @@ def default_range(viewer: Viewer, selection: Selection) -> str:
     end = max((source.now for source in sources), default=0)
     for name, shorter in (("24h", "6h"), ("6h", "1h")):
         span = end - RANGES[name].length, end - RANGES[shorter].length
-        if any(Selection([source]).samples(*span).exists() for source in sources):
+        if any(Selection([source], viewer=viewer).samples(*span).exists() for source in sources):
             return name
     return "1h"
 
@@ -77,4 +77,4 @@ def still_waiting(viewer: Viewer, selection: Selection) -> StillWaiting:
 
 
 def starting_over_time(viewer: Viewer, node: NodeRecord, window: Window) -> StartingSeries:
-    return starts_on(node, window) if viewer.sees_source(node.source_id) else StartingSeries([], [])
+    return starts_on(viewer, node, window) if viewer.sees_source(node.source_id) else StartingSeries([], [])

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from django.db.models import Count, Sum
+from django.db.models import Count
 
 from dashboard.common.viewer import Viewer
 from dashboard.delays import totals
@@ -13,8 +13,8 @@ from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queries.demand import Demand, demand_of
 from dashboard.delays.selection import Selection
 from dashboard.facts import GONE, READY
-from dashboard.ledger.models import NodeRecord, Source, Tally
-from dashboard.ledger.querysets import unindexed
+from dashboard.ledger.models import NodeRecord, Source
+from dashboard.ledger.querysets import unindexed, waiting_copies
 
 
 class SourceLoad(NamedTuple):
@@ -31,17 +31,16 @@ class DelayHistogram(NamedTuple):
 
 
 def load_of(viewer: Viewer, source: Source, most_nodes: int) -> SourceLoad:
-    nodes = viewer.visible(NodeRecord.objects.filter(source=source))
+    nodes = viewer.shared(NodeRecord.objects.filter(source=source))
     ready: Counter[str] = Counter()
     for pool, state, count in nodes.values_list("pool", "state").annotate(Count("id")):
         ready[pool] += count if state == READY else 0
-    tallies = viewer.visible(Tally.objects.filter(source=source))
     # Without the source's index, SQLite stays on the index that is already in this order.
-    listed = viewer.visible(NodeRecord.objects.alias(origin=unindexed("source")).filter(origin=source.pk), "origin")
+    listed = viewer.shared(NodeRecord.objects.alias(origin=unindexed("source")).filter(origin=source.pk), "origin")
     busiest = listed.exclude(state=GONE).order_by("-starting", "-held", "name", "id")[:most_nodes]
     return SourceLoad(
         ready_nodes=ready,
-        waiting=list(tallies.values_list("pool", "reason").annotate(Sum("copies"))),
+        waiting=list(waiting_copies(viewer, source, "pool", "reason").values_list("pool", "reason", "total")),
         demand=demand_of(viewer, source),
         oldest_waits={
             wait.reason: wait.age for wait in sorted(oldest_waits(Selection([source]).visible_to(viewer), 1))
@@ -64,6 +63,8 @@ def delay_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[st
 
 
 def failure_counts(viewer: Viewer, sources: Sequence[Source]) -> dict[str, int]:
-    """Returns how many failures each source has ever had, by its name."""
+    """Returns how many failures each source has ever had, by its name. These totals are not kept for a team."""
+    if viewer.restricted:
+        return {}
     counts = dict(viewer.visible(FailureTotal.objects.filter(source__in=sources)).values_list("source", "count"))
     return {source.name: counts.get(source.pk, 0) for source in sources}

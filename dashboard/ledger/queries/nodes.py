@@ -82,6 +82,16 @@ def allocations_on(viewer: Viewer, node: NodeRecord, page: int) -> NumberedPage[
     return numbered_page(rows.order_by(stuck_first, "placed_at", "id"), page)
 
 
+def other_teams_on(viewer: Viewer, node: NodeRecord) -> Room | None:
+    """Returns how much of the node is held by work that the viewer may not see, or None if there is no such work."""
+    if not viewer.restricted:
+        return None
+    unfinished = viewer.shared(node.allocations.filter(ended_at=None))
+    others = unfinished.exclude(pk__in=viewer.visible(unfinished).values("pk")).values_list("claim_json", flat=True)
+    rooms = [msgspec.json.decode(claim, type=Claim).room for claim in others]
+    return Room(sum(room.cpu for room in rooms), sum(room.memory for room in rooms)) if rooms else None
+
+
 def state_changes(viewer: Viewer, node: NodeRecord, since: float = 0, limit: int = MOST_CHANGES) -> list[NodeChange]:
     """Returns the node's latest changes of state, newest first."""
     changes = viewer.shared(node.changes.all(), "node__source")

@@ -13,16 +13,24 @@ def _sources(viewer: Viewer) -> QuerySet[Source]:
     return viewer.shared(Source.objects.all(), "pk")
 
 
+def _as_seen_by(viewer: Viewer, source: Source) -> Source:
+    """Hides what the connector last reported from a team, since an error may name any job, pipeline or namespace."""
+    if viewer.restricted:
+        source.reported_detail = ""
+    return source
+
+
 def all_sources(viewer: Viewer) -> list[Source]:
-    return list(_sources(viewer))
+    return [_as_seen_by(viewer, source) for source in _sources(viewer)]
 
 
 def list_sources(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[Source]:
-    return cursor.page(filtered(_sources(viewer), filters))
+    page = cursor.page(filtered(_sources(viewer), filters))
+    return page._replace(rows=[_as_seen_by(viewer, source) for source in page.rows])
 
 
 def get_source(viewer: Viewer, name: str) -> Source:
-    return get_object_or_404(_sources(viewer), name=name)
+    return _as_seen_by(viewer, get_object_or_404(_sources(viewer), name=name))
 
 
 def find_source(viewer: Viewer, name: str) -> Source | None:

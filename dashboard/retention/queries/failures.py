@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
+from msgspec.structs import replace
 
 from dashboard.common.paging import Cursor, CursorPage
 from dashboard.common.viewer import Viewer
+from dashboard.explain.others import ANOTHER_TEAM
 from dashboard.ledger.models import NodeRecord, WorkRecord
+from dashboard.ledger.old_sentences import without_names
 from dashboard.ledger.querysets import Filters, filtered
 from dashboard.retention import failure_context
+from dashboard.retention.failure_context import FailureContext, Neighbour
 from dashboard.retention.models import FailureRecord, RetentionRule, Tail
 from dashboard.retention.rules import RetentionPolicy
 from dashboard.retention.search import NEWEST_FIRST, search_failures
@@ -30,8 +34,9 @@ class FailureLink(NamedTuple):
 
 class FailureDetails(NamedTuple):
     failure: FailureRecord
-    context: failure_context.FailureContext
+    context: FailureContext
     logs: list[Tail]  # This is empty if the viewer may not read logs.
+    may_read_logs: bool
 
 
 class RelatedToFailure(NamedTuple):
@@ -75,9 +80,22 @@ def failures_by_id(viewer: Viewer, ids: Iterable[int]) -> list[FailureRecord]:
 
 def details_of(viewer: Viewer, failure: FailureRecord) -> FailureDetails:
     """Returns what led up to a failure, and its logs with those of the failed task first."""
-    tails = list(failure.tails.all()) if viewer.logs else []
+    may_read_logs = viewer.for_logs().sees(failure.source_id, failure.namespace)
+    tails = list(failure.tails.all()) if may_read_logs else []
     tails.sort(key=lambda tail: (tail.task != failure.task, tail.task, tail.stream))
-    return FailureDetails(failure, failure_context.of(failure), tails)
+    context = failure_context.of(failure)
+    if viewer.restricted:
+        context = _without_other_teams(viewer, failure.source_id, context)
+    return FailureDetails(failure, context, tails, may_read_logs)
+
+
+def _without_other_teams(viewer: Viewer, source_id: int, context: FailureContext) -> FailureContext:
+    """Merges the neighbours that the viewer may not see into one, which has no name."""
+    neighbours = [other for other in context.neighbours if viewer.sees(source_id, other.namespace)]
+    if hidden := sum(other.count for other in context.neighbours if other not in neighbours):
+        neighbours.append(Neighbour("", ANOTHER_TEAM, "", hidden))
+    waits = tuple(replace(wait, summary=without_names(wait.summary)) for wait in context.waits)
+    return replace(context, waits=waits, neighbours=tuple(neighbours))
 
 
 def related_to(viewer: Viewer, failure: FailureRecord) -> RelatedToFailure:

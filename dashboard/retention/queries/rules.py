@@ -10,7 +10,7 @@ from dashboard.retention.models import RetentionRule
 
 
 def _rules(viewer: Viewer) -> QuerySet[RetentionRule]:
-    return viewer.visible(RetentionRule.objects.select_related("source"))
+    return viewer.applicable(RetentionRule.objects.select_related("source"))
 
 
 def list_rules(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[RetentionRule]:

@@ -57,10 +57,20 @@ class NodeFitSerializer(serializers.Serializer[Any]):
 
 
 class HolderSerializer(serializers.Serializer[Any]):
-    namespace = read_only_text("work.namespace")
-    job = read_only_text("work.job")
-    name = read_only_text("work.name")
+    """A holder is one work's copies on one node. Work that the reader may not see has no namespace or name."""
+
+    namespace = read_only_text("work.namespace", default="")
+    job = serializers.CharField()
+    name = read_only_text("work.name", default="")
+    parent = read_only_text("work.parent", default="")  # type: ignore[assignment]
     node = serializers.CharField()
+    cpu = serializers.IntegerField(allow_null=True, help_text="MHz that these copies hold together.")
+    memory = serializers.IntegerField(allow_null=True, help_text="MB that these copies hold together.")
+    kind = serializers.CharField(help_text="`batch` ends by itself and `service` does not. Empty if unknown.")
+    stuck = serializers.CharField(
+        allow_null=True, help_text="The reason for which it waits itself, unless that clears."
+    )
+    work = serializers.IntegerField(source="work.pk", read_only=True, allow_null=True)
     count = serializers.IntegerField(source="copies")
     labels = serializers.ListField(child=serializers.CharField(), help_text="Up to 10 of its steps or copies there.")
 

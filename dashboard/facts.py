@@ -156,6 +156,7 @@ class Preemption(Struct, frozen=True, omit_defaults=True):
     up_to: int  # Only allocations of this priority or lower can be evicted.
     obstacle: str = ""  # This clause says why the scheduler evicts none, if it does not.
     remedy: str = ""  # This sentence says how to remove that obstacle.
+    cores_obstacle: str = ""  # This clause takes the place of both where whole cores are lacking.
 
 
 class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -182,6 +183,7 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     preemption: Preemption | None = None
     # This many copies of a service wait, and all need room at once. It is 0 for work whose copies can take turns.
     service_copies: int = 0
+    service_count: int = 0  # The service wants this many copies in all, if wanting fewer would end its wait.
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):

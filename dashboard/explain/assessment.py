@@ -9,6 +9,7 @@ import numpy as np
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher, NodeCheck, group_by_obstacle
 from dashboard.explain.fit import Machine, Obstacle, ObstacleKind
+from dashboard.explain.outlook import Outlook, outlook_of
 from dashboard.explain.table import Mask, Rows
 from dashboard.facts import Node, Rule
 from dashboard.wording import listed
@@ -52,12 +53,13 @@ class Assessment:
         return self.usable_groups.get(ObstacleKind.NONE)
 
     @cached_property
-    def blocker_is_stopping(self) -> bool:
-        """Says whether the copy that holds the needed port, or uses up a distinct rule, is already stopping."""
-        if self.kind not in (ObstacleKind.DISTINCT, ObstacleKind.PORT):
-            return False
-        after = self.matcher.current_occupancy(without_stopping=True)
-        return after.excluded != self.occupancy.excluded and self.matcher.fits_any(self.usable_groups[self.kind], after)
+    def outlook(self) -> Outlook:
+        return outlook_of(self.matcher)
+
+    @property
+    def held_up(self) -> bool:
+        """Says whether other allocations are what keeps the need out, so that its outlook decides its verdict."""
+        return self.kind in (ObstacleKind.DISTINCT, ObstacleKind.PORT, ObstacleKind.ROOM)
 
     @cached_property
     def port_holding_nodes(self) -> Mask:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dashboard.explain import devices, fit, occupancy, rules
-from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.fit import Lifetime, ObstacleKind
 from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
-from dashboard.explain.table import Mask, NodeTable, ValueTest
-from dashboard.facts import READY, Need, Node, Port, Rule
+from dashboard.explain.table import Mask, NodeTable, Rows, ValueTest
+from dashboard.facts import READY, Need, Node, Port, Room, Rule
 
 
 class NodeCheck(NamedTuple):
@@ -56,14 +56,17 @@ class Matcher:
         self._usable = np.zeros(len(self.table.present), bool) if usable is None else usable
         return checks, groups
 
-    def current_occupancy(self, *, without_stopping: bool = False) -> Occupancy:
-        """Returns what is in use on the nodes, leaving out the allocation that the need replaces."""
-        found = self.occupancy.without_stopping() if without_stopping else self.occupancy
+    def current_occupancy(self, *, after: Lifetime | None = None) -> Occupancy:
+        """Returns what is in use on the nodes, leaving out the allocation that the need replaces.
+
+        With `after`, it also leaves out the allocations of that lifetime or a shorter one.
+        """
+        found = self.occupancy if after is None else self.occupancy.after(after)
         return found.without([self.need.replaces]) if self.need.replaces else found
 
-    def fits_any(self, among: Mask, taken: Occupancy) -> bool:
-        """Says whether one of these usable nodes has room, given the allocations in `taken`."""
-        return ObstacleKind.NONE in group_by_obstacle(among, self.occupancy_checks(taken))
+    def fitting(self, among: Mask, taken: Occupancy) -> Mask | None:
+        """Returns those of these usable nodes that have room, given the allocations in `taken`, or None if none has."""
+        return group_by_obstacle(among, self.occupancy_checks(taken)).get(ObstacleKind.NONE)
 
     def empty_node_checks(self) -> Iterator[NodeCheck]:
         """Yields the checks that an empty node can fail."""
@@ -98,7 +101,7 @@ class Matcher:
                 counts = np.bincount(rows, minlength=len(self.table.present))
             yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.describe_distinct(distinct))
         for port, reserved in zip(self.need.ports, self.reserved, strict=True):
-            held = taken.column(Measure(occupancy.port_is_held, (port,), bool, tags=(port.number,)))
+            held = taken.column(Measure(fit.port_is_held, (port,), bool, tags=(port.number,)))
             yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
         for demand in self.devices:
@@ -109,44 +112,64 @@ class Matcher:
     def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
         for name, measure in measures.items():
             if name == "cpu" and self.need.room.cores:
-                has, requested = taken.column(measure), self.cpu_with_cores()
+                has, requested = taken.column(measure), self.cpu_with_cores(self.need.room)
                 yield NodeCheck(kind, (has < requested) & (requested != 0), self.cpu_wanted_of, name, has, requested)
             elif amount := getattr(self.need.room, name):
                 has = taken.column(measure)
                 yield NodeCheck(kind, has < as_float(amount), fit.describe_amount(name, amount), name, has)
 
-    def cpu_with_cores(self) -> Amounts:
+    def cpu_with_cores(self, room: Room) -> Amounts:
         """Returns the CPU needed on each node. Reserved cores add their speed, on a node that has enough cores."""
-        cores, column = as_float(self.need.room.cores), self.occupancy.column
+        cores, column = as_float(room.cores), self.occupancy.column
         pinned = np.where(column(occupancy.TOTAL["cores"]) >= cores, column(occupancy.CORE_SPEED) * cores, 0)
-        return pinned + as_float(self.need.room.cpu)
+        return pinned + as_float(room.cpu)
 
     def cpu_wanted_of(self, node: Node) -> str:
-        return fit.describe_amount("cpu", dict(fit.requested_amounts(self.need, node.shape))["cpu"])
+        return fit.describe_request(self.need, "cpu", dict(fit.requested_amounts(self.need, node.shape))["cpu"])
 
-    def copies_held(self, rows: NDArray[np.intp]) -> int | None:
+    def copies_within(self, rows: Rows, taken: Occupancy, measures: dict[str, Measure], room: Room) -> Amounts:
+        """Returns how many times `room` goes into each row's measured resources, and into its ports and rules."""
+        held = np.full(len(rows), np.inf)
+        for name, measure in measures.items():
+            if name == "cpu" and room.cores:
+                requested, unbounded = self.cpu_with_cores(room).take(rows), np.full(len(rows), np.inf)
+                has = taken.column(measure).take(rows)
+                held = np.minimum(held, np.divide(has, requested, out=unbounded, where=requested != 0))
+            elif amount := getattr(room, name):
+                held = np.minimum(held, taken.column(measure).take(rows) / as_float(amount))
+        for port in self.need.ports:
+            held = np.minimum(held, self.occupancy.column(Measure(occupancy.address_count, (port.network,))).take(rows))
+        for distinct in self.need.distinct:
+            if not distinct.attribute:
+                held = np.minimum(held, distinct.allowed)
+        return held
+
+    def copies_held(self, rows: Rows) -> int | None:
         """Returns the most copies that one of these nodes takes when it is empty, or None if nothing bounds that."""
-        need, column = self.need, self.occupancy.column
-        held = column(occupancy.TOTAL_SLOTS).take(rows)
-        for name, measure in occupancy.TOTAL.items():
-            if name == "cpu" and need.room.cores:
-                requested = self.cpu_with_cores().take(rows)
-                unbounded = np.full(len(rows), np.inf)
-                held = np.minimum(
-                    held, np.divide(column(measure).take(rows), requested, out=unbounded, where=requested != 0)
-                )
-            elif amount := getattr(need.room, name):
-                held = np.minimum(held, column(measure).take(rows) / as_float(amount))
+        column = self.occupancy.column
+        held = self.copies_within(rows, self.occupancy, occupancy.TOTAL, self.need.room)
+        held = np.minimum(held, column(occupancy.TOTAL_SLOTS).take(rows))
         for demand in self.devices:
             usable = column(Measure(occupancy.usable_devices, (demand.kind, demand.smallest)))
             held = np.minimum(held, usable.take(rows) / as_float(demand.total))
-        for port in need.ports:
-            held = np.minimum(held, column(Measure(occupancy.address_count, (port.network,))).take(rows))
-        for distinct in need.distinct:
-            if not distinct.attribute:
-                held = np.minimum(held, distinct.allowed)
         most = max(set(np.floor(held).tolist()) - {0, np.inf}, default=None)
         return None if most is None else int(most)
+
+    def copies_fitting(self, rows: Rows, taken: Occupancy, room: Room | None = None) -> int:
+        """Returns how many more copies these nodes take together. Each must have no obstacle but room."""
+        held = self.copies_within(rows, taken, occupancy.FREE, room or self.need.room)
+        held = np.minimum(held, taken.column(occupancy.FREE_SLOTS).take(rows))
+        for demand in self.devices:
+            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier)))
+            held = np.minimum(held, free.take(rows) / as_float(demand.total))
+        held = np.floor(np.minimum(held, 2**31))
+        total = held.sum()
+        for distinct in (distinct for distinct in self.need.distinct if distinct.attribute):
+            values = self.table.column(value_of, distinct.attribute)
+            codes, size = values.codes(), len(values.values)
+            allowed = distinct.allowed - np.bincount(codes.take(taken.copies(distinct)), minlength=size)
+            total = min(total, np.minimum(np.bincount(codes.take(rows), held, size), allowed.clip(0)).sum())
+        return int(total)
 
 
 def group_by_obstacle(among: Mask, checks: Iterable[NodeCheck]) -> dict[ObstacleKind, Mask]:

@@ -3,13 +3,16 @@
 from hashlib import blake2b
 
 import msgspec
+from msgspec.structs import replace
 
 from dashboard.explain import sentences
 from dashboard.explain.assessment import NEAREST, Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.rivals import Doubt
+from dashboard.explain.room_sentences import outlook_sentence
 from dashboard.explain.table import NodeTable
-from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Verdict
+from dashboard.facts import Diagnosis, Evidence, Need, Verdict
 from dashboard.wording import counted, listed
 
 REPLACEMENT_NOTE = Evidence(
@@ -36,22 +39,21 @@ def diagnose(need: Need, table: NodeTable, time: float) -> Diagnosis:
     return describe(Assessment(Matcher(need, table)), time)
 
 
-def describe(assessment: Assessment, time: float) -> Diagnosis:
+def describe(assessment: Assessment, time: float, doubt: Doubt | None = None) -> Diagnosis:
     """Turns an assessment into a diagnosis. If any node fits, the diagnosis blames the scheduler."""
-    need = assessment.need
-    reason, verdict, summary, advice = sentences.WRITERS[assessment.kind](assessment)
-    if assessment.blocker_is_stopping:
-        verdict, advice = Verdict.CLEARS, "Clears when the copy in its way has stopped, which it has been told to do."
-    evidence = tuple(group_evidence(assessment, kind) for kind in assessment.groups) + (
-        (REPLACEMENT_NOTE,) if need.replaces else ()
-    )
+    need, explanation = assessment.need, sentences.WRITERS[assessment.kind](assessment)
+    if doubt and explanation.verdict is Verdict.CLEARS:
+        advice = doubt.value + explanation.advice.removeprefix(outlook_sentence(assessment))
+        explanation = replace(explanation, verdict=Verdict.UNKNOWN, advice=advice)
+    groups = (group_evidence(assessment, kind) for kind in assessment.groups)
+    evidence = (*groups, *explanation.evidence, *((REPLACEMENT_NOTE,) if need.replaces else ()))
     relievable = is_relievable(need, assessment.kind) and not assessment.port_is_reserved
     sized = relievable and assessment.kind > ObstacleKind.SIZE
     return Diagnosis(
         key=key_of(need),
         time=time,
         need=need,
-        explanation=Explanation(reason, verdict, summary, advice, evidence),
+        explanation=replace(explanation, evidence=evidence),
         nearest=tuple(map(assessment.table.keys.__getitem__, assessment.nearest)),
         relievable=relievable,
         copies_per_node=assessment.matcher.copies_held(assessment.closest.nonzero()[0][:NEAREST]) if sized else None,

@@ -2,15 +2,30 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
 from dashboard.explain import devices, rules
-from dashboard.facts import READY, Claim, Distinct, Need, Node, Port, Reason, Room, Rule, Shape, Verdict, WorkKey
-from dashboard.wording import listed
+from dashboard.facts import (
+    BATCH,
+    READY,
+    SERVICE,
+    Claim,
+    Distinct,
+    Need,
+    Node,
+    Port,
+    Reason,
+    Room,
+    Rule,
+    Shape,
+    Verdict,
+    WorkKey,
+)
+from dashboard.wording import counted, listed
 
 DIMENSIONS = {"cpu": "MHz of CPU", "memory": "MB of memory", "disk": "MB of disk", "cores": "whole cores"}
 UNITS = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
@@ -44,6 +59,15 @@ class Obstacle(NamedTuple):
         return f"Needs {self.wanted}; {self.actual}." if self.wanted else self.actual
 
 
+class Lifetime(IntEnum):
+    """A lifetime says whether an allocation gives up its room with no person acting, from most to least surely."""
+
+    ENDS = 0
+    UNSURE = 1  # Its kind is not known, or it waits itself for a reason that may or may not clear.
+    STUCK = 2  # It would end, but it waits for a person itself.
+    STAYS = 3
+
+
 class PlacedAllocation(NamedTuple):
     work: WorkKey
     claim: Claim
@@ -51,6 +75,16 @@ class PlacedAllocation(NamedTuple):
     parent: str = ""  # Its job was dispatched or launched from the job named here.
     wanted_at: float | None = None
     stuck: tuple[Reason, Verdict] | None = None  # It waits itself, with a verdict other than `clears`.
+
+    @property
+    def lifetime(self) -> Lifetime:
+        if self.stopping:
+            return Lifetime.ENDS
+        if self.claim.kind == SERVICE:
+            return Lifetime.STAYS
+        if self.stuck:
+            return Lifetime.STUCK if self.stuck[1] is Verdict.NEEDS_ACTION else Lifetime.UNSURE
+        return Lifetime.ENDS if self.claim.kind == BATCH else Lifetime.UNSURE
 
 
 class Machine:
@@ -60,20 +94,32 @@ class Machine:
         self.node = node
         self.allocations: dict[str, PlacedAllocation] = {}
         self._used: dict[str, int] | None = None
+        self._lasting: dict[Lifetime, Machine] = {}
 
     def add(self, key: str, allocation: PlacedAllocation) -> None:
         self.allocations[key] = allocation
-        self._used = None
+        self._used, self._lasting = None, {}
 
     def remove(self, key: str) -> None:
         self.allocations.pop(key, None)
-        self._used = None
+        self._used, self._lasting = None, {}
 
     def without(self, *keys: str) -> "Machine":
         if self.allocations.keys().isdisjoint(keys):
             return self
         rest = Machine(self.node)
-        rest.allocations = {other: allocation for other, allocation in self.allocations.items() if other not in keys}
+        rest.allocations = dict(self.allocations)
+        for key in keys:
+            rest.allocations.pop(key, None)
+        return rest
+
+    def after(self, lifetime: Lifetime) -> "Machine":
+        """Returns the machine as it would be once the allocations of this lifetime or a shorter one had gone."""
+        if lifetime not in self._lasting:
+            rest = self._lasting[lifetime] = Machine(self.node)
+            rest.allocations = {key: each for key, each in self.allocations.items() if each.lifetime > lifetime}
+        rest = self._lasting[lifetime]
+        rest.node = self.node
         return rest
 
     @property
@@ -195,15 +241,23 @@ def describe_amount(name: str, amount: int) -> str:
     return "1 whole core" if (name, amount) == ("cores", 1) else f"{amount:,} {DIMENSIONS[name]}"
 
 
+def describe_request(need: Need, name: str, amount: int) -> str:
+    """Describes one of `requested_amounts`. CPU that comes from whole cores is given as those cores."""
+    if name != "cpu" or amount == need.room.cpu:
+        return describe_amount(name, amount)
+    besides = f" and {need.room.cpu:,} MHz" if need.room.cpu else ""
+    return f"{describe_amount('cores', need.room.cores)}{besides} ({describe_amount(name, amount)})"
+
+
 def in_units(name: Rule | str, amount: int) -> str:
-    return f"{amount:,}{UNITS.get(str(name), '')}"
+    return counted(amount, "core") if name == "cores" else f"{amount:,}{UNITS.get(str(name), '')}"
 
 
 def size_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
     for name, amount in requested_amounts(need, shape):
         if amount > (total := getattr(shape.room, name)):
             actual = f"it has {in_units(name, total)} in all, {in_units(name, amount - total)} short"
-            yield Obstacle(ObstacleKind.SIZE, describe_amount(name, amount), actual, name, total)
+            yield Obstacle(ObstacleKind.SIZE, describe_request(need, name, amount), actual, name, total)
 
 
 def describe_distinct(distinct: Distinct) -> str:
@@ -236,27 +290,27 @@ def is_reserved(number: int, by_address: Iterable[PortRanges]) -> bool:
     return all(any(low <= number <= high for low, high in ranges) for ranges in by_address)
 
 
-def port_holders(port: Port, machine: Machine) -> set[str]:
-    """Returns the jobs that hold a port, or none if it is still free on one of the network's addresses."""
+def port_is_held(machine: Machine, port: Port) -> bool:
+    """Says whether allocations hold a port on all of its network's addresses."""
     shape = machine.node.shape
     addresses = addresses_on(port.network, shape)
     if reserved := shape.reserved_on_address:
         addresses = tuple(address for address in addresses if not is_reserved(port.number, [reserved.get(address, ())]))
-    holders = {
-        address: allocation.work.job
+    held = {
+        address
         for allocation in machine.allocations.values()
         for address, number in allocation.claim.ports
         if number == port.number and address in addresses
     }
-    return set(holders.values()) if len(holders) == len(set(addresses)) else set()
+    return bool(held) and len(held) == len(set(addresses))
 
 
 def port_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     for port in need.ports:
         if is_reserved(port.number, reservations(port.network, machine.node.shape)):
             yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "the node reserves it for itself")
-        elif holders := port_holders(port, machine):
-            yield Obstacle(ObstacleKind.PORT, f"port {port.number}", f"it is held by {listed(sorted(holders))}")
+        elif port_is_held(machine, port):
+            yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "an allocation holds it")
 
 
 def free_devices(machine: Machine) -> dict[str, int]:
@@ -274,7 +328,7 @@ def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
         total = getattr(shape.room, name)
         if total >= amount > (free := max(total - machine.used[name], 0)):
             actual = f"it has {in_units(name, free)} free of {total:,}, {in_units(name, amount - free)} short"
-            yield Obstacle(ObstacleKind.ROOM, describe_amount(name, amount), actual, name, free)
+            yield Obstacle(ObstacleKind.ROOM, describe_request(need, name, amount), actual, name, free)
     for demand in devices.demands_of(need.devices):
         total = devices.available(demand.kind, demand.earlier, shape.devices)
         if total >= demand.total > (free := devices.available(demand.kind, demand.earlier, free_devices(machine))):
@@ -295,6 +349,14 @@ def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind) -> 
     if kind is ObstacleKind.PORT:
         return any(port.number == number for port in need.ports for _, number in allocation.claim.ports)
     return kind is ObstacleKind.ROOM
+
+
+def holds_any(claim: Claim, lacking: Collection[Rule | str], need: Need) -> bool:
+    """Says whether a claim holds something that a full node lacks, given the subjects of that node's obstacles."""
+    if any(getattr(claim.room, name) for name in DIMENSIONS if name in lacking):
+        return True
+    # An obstacle without a subject is a lack of devices, or else of allocation slots.
+    return "" in lacking and (bool(claim.devices) or not need.devices)
 
 
 def copies_held(need: Need, shape: Shape) -> int | None:

@@ -1,6 +1,5 @@
 """Keeps columns of what the allocations use on each node, either as it is or with some allocations left out."""
 
-from array import array
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -8,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dashboard.explain import devices, fit
-from dashboard.explain.fit import Machine
-from dashboard.explain.table import STOPPING, Mask, NameCodes, NodeTable, Rows, padded
-from dashboard.facts import Distinct, Port
+from dashboard.explain.fit import Lifetime, Machine
+from dashboard.explain.table import NodeTable, Rows, padded
+from dashboard.facts import Distinct
 
 Amounts = NDArray[np.float64]  # Floats hold every real amount exactly, and cannot overflow on an absurd one.
 LARGEST = 2.0**63
@@ -51,19 +50,11 @@ class MeasuredColumn:
         return self._values
 
 
-class Holders(NamedTuple):
-    largest: list[tuple[str, int]]  # These are jobs with their numbers of copies, the most first.
-    jobs: int
-    copies: int
-
-
 class Occupancy:
     """Gives the columns of resource use for a table. Callers must not write to them."""
 
     def __init__(self, table: NodeTable) -> None:
         self.table = table
-        self.excluded: frozenset[str] = frozenset()
-        self.stopped: tuple[int, Occupancy] = -1, self
 
     @staticmethod
     def of(table: NodeTable) -> "Occupancy":
@@ -82,32 +73,37 @@ class Occupancy:
         excluded = frozenset(key for key in keys if key in self.table.allocation_rows)
         return ReducedOccupancy(self, excluded) if excluded else self
 
-    def without_stopping(self) -> "Occupancy":
-        if self.stopped[0] != self.table.version:
-            self.stopped = self.table.version, self.without(self.table.tagged.get(STOPPING, ()))
-        return self.stopped[1]
+    def after(self, lifetime: Lifetime) -> "Occupancy":
+        """Returns a view without the allocations of this lifetime or a shorter one. It follows the table's changes."""
+        occupancy: Occupancy = self.table.cached(LastingOccupancy, lifetime)
+        return occupancy
 
     def copies(self, distinct: Distinct) -> Rows:
         """Returns the row of each copy that a distinct rule counts."""
         job = distinct.namespace, distinct.job
         placed = self.table.tagged.get(job if distinct.name is None else (*job, distinct.name), {})
-        rows = [row for key, row in placed.items() if key not in self.excluded] if self.excluded else placed.values()
+        whole = type(self) is Occupancy
+        rows = placed.values() if whole else [r for key, r in placed.items() if key in self.machine(r).allocations]
         return np.fromiter(rows, np.intp, len(rows))
 
-    def holders(self, mask: Mask, most: int, ports: tuple[int, ...] = ()) -> Holders:
-        """Counts by job the allocations on these nodes, or only those that hold one of these ports."""
-        jobs = self.table.jobs
-        packed = self.column(Measure(job_codes, (jobs, ports), object, b"", ports))
-        codes = np.frombuffer(b"".join(packed.compress(mask).tolist()), np.int64)
-        counts = np.bincount(codes)
-        total, largest = int(np.count_nonzero(counts)), []
-        for _ in range(min(most, total)):
-            code = int(counts.argmax())
-            if np.count_nonzero(counts == counts[code]) > 1:  # Among jobs that tie, the one seen first wins.
-                code = int(codes[counts.take(codes).argmax()])
-            largest.append((jobs.names[code], int(counts[code])))
-            counts[code] = 0
-        return Holders(largest, total, len(codes))
+
+class LastingOccupancy(Occupancy):
+    """Keeps columns of its own for the room that is held for longer than some lifetime."""
+
+    def __init__(self, table: NodeTable, lifetime: Lifetime) -> None:
+        super().__init__(table)
+        self.lifetime = lifetime
+
+    def machine(self, row: int) -> Machine:
+        return self.table.machines[row].after(self.lifetime)
+
+    def column(self, measure: Measure) -> NDArray[Any]:
+        arguments = self.lifetime, measure.read, *measure.arguments
+        return super().column(Measure(read_after, arguments, measure.dtype, measure.empty, measure.tags))
+
+
+def read_after(machine: Machine, lifetime: Lifetime, read: Callable[..., object], *arguments: Hashable) -> object:
+    return read(machine.after(lifetime), *arguments)
 
 
 class ReducedOccupancy(Occupancy):
@@ -115,7 +111,7 @@ class ReducedOccupancy(Occupancy):
 
     def __init__(self, base: Occupancy, excluded: frozenset[str]) -> None:
         super().__init__(base.table)
-        self.base, self.excluded = base, base.excluded | excluded
+        self.base = base
         self.machines: dict[int, Machine] = {}
         for key in excluded:
             row = self.table.allocation_rows[key]
@@ -166,6 +162,10 @@ def total_slots(machine: Machine) -> float:
     return as_float(machine.node.shape.max_allocations) or np.inf
 
 
+def free_slots(machine: Machine) -> float:
+    return total_slots(machine) - len(machine.allocations)
+
+
 def has_no_slot(machine: Machine) -> bool:
     return 0 < machine.node.shape.max_allocations <= len(machine.allocations)
 
@@ -174,18 +174,9 @@ def address_count(machine: Machine, network: str) -> int:
     return len(machine.node.shape.addresses.get(network, ())) or 1
 
 
-def port_is_held(machine: Machine, port: Port) -> bool:
-    return bool(fit.port_holders(port, machine))
-
-
-def job_codes(machine: Machine, jobs: NameCodes, ports: tuple[int, ...]) -> bytes:
-    """Returns the job code of each allocation as bytes, which join much faster than arrays do across nodes."""
-    held = (a for a in machine.allocations.values() if not ports or any(n in ports for _, n in a.claim.ports))
-    return array("q", [jobs.codes[allocation.work.job] for allocation in held]).tobytes()
-
-
 TOTAL = {name: Measure(total_room, (name,)) for name in fit.DIMENSIONS}
 FREE = {name: Measure(free_room, (name,)) for name in fit.DIMENSIONS}
 CORE_SPEED = Measure(core_speed)
 TOTAL_SLOTS = Measure(total_slots)
+FREE_SLOTS = Measure(free_slots)
 NO_SLOT = Measure(has_no_slot, dtype=bool)

@@ -26,13 +26,13 @@ def name_others(summary: str, others: Sequence[OtherWork], own: WorkKey, sees: C
 
 
 def describe_other(other: OtherWork, own: WorkKey) -> str:
-    if (other.namespace, other.job) == (own.namespace, own.job):
-        name = "its own copy" if other.copies == 1 else f"{other.copies:,} of its own copies"
+    if other.namespace != own.namespace:
+        name = f"{other.job} in {other.namespace}"
     else:
-        name = other.job if other.copies == 1 else f"{other.copies:,} copies of {other.job}"
-        name += "" if other.namespace == own.namespace else f" in {other.namespace}"
+        name = f"{other.job} itself" if other.job == own.job else other.job
+    copies = " ".join(filter(None, (f"{other.copies:,}", other.kind, "copies"))) if other.copies > 1 else other.kind
     stuck = [f"stuck: {USUAL[other.stuck].headline.lower()}"] if other.stuck else []
-    return with_notes(name, [other.kind, *sizes([other]), *stuck])
+    return with_notes(name, [copies, *sizes([other]), *stuck])
 
 
 def sizes(others: Sequence[OtherWork]) -> list[str]:

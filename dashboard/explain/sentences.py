@@ -4,13 +4,12 @@ from collections.abc import Callable, Collection
 
 from dashboard.explain import checks, fit, rules, versions
 from dashboard.explain.assessment import Assessment
-from dashboard.explain.fit import Obstacle, ObstacleKind
-from dashboard.explain.occupancy import Holders
+from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.resizing import resizing_advice
+from dashboard.explain.room_sentences import capacity, distinct, joined, port, shortfall
 from dashboard.explain.table import NodeTable, ValueTest
-from dashboard.facts import Need, Node, Reason, Rule, Verdict
-from dashboard.wording import counted, listed
-
-Wording = tuple[Reason, Verdict, str, str]
+from dashboard.facts import Explanation, Need, Node, Reason, Rule, Verdict
+from dashboard.wording import listed
 
 
 def did_you_mean(word: str, known: Collection[str], form: str = "{}") -> str:
@@ -18,7 +17,7 @@ def did_you_mean(word: str, known: Collection[str], form: str = "{}") -> str:
     return f" Did you mean {form.format(guess)}?" if guess else ""
 
 
-def no_nodes(assessment: Assessment) -> Wording:
+def no_nodes(assessment: Assessment) -> Explanation:
     need, table = assessment.need, assessment.table
     datacenters, total = table.column(checks.datacenter_of).distinct(checks.in_location(Need(need.pool), table), 3)
     if datacenters:
@@ -31,10 +30,10 @@ def no_nodes(assessment: Assessment) -> Wording:
         advice = f"Add a node to the pool, or correct the job's pool.{did_you_mean(need.pool, pools)}"
     else:
         summary, advice = "the cluster has no node", "Add a node."
-    return Reason.NO_NODES, Verdict.NEEDS_ACTION, f"Nowhere to run: {summary}.", advice
+    return Explanation(Reason.NO_NODES, Verdict.NEEDS_ACTION, f"Nowhere to run: {summary}.", advice)
 
 
-def constraint(assessment: Assessment) -> Wording:
+def constraint(assessment: Assessment) -> Explanation:
     causes = assessment.causes(ObstacleKind.RULE)
     everywhere = [cause for cause in causes if cause.nodes >= len(assessment.rows(ObstacleKind.RULE))]
     parts, hints = [], ""
@@ -65,7 +64,7 @@ def constraint(assessment: Assessment) -> Wording:
                 f"A block in the job uses {service.title()}, which implies this rule. "
                 f"Repair {service.title()} on the nodes, or drop the block."
             )
-    return Reason.CONSTRAINT, Verdict.NEEDS_ACTION, summary + hints, advice
+    return Explanation(Reason.CONSTRAINT, Verdict.NEEDS_ACTION, summary + hints, advice)
 
 
 def excludes_prerelease(rule: Rule, assessment: Assessment) -> bool:
@@ -94,14 +93,14 @@ def spelling_hint(rule: Rule, table: NodeTable) -> str:
     return did_you_mean(name, table.attribute_names, "${{{}}}")
 
 
-def driver(assessment: Assessment) -> Wording:
+def driver(assessment: Assessment) -> Explanation:
     missing = [str(cause.subject) for cause in assessment.causes(ObstacleKind.DRIVER)]
     columns = (assessment.table.column(checks.driver_problem, name) for name in missing)
     problems = sorted({problem for column in columns for problem in column.distinct(assessment.closest)[0] if problem})
     names = assessment.names(ObstacleKind.DRIVER)
     summary = f"No node has a healthy {listed(missing)} driver: on {names} it is {listed(problems, 2, 'or')}."
     advice = "Install or repair the driver on a node, or correct the task's driver."
-    return (
+    return Explanation(
         Reason.DRIVER,
         Verdict.NEEDS_ACTION,
         summary,
@@ -109,12 +108,7 @@ def driver(assessment: Assessment) -> Wording:
     )
 
 
-def shortfall(short: list[Obstacle]) -> tuple[str, str]:
-    wanted = listed([obstacle.wanted for obstacle in short], most=5)
-    return wanted, listed([fit.in_units(obstacle.subject, obstacle.amount) for obstacle in short], most=5)
-
-
-def too_large(assessment: Assessment) -> Wording:
+def too_large(assessment: Assessment) -> Explanation:
     machine, short = assessment.best()
     wanted, has = shortfall(short)
     if assessment.need.node:
@@ -122,73 +116,30 @@ def too_large(assessment: Assessment) -> Wording:
     else:
         largest = "largest node" if len(assessment.groups) == 1 else "largest node that matches"
         summary = f"Too large for any node: needs {wanted}; the {largest} has {has}."
-    advice = "Ask for less, or add a larger node."
+    advice = joined("Ask for less, or add a larger node.", resizing_advice(assessment, later=True))
     if any(obstacle.subject == "disk" for obstacle in short):
         advice += " Nomad measures disk only when a node's agent starts or reloads, so restart it if there is more now."
-    return Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, advice
+    return Explanation(Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, advice)
 
 
-def unavailable(assessment: Assessment) -> Wording:
+def unavailable(assessment: Assessment) -> Explanation:
     rows = assessment.rows(ObstacleKind.STATE)
     # More nodes are read than are shown, because a node that registered again shares its name with the old one.
     states = listed(sorted(f"{node.name} is {node.state}" for node in assessment.nodes(rows[:8])), total=len(rows))
     summary = f"Every node that could hold it is unavailable: {states}."
-    return Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, "Bring one back into service, or add a node."
-
-
-def distinct(assessment: Assessment) -> Wording:
-    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.DISTINCT)])
-    summary = (
-        f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
+    return Explanation(
+        Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, "Bring one back into service, or add a node."
     )
-    advice = "Lower the count, loosen the rule, or add a node that differs."
-    return Reason.DISTINCT, Verdict.NEEDS_ACTION, summary, advice
 
 
-def jobs_of(holders: Holders) -> str:
-    return listed([job for job, _ in holders.largest], len(holders.largest), total=holders.jobs)
-
-
-def port(assessment: Assessment) -> Wording:
-    need, closest, names = assessment.need, assessment.closest, assessment.names(ObstacleKind.PORT)
-    where = names if need.node else f"every node that matches ({names})"
-    if assessment.port_is_reserved:
-        ports = [
-            f"port {port.number}" + ("" if port.network == "default" else f" on host network {port.network}")
-            for port, reserved in zip(need.ports, assessment.matcher.reserved, strict=True)
-            if (reserved.failing() & closest).any()
-        ]
-        summary = f"Its static port is reserved: the configuration of {where} reserves {listed(ports, joint='or')}."
-        advice = "Use another port, or take this one out of the node's reserved_ports. Stopping work will not free it."
-        return Reason.PORT, Verdict.NEEDS_ACTION, summary, advice
-    holding = assessment.port_holding_nodes
-    holders = assessment.occupancy.holders(holding, 3, tuple(port.number for port in need.ports))
-    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.PORT)], joint="or")
-    state = "in use or reserved" if (holding != closest).any() else "in use"
-    summary = f"Its static port is taken: {wanted} is {state} on {where}, held by {jobs_of(holders)}."
-    return Reason.PORT, Verdict.NEEDS_ACTION, summary, "Use a dynamic port, move the holder, or add a node."
-
-
-def capacity(assessment: Assessment) -> Wording:
-    machine, short = assessment.best()
-    wanted, free = shortfall(short)
-    nodes = len(assessment.rows(ObstacleKind.ROOM))
-    which = f"the roomiest of {nodes:,} nodes" if nodes > 1 else machine.node.name
-    holders = assessment.occupancy.holders(assessment.closest, 2)
-    copies = counted(holders.copies, "placed copy", "placed copies")
-    summary = f"Waiting for worker capacity: each copy needs {wanted}; {which} has {free} free."
-    advice = (
-        f"Clears when enough room is freed. It is held by {copies} of {jobs_of(holders)}. More nodes would also help."
-    )
-    return Reason.CAPACITY, Verdict.CLEARS, summary, advice
-
-
-def fits(assessment: Assessment) -> Wording:
+def fits(assessment: Assessment) -> Explanation:
     summary = f"The scheduler has not placed it, although there is room on {assessment.names(ObstacleKind.NONE)}."
-    return Reason.SCHEDULER, Verdict.UNKNOWN, summary, "Have the job evaluated again, and check the servers' logs."
+    return Explanation(
+        Reason.SCHEDULER, Verdict.UNKNOWN, summary, "Have the job evaluated again, and check the servers' logs."
+    )
 
 
-WRITERS: dict[ObstacleKind, Callable[[Assessment], Wording]] = {
+WRITERS: dict[ObstacleKind, Callable[[Assessment], Explanation]] = {
     ObstacleKind.PLACE: no_nodes,
     ObstacleKind.RULE: constraint,
     ObstacleKind.DRIVER: driver,

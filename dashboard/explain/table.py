@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dashboard.explain.fit import Machine, PlacedAllocation
+from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
 from dashboard.facts import Node
 
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
-STOPPING = "stopping"
 
 
 class NodeTable:
@@ -38,7 +37,7 @@ class NodeTable:
         self.allocation_rows: dict[str, int] = {}
         # Each tag from `tags_of` maps to its allocations' keys and rows.
         self.tagged: dict[Hashable, dict[str, int]] = {}
-        self.jobs = NameCodes()
+        self.lifetimes: Counter[Lifetime] = Counter()
         self.attribute_names: Counter[str] = Counter()
         self.driver_names: Counter[str] = Counter()
         self.cached = lru_cache(maxsize=4096)(self.make)
@@ -109,7 +108,7 @@ class NodeTable:
         """Puts an allocation on a node that is in the table, or updates one that is there already."""
         row = self.rows[node]
         machine = self.machines[row]
-        self.jobs.acquire(allocation.work.job)
+        self.lifetimes[allocation.lifetime] += 1
         if self.allocation_rows.get(key) == row:
             self.unindex(key, machine.allocations[key])
         else:
@@ -128,7 +127,7 @@ class NodeTable:
             self.mark_changed(row)
 
     def unindex(self, key: str, allocation: PlacedAllocation) -> None:
-        self.jobs.release(allocation.work.job)
+        self.lifetimes[allocation.lifetime] -= 1
         for tag in tags_of(allocation):
             del self.tagged[tag][key]
             if not self.tagged[tag]:
@@ -157,35 +156,12 @@ def name_of(node: Node) -> str:
 
 
 def tags_of(allocation: PlacedAllocation) -> set[Hashable]:
-    """Returns an allocation's index keys: its work, its job, each port that it holds, and whether it is stopping."""
-    tags: set[Hashable] = {allocation.work, allocation.work[:2], *(number for _, number in allocation.claim.ports)}
-    return tags | {STOPPING} if allocation.stopping else tags
+    """Returns an allocation's index keys: its work, its job, and each port that it holds."""
+    return {allocation.work, allocation.work[:2], *(number for _, number in allocation.claim.ports)}
 
 
 def padded(array: NDArray[Any], size: int, filler: object = 0) -> NDArray[Any]:
     return array if len(array) == size else np.concatenate([array, np.full(size - len(array), filler, array.dtype)])
-
-
-class NameCodes:
-    """Gives each name in use a small number, so that NumPy can count names. A number is reused once it is released."""
-
-    def __init__(self) -> None:
-        self.codes: dict[str, int] = {}
-        self.names: dict[int, str] = {}
-        self.uses: Counter[str] = Counter()
-        self.spare: list[int] = []
-
-    def acquire(self, name: str) -> None:
-        if name not in self.codes:
-            code = self.codes[name] = self.spare.pop() if self.spare else len(self.codes)
-            self.names[code] = name
-        self.uses[name] += 1
-
-    def release(self, name: str) -> None:
-        self.uses[name] -= 1
-        if not self.uses[name]:
-            del self.uses[name]
-            self.spare.append(self.codes.pop(name))
 
 
 class Column:

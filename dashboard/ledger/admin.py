@@ -1,10 +1,12 @@
 """Lets an operator add, edit, test and delete sources in Django's admin."""
 
+from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -12,9 +14,9 @@ from django.urls import URLPattern
 
 from dashboard.common import live
 from dashboard.common.admin_buttons import button_route
-from dashboard.ledger import deletion
+from dashboard.ledger import autoscaling, deletion
 from dashboard.ledger.forms import SourceForm, form_for
-from dashboard.ledger.models import Source
+from dashboard.ledger.models import AutoscaledPool, Source
 from dashboard.sources.base import Kind, SourceError
 from dashboard.sources.kinds import KINDS
 
@@ -93,3 +95,23 @@ class SourceAdmin(admin.ModelAdmin[Source]):
     def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Source]) -> None:
         for source in queryset:
             deletion.delete_source(source.pk)
+
+
+@admin.register(AutoscaledPool)
+class AutoscaledPoolAdmin(admin.ModelAdmin[AutoscaledPool]):
+    list_display = ["pool", "source", "node_within"]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: AutoscaledPool | None = None) -> list[str]:
+        return ["source", "pool"] if obj else []
+
+    def save_model(self, request: HttpRequest, obj: AutoscaledPool, form: Any, change: bool) -> None:
+        obj.save()
+        transaction.on_commit(partial(autoscaling.apply_settings, obj.source))
+
+    def delete_model(self, request: HttpRequest, obj: AutoscaledPool) -> None:
+        obj.delete()
+        transaction.on_commit(partial(autoscaling.apply_settings, obj.source))
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[AutoscaledPool]) -> None:
+        for pool in queryset:
+            self.delete_model(request, pool)

@@ -146,6 +146,7 @@ class Timeline:
 
     def describe(self, wait: WaitRecord, explanation: Explanation, count: int, time: float) -> None:
         wait.verdict, wait.rank = explanation.verdict.value, RANKS[explanation.verdict]
+        wait.own_verdict, wait.node_expected_by = "", None
         wait.summary, wait.advice = storable(explanation.summary), storable(explanation.advice)
         wait.evidence_json, wait.others_json = encoded(explanation.evidence), encoded(explanation.others)
         wait.due_at = explanation.due_at

@@ -1,7 +1,7 @@
 """Works out, when a wait is read, how well each node fits it and which work is in its way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -9,7 +9,10 @@ from django.db.models import Count, Min
 
 from dashboard import facts
 from dashboard.explain import fit
-from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.fit import DIMENSIONS, Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.room_bars import RoomBar, bars_of
+from dashboard.ledger import priority
+from dashboard.ledger.holders import HolderGroup, SizedHolder, for_reader, grouped, holder_of, size_of
 from dashboard.ledger.models import AllocationRecord, NodeRecord, WaitRecord, WorkRecord
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.models.work import digest_of
@@ -22,44 +25,75 @@ class NodeFit(NamedTuple):
     fits: bool  # The node could take a copy now.
     matches: bool  # The node could take a copy if it were empty.
     obstacles: list[str]
+    bars: Sequence[RoomBar] = ()
 
 
 class WaitDetails(NamedTuple):
     evidence: list[facts.Evidence]
     nodes: list[NodeFit]
     more_nodes: bool
-    holders: list[Holder]
+    holders: list[SizedHolder]
     inferred: bool = False
+    holder_groups: Sequence[HolderGroup] = ()
+
+    @property
+    def has_bars(self) -> bool:
+        return any(node.bars for node in self.nodes)
 
 
-def details_of(wait: WaitRecord, offset: int, limit: int) -> WaitDetails:
-    """Takes a wait from `dashboard.waits.queries.load`. Nodes are returned a page at a time, the best fit first."""
-    evidence, holders = wait.evidence, [*wait.holders, *named_holders(wait)] if wait.ended_at is None else []
+def details_of(wait: WaitRecord, offset: int, limit: int, sees: Callable[[str], bool]) -> WaitDetails:
+    """Takes a wait from `dashboard.waits.queries.load`. Nodes are returned a page at a time, the best fit first.
+
+    `sees` says whether the reader may see the work of a namespace.
+    """
+    named = [*wait.holders, *named_holders(wait)] if wait.ended_at is None else []
+    holders = [SizedHolder(holder.work, holder.node, holder.copies, holder.labels) for holder in named]
     if wait.diagnosis is None:
-        return WaitDetails(evidence, [], False, holders)
-    need = wait.diagnosis.need
+        return with_holders(WaitDetails(wait.evidence, [], False, []), holders, "memory", sees)
+    need, evidence = wait.diagnosis.need, wait.evidence
     nodes = nodes_for(wait.source_id, wait.diagnosis, offset, limit + 1)
     shown = nodes[:limit]
     machines = {node.pk: machine_of(node) for node in shown}
-    works: dict[facts.WorkKey, WorkRecord] = {}
-    labels: dict[tuple[int, facts.WorkKey], set[str]] = defaultdict(set)
     unfinished = AllocationRecord.objects.filter(node__in=machines, ended_at=None).exclude(key=need.replaces)
-    for row in unfinished.select_related("work"):
-        machines[row.node_id].add(row.key, PlacedAllocation(row.work.key, row.claim))
-        works[row.work.key] = row.work
-        labels[row.node_id, row.work.key].add(row.label)
+    rows = {row.key: row for row in unfinished.select_related("work").order_by("id")}
+    for row in rows.values():
+        machines[row.node_id].add(row.key, placed_allocation_of(row))
     spread = spread_of(wait.source_id, need)
     fits = []
+    lacking: Counter[str] = Counter()
     for node in shown:
-        found = fit.obstacles(need, machines[node.pk], spread)
+        machine = machines[node.pk]
+        found = fit.obstacles(need, machine, spread)
         kind = fit.lowest(found)
-        fits.append(NodeFit(node, not found, kind > ObstacleKind.STATE, [str(obstacle) for obstacle in found]))
-        allocations = machines[node.pk].allocations.values()
-        blocking = Counter(allocation.work for allocation in allocations if fit.in_the_way(need, allocation, kind))
-        for key, count in blocking.most_common():
-            holders.append(Holder(works[key], node.name, count, sorted(labels[node.pk, key] - {""})[:10]))
+        bars = bars_of(need, machine) if kind >= ObstacleKind.SIZE else []
+        fits.append(NodeFit(node, not found, kind > ObstacleKind.STATE, [str(obstacle) for obstacle in found], bars))
+        by_work: dict[facts.WorkKey, list[AllocationRecord]] = defaultdict(list)
+        for key, allocation in machine.allocations.items():
+            if fit.in_the_way(need, allocation, kind):
+                by_work[allocation.work].append(rows[key])
+        holders += [holder_of(node.name, copies) for copies in by_work.values()]
+        lacking.update(str(each.subject) for each in found if kind is ObstacleKind.ROOM and each.subject in DIMENSIONS)
         evidence += node.notes if kind > ObstacleKind.STATE else []
-    return WaitDetails(evidence, fits, len(nodes) > limit, holders[:MOST_HOLDERS], need.inferred)
+    if wait.reason == facts.Reason.CAPACITY and need.priority is not None:
+        matching = [each.node.pk for each in fits if each.matches]
+        all_nodes = not offset and (len(nodes) <= limit or not fits[-1].matches)
+        overtaken = priority.overtaking(wait, need.priority, matching, all_nodes=all_nodes)
+        evidence = [*overtaken, priority.outranking(wait, need.priority), *evidence]
+    scarcest = max(("memory", *DIMENSIONS), key=lacking.__getitem__)
+    return with_holders(WaitDetails(evidence, fits, len(nodes) > limit, [], need.inferred), holders, scarcest, sees)
+
+
+def with_holders(
+    details: WaitDetails, holders: list[SizedHolder], lacking: str, sees: Callable[[str], bool]
+) -> WaitDetails:
+    largest = sorted(for_reader(holders, sees), key=lambda holder: size_of(holder, lacking), reverse=True)
+    return details._replace(holders=largest[:MOST_HOLDERS], holder_groups=grouped(largest, lacking)[:MOST_HOLDERS])
+
+
+def placed_allocation_of(row: AllocationRecord) -> PlacedAllocation:
+    waiting = row.waiting
+    stuck = (waiting.reason, waiting.verdict) if waiting and waiting.verdict is not facts.Verdict.CLEARS else None
+    return PlacedAllocation(row.work.key, row.claim, False, row.work.parent, row.wanted_at, stuck)
 
 
 def nodes_for(source_id: int, diagnosis: facts.Diagnosis, offset: int, limit: int) -> list[NodeRecord]:

@@ -9,7 +9,7 @@ from django.db.models import F, QuerySet
 from dashboard import facts
 from dashboard.common import live
 from dashboard.facts import Fact, Outcome, Reason, WorkKey
-from dashboard.ledger import bulk, group_tallies, tallies
+from dashboard.ledger import autoscaling, bulk, group_tallies, tallies
 from dashboard.ledger.models import (
     AllocationRecord,
     DiagnosisRecord,
@@ -286,6 +286,7 @@ class Batch:
                 self.by_key[key].sampled = False
         for wait, span in self.spans_before:
             wait.sampled = SPAN(wait) == span
+        autoscaling.apply_to(self.source, self.waits.rows())
         tallies.adjust_waits(self.source, self.waits_before, tallies.of_waits(self.waits.rows()))
         group_tallies.mark_families(self.waits.rows(), self.work_rows)
         group_tallies.adjust(self.source, self.groups_before, group_tallies.of_waits(self.waits.rows(), self.work_rows))

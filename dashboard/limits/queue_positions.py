@@ -11,7 +11,7 @@ from django.db.models import Aggregate, Min, TextField
 from django.utils.functional import SimpleLazyObject
 
 from dashboard.explain.reasons import usual
-from dashboard.facts import Explanation, Reason
+from dashboard.facts import Explanation, Reason, Verdict
 from dashboard.ledger.models import Source, WaitRecord
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.wait_details import MOST_HOLDERS
@@ -180,6 +180,9 @@ def explain_held(source: Source, waits: list[WaitRecord]) -> None:
     for wait in waits:
         if ticket := found.get(firsts.get((wait.work_id, wait.node_id))):
             explanation = positions[ticket.pk].explanation(wait.count)
-            wait.summary, wait.advice = explanation.summary, explanation.advice
+            wait.summary = explanation.summary
+            # `stuck_lines` has stored the advice of a wait that does not clear.
+            if wait.verdict == Verdict.CLEARS and not wait.own_verdict:
+                wait.advice = explanation.advice
             # Lists do not show holders, so those are loaded only on first use.
             wait.holders = cast(list[Holder], SimpleLazyObject(partial(holders_of, ticket, positions[ticket.pk])))

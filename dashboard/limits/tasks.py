@@ -1,8 +1,15 @@
 from celery import shared_task
 
-from dashboard.limits import reconcile
+from dashboard.common.overlap import skip_if_running
+from dashboard.limits import reconcile, stuck_lines
 
 
 @shared_task
 def lapse_overdue() -> None:
     reconcile.lapse_overdue()
+
+
+@shared_task
+@skip_if_running
+def review_stuck_lines() -> None:
+    stuck_lines.review_all()

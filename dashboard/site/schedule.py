@@ -10,8 +10,8 @@ from dashboard.common.overlap import skip_if_running
 from dashboard.delays.tasks import measure_delays, rank_jobs
 from dashboard.estimates.tasks import estimate_starts
 from dashboard.follow.tasks import FINISH_EVERY, end_orphans, finish_pushes
-from dashboard.ledger.tasks import DELETE_EVERY, continue_deletions
-from dashboard.limits.tasks import lapse_overdue
+from dashboard.ledger.tasks import DELETE_EVERY, continue_deletions, review_autoscaled_waits
+from dashboard.limits.tasks import lapse_overdue, review_stuck_lines
 from dashboard.site.expiry import sweep
 from dashboard.steering.tasks import steer
 
@@ -28,6 +28,8 @@ SCHEDULE = {
     check_alerts: 3,
     measure_delays: 3,
     lapse_overdue: 5,
+    review_stuck_lines: 2,
+    review_autoscaled_waits: 3,
     steer: 5,
     continue_deletions: DELETE_EVERY,
     finish_pushes: FINISH_EVERY,

@@ -12,7 +12,7 @@ from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_p
 from dashboard.common.viewer import Viewer
 from dashboard.explain.others import name_others
 from dashboard.facts import Verdict
-from dashboard.ledger import querysets, wait_details
+from dashboard.ledger import autoscaling, querysets, wait_details
 from dashboard.ledger.models import DiagnosisRecord, Source, Tally, WaitRecord, WorkRecord
 from dashboard.ledger.old_sentences import without_names
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
@@ -68,6 +68,9 @@ def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord
         if others:
             wait.summary = name_others(wait.summary, others, wait.work.key, partial(viewer.sees, wait.source_id))
     explain_gated_waits(waits)
+    for wait in waits:
+        if wait.ended_at is None:
+            wait.advice = autoscaling.advice_for(wait)
     return waits
 
 
@@ -95,7 +98,7 @@ def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int) -> wai
     """Returns a wait's evidence, the work that is in its way, and how well one page of the nodes fits it."""
     if not viewer.sees_source(wait.source_id):
         return wait_details.WaitDetails([], [], False, [])
-    return wait_details.details_of(wait, offset, limit)
+    return wait_details.details_of(wait, offset, limit, partial(viewer.sees, wait.source_id))
 
 
 def urgent_waits(

@@ -4,12 +4,14 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from dashboard.explain import fit, rules
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe, diagnose
-from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.fit import Lifetime, Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.resizing import largest_request
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Claim, Need, Node, Room, Rule, Shape, WorkKey
 from tests.support.nodes import change, random_need
@@ -43,15 +45,36 @@ def assert_agrees(found):
     if diagnosis.relievable and found.kind > ObstacleKind.SIZE:
         held = (fit.copies_held(need, machines[row].node.shape) for row in closest[:50])
         assert diagnosis.copies_per_node == max(filter(None, held), default=None)
-    if found.kind in (ObstacleKind.PORT, ObstacleKind.ROOM):
-        placed = (allocation for row in closest for allocation in machines[row].allocations.values())
-        jobs = Counter(each.work.job for each in placed if fit.in_the_way(need, each, found.kind))
-        ports = tuple(port.number for port in need.ports if found.kind is ObstacleKind.PORT)
-        assert found.occupancy.holders(found.closest, 3, ports) == (jobs.most_common(3), len(jobs), jobs.total())
-    if found.kind in (ObstacleKind.PORT, ObstacleKind.DISTINCT):
-        leaving = [key for machine in machines.values() for key, each in machine.allocations.items() if each.stopping]
-        _, after = node_by_node(need, table, [need.replaces, *leaving])
-        assert found.blocker_is_stopping == any(not after[row] for row in closest)
+    if found.held_up:
+        assert found.outlook.lifetime is next((t for t in Lifetime if fits_after(need, table, t)), Lifetime.STAYS)
+    for taken in (found.matcher.current_occupancy(), found.matcher.current_occupancy(after=Lifetime.ENDS)):
+        if found.kind in (ObstacleKind.SIZE, ObstacleKind.ROOM) and (room := largest_request(found, taken)):
+            gone = [
+                key
+                for row in machines
+                for key in table.machines[row].allocations.keys() - taken.machine(row).allocations.keys()
+            ]
+            assert copies_placed(replace(need, room=room), table, gone) == max(need.service_copies, 1)
+
+
+def fits_after(need, table, lifetime):
+    placed = (item for machine in table.machines.values() for item in machine.allocations.items())
+    gone = [need.replaces, *(key for key, allocation in placed if allocation.lifetime <= lifetime)]
+    return copies_placed(need, table, gone) == max(need.service_copies, 1)
+
+
+def copies_placed(need, table, gone):
+    """Places the waiting copies one at a time. Only a need of plain resources has more than one."""
+    machines, obstacles = node_by_node(need, table, gone)
+    copies = 0
+    for row in (row for row in machines if not obstacles[row]):
+        machine = Machine(machines[row].node)
+        machine.allocations = dict(machines[row].allocations)
+        claim = Claim(Room(**dict(fit.requested_amounts(need, machine.node.shape))))
+        while copies < max(need.service_copies, 1) and not any(fit.capacity_obstacles(need, machine)):
+            machine.add(f"copy-{copies}", PlacedAllocation(WorkKey("default", "waiting", "g"), claim))
+            copies += 1
+    return copies
 
 
 @pytest.mark.parametrize("size", [2, 7, 70])
@@ -87,7 +110,7 @@ def test_nodes_that_come_and_go_leave_nothing_behind():
         table.add(number, number, PlacedAllocation(WorkKey("default", number, "g"), Claim(ports=(("a", 80),))))
         assert (Assessment(matcher).fitting is not None) == number.endswith("7")
         table.remove_node(number)
-    assert (len(table.present), len(table.jobs.names), table.tagged, table.attribute_names) == (1, 1, {}, {})
+    assert (len(table.present), table.lifetimes.total(), table.tagged, table.attribute_names) == (1, 0, {}, {})
     assert len(matcher.tests[0][1].column.values) < 20
 
 

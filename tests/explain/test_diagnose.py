@@ -75,7 +75,7 @@ def test_a_port_that_a_host_network_reserves_is_blamed_on_no_job():
     assert reserved.explanation.summary.endswith("(n) reserves port 80 on host network front.")
     assert not reserved.relievable
     assert words(default, empty).reason == "scheduler"
-    assert words(default, busy).summary.endswith("is in use on every node that matches (n), held by allocation.")
+    assert words(default, busy).summary.endswith("is in use on every node that matches (n), held by other work.")
 
 
 def test_an_unhealthy_driver_gives_its_own_description():

@@ -15,12 +15,12 @@ def read(*granted):
 
 def test_a_reader_with_every_grant_reads_names_kinds_and_sizes():
     assert read("payments", "search", "shop") == (
-        "It is held by 6 copies of ledger in payments (batch, 1,200 MB, stuck: a template lacks a value), "
-        "index in search (service, 500 MB), 2 of its own copies (service, 200 MB) and others (48 MB)."
+        "It is held by ledger in payments (6 batch copies, 1,200 MB, stuck: a template lacks a value), "
+        "index in search (service, 500 MB), web itself (2 service copies, 200 MB) and others (48 MB)."
     )
 
 
 def test_a_reader_without_the_grant_reads_only_a_total():
     assert read("shop") == (
-        "It is held by 2 of its own copies (service, 200 MB), another team's work (1,700 MB) and others (48 MB)."
+        "It is held by web itself (2 service copies, 200 MB), another team's work (1,700 MB) and others (48 MB)."
     )

@@ -1,7 +1,23 @@
 """Random nodes, allocations and needs that between them meet every kind of obstacle."""
 
+from msgspec.structs import replace
+
 from dashboard.explain.fit import PlacedAllocation
-from dashboard.facts import Claim, Distinct, Need, Node, Port, Room, Rule, Shape, WorkKey
+from dashboard.facts import (
+    BATCH,
+    SERVICE,
+    Claim,
+    Distinct,
+    Need,
+    Node,
+    Port,
+    Reason,
+    Room,
+    Rule,
+    Shape,
+    Verdict,
+    WorkKey,
+)
 
 RULES = [
     *(Rule("${meta.rack}", sign, value) for sign in ("=", "!=", ">") for value in ("r1", "r2", "", "${meta.zone}")),
@@ -43,14 +59,20 @@ def random_node(rng, key):
 def random_allocation(rng):
     room = Room(rng.choice([100, 900]), rng.choice([100, 400, 700]), 100, rng.choice([0, 0, 1]))
     claim = Claim(room, some(rng, 0.4, ("a", 80), ("b", 80), ("a", 443)), some(rng, 0.2, ("nvidia/gpu/A100", 1)))
-    return PlacedAllocation(WorkKey("default", rng.choice("jjjklmn"), rng.choice("gh")), claim, rng.random() < 0.2)
+    stuck = rng.choice([None] * 4 + [(Reason.TEMPLATE, Verdict.NEEDS_ACTION), (Reason.STARTING, Verdict.UNKNOWN)])
+    return PlacedAllocation(
+        WorkKey("default", rng.choice("jjjklmn"), rng.choice("gh")),
+        replace(claim, kind=rng.choice([BATCH] * 4 + [SERVICE] * 4 + [""])),
+        stopping=rng.random() < 0.2,
+        stuck=stuck,
+    )
 
 
 def random_need(rng):
     distinct = [
         Distinct(on, rng.choice([1, 2]), "default", "j", rng.choice([None, "g"])) for on in ("", "${meta.rack}")
     ]
-    return Need(
+    need = Need(
         pool=rng.choice(["", "", "", "default", "default", "batch", "bacth"]),
         datacenters=rng.choice([(), (), (), ("dc*",), ("dc2", "dc9")]),
         rules=tuple(rng.sample(RULES, rng.choice([0, 0, 1, 1, 3]))),
@@ -64,6 +86,8 @@ def random_need(rng):
         distinct=some(rng, 0.2, *distinct),
         replaces=rng.choice(["", f"allocation-{rng.randrange(30)}"]),
     )
+    plain = not (need.ports or need.distinct or need.devices or need.replaces)
+    return replace(need, service_copies=rng.choice([0, 1, 2, 4])) if plain else need
 
 
 def change(rng, table, size):

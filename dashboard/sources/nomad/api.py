@@ -193,6 +193,21 @@ class NomadApi:
         alive = (member.Tags or {} for member in servers.Members or () if member.Status == "alive")
         return {tags.get("build", "") for tags in alive if tags.get("region") == region}
 
+    async def preemption(self) -> dict[str, bool]:
+        """Says for each type of job whether it preempts. It says nothing without the optional right `operator:read`."""
+        try:
+            reply = await self.client.get("/v1/operator/scheduler/configuration")
+            found = parsing.decode(reply.raise_for_status().content, wire.SchedulerSettingsReply)
+        except (httpx.HTTPError, *parsing.MALFORMED):
+            return {}
+        enabled = found.SchedulerConfig.PreemptionConfig
+        return {
+            "system": enabled.SystemSchedulerEnabled,
+            "sysbatch": enabled.SysBatchSchedulerEnabled,
+            "batch": enabled.BatchSchedulerEnabled,
+            "service": enabled.ServiceSchedulerEnabled,
+        }
+
     async def check_readable(self, namespace: str) -> None:
         """Raises `Refused` unless the token may read this namespace.
 

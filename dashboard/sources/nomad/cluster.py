@@ -5,7 +5,9 @@ Rewording its diagnosis with fresh figures costs more, so that is rationed.
 """
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,16 +16,21 @@ from dashboard import facts
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe
-from dashboard.explain.fit import ObstacleKind, PlacedAllocation
+from dashboard.explain.fit import Lifetime, ObstacleKind, PlacedAllocation
 from dashboard.explain.occupancy import FREE, Occupancy
+from dashboard.explain.rivals import Doubt, Overtaking, contested_needs
 from dashboard.explain.table import Mask, NodeTable
 from dashboard.sources.nomad.needs import has_old_accounting
+from dashboard.sources.nomad.quotas import NamespaceUse
+from dashboard.sources.nomad.scheduling import with_commands
 
 REVIEW_EVERY = 1.0
 REWORDINGS = 100  # This many diagnoses get fresh figures each second. A new reason is never held back.
 REWORDING_EFFORT = 6  # Wording a diagnosis takes about this many times as long as finding its reason.
 FEW_ROWS = 300  # If more nodes than this have changed, every need is assessed in full.
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
+PLACEMENTS_SEEN = 10  # A review looks at this many of the latest placements for work that overtakes a need.
+CONTESTS = 200  # This many needs a second are checked for services that compete for the same room.
 EACH_NODE = "*"  # A need with this as its node runs on whatever nodes exist, so it is no reason to add one.
 
 
@@ -51,17 +58,34 @@ def bits_of(mask: Mask) -> int:
     return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
+def rows_deciding(nodes: Mask, need: facts.Need) -> frozenset[int]:
+    """Returns enough of the nodes on which a need will fit to take all its copies."""
+    return frozenset(nodes.nonzero()[0][: need.service_copies or 1].tolist())
+
+
+class ChangedRow(NamedTuple):
+    row: int
+    cpu: float
+    memory: float
+    # These would be free if only the node's services were left.
+    most_cpu: float
+    most_memory: float
+
+
 class WaitingNeed:
     """Holds the diagnosis of one need, which all the jobs that wait with that need share."""
 
     diagnosis: facts.Diagnosis
 
-    def __init__(self, need: facts.Need) -> None:
+    def __init__(self, need: facts.Need, since: float) -> None:
         self.need = need
         self.subscribers: set[Hashable] = set()
         self.matcher: Matcher | None = None  # A need that is bound to one node keeps none.
-        # The kind of obstacle, and whether its holder is stopping, decide the diagnosis's reason and verdict.
-        self.outcome: tuple[ObstacleKind, bool] | None = None
+        # The kind of obstacle, its holders' lifetime and any doubt decide the diagnosis's reason and verdict.
+        self.outcome: tuple[ObstacleKind, Lifetime | None, Doubt | None] | None = None
+        self.decisive_rows: frozenset[int] = frozenset()  # These nodes alone are enough to give it that outlook.
+        self.overtaking = Overtaking(since)
+        self.contested = False
         # These are the table's versions when the reason was last found and when the diagnosis was last worded.
         self.assessed_version = self.worded_version = -1
         self.vacancies = Vacancies()
@@ -84,6 +108,13 @@ class Cluster:
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
         self.old_accounting = False  # The servers add up a group's tasks in the old way that `needs.peak` describes.
         self.new_version_seen = False
+        self.preemption: dict[str, bool] = {}  # This says for each type of job whether it preempts, if that is known.
+        self.some_unseen = False  # The nodes may also have allocations of namespaces that are not followed.
+        self.namespace_use = NamespaceUse(self.table)
+        self.placements: deque[str] = deque(maxlen=PLACEMENTS_SEEN)
+        self.service_needs = 0
+        self.contest_due = False  # The needs or the nodes have changed since contests were last looked for.
+        self.next_contest = 0.0
 
     def note_version(self, version: str) -> None:
         """Takes note of a server's or a client's version. Servers are upgraded first, so any new version settles it."""
@@ -106,6 +137,8 @@ class Cluster:
 
     def add(self, node: str, key: str, allocation: PlacedAllocation) -> None:
         if node in self.table.rows:
+            if self.needs and key not in self.table.allocation_rows:
+                self.placements.append(key)
             self.table.add(node, key, allocation)
         else:
             self.awaiting_node.setdefault(node, {})[key] = allocation
@@ -123,24 +156,30 @@ class Cluster:
         if self.awaiting_node.get(node, {}).pop(key, None) and not self.awaiting_node[node]:
             del self.awaiting_node[node]
 
-    def subscribe(self, need: facts.Need, subscriber: Hashable, now: float) -> WaitingNeed:
+    def subscribe(self, need: facts.Need, subscriber: Hashable, now: float, since: float | None = None) -> WaitingNeed:
         """Records that a job waits with this need, and diagnoses the need if it is new."""
         waiting = self.needs.get(need)
         if waiting is None:
-            waiting = self.needs[need] = WaitingNeed(need)
+            waiting = self.needs[need] = WaitingNeed(need, since or now)
+            self.service_needs += need.service_copies > 0
             self.assess(waiting, now, reword=True)
+        self.contest_due |= self.service_needs > 0 and subscriber not in waiting.subscribers
         waiting.subscribers.add(subscriber)
         return waiting
 
     def unsubscribe(self, need: facts.Need, subscriber: Hashable) -> None:
+        self.contest_due |= self.service_needs > 0
         self.needs[need].subscribers.discard(subscriber)
         if not self.needs[need].subscribers:
             del self.needs[need]
+            self.service_needs -= need.service_copies > 0
 
     @property
     def next_review(self) -> float:
-        if not self.needs or (self.reviewed_version == self.table.version and not self.review_again):
+        if not self.needs:
             return math.inf
+        if self.reviewed_version == self.table.version and not self.review_again:
+            return max(self.next_contest, self.reviewed_at + REVIEW_EVERY) if self.contest_due else math.inf
         return self.reviewed_at + (
             self.node_review_every if self.table.node_version > self.reviewed_version else REVIEW_EVERY
         )
@@ -149,12 +188,16 @@ class Cluster:
         """Finds the reason for every need whose nodes have changed, and yields the subscribers of any that differs."""
         rewordings = math.inf if final else self.rewordings * min(now - self.reviewed_at, 1)
         changed = self.changed_room()
+        self.contest_due |= self.service_needs > 0 and self.reviewed_version != self.table.version
         self.reviewed_at, self.reviewed_version, self.review_again = now, self.table.version, False
         self.effort += len(self.needs) // 20
+        self.note_overtaking(now)
+        if self.contest_due and (final or now >= self.next_contest):
+            self.note_contests(now)
         for waiting in sorted(self.needs.values(), key=lambda waiting: waiting.worded_version):
             version = self.version_for(waiting)
             reword = waiting.worded_version < version and rewordings >= 1
-            if changed is not None and self.is_still_full(waiting, changed):
+            if self.reason_stands(waiting, changed):
                 waiting.assessed_version = version
             if reword or waiting.assessed_version < version or (waiting.vacancies.periods and not waiting.left_unused):
                 before = waiting.outcome, waiting.left_unused
@@ -165,34 +208,72 @@ class Cluster:
                     yield from waiting.subscribers
             self.review_again |= waiting.worded_version < version
 
-    def changed_room(self) -> list[tuple[int, float, float]] | None:
-        """Returns each row that changed since the last review with its free CPU and memory, or None if many did."""
+    def doubt_of(self, waiting: WaitingNeed) -> Doubt | None:
+        if waiting.overtaking.last_at:
+            return Doubt.OVERTAKEN
+        return Doubt.CONTESTED if waiting.contested else Doubt.UNSEEN if self.some_unseen else None
+
+    def note_overtaking(self, now: float) -> None:
+        table = self.table
+        rows = {key: table.allocation_rows[key] for key in self.placements if key in table.allocation_rows}
+        placed = [(row, (table.machines[row], table.machines[row].allocations[key])) for key, row in rows.items()]
+        self.placements.clear()
+        for waiting in self.needs.values():
+            full = waiting.outcome and waiting.outcome[:2] == (ObstacleKind.ROOM, Lifetime.ENDS)
+            if full and waiting.matcher and (placed or waiting.overtaking.last_at):
+                (usable, _), before = waiting.matcher.usable(), self.doubt_of(waiting)
+                waiting.overtaking.update(waiting.need, [placement for row, placement in placed if usable[row]], now)
+                if self.doubt_of(waiting) is not before:
+                    waiting.assessed_version = -1
+
+    def note_contests(self, now: float) -> None:
+        queue = [(waiting.matcher, len(waiting.subscribers)) for waiting in self.needs.values() if waiting.matcher]
+        contested = contested_needs(queue)
+        self.contest_due, self.next_contest = False, now + len(queue) / CONTESTS
+        self.effort += len(queue)
+        for need, waiting in self.needs.items():
+            if waiting.contested != (need in contested):
+                waiting.contested, waiting.assessed_version = not waiting.contested, -1
+
+    def changed_room(self) -> list[ChangedRow] | None:
+        """Returns the rows that changed since the last review, or None if many did or a node itself did."""
         table, occupancy = self.table, Occupancy.of(self.table)
         rows = (table.row_versions > self.reviewed_version).nonzero()[0]
         if table.node_version > self.reviewed_version or len(rows) > FEW_ROWS:
             return None
-        cpu, memory = (occupancy.column(FREE[name]).take(rows).tolist() for name in ("cpu", "memory"))
-        return list(zip(rows.tolist(), cpu, memory, strict=True))
+        longest = max((lifetime for lifetime in +table.lifetimes if lifetime < Lifetime.STAYS), default=Lifetime.ENDS)
+        views = occupancy, occupancy.after(longest)
+        free = (view.column(FREE[name]).take(rows).tolist() for view in views for name in ("cpu", "memory"))
+        return list(map(ChangedRow._make, zip(rows.tolist(), *free, strict=True)))
 
-    def is_still_full(self, waiting: WaitingNeed, changed: list[tuple[int, float, float]]) -> bool:
-        """Says whether a need's nodes were all too full and those that changed still are, as is usual under churn."""
+    def reason_stands(self, waiting: WaitingNeed, changed: list[ChangedRow] | None) -> bool:
+        """Says whether the changed rows leave a need's reason and verdict as they were, as is usual under churn."""
         need = waiting.need
-        if waiting.outcome != (ObstacleKind.ROOM, False) or waiting.vacancies.periods or waiting.matcher is None:
+        if changed is None or waiting.matcher is None or waiting.outcome is None or waiting.assessed_version < 0:
+            return False
+        (kind, lifetime, _), (usable, furthest) = waiting.outcome, waiting.matcher.usable()
+        if kind is furthest is ObstacleKind.SIZE:
+            return True
+        if kind is not ObstacleKind.ROOM or waiting.vacancies.periods:
             return False
         if need.ports or need.distinct or need.replaces or need.node:
             return False
-        cpu, memory, (usable, _) = need.room.cpu, need.room.memory, waiting.matcher.usable()
+        cpu, memory, decisive, may_improve = need.room.cpu, need.room.memory, waiting.decisive_rows, bool(lifetime)
         return not any(
-            usable[row] for row, free_cpu, free_memory in changed if free_memory >= memory and free_cpu >= cpu
+            row in decisive
+            or (most_memory >= memory and most_cpu >= cpu and usable[row] and may_improve)
+            or (free_memory >= memory and free_cpu >= cpu and usable[row])
+            for row, free_cpu, free_memory, most_cpu, most_memory in changed
         )
 
     def version_for(self, waiting: WaitingNeed) -> int:
-        """Returns the version of the last change that can matter to a need."""
+        """Returns the version of the last change that can matter to a need's reason or wording."""
         if (row := self.table.rows.get(waiting.need.node)) is not None:
             return int(self.table.row_versions[row])
         if waiting.matcher and waiting.matcher.version == self.table.node_version:
             _, furthest = waiting.matcher.usable()
-            if furthest is not ObstacleKind.NONE:
+            # The advice to a need that is too large gives the room that is free now.
+            if furthest not in (ObstacleKind.NONE, ObstacleKind.SIZE):
                 return self.table.node_version
         return self.table.version
 
@@ -216,10 +297,14 @@ class Cluster:
             self.review_again = True
             if waiting.outcome:
                 return False
-        outcome, first = (assessment.kind, assessment.blocker_is_stopping), waiting.outcome is None
+        outlook, first = assessment.outlook if assessment.held_up else None, waiting.outcome is None
+        if outlook and outlook.nodes is not None:
+            waiting.decisive_rows = rows_deciding(outlook.nodes, need)
+        doubt = self.doubt_of(waiting) if outlook and outlook.lifetime is Lifetime.ENDS else None
+        outcome = assessment.kind, outlook.lifetime if outlook else None, doubt
         if outcome == waiting.outcome and not reword:
             return False
-        diagnosis = describe(assessment, now)
+        diagnosis = with_commands(describe(assessment, now, doubt), assessment)
         if need.node == EACH_NODE:
             diagnosis = replace(diagnosis, need=replace(need, node=""))
         waiting.outcome, waiting.worded_version = outcome, table.version

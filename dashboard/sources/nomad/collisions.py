@@ -2,18 +2,17 @@
 
 from typing import NamedTuple
 
-from dashboard.explain.fit import Machine, PlacedAllocation
+from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
+from dashboard.explain.holders import largest_holders
 from dashboard.explain.occupancy import Measure, Occupancy
 from dashboard.explain.table import Mask, NodeTable
-from dashboard.facts import Explanation, Reason, Verdict
-from dashboard.wording import listed
+from dashboard.facts import OTHER_WORK, Explanation, OtherWork, Reason, Verdict
 
 
 class Collision(NamedTuple):
     node: str
     port: int
-    jobs: list[str]
-    copies: int
+    holders: tuple[OtherWork, ...]
     ending: bool  # At most one of the allocations is meant to keep running.
 
 
@@ -26,8 +25,9 @@ def collision_on(machine: Machine) -> Collision | None:
     found = []
     for (_, number), sharing in holders.items():
         if len(sharing) > 1:
-            jobs, staying = sorted({each.work.job for each in sharing}), sum(not each.stopping for each in sharing)
-            found.append(Collision(machine.node.name, number, jobs, len(sharing), staying < 2))
+            staying = sum(each.lifetime is not Lifetime.ENDS for each in sharing)
+            named = largest_holders(each._replace(stopping=False, stuck=None) for each in sharing)
+            found.append(Collision(machine.node.name, number, named, staying < 2))
     return min(found, key=lambda collision: collision.ending, default=None)
 
 
@@ -40,13 +40,13 @@ def explain_collision(table: NodeTable, among: Mask) -> Explanation | None:
     found: list[Collision] = column.compress(among & column.astype(bool)).tolist()
     if not found:
         return None
-    node, port, jobs, copies, ending = max(found, key=lambda collision: collision.ending)
+    node, port, holders, ending = max(found, key=lambda collision: collision.ending)
     summary = (
-        f"Other allocations collide on a port: {copies} copies of {listed(jobs)} hold port {port} on {node}, "
-        "and Nomad places nothing there while they do."
+        f"Other allocations collide on a port: Nomad places nothing on {node} "
+        f"while port {port} is held by {OTHER_WORK}."
     )
     if ending:
-        advice = "Clears when the old copy has stopped, which it has been told to do."
-        return Explanation(Reason.PORT, Verdict.CLEARS, summary, advice)
+        advice = "Clears when one of those copies has stopped or ended, as it is due to."
+        return Explanation(Reason.PORT, Verdict.CLEARS, summary, advice, others=holders)
     advice = "Stop one of those copies. This job's own ports are not the cause."
-    return Explanation(Reason.PORT, Verdict.NEEDS_ACTION, summary, advice)
+    return Explanation(Reason.PORT, Verdict.NEEDS_ACTION, summary, advice, others=holders)

@@ -24,6 +24,7 @@ class Intake:
     def __init__(self, *, complete_view: bool) -> None:
         self.region = RegionState(complete_view=complete_view)
         self.region.cluster.node_review_every = NODE_REVIEW_EVERY
+        self.region.cluster.some_unseen = not complete_view
         self.snapshot_indexes: dict[
             str, int
         ] = {}  # The first snapshot already covers each topic's events up to this index.

@@ -16,6 +16,12 @@ COLLISION = Explanation(
     "Other allocations collide on a port, so their node takes nothing.",
     "This job's own ports are not the cause. It can be placed once one of those allocations has stopped.",
 )
+UNSEEN_HOLDERS = Explanation(
+    Reason.CAPACITY,
+    Verdict.UNKNOWN,
+    "Waiting for worker capacity.",
+    "whywait cannot see what holds the room, so it cannot say whether that will end. More nodes would help.",
+)
 # Nomad counts these as exhausted resources, though no room is lacking. Each key lists how its messages begin, and the
 # causes whose nodes come closest to fitting are first.
 EXHAUSTED: dict[tuple[str, ...], Explanation] = {
@@ -98,7 +104,7 @@ class PlacementFailure(NamedTuple):
         if self.over_quota:
             return usual(Reason.QUOTA)
         if any(not key.startswith(NOT_CAPACITY) for key in exhausted):
-            return usual(Reason.CAPACITY)
+            return UNSEEN_HOLDERS
         for keys, causes in ((exhausted, EXHAUSTED), (filtered, FILTERED)):
             for beginnings, cause in causes.items():
                 if any(key.startswith(beginnings) for key in keys):

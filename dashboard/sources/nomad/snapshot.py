@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -31,6 +31,7 @@ class Snapshot:
     evaluations: list[wire.Evaluation]
     deployments: list[wire.Deployment]
     time: float = 0.0  # The last list had been read by this time on Nomad's clock.
+    preemption: dict[str, bool] = field(default_factory=dict)
 
 
 async def fetch_each(keys: Iterable[T], fetch: Callable[[T], Awaitable[None]]) -> None:
@@ -85,7 +86,8 @@ async def take(
     indexes = {"Node": node_index, "Job": job_index, "Evaluation": evaluation_index}
     indexes |= {"Allocation": allocation_index, "Deployment": deployment_index}
     node_ids = {stub.ID for stub in stubs}
-    return Snapshot(indexes, node_ids, nodes, jobs, specs, allocations, evaluations, deployments, api.now)
+    preemption = await api.preemption()
+    return Snapshot(indexes, node_ids, nodes, jobs, specs, allocations, evaluations, deployments, api.now, preemption)
 
 
 def may_wait(job: wire.Job, unplaced: Container[JobKey], last_placed: Mapping[JobKey, int]) -> bool:
@@ -109,6 +111,7 @@ def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey
     `newer` holds the objects that the stream has changed since the snapshot began, for which the snapshot is ignored.
     Allocations that ended by the index `ended_before` have been reported already.
     """
+    region.cluster.preemption = snapshot.preemption
     for node in snapshot.nodes:
         if node.ID not in newer:
             region.set_node(node)

@@ -1,5 +1,6 @@
 """Works out why a task group's copies are not placed."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,8 @@ from dashboard.sources.nomad.cluster import EACH_NODE, Cluster
 from dashboard.sources.nomad.collisions import explain_collision
 from dashboard.sources.nomad.jobs import GroupState, JobState
 from dashboard.sources.nomad.placement_failures import COLLISION, PlacementFailure
+from dashboard.sources.nomad.quotas import RECOUNT_EVERY, explain_quota
+from dashboard.sources.nomad.scheduling import queued_need
 from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import clock_time
 
@@ -86,6 +89,7 @@ class WaitResolver:
             need = self.job.need(group, self.cluster.old_accounting)
             if need and (old := self.job.next_to_replace(group)):
                 need = replace(need, replaces=old)
+            need = need and queued_need(need, self.job, group, group.queued, self.cluster.preemption)
             wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
             # Nomad's report on an earlier version does not explain a version that it has yet to evaluate.
             if wait.diagnosis or not (self.pending and self.superseded):
@@ -100,6 +104,7 @@ class WaitResolver:
         taken = {allocation.NodeID for allocation in group.wanted.values()}
         if need is None:
             return
+        need = queued_need(need, self.job, group, 1, self.cluster.preemption)
         blocked = {e.NodeID: e for e in self.blocked if group.work.name in (e.FailedTGAllocs or ())}
         since = min(map(self.job.origin, blocked.values()), default=self.now)
         found = False
@@ -144,10 +149,14 @@ class WaitResolver:
     def diagnosed_wait(
         self, need: facts.Need | None, placement_failure: PlacementFailure | None, count: int, since: float
     ) -> Wait:
-        diagnosis = self.own_diagnosis(need, placement_failure)
+        diagnosis = self.own_diagnosis(need, placement_failure, since)
         evidence: tuple[Evidence, ...] = (placement_failure.evidence,) if placement_failure else ()
         if diagnosis:
             explanation = diagnosis.explanation
+        elif placement_failure and placement_failure.over_quota:
+            self.cluster.namespace_use.refresh(self.now)
+            self.recheck_at = min(self.now + RECOUNT_EVERY, self.recheck_at or math.inf)
+            explanation = explain_quota(placement_failure, need, self.job.key[0], self.cluster.namespace_use)
         elif need and placement_failure and placement_failure.cause is COLLISION and (found := self.collision(need)):
             explanation = found
         else:
@@ -173,13 +182,13 @@ class WaitResolver:
         return explain_collision(table, Matcher(need, table).usable()[0])
 
     def own_diagnosis(
-        self, need: facts.Need | None, placement_failure: PlacementFailure | None
+        self, need: facts.Need | None, placement_failure: PlacementFailure | None, since: float
     ) -> facts.Diagnosis | None:
         """Returns whywait's own diagnosis, or None if Nomad's report is more reliable."""
         if need is None or (not self.complete_view and self.nodes_unseen(need, placement_failure)):
             return None
         self.needs.add(need)
-        waiting = self.cluster.subscribe(need, self.job, self.now)
+        waiting = self.cluster.subscribe(need, self.job, self.now, since)
         explanation = waiting.diagnosis.explanation
         if explanation.reason is Reason.SCHEDULER:
             sure = (

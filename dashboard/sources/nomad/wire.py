@@ -354,6 +354,21 @@ class NomadNode(NomadObject):
     ModifyIndex: int = 0
 
 
+class PreemptionSettings(NomadObject):
+    SystemSchedulerEnabled: bool = False
+    SysBatchSchedulerEnabled: bool = False
+    BatchSchedulerEnabled: bool = False
+    ServiceSchedulerEnabled: bool = False
+
+
+class SchedulerSettings(NomadObject):
+    PreemptionConfig: PreemptionSettings
+
+
+class SchedulerSettingsReply(NomadObject):
+    SchedulerConfig: SchedulerSettings
+
+
 class Member(NomadObject):
     Status: str = ""
     Tags: dict[str, str] | None = None

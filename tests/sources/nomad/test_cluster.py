@@ -17,7 +17,7 @@ from tests.support.recordings import Recorded, stream_of
 
 
 def holding(memory):
-    return PlacedAllocation(WorkKey("default", "holder", "g"), Claim(Room(memory=memory)))
+    return PlacedAllocation(WorkKey("default", "holder", "g"), Claim(Room(memory=memory), kind="batch"))
 
 
 def full_node(state="ready"):
@@ -36,11 +36,12 @@ def waiting_on_a_full_node(needs):
 
 def test_after_any_change_every_reason_is_that_of_a_fresh_diagnosis(monkeypatch):
     monkeypatch.setattr("dashboard.sources.nomad.cluster.BLAME_SCHEDULER_AFTER", 0)
+    monkeypatch.setattr(Cluster, "doubt_of", lambda *_: None)
     rng, cluster = random.Random(3), Cluster()
     cluster.rewordings = 0
     for _ in range(50):
         change(rng, cluster.table, 4)
-    plain = [Need(room=Room(rng.randrange(3000), rng.randrange(2000))) for _ in range(10)]
+    plain = [Need(room=Room(rng.randrange(3000), rng.randrange(2000)), service_copies=n % 3) for n in range(10)]
     needs = [*plain, *(random_need(rng) for _ in range(10)), Need(node="key-1", room=Room(memory=500))]
     for need in needs:
         cluster.subscribe(need, need, 0)

@@ -112,4 +112,4 @@ def test_a_collision_between_others_clears_only_if_one_is_stopping(api, desired,
 
     import_edited("misleading_causes", "Allocation", edit)
     [wait] = rows(api, "waits", open="true", job="portless")
-    assert (wait["verdict"], "2 copies of sysport hold port 25572 on client-1" in wait["summary"]) == (verdict, True)
+    assert (wait["verdict"], "port 25572 is held by sysport (2 service copies)" in wait["summary"]) == (verdict, True)

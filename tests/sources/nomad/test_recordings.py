@@ -58,7 +58,7 @@ def test_a_system_job_is_no_reason_to_add_nodes(api):
 
 
 def test_a_port_whose_holder_is_stopping_needs_nobody(api):
-    lines = stream_of("stopping_holder")
+    lines = [line.replace(b'"batch"', b'"service"') for line in stream_of("stopping_holder")]
     stop = next(n for n, line in enumerate(lines) if b"JobDeregistered" in line)
     for name, capture, verdict in (("before", lines[:stop], "needs_action"), ("after", lines, "clears")):
         import_stream(name, "nomad", Replay(), capture)

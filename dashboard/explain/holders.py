@@ -1,0 +1,37 @@
+"""Sums the allocations that are in a need's way by job, as the data from which a summary names them."""
+
+from collections.abc import Collection, Iterable
+
+from dashboard.explain.fit import DIMENSIONS, Lifetime, PlacedAllocation
+from dashboard.facts import OtherWork, Room
+
+MOST_NAMED = 3
+
+
+def largest_holders(
+    allocations: Iterable[PlacedAllocation], lacking: Collection[str] = (), decisive: Lifetime | None = None
+) -> tuple[OtherWork, ...]:
+    """Returns the jobs that hold most of the `lacking` resources, largest first, and then one entry for the rest.
+
+    Jobs of the `decisive` lifetime are named in preference to larger ones, because the verdict depends on them.
+    """
+    by_job: dict[tuple[str, str, Lifetime], list[PlacedAllocation]] = {}
+    for each in allocations:
+        by_job.setdefault((each.work.namespace, each.parent or each.work.job, each.lifetime), []).append(each)
+    totals = {key: total_of(key[0], key[1], copies, lacking) for key, copies in by_job.items()}
+    order = sorted(
+        totals, key=lambda key: (*(-getattr(totals[key].room, n) for n in lacking), -totals[key].copies, key)
+    )
+    named = set(sorted(order, key=lambda key: key[2] is not decisive)[:MOST_NAMED])
+    rest = [each for key in order if key not in named for each in by_job[key]]
+    unnamed = [OtherWork("", "", len(rest), room_of(rest, lacking))] if rest else []
+    return (*(totals[key] for key in order if key in named), *unnamed)
+
+
+def total_of(namespace: str, job: str, copies: list[PlacedAllocation], lacking: Collection[str]) -> OtherWork:
+    stuck = copies[0].stuck[0] if copies[0].stuck and all(each.stuck for each in copies) else None
+    return OtherWork(namespace, job, len(copies), room_of(copies, lacking), copies[0].claim.kind, stuck)
+
+
+def room_of(copies: list[PlacedAllocation], lacking: Collection[str]) -> Room:
+    return Room(*(sum(getattr(c.claim.room, name) for c in copies) if name in lacking else 0 for name in DIMENSIONS))

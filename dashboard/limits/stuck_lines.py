@@ -1,0 +1,157 @@
+"""Finds the waits at the gate that no holder's end will clear, and stores their verdicts.
+
+This runs in the background, so that neither a request to the gate nor a page pays for it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Max, Q, QuerySet
+
+from dashboard.facts import SERVICE, Explanation, Reason, Verdict
+from dashboard.ledger import autoscaling, verdicts
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, Tally, WaitRecord
+from dashboard.ledger.timeline import AT_THE_GATE
+from dashboard.limits import dispatching
+from dashboard.limits.caps import Cap, SlotScope
+from dashboard.limits.models import GRANTED, LimitKind, Per, Stage, Ticket
+from dashboard.limits.slot_usage import SlotUsage
+from dashboard.wording import counted
+
+IS_SERVICE = Q(claim_json__contains=f'"kind":"{SERVICE}"')
+
+
+class Standstill(NamedTuple):
+    """Says why the tickets in a line that come after the id `behind` will not be granted."""
+
+    verdict: Verdict
+    advice: str
+    behind: int = 0
+    relievable: bool = False  # A new node would end it.
+
+
+MOVING = Standstill(Verdict.CLEARS, AT_THE_GATE.advice)
+
+
+class LastingHolders:
+    """Counts, for each scope, the slots that are held or wanted by work that is not sure to give them back."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.services: Counter[SlotScope] = Counter()
+        self.stuck: Counter[tuple[SlotScope, Verdict]] = Counter()
+        self.waiting_services: dict[SlotScope, list[int]] = defaultdict(list)
+        tickets = Ticket.objects.filter(source=source)
+        grants = tickets.filter(stage__in=GRANTED)
+        services = self.allocations(tickets.filter(stage__in=[Stage.WAITING, *GRANTED])).filter(IS_SERVICE)
+        of_services = tickets.filter(closed_at=None, allocation__in=services.values("key")).order_by("id")
+        for pk, stage, node, pool in of_services.values_list("id", "stage", "node", "pool"):
+            for scope in (SlotScope.of(per, node, pool) for per in Per):
+                if stage == Stage.WAITING:
+                    self.waiting_services[scope].append(pk)
+                else:
+                    self.services[scope] += 1
+        for held_on, pool, verdict in self.stuck_grants(grants):
+            self.stuck.update((SlotScope.of(per, held_on, pool), verdict) for per in Per)
+
+    def allocations(self, tickets: QuerySet[Ticket]) -> QuerySet[AllocationRecord]:
+        return AllocationRecord.objects.filter(source=self.source, key__in=tickets.values("allocation"), ended_at=None)
+
+    def stuck_grants(self, grants: QuerySet[Ticket]) -> Iterator[tuple[int | None, str, Verdict]]:
+        """Yields the node, pool and verdict of each holder that is no service, and waits itself without clearing."""
+        found: dict[object, Verdict]
+        if self.source.gate.asks_per_allocation:
+            waiting = self.allocations(grants).exclude(IS_SERVICE).exclude(waiting_json="")
+            decode = msgspec.json.Decoder(Explanation).decode
+            found = {key: decode(text).verdict for key, text in waiting.values_list("key", "waiting_json")}
+            column = "allocation"
+        else:
+            waits = WaitRecord.objects.filter(work__in=grants.values("work"), ended_at=None).order_by("-rank")
+            found = {work: Verdict(verdict) for work, verdict in waits.values_list("work", "verdict")}
+            column = "work"
+        if found := {key: verdict for key, verdict in found.items() if verdict is not Verdict.CLEARS}:
+            for key, node, pool in grants.values_list(column, "node", "pool"):
+                if key in found:
+                    yield node, pool, found[key]
+
+    def standstills(self, cap: Cap) -> Iterator[Standstill]:
+        if cap.max == 0:
+            yield Standstill(Verdict.NEEDS_ACTION, "The node takes no work until it advertises a higher cap.")
+        # A starting slot is given up at the latest after the start timeout.
+        if cap.max == 0 or (cap.kind == LimitKind.STARTING and self.source.gate.sees_starts):
+            return
+        services, stuck = self.services[cap.scope], self.stuck[cap.scope, Verdict.NEEDS_ACTION]
+        unsure, spare = self.stuck[cap.scope, Verdict.UNKNOWN], cap.max - services - stuck
+        remedy = f"Raise the limit to {services + stuck + 1:,} or more"
+        if services >= cap.max:
+            advice = f"Services hold {counted(services, 'slot')}, and do not end by themselves. {remedy}, or stop one."
+            yield Standstill(Verdict.NEEDS_ACTION, advice)
+        elif spare <= 0:
+            advice = f"{counted(stuck, 'holder is', 'holders are')} stuck, and no other will free a slot. {remedy}"
+            yield Standstill(Verdict.NEEDS_ACTION, f"{advice}, or unblock or stop a holder.")
+        elif len(line := self.waiting_services.get(cap.scope, ())) >= spare:
+            advice = "Services in the line will take every slot that is freed, and keep it. Raise the limit."
+            yield Standstill(Verdict.NEEDS_ACTION, advice, behind=line[spare - 1])
+        if 0 < spare <= unsure:
+            yield Standstill(Verdict.UNKNOWN, "Its holders wait themselves, and whywait cannot say that they will end.")
+
+
+def pool_standstills(usage: SlotUsage, pool: str) -> Iterator[Standstill]:
+    """Yields why the gate can choose no node of a pool, whatever ends there."""
+    takers = dispatching.ready_nodes(usage.source, pool).exclude(max_active=0).exclude(max_starting=0)
+    if not (takers.exists() or dispatching.is_only_a_name(usage.source, pool, usage.limits)):
+        advice = f"No node of pool {pool} takes work. Add a node to it, bring one back, or raise a cap of 0."
+        yield Standstill(Verdict.NEEDS_ACTION, advice, relievable=True)
+
+
+def stuck_waits(source: Source) -> dict[tuple[int, int | None], Standstill]:
+    """Returns the standstill of each work and node whose last ticket has one."""
+    usage, holders = SlotUsage(source), LastingHolders(source)
+    line = Ticket.objects.filter(source=source, stage=Stage.WAITING)
+    places = set(line.values_list("node", "pool").distinct())
+    nodes = NodeRecord.objects.defer("shape_json", "notes_json").in_bulk({node for node, _ in places if node})
+    by_place: dict[tuple[int | None, str], list[Standstill]] = {}
+    for node, pool in places:
+        found = [each for cap in usage.caps(nodes.get(node), pool) for each in holders.standstills(cap)]
+        if source.gate.chooses_node and node is None and pool:
+            found += pool_standstills(usage, pool)
+        if found:
+            by_place[node, pool] = sorted(found, key=lambda each: each.verdict is not Verdict.NEEDS_ACTION)
+    lasts = line.values_list("work", "node", "pool").annotate(Max("id")) if by_place else ()
+    return {
+        (work, node): standstill
+        for work, node, pool, last in lasts
+        if (standstill := next((each for each in by_place.get((node, pool), ()) if last > each.behind), None))
+    }
+
+
+def review(source: Source) -> None:
+    stuck = stuck_waits(source)
+    within = autoscaling.pools_of(source) if stuck else {}
+
+    def change(waits: list[WaitRecord]) -> None:
+        for wait in waits:
+            found = stuck.get((wait.work_id, wait.node_id), MOVING)
+            verdicts.set_verdict(wait, found.verdict, within.get(wait.pool) if found.relievable else None, source.now)
+            wait.advice = found.advice
+
+    gated = WaitRecord.objects.filter(source=source, reason=Reason.LIMIT, ended_at=None, derived=True)
+    marked = gated if stuck else gated.exclude(verdict=Verdict.CLEARS, own_verdict="")
+    changing = []
+    for pk, work, node, pool, since, *stored in marked.values_list(
+        "id", "work", "node", "pool", "since", "verdict", "own_verdict", "advice"
+    ):
+        found = stuck.get((work, node), MOVING)
+        expected = found.relievable and source.now < since + within.get(pool, 0)
+        if stored != [*((Verdict.CLEARS, found.verdict) if expected else (found.verdict, "")), found.advice]:
+            changing.append(pk)
+    verdicts.restate(source, changing, change)
+
+
+def review_all() -> None:
+    for source in Source.objects.filter(pk__in=Tally.objects.filter(reason=Reason.LIMIT).values("source")):
+        with suppress(Source.DoesNotExist):
+            review(source)

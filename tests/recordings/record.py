@@ -227,6 +227,7 @@ def collected_deployments(nomad):
     failed = [row for row in nomad.get("allocations") if row["ClientStatus"] == "failed"]
     eventually(lambda: nomad.put("system/gc") or all(row["Status"] != "failed" for row in nomad.get("deployments")))
     waits = [wait("doomed", "rollout_failed", 2, "0 of 2"), wait("short", "rollout_failed", 1, "2 of 3")]
+    waits += [wait(name, "gave_up", 1, "0 of 1") for name in ("spent", "unmanaged")]
     return waits, [node(running=5)], *({"job": row["JobID"], "exit_code": 1} for row in failed)
 
 
@@ -288,7 +289,8 @@ def failing_checks(nomad):
     nomad.run(service("quitter", task(script="true"), **plain))
     eventually(lambda: nomad.allocations("sick", "failed") and "Restarting" in json.dumps(nomad.allocations("ailing")))
     failures = {"job": "sick", "exit_code": 130}, {"job": "quitter", "exit_code": 0}
-    return [wait("ailing", "retry_delay", 1, 'check "alive" unhealthy')], [node(held=1)], *failures
+    waits = [wait("ailing", "retry_delay", 1, 'check "alive" unhealthy')]
+    return [*waits, *(wait(name, "gave_up", 1, "0 of 1") for name in ("sick", "quitter"))], [node(held=1)], *failures
 
 
 @scenario("")
@@ -347,6 +349,138 @@ def misleading_causes(nomad):
     return waits, [node(starting=1, held=1, running=1)]
 
 
+def checked(*names):
+    """Returns the parts of a group that has a check of each name. Only the one named `open` can pass."""
+    checks = [{"Name": name, "Type": "tcp", "Interval": 2 * 10**9, "Timeout": 10**9} for name in names]
+    for check in checks:
+        check["PortLabel"] = "open" if check["Name"] == "open" else "shut"
+    ports = [{"Label": "open"}, {"Label": "shut"}]
+    services = [{"Name": "site", "Provider": "nomad", "PortLabel": "shut", "Checks": checks}]
+    return {"Networks": [{"DynamicPorts": ports}], "Services": services}
+
+
+@scenario("")
+def unhealthy_copies(nomad):
+    listener = task(script="exec /usr/bin/python3 -m http.server --bind $NOMAD_IP_open $NOMAD_PORT_open")
+    by_checks = {"HealthCheck": "checks", "MinHealthyTime": 10**9}
+    hasty = by_checks | {"HealthyDeadline": 8 * 10**9, "ProgressDeadline": 10 * 10**9}
+    template = {"EmbeddedTmpl": '{{ with nomadVar "nomad/jobs/behind" }}{{ end }}', "DestPath": "local/x"}
+    for name in ("rolling", "behind"):
+        nomad.run(service(name, count=3))
+    for name in ("rolling", "behind"):
+        deployed(nomad, name)
+    nomad.run(service("rolling", count=3, update=by_checks, **checked("alive")))
+    nomad.run(service("behind", task(Templates=[template]), count=3))
+    nomad.run(service("deaf", listener, update=by_checks, **checked("open", "ready")))
+    nomad.run(service("sound", listener, update=by_checks, **checked("open")))
+    nomad.run(service("expired", update=hasty, **checked("alive")))
+    nomad.run(service("manual", update={"HealthCheck": "manual"}))
+    nomad.run(service("patient", update={"MinHealthyTime": 200 * 10**9}))
+    deployed(nomad, "expired", "failed")
+    time.sleep(15)
+    nomad.run(job("clock", task(script="true")))  # An import knows the time only from events.
+    waits = [wait("rolling", "unhealthy", 1, '"alive"'), wait("rolling", "rollout", 2)]
+    waits += [wait("behind", "template", 1), wait("behind", "rollout", 2), wait("deaf", "unhealthy", 1, '"ready"')]
+    waits += [wait("expired", "unhealthy", 1, "deployment failed"), wait("manual", "unhealthy", 1, "by hand")]
+    return waits, [node(held=1, running=10)]
+
+
+@scenario('client { host_volume "archive" { path = "/usr/share", read_only = true } }')
+def given_up(nomad):
+    def periodic(name, cron, script="exec sleep 900", **more):
+        return job(name, task(script=script), Periodic={"Enabled": True, "SpecType": "cron", "Specs": [cron]} | more)
+
+    sticky = {"Type": "host", "Source": "archive", "ReadOnly": True, "Sticky": True}
+    nomad.run(service("unwritten", Volumes={"d": sticky}))
+    nomad.run(periodic("overlap", "*/10 * * * * * *", ProhibitOverlap=True))
+    nomad.run(periodic("seldom", "0 0 1 1 * 2070", ProhibitOverlap=True))
+    nomad.put("job/seldom/periodic/force")
+    once = again_after(5) | {"Attempts": 1, "Interval": 3600 * 10**9, "Unlimited": False}
+    spent = service("spent", task(script="sleep 6; exit 1"))
+    nomad.run(spent)
+    nomad.run(service("half", task(script="[ $NOMAD_ALLOC_INDEX = 0 ] && exec sleep 900; sleep 6; exit 1"), count=2))
+    nomad.run(service("twice", task(script="exit 1"), update={"MaxParallel": 0}, ReschedulePolicy=once))
+    nomad.run(job("agent", task(script="sleep 6; exit 1"), type="system"))
+    nomad.run(job("batch", task(script="exit 1")))
+    looping = {"Attempts": 3, "Interval": 600 * 10**9, "Delay": 10**9, "Mode": "delay"}
+    nomad.run(job("looping", task(script="exit 7"), group={"RestartPolicy": looping}))
+    growing = again_after(5) | {"DelayFunction": "exponential", "MaxDelay": 3600 * 10**9}
+    nomad.run(job("moving", task(script="exit 1"), group={"ReschedulePolicy": growing}))
+    eventually(lambda: nomad.allocations("spent", "failed"))
+    time.sleep(2)
+    nomad.run(spent)
+    eventually(lambda: nomad.get("evaluations", status="failed"), 60)
+    eventually(lambda: sum(bool(row["FollowupEvalID"]) for row in nomad.allocations("moving")) == 4, 60)
+    waits = [wait(name, "gave_up", 1, "0 of 1") for name in ("spent", "twice")]
+    waits += [wait("half", "gave_up", 1, "1 of 2"), wait("agent", "gave_up", 1, "client-1")]
+    waits += [wait("overlap", "overlap", 1, "overlap/periodic-"), wait("unwritten", "scheduler", 1, "failed")]
+    waits += [wait("looping", "retry_delay", 1, "same way"), wait("moving", "retry_delay", 1, "4 times")]
+    failed = [row["JobID"] for row in nomad.get("allocations") if row["ClientStatus"] == "failed"]
+    return waits, [node(held=1, running=3)], *({"job": name, "exit_code": 1} for name in failed)
+
+
+@scenario("", "")
+def frozen_node(nomad):
+    def set_eligibility(value):
+        nomad.put(f"node/{nomad.node_id()}/eligibility", {"Eligibility": value})
+
+    set_eligibility("ineligible")
+    moves = {"ReschedulePolicy": again_after(5)}
+    nomad.run(service("migrate", EphemeralDisk={"SizeMB": 300, "Sticky": True, "Migrate": True}, **moves))
+    nomad.run(service("edge", Disconnect={"LostAfter": 6 * 3600 * 10**9, "Replace": False}, **moves))
+    for name in ("migrate", "edge"):
+        deployed(nomad, name)
+    set_eligibility("eligible")
+    nomad.agents["client-2"].send_signal(signal.SIGSTOP)
+    eventually(lambda: nomad.allocations("edge", "unknown") and nomad.allocations("migrate", "pending"), 90)
+    waits = [wait("migrate", "predecessor", 1, "disk", "client-2"), wait("edge", "node_unreachable", 1, "replace")]
+    return waits, [node(held=1), node(held=1)], {"job": "migrate", "exit_code": None}
+
+
+@scenario("", "")
+def claimed_volumes(nomad):
+    def create(name, client, mode="single-node-writer", namespace="default"):
+        volume = {"Name": name, "Namespace": namespace, "PluginID": "mkdir", "NodeID": nomad.node_id(client)}
+        volume["RequestedCapabilities"] = [{"AccessMode": mode, "AttachmentMode": "file-system"}]
+        made = nomad.put("volume/host/create", {"Volume": volume}, namespace=namespace)["Volume"]["ID"]
+        eventually(lambda: nomad.get(f"volume/host/{made}", namespace=namespace)["State"] == "ready")
+
+    def mounting(name, source, count=1, **more):
+        volumes = {"d": {"Type": "host", "Source": source} | more}
+        return service(name, count=count, Volumes=volumes, ReschedulePolicy=again_after(5))
+
+    alone = {"AccessMode": "single-node-single-writer", "AttachmentMode": "file-system"}
+    nomad.put("namespace/other", {"Name": "other"})
+    create("pg", "client-1")
+    run(nomad, mounting("sticky", "pg", Sticky=True), 1)
+    deployed(nomad, "sticky")
+    for name in ("pg", "plain", "shard[0]"):
+        create(name, "client-2")
+    create("solo", "client-2", alone["AccessMode"])
+    create("theirs", "client-2", namespace="other")
+    nomad.put(f"node/{nomad.node_id()}/drain", {"DrainSpec": {"Deadline": 60 * 10**9}})
+    run(nomad, mounting("writer", "solo", **alone), 1)
+    nomad.run(mounting("second", "solo", **alone))
+    nomad.run(mounting("incapable", "plain", **alone))
+    nomad.run(mounting("foreign", "theirs"))
+    run(nomad, mounting("shards", "shard", count=2, PerAlloc=True), 1)
+    eventually(lambda: nomad.allocations("sticky", "complete"))
+    time.sleep(3)
+    waits = [wait("sticky", "nodes_unavailable", 1, "pg", "claimed on client-1"), wait("foreign", "constraint", 1)]
+    waits += [wait("second", "constraint", 1, "solo", "writer"), wait("incapable", "constraint", 1, "plain")]
+    return [*waits, wait("shards", "constraint", 1, "shard[1]")], [node(), node(running=2)]
+
+
+def single_objects(nomad, lists):
+    """Returns the answers to the requests that whywait may make for one allocation's checks, or for one volume."""
+    running = [row for row in lists["allocations"] if row["ClientStatus"] == "running"]
+    requests = [(f"client/allocation/{row['ID']}/checks", row["Namespace"]) for row in running]
+    volumes = nomad.get("volumes", type="host", namespace="*")
+    requests += [(f"volume/host/{row['ID']}", row["Namespace"]) for row in volumes]
+    answers = [(route, namespace, nomad.get(route, namespace=namespace)) for route, namespace in requests]
+    return [answer for answer in answers if answer[2]]
+
+
 def record(name):
     play, clients = SCENARIOS[name]
     chunks = []
@@ -363,6 +497,7 @@ def record(name):
             time.sleep(4)
             routes = ("jobs", "allocations", "evaluations", "nodes", "deployments")
             lists = {route: nomad.get(route, namespace="*", resources="true") for route in routes}
+            objects = single_objects(nomad, lists)
             stream = b"".join(chunks).replace(scratch.encode(), b"/lab")
         finally:
             nomad.close()
@@ -372,6 +507,9 @@ def record(name):
     (folder / "snapshot.json.gz").write_bytes(
         gzip.compress(json.dumps(lists).replace(scratch, "/lab").encode(), mtime=0)
     )
+    if objects:
+        text = json.dumps(objects).replace(scratch, "/lab")
+        (folder / "objects.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
     expected = {
         "waits": waits,
         "nodes": {f"client-{n}": counts for n, counts in enumerate(nodes, 1)},

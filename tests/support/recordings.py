@@ -50,6 +50,9 @@ class Recorded(ThreadingHTTPServer):
                 if event["Topic"] in ("Job", "Node"):
                     thing = event["Payload"][event["Topic"]]
                     self.objects[f"{event['Topic'].lower()}/{thing['ID']}", thing.get("Namespace")] = thing
+        if (single := FOLDER / name / "objects.json.gz").exists():
+            answers = json.loads(gzip.decompress(single.read_bytes()))
+            self.objects |= {(route, namespace): answer for route, namespace, answer in answers}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):

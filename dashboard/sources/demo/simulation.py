@@ -53,6 +53,7 @@ class Simulation:
         self.gated = False
         self.at_gate: dict[str, GatedAllocation] = {}
         self.tails: list[Fact] = []
+        self.reschedules: dict[str, list[wire.Reschedule]] = {}
         self.nodes = sample_cluster.nodes()
         for node in self.nodes:
             self.region.set_node(node)
@@ -204,7 +205,8 @@ class Simulation:
             due = datetime.fromtimestamp(self.now + RETRY_AFTER, UTC)
             timer = wire.Evaluation(self.new_id(), spec.ID, Status="pending", WaitUntil=due, CreateTime=self.nanos)
             job.set_evaluation(timer)
-            allocation = replace(allocation, FollowupEvalID=timer.ID)
+            earlier = self.reschedules.get(spec.ID, [])
+            allocation = replace(allocation, FollowupEvalID=timer.ID, RescheduleTracker=wire.Reschedules(earlier))
             self.after(RETRY_AFTER, partial(self.retry, spec, timer, build))
         else:
             job.set_spec(replace(spec, Status="dead"))
@@ -219,6 +221,8 @@ class Simulation:
         job = self.region.job(spec.Namespace, spec.ID)
         job.set_evaluation(replace(timer, Status="complete"))
         job.group("main").retries.clear()
+        move = wire.Reschedule(self.nanos, RETRY_AFTER * 10**9)
+        self.reschedules[spec.ID] = [*self.reschedules.get(spec.ID, [])[-4:], move]  # Nomad keeps the last five.
         self.submit(spec, build)
 
     def drain(self, on: bool) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
 from dashboard.sources.base import Feed, Settings, Unreachable
-from dashboard.sources.nomad import failures, logs, parsing, snapshot, wire
+from dashboard.sources.nomad import failures, logs, lookups, parsing, snapshot, wire
 from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
 from dashboard.sources.nomad.intake import Intake, Item
@@ -98,6 +98,7 @@ class Connection:
             await self.store([await self.read_lists(specs)], None)
             self.tasks.create_task(self.watch(namespaces))
             self.tasks.create_task(self.relist())
+            self.tasks.create_task(lookups.keep_answered(self.api.client, self.intake.region.lookups, self.enqueue))
             while True:
                 await self.process()
 

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from dashboard.facts import Fact, LogTail
 from dashboard.sources.nomad import failures, snapshot, wire
 from dashboard.sources.nomad.allocations import OUTCOMES
+from dashboard.sources.nomad.lookups import LookupAnswer
 from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.snapshot import JobKey, Snapshot
 
 NODE_REVIEW_EVERY = 0.4
-Item = list[wire.Event] | Snapshot | LogTail
+Item = list[wire.Event] | Snapshot | LookupAnswer | LogTail
 
 
 class IntakeResult(NamedTuple):
@@ -44,6 +45,8 @@ class Intake:
                 self.apply(item, result)
             elif isinstance(item, Snapshot):
                 self.merge(item, result)
+            elif isinstance(item, LookupAnswer):
+                region.apply_answer(item)
             else:
                 result.facts.append(item)
         region.now = max(region.now, now or 0)

@@ -1,7 +1,9 @@
 """Tracks the open evaluations, unfinished allocations and current deployment of one job."""
 
+import shlex
 from collections import deque
 from collections.abc import Iterable
+from typing import cast
 
 from dashboard import facts
 from dashboard.sources.nomad import wire
@@ -17,7 +19,18 @@ PER_NODE = ("system", "sysbatch")
 class AllocationState:
     """Holds what is known of one unfinished allocation."""
 
-    __slots__ = ("claim", "group", "job", "latest", "reported", "seen", "unreachable", "wanted_at")
+    __slots__ = (
+        "claim",
+        "group",
+        "job",
+        "latest",
+        "passing",
+        "passing_at",
+        "reported",
+        "seen",
+        "unreachable",
+        "wanted_at",
+    )
 
     def __init__(
         self, job: "JobState", group: "GroupState", latest: wire.NomadAllocation, wanted_at: float | None
@@ -28,6 +41,13 @@ class AllocationState:
         # The last fact sent had this explanation, start time, outcome and claim.
         self.reported: tuple[object, ...] | None = None
         self.unreachable = False
+        self.passing = False  # Its checks all passed when they were last read.
+        self.passing_at = 0.0  # They last ceased to at this time.
+
+    @property
+    def waiting(self) -> facts.Explanation | None:
+        """Returns the explanation in the last fact that was sent."""
+        return cast(facts.Explanation | None, self.reported[0]) if self.reported else None
 
     @property
     def start_reported(self) -> bool:
@@ -43,6 +63,11 @@ class GroupState:
         self.need: facts.Need | None = None
         self.wanted: dict[str, wire.NomadAllocation] = {}  # These unfinished allocations are meant to run.
         self.finished: dict[str, str] = {}  # This maps each copy that ended by itself to its final status.
+        # A service's copies that failed or were lost, and have not been replaced, have the same keys as in `finished`.
+        self.spent: dict[str, wire.NomadAllocation] = {}
+        self.disconnected: set[str] = set()  # These allocations may still run, on nodes that Nomad cannot reach.
+        # Each allocation whose wait is not known to clear maps to its explanation.
+        self.stuck: dict[str, facts.Explanation] = {}
         # An evaluation is due to replace these failed or lost allocations.
         self.retries: dict[str, wire.NomadAllocation] = {}
         # An evaluation sets Nomad's count of unplaced copies, and each later placement lowers it by one.
@@ -89,9 +114,20 @@ class JobState:
         self.origins: dict[str, float] = {}
         self.deployment: wire.Deployment | None = None
         self.abandoned = False  # The lists suggest that this version's deployment failed and was garbage-collected.
+        self.unattended = False  # The lists showed this service short of copies, and no evaluation has come since.
+        self.failed_evaluations: dict[str, wire.Evaluation] = {}  # These failed after the last one that completed.
+        self.completed_index = 0
+        self.judged_by: tuple[object, ...] = ()  # Its copies' health was last judged by this deployment and version.
         self.unfinished: dict[str, None] = {}  # These are its allocations' ids, in the order of their placement.
         self.evaluated_at = 0.0  # The latest finished evaluation was created at this time.
         self.needs: set[facts.Need] = set()
+
+    @property
+    def namespace_flag(self) -> str:
+        return "" if self.key[0] == "default" else f" -namespace {shlex.quote(self.key[0])}"
+
+    def command(self, verb: str) -> str:
+        return f"nomad job {verb}{self.namespace_flag} {shlex.quote(self.key[1])}"
 
     def group(self, name: str) -> GroupState:
         if name not in self.groups:
@@ -121,17 +157,15 @@ class JobState:
 
     def outdated(self, group: GroupState) -> list[wire.NomadAllocation]:
         """Returns the group's allocations that belong to earlier versions of the job."""
+        return [allocation for allocation in group.wanted.values() if self.is_outdated(group, allocation)]
+
+    def is_outdated(self, group: GroupState, allocation: wire.NomadAllocation) -> bool:
         assert self.spec
-        spec, deployment = self.spec, self.deployment if self.rollout(group) else None
-
-        def is_outdated(allocation: wire.NomadAllocation) -> bool:
-            if allocation.JobVersion is not None:
-                return allocation.JobVersion != spec.Version
-            if deployment:
-                return allocation.DeploymentID != deployment.ID
-            return allocation.CreateIndex < spec.JobModifyIndex
-
-        return list(filter(is_outdated, group.wanted.values()))
+        if allocation.JobVersion is not None:
+            return allocation.JobVersion != self.spec.Version
+        if self.deployment and self.rollout(group):
+            return allocation.DeploymentID != self.deployment.ID
+        return allocation.CreateIndex < self.spec.JobModifyIndex
 
     def next_to_replace(self, group: GroupState) -> str:
         """Returns the id of the old allocation that an update replaces next, or "" if there is none.
@@ -157,7 +191,8 @@ class JobState:
         self.stopped, self.dead = spec.Stop or removed, spec.Status == "dead"
         if old and (old.JobModifyIndex, old.CreateIndex) == (spec.JobModifyIndex, spec.CreateIndex):
             return
-        self.abandoned = False
+        self.abandoned = self.unattended = False
+        self.failed_evaluations.clear()
         for group in self.groups.values():
             group.spec = group.need = None
             if old:
@@ -176,6 +211,7 @@ class JobState:
             self.type, self.priority = evaluation.Type, evaluation.Priority
         if evaluation.Status in OPEN:
             self.evaluations[evaluation.ID] = evaluation
+            self.unattended = False
         else:
             self.evaluations.pop(evaluation.ID, None)
             self.origins.pop(evaluation.ID, None)
@@ -184,9 +220,20 @@ class JobState:
         self.set_placement_failures(evaluation)
         if evaluation.Status == "blocked":
             return
+        self.count_failure(evaluation)
         self.evaluated_at = evaluation.CreateTime * NANO
         for name, count in (evaluation.QueuedAllocations or {}).items():
             self.set_queued(name, count, evaluation.ModifyIndex)
+
+    def count_failure(self, evaluation: wire.Evaluation) -> None:
+        """Takes a finished evaluation. The lists repeat old ones, which must not count again."""
+        if evaluation.ModifyIndex <= self.completed_index:
+            return
+        if evaluation.Status == "complete":
+            self.completed_index = evaluation.ModifyIndex
+            self.failed_evaluations.clear()
+        elif evaluation.Status == "failed" and not (self.spec and evaluation.CreateIndex < self.spec.JobModifyIndex):
+            self.failed_evaluations[evaluation.ID] = evaluation
 
     def set_placement_failures(self, evaluation: wire.Evaluation) -> None:
         time = evaluation.ModifyTime * NANO
@@ -208,6 +255,13 @@ class JobState:
 
     def with_status(self, status: str) -> Iterable[wire.Evaluation]:
         return (evaluation for evaluation in self.evaluations.values() if evaluation.Status == status)
+
+    @property
+    def may_wait(self) -> bool:
+        """Says whether the job could have waiting copies. It is cheap, and false for most."""
+        if self.evaluations or self.deployment or self.abandoned or self.unattended or self.needs or self.per_node:
+            return True
+        return any(group.reported or group.spent for group in self.groups.values())
 
     @property
     def forgettable(self) -> bool:

@@ -12,13 +12,16 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.fit import PlacedAllocation
 from dashboard.facts import Fact
-from dashboard.sources.nomad import failures, parsing, tasks, wire
+from dashboard.sources.nomad import failures, launches, parsing, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES, ended_fact, unfinished_fact
 from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
+from dashboard.sources.nomad.lookups import LookupAnswer, Lookups
 from dashboard.sources.nomad.needs import claim_of
 from dashboard.sources.nomad.nodes import node_fact
-from dashboard.sources.nomad.timers import Timers
+from dashboard.sources.nomad.placed import PlacedWaits
+from dashboard.sources.nomad.timers import TimerKey, Timers
+from dashboard.sources.nomad.volumes import VolumeIndex
 from dashboard.sources.nomad.waits import PENDING_GRACE, WaitResolver
 from dashboard.sources.nomad.wire import NANO
 
@@ -33,11 +36,14 @@ class RegionState:
         self.node_indexes: dict[str, int] = {}
         self.jobs: dict[tuple[str, str], JobState] = {}
         self.placed: dict[str, AllocationState] = {}
-        self.predecessors: dict[str, set[str]] = {}  # Each allocation maps to the stopping ones that it waits for.
+        self.launches: dict[tuple[str, str], set[JobState]] = {}  # Each periodic job maps to its unfinished launches.
         self.unsent: list[Fact] = []
         self.changed_jobs: dict[JobState, None] = {}
         self.changed_allocations: dict[str, None] = {}
         self.timers = Timers()
+        self.lookups = Lookups()
+        self.volumes = VolumeIndex()
+        self.placed_waits = PlacedWaits(self.placed, self.cluster, self.timers, self.lookups)
 
     def apply(self, events: Iterable[wire.Event]) -> None:
         """Applies stream events by their payload, because an event's `Type` names the write and not the object."""
@@ -58,6 +64,9 @@ class RegionState:
                 job.set_spec(spec, removed=removed)
                 if payload.deleted or (removed and not spec.Stop):
                     purged += job.unfinished
+                    for group in job.groups.values():
+                        group.spent.clear()
+                        self.volumes.sticky.pop(group.work, None)
             elif payload.deployment:
                 self.set_deployment(payload.deployment, int(self.now / NANO))
             elif payload.node:
@@ -85,6 +94,16 @@ class RegionState:
         else:
             self.set_node(node)
 
+    def apply_answer(self, answer: LookupAnswer) -> None:
+        self.mark_changed(self.lookups.store(answer))
+
+    def mark_changed(self, keys: Iterable[TimerKey]) -> None:
+        for key in keys:
+            if isinstance(key, str):
+                self.changed_allocations[key] = None
+            elif key in self.jobs:
+                self.changed_jobs[self.jobs[key]] = None
+
     def advance_clock(self, nanos: int) -> None:
         self.now = max(self.now, nanos * NANO)
 
@@ -98,11 +117,14 @@ class RegionState:
             self.node_indexes[node.ID] = node.ModifyIndex
             self.now = max(self.now, node.StatusUpdatedAt)
             self.cluster.note_version((node.Attributes or {}).get("nomad.version", ""))
+            self.volumes.set_node(node.ID, node.HostVolumes)
             if self.cluster.set_node(fact := node_fact(node, self.now)):
                 self.unsent.append(fact)
+                self.mark_changed(key for key, old in self.placed_waits.migrations.items() if old.NodeID == node.ID)
 
     def drop_node(self, key: str) -> None:
         self.node_indexes.pop(key, None)
+        self.volumes.set_node(key, None)
         if machine := self.cluster.table.get(key):
             self.unsent.append(fact := replace(machine.node, state=facts.GONE, time=self.now))
             self.cluster.set_node(fact)
@@ -143,6 +165,16 @@ class RegionState:
             group.wanted[key] = allocation
         else:
             group.wanted.pop(key, None)
+        if wanted and status == "unknown" and not allocation.NextAllocation:
+            group.disconnected.add(key)
+        elif group.disconnected:
+            group.disconnected.discard(key)
+        if status in ("failed", "lost") and job.type in ("service", "system"):
+            slot = allocation.NodeID if job.per_node else allocation.Name
+            if (wanted or status == "lost") and not allocation.NextAllocation:
+                group.spent[slot] = allocation
+            elif slot in group.spent and key == group.spent[slot].ID:
+                del group.spent[slot]
         if status in ("failed", "lost"):
             group.last_failure_at = max(group.last_failure_at, allocation.ModifyTime * NANO)
         if status in ("failed", "lost") and allocation.FollowupEvalID and not allocation.NextAllocation:
@@ -153,8 +185,7 @@ class RegionState:
             group.finished[allocation.NodeID if placed.job.per_node else allocation.Name] = status
         if successor := allocation.NextAllocation or allocation.PreemptedByAllocation:
             self.changed_allocations[successor] = None
-            if status not in OUTCOMES:
-                self.predecessors.setdefault(successor, set()).add(key)
+            self.placed_waits.note_successor(placed, successor)
 
     def place(self, allocation: wire.NomadAllocation, wanted_at: float | None) -> AllocationState:
         job = self.job(allocation.Namespace, allocation.JobID)
@@ -162,6 +193,7 @@ class RegionState:
         # An allocation that has ended was counted when it was new, and is only being written again.
         if allocation.ClientStatus not in OUTCOMES:
             group.finished.pop(allocation.Name, None)
+            group.spent.pop(allocation.NodeID if job.per_node else allocation.Name, None)
             job.abandoned = False
             if allocation.CreateIndex > group.queued_index:
                 group.queued, group.placed_index = max(group.queued - 1, 0), allocation.CreateIndex
@@ -169,9 +201,11 @@ class RegionState:
                 evaluation = job.evaluations.get(allocation.EvalID)
                 wanted_at = group.take_oldest() or (job.origin(evaluation) if evaluation else wanted_at)
             if allocation.PreviousAllocation in self.placed:
-                self.predecessors.setdefault(allocation.ID, set()).add(allocation.PreviousAllocation)
+                self.placed_waits.predecessors.setdefault(allocation.ID, set()).add(allocation.PreviousAllocation)
         job.unfinished[allocation.ID] = None
         self.placed[allocation.ID] = placed = AllocationState(job, group, allocation, wanted_at)
+        if group.spec and group.spec.Volumes:
+            self.volumes.add(placed)
         return placed
 
     def drop_allocation(self, key: str) -> None:
@@ -179,9 +213,12 @@ class RegionState:
         del placed.job.unfinished[key]
         placed.group.wanted.pop(key, None)
         self.cluster.remove(placed.latest.NodeID, key)
-        self.predecessors.pop(key, None)
-        self.predecessors.get(placed.latest.NextAllocation or placed.latest.PreemptedByAllocation, set()).discard(key)
-        self.timers.cancel(key)
+        placed.group.stuck.pop(key, None)
+        placed.group.disconnected.discard(key)
+        self.volumes.remove(key)
+        self.placed_waits.forget(key)
+        if successor := placed.latest.NextAllocation or placed.latest.PreemptedByAllocation:
+            self.placed_waits.predecessors.get(successor, set()).discard(key)
         self.changed_jobs[placed.job] = None
 
     def flush_facts(self, *, review: bool = True, final: bool = False) -> list[Fact]:
@@ -190,26 +227,49 @@ class RegionState:
         Without `review`, needs that were already waiting keep their diagnoses for now. `final` says that no more events
         will come, so no change is held back to see whether it lasts.
         """
-        for due in self.timers.pop_due(self.now):
-            if isinstance(due, str):
-                self.changed_allocations[due] = None
-            elif due in self.jobs:
-                self.changed_jobs[self.jobs[due]] = None
+        self.mark_changed(self.timers.pop_due(self.now))
         if final:
             self.changed_jobs.update(dict.fromkeys(self.jobs.values()))
+        for job in self.changed_jobs:
+            if job.deployment and job.spec:
+                self.review_health(job, (job.deployment.ID, job.deployment.Status, job.spec.JobModifyIndex))
         for key in self.changed_allocations:
             if placed := self.placed.get(key):
                 self.report_allocation(placed)
             else:
-                self.predecessors.pop(key, None)
+                self.placed_waits.forget(key)
         self.changed_allocations.clear()
         if final or (review and self.now >= self.cluster.next_review):
             self.changed_jobs.update((cast(JobState, job), None) for job in self.cluster.review(self.now, final=final))
+        periodic = {job.key: None for job in self.changed_jobs if job.spec and job.spec.Periodic}
         for job in self.changed_jobs:
-            self.report_job(job, final)
+            if job.key not in periodic:
+                self.report_job(job, final)
+            if job.parent and launches.LAUNCH in job.key[1]:
+                periodic[self.track_launch(job)] = None
+        for parent in periodic:
+            if parent in self.jobs:
+                self.report_periodic(self.jobs[parent])
         self.changed_jobs.clear()
         unsent, self.unsent, self.cluster.unsent = [*self.cluster.unsent, *self.unsent], [], []
         return unsent
+
+    def review_health(self, job: JobState, judged_by: tuple[object, ...]) -> None:
+        """Has a job's copies looked at again if the deployment or version that judges their health has changed."""
+        if judged_by != job.judged_by:
+            job.judged_by = judged_by
+            self.mark_changed(job.unfinished)
+
+    def track_launch(self, job: JobState) -> tuple[str, str]:
+        """Notes whether a launch has ended, and returns the key of its periodic job."""
+        parent = job.key[0], job.parent
+        if job.evaluations or any(group.wanted or group.disconnected for group in job.groups.values()):
+            self.launches.setdefault(parent, set()).add(job)
+        elif parent in self.launches:
+            self.launches[parent].discard(job)
+            if not self.launches[parent]:
+                del self.launches[parent]
+        return parent
 
     def next_check(self, *, review: bool = True) -> float:
         """Returns the next time at which `flush_facts` may give new facts even if no event arrives."""
@@ -228,11 +288,18 @@ class RegionState:
         if allocation.ClientStatus in OUTCOMES:
             fact = ended_fact(placed, mains)
         else:
-            fact = unfinished_fact(placed, mains, *self.waiting_state(allocation, mains))
+            fact = unfinished_fact(placed, mains, *self.placed_waits.explain(placed, mains, self.now))
         placed.unreachable = allocation.ClientStatus == "unknown"
         self.cluster.note_waiting(allocation.ID, fact.waiting)
         reported = fact.waiting, fact.started_at, fact.outcome, fact.claim
         if reported != placed.reported:
+            if fact.started_at and not placed.start_reported:
+                self.placed_waits.note_start(placed, fact.started_at - fact.placed_at)
+            if fact.waiting and fact.waiting.verdict is not facts.Verdict.CLEARS:
+                placed.group.stuck[allocation.ID] = fact.waiting
+            else:
+                placed.group.stuck.pop(allocation.ID, None)
+            self.changed_jobs[placed.job] = None
             placed.reported = reported
             self.report_work(placed.job, placed.group)
             self.unsent.append(fact)
@@ -241,29 +308,12 @@ class RegionState:
                 self.unsent.append(failures.failure_of(fact.work, allocation, placed.seen, fact.ended_at))
             self.drop_allocation(allocation.ID)
 
-    def waiting_state(
-        self, allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState]
-    ) -> tuple[facts.Explanation | None, float]:
-        """Returns why an unfinished allocation is not running, or None if it is not waiting, and since when."""
-        written_at = allocation.ModifyTime * NANO
-        if allocation.DesiredStatus != "run":
-            return None, written_at
-        if allocation.ClientStatus == "unknown":
-            return None if allocation.NextAllocation else tasks.explain_unreachable(allocation.NodeName), written_at
-        if (earlier := self.predecessors.get(allocation.ID)) is not None and tasks.setup_not_begun(allocation):
-            for key in sorted(earlier):
-                if (old := self.placed.get(key)) and old.latest.ClientStatus in ("pending", "running"):
-                    return tasks.explain_predecessor(old.latest, allocation.NodeName), allocation.CreateTime * NANO
-            written_at = self.now
-        waiting, time, recheck_at = tasks.why_not_running(allocation, mains, self.now)
-        self.timers.set(allocation.ID, recheck_at)
-        return waiting, max(time, written_at) if earlier is not None else time
-
     def report_job(self, job: JobState, final: bool) -> None:
         """Sends the queues of a job's groups if they have changed, and forgets a job that has nothing open."""
-        may_wait = job.evaluations or job.deployment or job.abandoned or job.needs or job.per_node
-        if may_wait or any(group.reported for group in job.groups.values()):
-            resolver = WaitResolver(job, self.cluster, self.now, complete_view=self.complete_view)
+        if job.may_wait:
+            resolver = WaitResolver(
+                job, self.cluster, self.volumes, self.lookups, self.now, complete_view=self.complete_view
+            )
             if (since := resolver.changing_since) and self.now < since + PENDING_GRACE and not (final or job.stopped):
                 self.timers.set(job.key, since + PENDING_GRACE)
                 return
@@ -272,10 +322,23 @@ class RegionState:
             for need in job.needs - resolver.needs:
                 self.cluster.unsubscribe(need, job)
             job.needs = resolver.needs
+            self.lookups.set(job.key, resolver.lookups)
             self.timers.set(job.key, resolver.recheck_at)
+            if resolver.recheck_at:
+                return
         if job.forgettable:
             for need in job.needs:
                 self.cluster.unsubscribe(need, job)
+            self.jobs.pop(job.key, None)
+
+    def report_periodic(self, job: JobState) -> None:
+        """Sends the wait for a periodic job's skipped launches, under the name of its first group."""
+        wait, recheck_at = launches.overlap_wait(job, self.launches.get(job.key, ()), self.now)
+        self.timers.set(job.key, recheck_at)
+        first = job.group(job.spec.TaskGroups[0].Name) if wait and job.spec and job.spec.TaskGroups else None
+        for group in job.groups.values():
+            self.report_queue(job, group, (wait,) if wait and group is first else ())
+        if job.forgettable:
             self.jobs.pop(job.key, None)
 
     def report_queue(self, job: JobState, group: GroupState, waits: tuple[facts.Wait, ...]) -> None:

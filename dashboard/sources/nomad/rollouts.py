@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from dashboard.explain.reasons import USUAL
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.jobs import GroupState, JobState
@@ -9,6 +10,7 @@ from dashboard.sources.nomad.wire import NANO
 from dashboard.wording import counted
 
 ENDED = ("successful", "cancelled", "failed")
+RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}  # The worst verdict has the lowest rank.
 
 
 def held_waits(
@@ -37,8 +39,27 @@ def held_waits(
             count = len(job.outdated(group)) - sum(wait.count for wait in unplaced)
         if count > 0:
             verdict, summary, advice = describe_progress(deployment, state, group.spec, unplaced)
+            obstacle = worst_obstacle(job, group, state, others)
+            if obstacle and RANKS[obstacle.verdict] < RANKS[verdict]:
+                verdict, advice = obstacle.verdict, "See the other wait of this job, which says why."
+                summary += f" A new copy is held up ({USUAL[obstacle.reason].label.lower()})."
             explanation = Explanation(Reason.ROLLOUT, verdict, summary, advice, (Evidence("scheduler", message),))
             yield Wait(explanation, count, pool, since=deployment.CreateTime * NANO or None)
+
+
+def worst_obstacle(
+    job: JobState, group: GroupState, state: wire.GroupDeployment, others: Sequence[Wait]
+) -> Explanation | None:
+    """Returns the least hopeful wait among the new copies that must become healthy before the rollout can finish."""
+    # Canaries are promoted together, once those of every group are healthy.
+    groups = list(job.groups.values()) if state.DesiredCanaries and not state.Promoted else [group]
+    found = [wait.explanation for wait in others]
+    for each in groups:
+        new = (key for key in each.stuck if key not in each.wanted or not job.is_outdated(each, each.wanted[key]))
+        found += map(each.stuck.__getitem__, new)
+        if each is not group:
+            found += [wait.explanation for wait in each.reported if wait.explanation.reason is not Reason.ROLLOUT]
+    return min(found, key=lambda explanation: RANKS[explanation.verdict], default=None)
 
 
 def abandoned_waits(job: JobState, group: GroupState, others: Sequence[Wait], pool: str) -> Iterator[Wait]:
@@ -87,7 +108,7 @@ def describe_progress(
     if awaits_canaries:
         canaries = counted(state.DesiredCanaries, "canary", "canaries")
         healthy = f"{min(state.HealthyAllocs, state.DesiredCanaries)} of {canaries} healthy"
-        if state.AutoPromote:
+        if all(each.AutoPromote for each in (deployment.TaskGroups or {}).values() if each.DesiredCanaries):
             return (
                 Verdict.CLEARS,
                 f"Held by its rollout: {healthy}.",

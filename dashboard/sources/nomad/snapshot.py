@@ -149,6 +149,17 @@ def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey
     for job_key in abandoned(snapshot):
         if job_key not in newer:
             region.job(*job_key).abandoned = True
+    mark_unattended(region, snapshot, newer)
+
+
+def mark_unattended(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey]) -> None:
+    """Marks the services that lack copies and have no open evaluation. Nomad may have collected those that failed."""
+    busy = {(e.Namespace, e.JobID) for e in snapshot.evaluations if e.Status in OPEN}
+    for key, spec in snapshot.specs.items():
+        listed = spec.ModifyIndex <= snapshot.indexes["Job"] and key not in newer
+        job = region.jobs.get(key)
+        if job and listed and spec.Type == "service" and key not in busy and not job.evaluations:
+            job.unattended = any(group.spec and len(group.wanted) < group.spec.Count for group in job.groups.values())
 
 
 def abandoned(snapshot: Snapshot) -> Iterator[JobKey]:

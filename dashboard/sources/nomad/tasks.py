@@ -6,13 +6,18 @@
 import shlex
 from itertools import pairwise
 
+from dashboard.client.job_parts import GATE
 from dashboard.facts import Evidence, Explanation, Reason, Verdict
-from dashboard.sources.nomad import wire
+from dashboard.sources.nomad import repeats, wire
 from dashboard.sources.nomad.wire import NANO
 from dashboard.sources.scrub import scrubbed
 from dashboard.wording import clock_time, duration, listed
 
 STUCK_AFTER = 300  # An allocation in setup counts as stuck after this many seconds without a task event.
+# Any other step is overdue after this many times the job's usual start, or after LONG_STEP if that is not known.
+OVERDUE_FACTOR = 3
+LONG_STEP = 600
+SHORTEST_OVERDUE = 180  # Docker reports a pull's progress only every two minutes.
 SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
 STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
 NO_EVENT = wire.NomadTaskEvent()
@@ -65,9 +70,12 @@ def delays_main_tasks(allocation: wire.NomadAllocation, task: str, state: wire.T
 
 
 def why_not_running(
-    allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState], now: float
+    allocation: wire.NomadAllocation, mains: dict[str, wire.TaskState], now: float, usual: float | None
 ) -> tuple[Explanation | None, float, float | None]:
-    """Returns the explanation, the time from which it applies, and when to check again if no event arrives."""
+    """Returns the explanation, the time from which it applies, and when to check again if no event arrives.
+
+    `usual` is how long the job's recent starts took.
+    """
     placed_at, node = allocation.CreateTime * NANO, allocation.NodeName
     pending = {name: state for name, state in mains.items() if state.State == "pending"}
     if mains and not pending:
@@ -91,9 +99,12 @@ def why_not_running(
     last_event_at = latest.Time * NANO or placed_at
     evidence = (Evidence("scheduler", f"{task}: {scrubbed(latest.DisplayMessage)}", last_event_at),) if task else ()
     running = [name for name, state in before.items() if state.State == "running"]
-    recheck_at = None
+    recheck_at: float | None = last_event_at + (
+        LONG_STEP if usual is None else max(OVERDUE_FACTOR * usual, SHORTEST_OVERDUE)
+    )
     if running and latest.Type in ("Started", "Received"):
         step = f"waiting for prestart task {listed(running)}"
+        recheck_at = None if GATE in running else recheck_at  # The gate's own wait says why it is held.
     elif latest.Type in SETTING_UP or not task:
         if now >= last_event_at + STUCK_AFTER:
             return explain_silence(node, evidence), last_event_at, None
@@ -103,6 +114,11 @@ def why_not_running(
         )
     else:
         step = STEPS.get(latest.Type) or scrubbed(latest.DisplayMessage or latest.Type)[:200].rstrip(".")
+    if recheck_at and now >= recheck_at:
+        compared = "" if usual is None else f", and its recent starts took about {duration(usual)}"
+        summary = f"Starting on {node}: {step}. Nothing has happened since {clock_time(last_event_at)}{compared}."
+        advice = "Read that task's log." if running else f"Read the Nomad client's log on {node}."
+        return Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence), last_event_at, None
     advice = "Clears when its main tasks run. Many starting at once on a node slow each other down."
     return (
         Explanation(Reason.STARTING, Verdict.CLEARS, f"Starting on {node}: {step}.", advice, evidence),
@@ -127,7 +143,9 @@ def explain_restart_delay(task: str, state: wire.TaskState, node: str) -> Explan
     cause = f" ({scrubbed(causes[0].DisplayMessage)[:160]})" if causes else ""
     summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {clock_time(due)}."
     advice = "Clears at that time. If it keeps happening, read the task's log."
-    return Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, summary, advice, evidence, due_at=due)
+    if (tries := repeats.restarts(state)).verdict is not Verdict.CLEARS:
+        advice = "Another try is likely to fail too. Read the task's log, and mend the cause."
+    return Explanation(Reason.RETRY_DELAY, tries.verdict, summary + tries.sentence, advice, evidence, due_at=due)
 
 
 def explain_pause(allocation: wire.NomadAllocation, task: str, state: wire.TaskState) -> Explanation:
@@ -147,14 +165,14 @@ def explain_template(task: str, event: wire.NomadTaskEvent, node: str) -> Explan
     return Explanation(Reason.TEMPLATE, Verdict.NEEDS_ACTION, summary, advice, evidence)
 
 
-def explain_predecessor(old: wire.NomadAllocation, node: str) -> Explanation:
-    summary = f"Waiting for the copy it replaces: placed on {node}, but {old.Name} has not stopped on {old.NodeName}."
-    advice = "Clears when the old copy stops, at the latest after its shutdown_delay and kill_timeout."
-    evidence = (Evidence("inferred", f"Allocation {old.ID[:8]} is to stop and still reads {old.ClientStatus}."),)
-    return Explanation(Reason.PREDECESSOR, Verdict.CLEARS, summary, advice, evidence)
-
-
-def explain_unreachable(node: str) -> Explanation:
+def explain_unreachable(node: str, group: wire.Group | None) -> Explanation:
     summary = f"Its node is unreachable: {node} is disconnected, and the copy there has not been replaced."
     advice = "It may still be running. Bring the node back, or stop the allocation to have it replaced."
+    if group and (group.PreventRescheduleOnLost or (group.Disconnect and group.Disconnect.Replace is False)):
+        setting = "disconnect.replace = false" if group.Disconnect else "prevent_reschedule_on_lost"
+        summary = f"Its node is unreachable: {node} is disconnected, and {setting} holds the copy until it is back."
+        advice = (
+            "It may still be running. Bring the node back, or raise the group's count to start another copy. "
+            "Stopping the allocation does nothing."
+        )
     return Explanation(Reason.NODE_UNREACHABLE, Verdict.UNKNOWN, summary, advice)

@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher, in_location
+from dashboard.explain.diagnose import key_of
 from dashboard.explain.reasons import usual
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
-from dashboard.sources.nomad import rollouts, wire
+from dashboard.sources.nomad import evaluations, giving_up, repeats, rollouts, volumes, wire
 from dashboard.sources.nomad.cluster import EACH_NODE, Cluster
 from dashboard.sources.nomad.collisions import explain_collision
 from dashboard.sources.nomad.jobs import GroupState, JobState
+from dashboard.sources.nomad.lookups import Lookup, Lookups
 from dashboard.sources.nomad.placement_failures import COLLISION, PlacementFailure
 from dashboard.sources.nomad.quotas import RECOUNT_EVERY, explain_quota
 from dashboard.sources.nomad.scheduling import queued_need
@@ -24,6 +26,8 @@ from dashboard.wording import clock_time
 
 PENDING_GRACE = 2.0  # An evaluation may be pending for this many seconds before it is reported as a wait.
 OVERDUE = 60.0  # A reschedule that is this many seconds late is reported as overdue.
+# During a deployment Nomad decides within this many seconds whether to replace a copy that has failed.
+REPLACEMENT_GRACE = 10.0
 NO_MATCH = (Reason.NO_NODES, Reason.CONSTRAINT, Reason.DRIVER, Reason.NODES_UNAVAILABLE)
 DEAD_JOB_NOTE = Evidence("known", "Nomad has marked the job dead. Once a node matches, run it again.")
 
@@ -31,9 +35,20 @@ DEAD_JOB_NOTE = Evidence("known", "Nomad has marked the job dead. Once a node ma
 class WaitResolver:
     """Computes the waits of one job's task groups at one moment."""
 
-    def __init__(self, job: JobState, cluster: Cluster, now: float, *, complete_view: bool) -> None:
+    def __init__(
+        self,
+        job: JobState,
+        cluster: Cluster,
+        volume_index: volumes.VolumeIndex,
+        lookups: Lookups,
+        now: float,
+        *,
+        complete_view: bool,
+    ) -> None:
         """`complete_view` is false if allocations or nodes may exist that were never seen."""
         self.job, self.cluster, self.now, self.complete_view = job, cluster, now, complete_view
+        self.volume_index, self.answers = volume_index, lookups.answers
+        self.lookups: set[Lookup] = set()
         self.needs: set[facts.Need] = set()
         self.recheck_at: float | None = None
         self.blocked = list(job.with_status("blocked"))
@@ -74,7 +89,37 @@ class WaitResolver:
                 waits += tuple(rollouts.held_waits(job, job.deployment, group, waits, self.pool, most))
             elif job.abandoned:
                 waits += tuple(rollouts.abandoned_waits(job, group, waits, self.pool))
+            if not self.pending:
+                waits += tuple(self.given_up_waits(group, group.spec, waits))
         return tuple(waits)
+
+    def recheck(self, time: float) -> None:
+        self.recheck_at = min(time, self.recheck_at or time)
+
+    def given_up_waits(self, group: GroupState, spec: wire.Group, others: list[Wait]) -> Iterator[Wait]:
+        job = self.job
+        if not (job.spec and (group.spent or job.unattended)):
+            return
+        deploying = job.deployment is not None and job.deployment.Status not in rollouts.ENDED
+        if deploying and not group.spent:
+            return
+        # The evaluation that replaces a failed copy arrives just after the failure.
+        grace = REPLACEMENT_GRACE if deploying else PENDING_GRACE * (job.per_node or giving_up.may_reschedule(spec))
+        if self.now < (due := group.last_failure_at + grace):
+            self.recheck(due)
+            # Copies that were given up before this failure still are.
+            yield from (wait for wait in group.reported if wait.explanation.reason is Reason.GAVE_UP)
+            return
+        if job.type == "system":
+            taken = {allocation.NodeID for allocation in group.wanted.values()} | {wait.node for wait in others}
+            current = (key for key, failed in group.spent.items() if failed.CreateIndex > job.spec.JobModifyIndex)
+            machines = (self.cluster.table.get(key) for key in current if key not in taken)
+            nodes = [machine.node.key for machine in machines if machine and machine.node.state == facts.READY]
+            yield from giving_up.system_waits(job, group, nodes, self.pool)
+        elif job.type == "service":
+            missing = spec.Count - len(group.wanted) - len(group.disconnected) - sum(wait.count for wait in others)
+            if (count := missing if job.unattended else min(missing, len(group.spent))) > 0:
+                yield giving_up.service_wait(job, group, spec, count, self.pool)
 
     def blocked_waits(self, group: GroupState) -> Iterator[Wait]:
         if not (self.blocked and group.queued):
@@ -90,10 +135,37 @@ class WaitResolver:
             if need and (old := self.job.next_to_replace(group)):
                 need = replace(need, replaces=old)
             need = need and queued_need(need, self.job, group, group.queued, self.cluster.preemption)
-            wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
+            if need and volumes.requests_of(group):
+                wait = self.wait_with_volumes(group, need, since)
+            else:
+                wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
             # Nomad's report on an earlier version does not explain a version that it has yet to evaluate.
             if wait.diagnosis or not (self.pending and self.superseded):
                 yield wait
+
+    def wait_with_volumes(self, group: GroupState, need: facts.Need, since: float) -> Wait:
+        resolver = volumes.VolumeResolver(self.job, group, self.volume_index, self.answers)
+        claim = resolver.sticky_claim()
+        need = replace(need, rules=(*need.rules, claim.rule)) if claim else need
+        wait = self.diagnosed_wait(need, group.placement_failure, group.queued, since)
+        evidence = wait.explanation.evidence
+        if not wait.diagnosis and (found := resolver.explanation()):
+            evidence = (group.placement_failure.evidence,) if group.placement_failure else ()
+            wait = replace(wait, explanation=replace(found, evidence=evidence), holders=resolver.holders)
+        elif claim and wait.diagnosis:
+            nodes = [machine.node for key in claim.nodes if (machine := self.cluster.table.get(key))]
+            explanation = wait.explanation
+            if explanation.reason is Reason.NODES_UNAVAILABLE:
+                # The shared diagnosis would count this as a reason to add a node, which would have no claim either.
+                explanation = claim.explanation({node.name: node.state for node in nodes})
+                shared = self.cluster.needs[need].diagnosis
+                key = f"{shared.key}-{key_of(facts.Need(refusal=repr(group.work)))}"
+                self.cluster.unsent.append(replace(shared, key=key, explanation=explanation, relievable=False))
+                wait = replace(wait, diagnosis=key)
+            evidence = claim.evidence([node.name for node in nodes]), *evidence
+            wait = replace(wait, explanation=replace(explanation, evidence=evidence))
+        self.lookups.update(resolver.lookups)
+        return wait
 
     def per_node_waits(self, group: GroupState) -> Iterator[Wait]:
         """Yields a system job's wait for each node.
@@ -216,7 +288,7 @@ class WaitResolver:
     def reschedule_waits(self, group: GroupState, explained: int) -> Iterator[Wait]:
         """Yields the wait for failed or lost copies that Nomad will reschedule after a delay."""
         timers = [
-            (due, timer.CreateTime * NANO, allocation.ClientStatus)
+            (due, timer.CreateTime * NANO, allocation)
             for allocation in group.retries.values()
             if (timer := self.job.evaluations.get(allocation.FollowupEvalID))
             and timer.TriggeredBy != "max-disconnect-timeout"
@@ -228,16 +300,20 @@ class WaitResolver:
             count = min(count, group.spec.Count + self.job.canaries(group) - len(group.wanted) - explained)
         if count <= 0:
             return
-        due, _, status = min(timers)
-        fate = "was lost with its node" if status == "lost" else "failed"
+        due, _, first = min(timers, key=lambda timer: timer[0])
+        fate = "was lost with its node" if first.ClientStatus == "lost" else "failed"
+        tries = repeats.reschedules(first)
         if self.now < due + OVERDUE:
-            self.recheck_at = min(due + OVERDUE, self.recheck_at or due + OVERDUE)
-            verdict = Verdict.CLEARS
-            summary = f"Waiting to be rescheduled: it {fate}, and the next try is at {clock_time(due)}."
-            advice = "Clears at that time. The failure says what went wrong."
+            self.recheck(due + OVERDUE)
+            verdict = tries.verdict
+            summary = f"Waiting to be rescheduled: it {fate}, and the next try is at {clock_time(due)}.{tries.sentence}"
+            hope = "Clears at that time." if verdict is Verdict.CLEARS else "Another try is likely to fail too."
+            advice = f"{hope} The failure says what went wrong."
         else:
             verdict = Verdict.UNKNOWN
-            summary = f"Waiting to be rescheduled: it {fate}, and the next try was due at {clock_time(due)}."
+            summary = (
+                f"Waiting to be rescheduled: it {fate}, and the next try was due at {clock_time(due)}.{tries.sentence}"
+            )
             advice = "Nomad has not made it. Check that the evaluation broker is not paused."
         since = min(made_at for _, made_at, _ in timers)
         yield Wait(Explanation(Reason.RETRY_DELAY, verdict, summary, advice, due_at=due), count, self.pool, since=since)
@@ -255,14 +331,16 @@ class WaitResolver:
 
     def unprocessed(self, group: GroupState, spec: wire.Group, missing: int, explained: int) -> Wait | None:
         """Returns the wait for copies whose evaluation the scheduler has not yet processed."""
-        new_version = not explained and any(evaluation.TriggeredBy == "job-register" for evaluation in self.pending)
+        failed = sorted(self.job.failed_evaluations.values(), key=lambda evaluation: evaluation.CreateIndex)
+        triggers = [evaluation.TriggeredBy for evaluation in (*self.pending, *failed)]
+        new_version = self.pending and not explained and "job-register" in triggers
         count = missing if missing > 0 else len(group.wanted) if new_version and spec.Count else 0
         if not count:
             return None
-        oldest = min(self.pending, key=lambda evaluation: evaluation.CreateTime)
-        advice = "Check that Nomad has a leader, and that its evaluation broker is neither paused nor backed up."
-        explanation = usual(Reason.SCHEDULER, "its evaluation is still pending", advice)
-        evidence = Evidence(
-            "known", f"Evaluation {oldest.ID[:8]} ({oldest.TriggeredBy}) is pending.", self.pending_since
-        )
-        return Wait(replace(explanation, evidence=(evidence,)), count, self.pool, since=self.pending_since)
+        if not failed:
+            explanation = evaluations.explain_pending(min(self.pending, key=lambda evaluation: evaluation.CreateTime))
+            return Wait(explanation, count, self.pool, since=self.pending_since)
+        sticky = (request.Source for request in volumes.requests_of(group) if request.Sticky)
+        static = next((name for name in sticky if "" in self.volume_index.nodes.get(name, {}).values()), "")
+        since, last = failed[0].CreateTime * NANO, failed[-1].ModifyTime * NANO
+        return Wait(evaluations.explain_failed(failed, static), count, self.pool, since=since, last_attempt_at=last)

@@ -64,11 +64,33 @@ class RequestedResources(NomadObject):
     Devices: list[RequestedDevice] | None = None
 
 
+class ServiceCheck(NomadObject):
+    Name: str = ""
+    Interval: Nanos = 0
+    OnUpdate: str = ""
+
+
+class Service(NomadObject):
+    Provider: str = ""
+    Checks: list[ServiceCheck] | None = None
+
+
+class CheckResult(NomadObject):
+    Check: str = ""
+    Mode: str = ""
+    Status: str = ""
+    StatusCode: int = 0
+    Output: str = ""
+
+
 class Task(NomadObject):
     Name: Label
     Driver: str = ""
     Constraints: list[Constraint] | None = None
     Resources: RequestedResources | None = None
+    Services: list[Service] | None = None
+    KillTimeout: Nanos = 0
+    ShutdownDelay: Nanos = 0
     lifecycle: Lifecycle | None = msgspec.field(default=None, name="Lifecycle")
 
 
@@ -77,14 +99,49 @@ class Volume(NomadObject):
     Source: str = ""
     ReadOnly: bool = False
     PerAlloc: bool = False
+    Sticky: bool = False
+    AccessMode: str = ""
+    AttachmentMode: str = ""
+    ID: str = ""  # Of a node's volumes, only the dynamic ones have this.
+
+
+class HostVolume(NomadObject):
+    State: str = ""
+    RequestedCapabilities: list[Volume] | None = None
+
+
+class VolumeClaim(NomadObject):
+    ID: str = ""
+    TaskGroupName: str = ""
+    VolumeID: str = ""
 
 
 class GroupDisk(NomadObject):
     SizeMB: int = 0
+    Migrate: bool = False
 
 
 class UpdateStrategy(NomadObject):
     MaxParallel: int = 0
+    HealthCheck: str = ""
+    MinHealthyTime: Nanos = 0
+
+
+class RescheduleRules(NomadObject):
+    Attempts: Amount = 0
+    Unlimited: bool = False
+
+
+class DisconnectStrategy(NomadObject):
+    Replace: bool | None = None
+
+
+class PeriodicSchedule(NomadObject):
+    Enabled: bool = False
+    Spec: str = ""
+    Specs: list[str] | None = None
+    ProhibitOverlap: bool = False
+    TimeZone: str = ""
 
 
 class Group(NomadObject):
@@ -96,6 +153,11 @@ class Group(NomadObject):
     Volumes: dict[str, Volume] | None = None
     EphemeralDisk: GroupDisk | None = None
     Update: UpdateStrategy | None = None
+    Services: list[Service] | None = None
+    ReschedulePolicy: RescheduleRules | None = None
+    Disconnect: DisconnectStrategy | None = None
+    PreventRescheduleOnLost: bool = False  # Before 1.8 this stands for `Disconnect.Replace = false`.
+    ShutdownDelay: Nanos | None = None
 
 
 class GroupSummary(NomadObject):
@@ -127,7 +189,7 @@ class Job(NomadObject):
     Datacenters: list[str] | None = None
     Constraints: list[Constraint] | None = None
     TaskGroups: list[Group] | None = None
-    Periodic: Any = None
+    Periodic: Any = None  # The list gives a flag, and a job fetched singly gives its `PeriodicSchedule`.
     ParameterizedJob: Any = None
     Dispatched: bool = False
     JobSummary: JobSummaries | None = None
@@ -172,6 +234,7 @@ class NomadTaskEvent(NomadObject):
     ExitCode: int = 0  # Windows has exit codes of 2**31 and above.
     Signal: Amount = 0
     StartDelay: Nanos = 0
+    KillTimeout: Nanos = 0
     FailsTask: bool = False
     Details: EventDetails | None = None
 
@@ -179,6 +242,7 @@ class NomadTaskEvent(NomadObject):
 class TaskState(NomadObject):
     State: str = ""
     Failed: bool = False
+    Restarts: Amount = 0
     Paused: str = ""  # Only Nomad Enterprise sets this, for a task with a `schedule` block.
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
@@ -226,6 +290,19 @@ class AllocationResources(NomadObject):
     Shared: DiskResources = msgspec.field(default_factory=DiskResources)
 
 
+class AllocationHealth(NomadObject):
+    Healthy: bool | None = None
+
+
+class Reschedule(NomadObject):
+    RescheduleTime: Nanos = 0
+    Delay: Nanos = 0
+
+
+class Reschedules(NomadObject):
+    Events: list[Reschedule] | None = None
+
+
 class NomadAllocation(NomadObject):
     ID: Label
     JobID: Label
@@ -244,6 +321,8 @@ class NomadAllocation(NomadObject):
     NextAllocation: Label = ""
     PreemptedByAllocation: str = ""
     FollowupEvalID: str = ""
+    DeploymentStatus: AllocationHealth | None = None
+    RescheduleTracker: Reschedules | None = None
     TaskStates: dict[Label, TaskState] | None = None
     AllocatedResources: AllocationResources | None = None
     CreateTime: Nanos = 0

@@ -68,7 +68,13 @@ def test_an_ordinary_run_shows_no_transient_reason_and_leaves_nothing_in_memory(
     reasons = {wait.explanation.reason for fact in reported if isinstance(fact, facts.Queue) for wait in fact.waits}
     assert reasons <= {"capacity", "scheduler"}
     later(region, 3600)
-    assert [region.jobs, region.placed, region.predecessors, region.cluster.needs, region.timers.due_at] == [{}] * 5
+    assert [
+        region.jobs,
+        region.placed,
+        region.placed_waits.predecessors,
+        region.cluster.needs,
+        region.timers.due_at,
+    ] == [{}] * 5
 
 
 def test_lists_read_just_before_a_purge_do_not_bring_its_allocations_back():

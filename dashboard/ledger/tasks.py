@@ -1,6 +1,8 @@
+import time
+
 from celery import shared_task
 
-from dashboard.ledger import autoscaling, deletion
+from dashboard.ledger import autoscaling, deletion, overdue
 
 DELETE_EVERY = 10
 
@@ -13,3 +15,8 @@ def continue_deletions() -> None:
 @shared_task
 def review_autoscaled_waits() -> None:
     autoscaling.expire()
+
+
+@shared_task
+def mark_overdue_waits() -> None:
+    overdue.mark_overdue(time.time())

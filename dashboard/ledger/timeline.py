@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Explanation, Reason, Verdict
@@ -11,6 +13,7 @@ from dashboard.ledger.models import AllocationRecord, HoldRecord, Phase, WaitRec
 # A work has at most one open wait for each key, which is (derived, node id, reason).
 WaitKey = tuple[bool, int | None, str]
 RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
+OVERDUE = "It has not moved for far longer than such waits usually take. Check the scheduler that reported it."
 AT_THE_GATE = usual(Reason.LIMIT, "held at whywait's gate")
 
 
@@ -145,6 +148,9 @@ class Timeline:
         self.work.waited_until = max(wait.ended_at, self.work.waited_until or 0)
 
     def describe(self, wait: WaitRecord, explanation: Explanation, count: int, time: float) -> None:
+        # A sender that only repeats itself does not make an overdue wait hopeful again.
+        if wait.count and wait.advice == OVERDUE and explanation.verdict is Verdict.CLEARS and count >= wait.count:
+            explanation = replace(explanation, verdict=Verdict.UNKNOWN, advice=OVERDUE)
         wait.verdict, wait.rank = explanation.verdict.value, RANKS[explanation.verdict]
         wait.own_verdict, wait.node_expected_by = "", None
         wait.summary, wait.advice = storable(explanation.summary), storable(explanation.advice)

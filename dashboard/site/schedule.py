@@ -10,7 +10,7 @@ from dashboard.common.overlap import skip_if_running
 from dashboard.delays.tasks import measure_delays, rank_jobs
 from dashboard.estimates.tasks import estimate_starts
 from dashboard.follow.tasks import FINISH_EVERY, end_orphans, finish_pushes
-from dashboard.ledger.tasks import DELETE_EVERY, continue_deletions, review_autoscaled_waits
+from dashboard.ledger.tasks import DELETE_EVERY, continue_deletions, mark_overdue_waits, review_autoscaled_waits
 from dashboard.limits.tasks import lapse_overdue, review_stuck_lines
 from dashboard.site.expiry import sweep
 from dashboard.steering.tasks import steer
@@ -36,4 +36,5 @@ SCHEDULE = {
     rank_jobs: 15,
     sweep_expired: 30,
     end_orphans: 60,
+    mark_overdue_waits: 60,
 }

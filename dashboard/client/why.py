@@ -10,7 +10,7 @@ from typing import Any
 import click
 import httpx
 
-from dashboard.client import server
+from dashboard.client import estimates, server
 from dashboard.wording import counted, duration, listed, printable
 
 Row = dict[str, Any]
@@ -45,6 +45,7 @@ def why(job_or_url: str, watch: bool, as_json: bool) -> None:
     It asks the whywait at WHYWAIT_URL, with the token in WHYWAIT_TOKEN.
     """
     shown: object = None
+    printed: Row = {"waits": []}
     with server.connect() as client:
         while True:
             try:
@@ -59,7 +60,8 @@ def why(job_or_url: str, watch: bool, as_json: bool) -> None:
                 if not (answer["work"] or watch):
                     stale = "".join(f" {line}" for line in stale_lines(answer))
                     raise click.ClickException(printable(f"whywait knows no work that matches {job_or_url}.{stale}"))
-                if change_key(answer) != shown:
+                if change_key(answer) != shown or estimates_moved(printed, answer):
+                    printed = answer
                     click.echo(json.dumps(answer, indent=None if watch else 2) if as_json else "\n".join(lines(answer)))
                     sys.stdout.flush()
                 shown = change_key(answer)
@@ -102,6 +104,11 @@ def change_key(answer: Row) -> object:
     """Returns the parts of an answer whose change makes `--watch` print again."""
     waits = [(wait["id"], wait["count"], wait["summary"]) for wait in answer["waits"]]
     return waits, [work.get("state") for work in answer["work"]], [source["state"] for source in answer["sources"]]
+
+
+def estimates_moved(before: Row, after: Row) -> bool:
+    old = {wait["id"]: wait.get("estimate") for wait in before["waits"]}
+    return any(estimates.has_moved(old.get(wait["id"]), wait.get("estimate"), time.time()) for wait in after["waits"])
 
 
 def stale_lines(answer: Row) -> list[str]:
@@ -151,6 +158,10 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
     yield title + printable(f" ({wait['source']}, {wait['namespace']}): {copies}{where}, waiting for {age}")
     yield f"  {click.style(f'[{verdict}]', fg=colour)} {printable(wait['summary'])}"
     details = [wait["advice"]]
+    if wait.get("estimate"):
+        details.append(estimates.describe(wait["estimate"], now))
+    elif wait.get("no_estimate"):
+        details.append(wait["no_estimate"])
     details += [f"{node['name']}: {' '.join(node['obstacles']) or 'Fits.'}" for node in wait["nodes"][:MOST_NODES]]
     if len(wait["nodes"]) > MOST_NODES:
         details.append("The page has the other nodes.")

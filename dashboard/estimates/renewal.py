@@ -18,7 +18,7 @@ from dashboard.limits.models import Change
 log = logging.getLogger(__name__)
 # A queue rests for this many times as long as its forecast took, which bounds its share of a core.
 REST, REST_WITH_NEW_WAITS = 10, 1
-LONGEST_REST = 30
+SHORTEST_REST, LONGEST_REST = 3, 30
 LONGEST_RUN, LONGEST_ROUTINE = 2, 0.2  # A run begins no forecast, and no routine one, after this many seconds.
 ALLOCATIONS = AllocationRecord.objects.filter(source=OuterRef("pk"))
 # Each of these is read from the end of an index, and one of them changes whenever a source's queues do.
@@ -54,7 +54,7 @@ def due_renewals() -> list[DueQueue]:
         state = repr((sum(w for w, _ in size.values()), sum(c for _, c in size.values()), marks))
         if state == record.state:
             # Time alone changes an estimate too, but less and less. An imported source's clock stands still.
-            rest = max(REST * record.cost, (now - record.changed_at) / 4)
+            rest = max(REST * record.cost, (now - record.changed_at) / 4, SHORTEST_REST)
             wanted, routine = source.frozen_at is None and age >= min(rest, LONGEST_REST), True
         else:
             routine = record.newest_wait is None or not queue.waits().filter(pk__gt=record.newest_wait).exists()

@@ -6,7 +6,7 @@ from dashboard.waits import queries
 from dashboard.web.pages import Context, PageRequest, live_page
 
 
-@live_page("waiting", "ledger")
+@live_page("waiting", "ledger", "estimates")
 def waiting(request: PageRequest) -> Context:
     viewer, search = request.viewer, request.text("q")
     filters = request.filters("q", "verdict", "reason", "pool", "namespace", "job")

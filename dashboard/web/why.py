@@ -22,7 +22,7 @@ class TimelineBar(NamedTuple):
     length: float
 
 
-@live_page("why", "ledger", "failures", "boosts")
+@live_page("why", "ledger", "estimates", "failures", "boosts")
 def work(request: PageRequest, pk: int) -> Context:
     viewer, page = request.viewer, request.page()
     work = get_work(viewer, pk)

@@ -12,6 +12,7 @@ NAMES = [
     "gate",
     "gate_load",
     "delays",
+    "estimates",
     "concourse",
     "pushed",
     "failures",

@@ -7,6 +7,8 @@ import random
 import sys
 import time
 from collections import defaultdict
+from contextlib import closing
+from datetime import datetime
 from statistics import median
 from typing import NamedTuple
 
@@ -15,8 +17,10 @@ from dashboard.forecast.record import Method, Trial
 from dashboard.forecast.scene import as_it_was
 from dashboard.simulate.model import Copy, Host, Requirement, SlotLimit
 from dashboard.simulate.simulator import simulate
-from tests.benchmarks.measuring import report
+from tests.benchmarks.measuring import report, scratch_product
 from tests.support import queues
+from tests.support.nomad import Lab, job, task
+from tests.support.programs import eventually
 
 KNOWN, UNKNOWN = [Method.SIMULATION, Method.SURVIVAL], [Method.SIMULATION, Method.IN_ORDER, Method.SURVIVAL]
 
@@ -90,7 +94,12 @@ def simulator():
         sizes = [(draw.randrange(500, 8000), draw.randrange(500, 16_000)) for _ in range(needs)]
         requirements = [Requirement(size, draw.choice((30, 50, 70)), limits=(0,)) for size in sizes]
         copies = [
-            Copy(draw.choice(requirements), number * 170 / nodes, draw.lognormvariate(6, 0.8), draw.uniform(1, 20))
+            Copy(
+                draw.choice(requirements),
+                number * (190 if nodes < 100 else 60) / nodes,
+                draw.lognormvariate(6, 0.8),
+                draw.uniform(1, 20),
+            )
             for number in range(100_000)
         ]
         began = time.process_time()
@@ -98,6 +107,113 @@ def simulator():
         waited = sum(placed > copy.arrives_at for placed, copy in zip(result.placed_at, copies, strict=True))
         took = time.process_time() - began
         report(f"100,000 copies of {needs:,} needs on {nodes:,} nodes", took, 10, " s", f"{waited:,} queued")
+
+
+def long_queue():
+    with scratch_product() as product:
+        print(product.python("from tests.benchmarks.estimates import time_forecasts; time_forecasts()"))
+
+
+def time_forecasts():
+    """Runs in a process that has a database. The pool has 200 nodes, and the queue grows in two steps."""
+    from dashboard import facts, ingest
+    from dashboard.estimates.models import ForecastRecord
+    from dashboard.estimates.tasks import estimate_starts
+    from dashboard.explain.reasons import usual
+    from dashboard.ledger.models import Source
+
+    def cost():
+        ForecastRecord.objects.update(stored_at=0)
+        began = time.process_time()
+        estimate_starts()
+        return time.process_time() - began
+
+    def work(number):
+        return facts.WorkKey("default", f"job-{number % 50}", str(number))
+
+    def room(number):
+        return facts.Room(500 + number % 50 * 40, 1000 + number % 7 * 500)
+
+    def copy(number):
+        began, length = (
+            now - (draw.uniform(2000, 9000) if number > 1000 else draw.uniform(0, 300)),
+            draw.uniform(200, 900),
+        )
+        ended = {"ended_at": began + length, "outcome": facts.Outcome.SUCCEEDED} if number > 1000 else {}
+        times = {"wanted_at": began - draw.uniform(0, 500), "started_at": began} | ended
+        return facts.Allocation(
+            work(number), str(number), f"n{number % 200}", began, began, claim=facts.Claim(room(number)), **times
+        )
+
+    source, now, draw = Source.objects.create(name="farm", kind="pushed"), time.time(), random.Random(0)
+    nodes = [facts.Node(f"n{n}", f"n{n}", now, shape=facts.Shape(room=facts.Room(8000, 16_000))) for n in range(200)]
+    ingest.ingest(source.pk, [*nodes, *map(copy, range(5000))])
+    report("A run with nothing waiting", 1000 * median(cost() for _ in range(20)), unit=" ms")
+    wait, costs = facts.Wait(usual(facts.Reason.CAPACITY)), []
+    for numbers in (range(5000, 6000), range(6000, 105_000)):
+        details = [facts.Work(work(n), now, priority=n % 3, room=room(n)) for n in numbers]
+        queued = [facts.Queue(work(n), now - 200 + n / 1000, (wait,)) for n in numbers]
+        ingest.ingest(source.pk, [fact for pair in zip(details, queued, strict=True) for fact in pair])
+        costs.append((cost(), cost()))
+    report("The first forecast for 1,000 waiting, with its rehearsal", costs[0][0], 3, " s")
+    report(
+        "A forecast for 100,000 waiting, against one for 1,000",
+        costs[1][1] / costs[0][1],
+        3,
+        detail=f"{costs[1][1]:.2f} s",
+    )
+    report("Its stored size", len(ForecastRecord.objects.get().forecast_json) / 1000, unit=" kB")
+
+
+def nomad(seconds=480):
+    """Dispatches three jobs in bursts to two real clients, and reads the estimates as a user would."""
+    kinds = {"small": (512, 8, 50), "medium": (768, 14, 70), "large": (1280, 20, 50)}  # MB, seconds and priority.
+    draw, readings, first_seen = random.Random(1), [], {}
+    with scratch_product() as product, closing(Lab(product.folder / "nomad", ("", ""))) as lab:
+        for name, (memory, _, priority) in kinds.items():
+            sleeps = task(script="exec sleep ${NOMAD_META_seconds}", memory=memory)
+            lab.run(job(name, sleeps, Priority=priority, ParameterizedJob={"MetaRequired": ["seconds"]}))
+        product.start(NOMAD_ADDR=lab.url)
+        eventually(lambda: product.state("nomad") == "live", 60)
+        began = next_burst = time.time()
+        while (waiting := product.rows("waits", open="true", reason="capacity")) or time.time() < began + seconds:
+            now = time.time()
+            readings += [(wait, now) for wait in waiting]
+            if next_burst <= now < began + seconds:
+                for name in draw.choices(list(kinds), (5, 3, 2), k=draw.randint(4, 14)):
+                    length = kinds[name][1] * draw.lognormvariate(0, 0.25)
+                    lab.put(f"job/{name}/dispatch", {"Meta": {"seconds": f"{length:.1f}"}})
+                next_burst = now + draw.uniform(15, 50)
+            time.sleep(1)
+        placed = {row["job"]: row for row in product.rows("allocations")}
+        published = product.api.get("estimates/").json()
+    waits = [
+        (name.partition("/")[0], unix(row["wanted_at"] or row["placed_at"]), unix(row["placed_at"]))
+        for name, row in placed.items()
+    ]
+    scores = []
+    for wait, now in readings:
+        if (estimate := wait["estimate"]) and (actual := unix(placed[wait["job"]]["placed_at"]) - now) > 0:
+            age, family = now - unix(wait["waiting_since"]), wait["job"].partition("/")[0]
+            past = [start - wanted for name, wanted, start in waits if name == family and start <= now]
+            scores.append(
+                Score(unix(estimate["p50"]) - now, unix(estimate["p90"]) - now, actual, usual_remaining(past, age))
+            )
+            if now - age > began + 90:
+                first_seen.setdefault(wait["id"], age)
+    summarise(f"Real Nomad, {len(placed)} dispatches", scores, 0.5)
+    report(
+        "  the longest from a wait to its estimate",
+        max(first_seen.values()),
+        5,
+        " s",
+        f"median {median(first_seen.values()):.1f} s",
+    )
+    print(f"  {len(scores):,} of {len(readings):,} readings were scored. Its own record: {published}")
+
+
+def unix(text):
+    return datetime.fromisoformat(text).timestamp()
 
 
 if __name__ == "__main__":

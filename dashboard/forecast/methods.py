@@ -14,7 +14,7 @@ from dashboard.forecast.survival import Floats, remaining_by_survival
 EFFORT = 12_000  # An estimate simulates about this many copies in all.
 LEAST_SECONDS = 0.5  # No scheduler starts waiting work much sooner than this.
 MOMENTS = 24
-TRIALS_PER_MOMENT = 12
+TRIALS_PER_MOMENT = 8
 REHEARSAL_EFFORT = 100_000
 
 

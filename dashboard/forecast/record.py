@@ -12,7 +12,11 @@ from dashboard.forecast.survival import SHARES, SHORTEST, Floats, SurvivalCurve
 
 FEWEST_TRIALS = 30
 HALF_TRUSTED_AT = 60  # With this many trials, half of the correction that they call for is made.
-CLEARLY_BETTER = 0.95  # A method displaces a preferred one if its loss is under this share of that one's.
+# A bound that held for a share of the starts between these two is left as it is.
+TOLERATED = np.array([[0.46, 0.54], [0.89, 0.91]])
+# A method displaces a preferred one if its loss is under this share of that one's. The survival curve assumes nothing
+# about the scheduler, so once there is a record, a simulation has to do clearly better than it.
+CLEARLY_BETTER, SURVIVAL_BETTER = 0.9, 1.15
 LARGEST_FACTOR = 8
 
 
@@ -42,7 +46,8 @@ def judge(trials: Sequence[Trial], preferred: Sequence[Method]) -> Judgement:
         shared = [trial for trial in trials if rival in trial.bounds and other in trial.bounds]
         if sum(trial.started for trial in shared) < FEWEST_TRIALS:
             return False
-        return loss(shared, rival, factors[rival]) < CLEARLY_BETTER * loss(shared, other, factors[other])
+        margin = SURVIVAL_BETTER if rival is Method.SURVIVAL else CLEARLY_BETTER
+        return loss(shared, rival, factors[rival]) < margin * loss(shared, other, factors[other])
 
     ranking: list[Method] = []
     for method in preferred:
@@ -64,7 +69,8 @@ def correction(trials: Sequence[Trial], method: Method) -> Floats:
         return np.ones(2)
     multiples, started = ratios(trials, method)
     curves = [SurvivalCurve(column[started], column[~started]) for column in multiples.T]
-    needed = np.array([curve.quantiles(np.zeros(1))[0, number] for number, curve in enumerate(curves)])
+    ranges = [curve.quantiles(np.zeros(1), shares)[0] for curve, shares in zip(curves, TOLERATED, strict=True)]
+    needed = [np.clip(1, least, most) for least, most in ranges]
     factors: Floats = np.clip(needed, 1 / LARGEST_FACTOR, LARGEST_FACTOR) ** (count / (count + HALF_TRUSTED_AT))
     return factors
 

@@ -35,10 +35,10 @@ class SurvivalCurve:
         self.logs = np.concatenate([[logs[0] - spread], logs, [logs[-1] + 40 * spread]])
         self.hazards = np.concatenate([[0], hazards, [hazards[-1] + 40]])
 
-    def quantiles(self, ages: Floats) -> Floats:
-        """Returns for each age a row of the total lengths that half, and nine in ten, of such waits stay within."""
+    def quantiles(self, ages: Floats, shares: Floats = SHARES) -> Floats:
+        """Returns for each age a row of the total lengths that these shares of such waits stay within."""
         survived = np.interp(np.log(np.maximum(ages, SHORTEST)), self.logs, self.hazards)
-        lengths: Floats = np.exp(np.interp(survived[:, None] - np.log1p(-SHARES), self.hazards, self.logs))
+        lengths: Floats = np.exp(np.interp(survived[:, None] - np.log1p(-shares), self.hazards, self.logs))
         return lengths
 
     def longer_than(self, ages: Floats) -> NDArray[np.intp]:

@@ -11,6 +11,7 @@ from rest_framework.utils.urls import replace_query_param
 from api.common.base import TimeField, absolute, read_only_text, valid
 from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WorkAndNodeFilters
 from api.common.viewsets import ReadableResource
+from api.estimates import EstimateSerializer
 from dashboard.facts import Reason, Verdict
 from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.queries.sources import all_sources
@@ -30,6 +31,8 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
     last_attempt_at = TimeField(allow_null=True)
     ended_at = TimeField(allow_null=True)
     stale = serializers.BooleanField(source="source.stale", read_only=True, help_text="Its source has gone silent.")
+    estimate = EstimateSerializer(allow_null=True, read_only=True)
+    no_estimate = serializers.CharField(allow_null=True, read_only=True, help_text="Why an open wait has no estimate.")
     url = serializers.SerializerMethodField()
 
     class Meta:
@@ -37,6 +40,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "node", "pool", "reason", "verdict", "summary"),
             *("advice", "count", "since", "waiting_since", "at_least", "last_attempt_at", "ended_at", "stale", "url"),
+            *("estimate", "no_estimate"),
         ]
 
     def get_url(self, wait: WaitRecord) -> str:

@@ -32,7 +32,12 @@ def latest_samples(key: QueueKey) -> list[EstimateSample]:
 
 def trials_of(samples: Sequence[EstimateSample], now: float) -> list[Trial]:
     return [
-        Trial(BOUNDS.decode(s.bounds_json), now - s.made_at if s.waited is None else s.waited, s.waited is not None)
+        Trial(
+            BOUNDS.decode(s.bounds_json),
+            now - s.made_at if s.waited is None else s.waited,
+            s.waited is not None,
+            s.made_at,
+        )
         for s in samples
     ]
 

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dashboard.forecast.record import Method, Trial, judge
+from dashboard.forecast.record import FEWEST_TRIALS, Method, Trial, judge
 from dashboard.forecast.scene import Scene, as_it_was
 from dashboard.forecast.simulation import SimulatedEstimates, Simulations
 from dashboard.forecast.survival import Floats, remaining_by_survival
 
 EFFORT = 12_000  # An estimate simulates about this many copies in all.
 LEAST_SECONDS = 0.5  # No scheduler starts waiting work much sooner than this.
+# If the waits that a simulation cannot explain last longer than this share of those that it can, it is not preferred.
+MINOR_DELAY = 0.25
 MOMENTS = 24
 TRIALS_PER_MOMENT = 8
 REHEARSAL_EFFORT = 100_000
@@ -62,6 +64,11 @@ class Estimator:
         explained = np.zeros(len(best), bool)
         if Method.SIMULATION in methods:
             explained = self.remaining(Method.SIMULATION)[:, 1] > LEAST_SECONDS
+        unexplained = [trial.waited for trial in trials if not is_explained(trial)]
+        if explained.any() and len(unexplained) >= FEWEST_TRIALS:
+            simulated = np.median(self.remaining(Method.SIMULATION)[explained, 0])
+            if np.median(unexplained) > MINOR_DELAY * simulated:
+                methods = sorted(methods, key=lambda method: method is not Method.SURVIVAL)
         for kind in set(explained.tolist()):
             judgement = judge([trial for trial in trials if is_explained(trial) == kind], methods)
             left = explained == kind
@@ -95,7 +102,7 @@ def rehearse(scene: Scene, methods: Sequence[Method]) -> list[Trial]:
         rows = random.permutation(len(past.waiters))[:TRIALS_PER_MOMENT].tolist()
         for row, bounds in zip(rows, estimator.answers(rows, methods), strict=True):
             placed_at = outcomes[past.waiters[row].id]
-            trials.append(Trial(bounds, (placed_at or scene.now) - past.now, placed_at is not None))
+            trials.append(Trial(bounds, (placed_at or scene.now) - past.now, placed_at is not None, past.now))
         spent += sum(estimates.copies for estimates in estimator.simulated.values())
         if spent > REHEARSAL_EFFORT:
             break

@@ -12,8 +12,6 @@ from dashboard.forecast.survival import SHARES, SHORTEST, Floats, SurvivalCurve
 
 FEWEST_TRIALS = 30
 HALF_TRUSTED_AT = 60  # With this many trials, half of the correction that they call for is made.
-# A bound that held for a share of the starts between these two is left as it is.
-TOLERATED = np.array([[0.46, 0.54], [0.89, 0.91]])
 # A method displaces a preferred one if its loss is under this share of that one's. The survival curve assumes nothing
 # about the scheduler, so once there is a record, a simulation has to do clearly better than it.
 CLEARLY_BETTER, SURVIVAL_BETTER = 0.9, 1.15
@@ -32,6 +30,7 @@ class Trial(Struct, array_like=True):
     bounds: dict[Method, tuple[float, float]]
     waited: float
     started: bool  # If this is false, it was still waiting after `waited`.
+    made_at: float
 
 
 class Judgement(NamedTuple):
@@ -69,7 +68,10 @@ def correction(trials: Sequence[Trial], method: Method) -> Floats:
         return np.ones(2)
     multiples, started = ratios(trials, method)
     curves = [SurvivalCurve(column[started], column[~started]) for column in multiples.T]
-    ranges = [curve.quantiles(np.zeros(1), shares)[0] for curve, shares in zip(curves, TOLERATED, strict=True)]
+    # A bound is left alone if chance explains its miss. Trials of one moment share their luck, so they count as one.
+    chance = np.sqrt(SHARES * (1 - SHARES) / len({trial.made_at for trial in trials}))
+    tolerated = np.clip(np.column_stack([SHARES - chance, SHARES + chance]), 0.1, 0.98)
+    ranges = [curve.quantiles(np.zeros(1), shares)[0] for curve, shares in zip(curves, tolerated, strict=True)]
     needed = [np.clip(1, least, most) for least, most in ranges]
     factors: Floats = np.clip(needed, 1 / LARGEST_FACTOR, LARGEST_FACTOR) ** (count / (count + HALF_TRUSTED_AT))
     return factors

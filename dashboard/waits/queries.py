@@ -10,6 +10,7 @@ from django.shortcuts import get_object_or_404
 
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
 from dashboard.common.viewer import Viewer
+from dashboard.estimates.queries import add_estimates
 from dashboard.explain.others import name_others
 from dashboard.facts import Verdict
 from dashboard.ledger import autoscaling, querysets, wait_details
@@ -71,6 +72,7 @@ def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord
     for wait in waits:
         if wait.ended_at is None:
             wait.advice = autoscaling.advice_for(wait)
+    add_estimates(waits)
     return waits
 
 

@@ -10,6 +10,7 @@ from dashboard.delays.models import CROWD_CLASSES, DAY, HOUR, PHASES, SAMPLE_DAY
 from dashboard.delays.queries import history
 from dashboard.delays.queues import MOST_ROWS
 from dashboard.delays.selection import RANGES, Selection
+from dashboard.estimates.queries import record_of
 from dashboard.ledger.bulk import encoded
 from dashboard.ledger.queries.nodes import pool_names
 from dashboard.web import node_chart, plotly_script
@@ -108,6 +109,9 @@ def delays(request: PageRequest) -> Context:
         "unknown_source": bool(request.text("source")) and not selection.sources,
         "unsure": any(source.stale for source in selection.sources),
         "behind": behind,
+        "estimates": record_of(
+            request.viewer, selection.sources, window.start, None, **request.filters("pool", "namespace", "job")
+        ),
         **history.still_waiting(request.viewer, selection)._asdict(),
     }
 

@@ -70,7 +70,7 @@ def test_expected_arrivals_of_a_higher_priority_delay_it():
 def test_the_record_corrects_bounds_and_prefers_the_method_that_did_better():
     draw = random.Random(0)
     waits = [draw.uniform(10, 1000) for _ in range(600)]
-    trials = [Trial({SIMULATION: (500, 900), SURVIVAL: (wait / 3, wait / 2)}, wait, True) for wait in waits]
+    trials = [Trial({SIMULATION: (500, 900), SURVIVAL: (wait / 3, wait / 2)}, wait, True, wait) for wait in waits]
     judgement = judge(trials, [SIMULATION, SURVIVAL])
     assert judgement.ranking == [SURVIVAL, SIMULATION]
     assert judgement.factors[SURVIVAL] == pytest.approx([3, 2], rel=0.12)
@@ -79,7 +79,7 @@ def test_the_record_corrects_bounds_and_prefers_the_method_that_did_better():
 
 
 def test_a_scheduler_that_is_slow_to_use_free_room_does_not_stretch_a_wait_for_room():
-    slow = [Trial({SIMULATION: (0.5, 0.5)}, 8, True)] * 200
+    slow = [Trial({SIMULATION: (0.5, 0.5)}, 8, True, time) for time in range(200)]
     assert p50s([waiter()], [*history("a", 100), running("a", 0)], trials=slow) == [100]
 
 

@@ -33,7 +33,7 @@ def _nodes(viewer: Viewer) -> QuerySet[NodeRecord]:
 
 
 def list_nodes(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[NodeRecord]:
-    return cursor.page(filtered(_nodes(viewer).exclude(state=GONE).defer("shape_json"), filters))
+    return cursor.page(filtered(_nodes(viewer).exclude(state=GONE), filters))
 
 
 def get_node(viewer: Viewer, pk: int) -> NodeRecord:
@@ -42,7 +42,7 @@ def get_node(viewer: Viewer, pk: int) -> NodeRecord:
 
 
 def get_listed_node(viewer: Viewer, pk: int) -> NodeRecord:
-    return get_object_or_404(_nodes(viewer).exclude(state=GONE).defer("shape_json"), pk=pk)
+    return get_object_or_404(_nodes(viewer).exclude(state=GONE), pk=pk)
 
 
 def busiest_nodes(

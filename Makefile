@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Without cached bytecode, each worker would compile every test again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-sqlite test-postgres lint bench
+.PHONY: run test test-slow test-postgres lint bench
 
 run: .venv/run-installed
 	@exec $(BIN)/whywait up $(ARGS)
@@ -15,9 +15,6 @@ test: .venv/dev-installed
 
 test-slow: .venv/dev-installed
 	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
-
-test-sqlite: .venv/dev-installed
-	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 test-postgres: .venv/dev-installed
 	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) -m both_databases $(ARGS)

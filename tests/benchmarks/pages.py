@@ -1,7 +1,8 @@
 """Every page and list with 100,000 waiting, 5,000 nodes and 1,000,000 finished allocations, against a tenth of that.
 
 Both databases are filled through ingest, and each request is timed on one and then the other, over and over.
-Nodes, needs and jobs all vary, and grow with the size.
+Nodes, needs and jobs all vary, and grow with the size. The work is in 200 namespaces, and in the large database each
+request is also timed for a member of the busiest team and of a middling one, against an operator.
 """
 
 import json
@@ -10,8 +11,18 @@ import sys
 import time
 from contextlib import ExitStack
 
+from tests.benchmarks import variety as fleet
 from tests.benchmarks.measuring import report, scratch_product
-from tests.benchmarks.variety import EXIT_CODES, Variety, node_name, work
+from tests.benchmarks.variety import EXIT_CODES, Variety, node_name
+
+NAMESPACES = 200
+TEAMS = {"busiest team": "team-0", "middling team": "team-40"}  # They have about 12% and 0.5% of the work.
+
+
+def work(number, label="job"):
+    return fleet.work(number, label)._replace(namespace=f"team-{int(NAMESPACES * (number * 0.7548776662 % 1) ** 2.5)}")
+
+
 
 LISTS = "sources waits nodes work allocations failures limits retention alerts silences deliveries demand boosts"
 PATHS = [
@@ -104,7 +115,7 @@ def fill(scale):
 
 
 def answer():
-    """Times each path that comes on standard input."""
+    """Times each request that comes on standard input: who asks, whose rows the path names, and the path."""
     from django.contrib.auth.models import User
     from django.db import connection
     from django.test.utils import CaptureQueriesContext
@@ -112,21 +123,22 @@ def answer():
     from dashboard.ledger.models import NodeRecord, WaitRecord
     from dashboard.retention.models import FailureRecord
     from tests.support.people import client_of
+    from tests.support.teams import member_of
 
-    client = client_of(User.objects.get_or_create(username="bench", is_superuser=True)[0])
-    wait = WaitRecord.objects.filter(ended_at=None, work__job=work(0, "queued").job).get()
-    ids = {
-        "work": wait.work_id,
-        "wait": wait.pk,
-        "node": NodeRecord.objects.first().pk,
-        "failure": FailureRecord.objects.last().pk,
-    }
-    for path in sys.stdin:
+    clients = {"operator": client_of(User.objects.get_or_create(username="bench", is_superuser=True)[0])}
+    clients |= {name: client_of(member_of(namespace, logs=True, name=namespace)) for name, namespace in TEAMS.items()}
+    ids = {}
+    for name, namespace in TEAMS.items():
+        wait = WaitRecord.objects.filter(ended_at=None, namespace=namespace).earliest("id")
+        failure = FailureRecord.objects.filter(namespace=namespace).last()
+        ids[name] = {"work": wait.work_id, "wait": wait.pk, "node": NodeRecord.objects.first().pk}
+        ids[name]["failure"] = failure and failure.pk  # At a small scale, a team may have none.
+    for who, whose, path in map(json.loads, sys.stdin):
         with CaptureQueriesContext(connection) as queries:
             began = time.perf_counter()
-            reply = client.get(path.strip().format(**ids), SERVER_NAME="localhost")
+            reply = clients[who].get(path.format(**ids[whose]), SERVER_NAME="localhost")
             seconds = time.perf_counter() - began
-        assert reply.status_code == 200, path
+        assert reply.status_code == 200 or not ids[whose]["failure"], path
         print(json.dumps([seconds, len(queries)]), flush=True)
 
 
@@ -138,15 +150,22 @@ def compare(environments):
             stack.enter_context(subprocess.Popen([sys.executable, "-c", code], env=e, **pipes)) for e in environments
         ]
 
-        def ask(side, path):
-            print(path, file=side.stdin, flush=True)
+        def ask(side, *request):
+            print(json.dumps(request), file=side.stdin, flush=True)
             return json.loads(side.stdout.readline())
 
+        def report_ratio(what, base, other):
+            rounds = [[ask(*base), ask(*other)] for _ in range(ROUNDS)]
+            (less, few), (more, many) = (sorted(side)[ROUNDS // 2] for side in zip(*rounds, strict=True))
+            queries = f"{many} queries against {few}{', MORE' if many > few and base[1] == other[1] else ''}"
+            report(what, more / less, 2, detail=f"{more * 1000:.0f} ms against {less * 1000:.0f} ms; {queries}")
+
+        small, large = sides
         for path in PATHS:
-            rounds = [[ask(side, path) for side in sides] for _ in range(ROUNDS)]
-            (small, few), (large, many) = (sorted(side)[ROUNDS // 2] for side in zip(*rounds, strict=True))
-            queries = f"{many} queries against {few}{', MORE' if many > few else ''}"
-            report(path, large / small, 2, detail=f"{large * 1000:.0f} ms against {small * 1000:.0f} ms; {queries}")
+            report_ratio(path, *((side, "operator", "busiest team", path) for side in (small, large)))
+        for team in TEAMS:
+            for path in PATHS:
+                report_ratio(f"{team}, {path}", (large, "operator", team, path), (large, team, team, path))
 
 
 def main(scale=1.0):

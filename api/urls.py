@@ -11,7 +11,10 @@ router.register("nodes", ledger.Nodes, basename="nodes")
 router.register("work", ledger.Works, basename="work")
 router.register("allocations", ledger.Allocations, basename="allocations")
 
-FEATURES = ("events", "failures", "delays", "limits", "gate.views", "boosts", "alerts", "teams", "configuration.views")
+FEATURES = (
+    *("events", "failures", "delays", "estimates", "limits", "gate.views", "boosts", "alerts", "ci"),
+    *("teams", "configuration.views"),
+)
 
 urlpatterns = [
     path("api/v1/", include(router.urls)),

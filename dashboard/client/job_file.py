@@ -57,23 +57,23 @@ def not_json(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON value")
 
 
-def read(data: bytes) -> tuple[JobBlock, JobBlock]:
+def read(data: bytes, name: str = "Standard input") -> tuple[JobBlock, JobBlock]:
     """Returns the whole document, and the job in it."""
     if len(data) > LARGEST:
         raise BadJob(f"The job is larger than {LARGEST >> 20} MB.")
     if not data.strip():
-        raise BadJob(f"Standard input is empty, where a job's JSON was expected. {HINT}")
+        raise BadJob(f"{name} is empty, where a job's JSON was expected. {HINT}")
     try:
         # Fractions stay as they were written: a float would round them.
         fields = json.loads(data, parse_float=msgspec.Raw, parse_constant=not_json)
     except RecursionError:
         raise BadJob("The job is nested too deeply.") from None
     except ValueError as error:
-        raise BadJob(f"Standard input is not JSON ({error}). {HINT}") from None
+        raise BadJob(f"{name} is not JSON ({error}). {HINT}") from None
     document = JobBlock(fields if isinstance(fields, dict) else {})
     job = document.block("Job") if document.get("Job", dict) else document
     if not job.blocks("TaskGroups"):
-        raise BadJob(f"Standard input is not a Nomad job: it has no TaskGroups. {HINT}")
+        raise BadJob(f"{name} is not a Nomad job: it has no TaskGroups. {HINT}")
     return document, job
 
 

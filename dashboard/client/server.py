@@ -8,6 +8,7 @@ import httpx
 from dashboard.wording import clipped, printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+CANNOT_SAY, NEEDS_PERSON, FAILED, TIMED_OUT = 1, 3, 4, 5  # `wait` and `check` exit with these.
 
 
 def address() -> str:
@@ -24,10 +25,10 @@ def connect(url: str = "", token: str = "", timeout: float = 10) -> httpx.Client
         raise click.ClickException("whywait's address or token holds a character that it cannot have.") from None
 
 
-def complaint(response: httpx.Response) -> str:
+def complaint(response: httpx.Response, most: int = 300) -> str:
     """Returns one printable line about a reply that is not a success."""
     try:
         detail = str(response.json()["detail"])
     except (ValueError, LookupError, TypeError):
         detail = response.text
-    return printable(clipped(f"whywait answered {response.status_code}: {detail}", 300))
+    return printable(clipped(f"whywait answered {response.status_code}: {detail}", most))

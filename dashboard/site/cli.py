@@ -7,7 +7,7 @@ import click
 
 SERVER = ("up", "web", "follow", "worker", "beat", "migrate", "token", "import", "sweep", "backup", "restore")
 # Each is the function of its name in the module of its name, in dashboard/client/. The light client has only these.
-CLIENTS = ("why", "run", "inject", "agent", "export", "apply")
+CLIENTS = ("why", "wait", "check", "run", "inject", "agent", "export", "apply")
 
 
 class Commands(click.Group):

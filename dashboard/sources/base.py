@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
-from dashboard.facts import Fact, WorkKey
+from dashboard.facts import Fact, Need, WorkKey
 
 
 class SourceError(Exception):
@@ -22,6 +22,10 @@ class Unreachable(SourceError):
 
 class Refused(SourceError):
     """The scheduler answered, and does not let whywait see what it needs."""
+
+
+class InvalidJob(Exception):
+    """A job that was given for checking cannot be read. Only the person who gave it sees the message."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,50 @@ class Locator(NamedTuple):
     name: str = ""
     reference: str = ""
     allocation: str = ""
+
+
+class JobText(NamedTuple):
+    """Holds a job file that someone wants checked."""
+
+    content: str
+    namespace: str = ""  # This applies if the job names none.
+    variables: Mapping[str, str] = {}
+    variable_files: Sequence[str] = ()
+
+
+class GroupRequest(NamedTuple):
+    """Describes the copies that one work of a job would ask for."""
+
+    name: str
+    need: Need
+    copies: int = 1
+    kind: str = ""  # This is the `kind` of its claims.
+    per_node: bool = False  # It runs one copy on every node that matches.
+    canaries: int = 0  # An update places this many copies before it stops any.
+    gated: bool = False  # Its copies ask whywait's gate.
+
+
+class JobRequest(NamedTuple):
+    """Describes a job that has not been submitted. It would replace any present job of that name."""
+
+    namespace: str
+    job: str
+    groups: tuple[GroupRequest, ...]
+    launches_others: bool = False  # The groups belong to each job that is launched from it.
+
+
+SubmissionState = Literal["waiting", "running", "succeeded", "failed", "stopped"]
+
+
+class Submission(NamedTuple):
+    """Says how the newest version or run of a job stands."""
+
+    namespace: str
+    job: str
+    state: SubmissionState
+    detail: str
+    since: float | None = None
+    failed: tuple[str, ...] = ()  # These are the keys of its failed allocations, newest first.
 
 
 class Import(Protocol):
@@ -139,6 +187,11 @@ class Kind:
     mark_busy: Callable[[Settings, str, str, bool], None] | None = None
     # These options of a source are added to its links as query parameters, if they are set.
     link_options: tuple[str, ...] = ()
+    # For `whywait check`, this says what a job file would ask for. It raises InvalidJob or a SourceError.
+    read_job: Callable[[Settings, JobText], JobRequest] | None = None
+    # For `whywait wait`, this asks the scheduler about a job, in each namespace that has it unless one is named.
+    # If it is not set or returns nothing, the stored facts decide.
+    submissions: Callable[[Settings, Locator], list[Submission]] | None = None
 
     @property
     def pushed(self) -> bool:

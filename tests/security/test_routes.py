@@ -33,7 +33,9 @@ CLASSIFIED = {
     **{("POST", path): EVERYBODY for path in ("/login/", "/logout/", "/setup/ID/")},
     ("POST", "/password/"): PEOPLE,
     ("GET", "/metrics"): READ,
-    **{("GET", f"/api/v1/{name}/"): READ for name in ("delays", "demand", "boosts", "gate/tickets")},
+    ("POST", "/api/v1/check/"): READ,
+    ("GET", "/api/v1/submissions/"): READ,
+    **{("GET", f"/api/v1/{name}/"): READ for name in ("delays", "estimates", "demand", "boosts", "gate/tickets")},
     **{
         ("GET", f"/api/v1/{name}/{one}"): READ
         for name in [*LISTS, *SETTINGS, "webhooks", "deliveries"]

@@ -10,9 +10,11 @@ from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
 from dashboard.sources.connecting import socket_path, split_address
 from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
+from dashboard.sources.nomad.job_requests import read_job
 from dashboard.sources.nomad.probe import probe
 from dashboard.sources.nomad.replay import Replay
 from dashboard.sources.nomad.steering import mark_busy
+from dashboard.sources.nomad.submissions import submissions
 
 OPTIONS = (
     Option(
@@ -91,4 +93,6 @@ NOMAD = Kind(
     identify=identify,
     mark_busy=mark_busy,
     link_options=("region",),
+    read_job=read_job,
+    submissions=submissions,
 )

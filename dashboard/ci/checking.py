@@ -1,0 +1,136 @@
+"""Says whether a job would start now. Nothing of the job is stored or logged."""
+
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import msgspec
+
+from dashboard import facts
+from dashboard.ci.placement import GroupFit, fit_job
+from dashboard.common.viewer import Viewer
+from dashboard.estimates.queries import estimate_for_new_work
+from dashboard.explain.fit import PlacedAllocation
+from dashboard.explain.others import name_others
+from dashboard.explain.table import NodeTable
+from dashboard.facts import Reason, Verdict, WorkKey
+from dashboard.ledger import autoscaling, verdicts
+from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord
+from dashboard.ledger.models.waits import StartEstimate
+from dashboard.ledger.queries.sources import all_sources
+from dashboard.ledger.wait_details import machine_of
+from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest, JobText, SourceError
+from dashboard.wording import counted, listed
+
+
+class NamespaceNotGranted(InvalidJob):
+    pass
+
+
+class GroupCheck(NamedTuple):
+    name: str
+    copies: int
+    starting_now: int
+    reason: Reason | None
+    verdict: Verdict
+    summary: str
+    advice: str
+    notes: list[str]
+    evidence: tuple[facts.Evidence, ...] = ()
+    estimate: StartEstimate | None = None
+
+
+class JobCheck(NamedTuple):
+    source: Source
+    namespace: str
+    job: str
+    results: list[GroupCheck]
+
+
+def checkable_sources(viewer: Viewer) -> list[Source]:
+    return [source for source in all_sources(viewer) if source.connector.read_job and not source.deleting]
+
+
+def chosen_source(viewer: Viewer, name: str) -> Source:
+    sources = checkable_sources(viewer)
+    real = [source for source in sources if not source.connector.simulated]
+    chosen = [source for source in sources if source.name == name] if name else real or sources
+    if len(chosen) == 1:
+        return chosen[0]
+    choices = f"Choose {listed([s.name for s in sources], 10, 'or')}." if sources else "It takes a Nomad source."
+    problem = f"No source named {name} can check a job." if name else "No source is named."
+    raise InvalidJob(f"{problem} {choices}")
+
+
+def check_job(viewer: Viewer, source_name: str, text: JobText) -> JobCheck:
+    """Raises `InvalidJob` for a mistake in the request, and `SourceError` if the answer is not known at present."""
+    source = chosen_source(viewer, source_name)
+    if source.stale:
+        raise SourceError(f"{source.name} is {source.state}, so its nodes are not known. {source.detail}".strip())
+    assert source.connector.read_job
+    job = source.connector.read_job(source.settings, text)
+    # Otherwise the room that the present version gives up would reveal another team's job of that name.
+    if not viewer.sees(source.pk, job.namespace):
+        raise NamespaceNotGranted(f"You may not see the namespace {job.namespace}.")
+    fits = fit_job(job, table_of(source), source.now)
+    results = [describe(viewer, source, job, group, fits[group.name]) for group in job.groups]
+    return JobCheck(source, job.namespace, job.job, results)
+
+
+def table_of(source: Source) -> NodeTable:
+    nodes = NodeRecord.objects.filter(source=source, stated_at__isnull=False).exclude(state=facts.GONE)
+    table = NodeTable(map(machine_of, nodes))
+    claim_of = lru_cache(maxsize=4096)(partial(msgspec.json.decode, type=facts.Claim))
+    unfinished = AllocationRecord.objects.filter(source=source, ended_at=None).order_by("placed_at", "id")
+    columns = "node__key", "key", "claim_json", "waiting_json", "wanted_at", "work__parent"
+    for node, key, claim, waiting, wanted_at, parent, *work in unfinished.values_list(
+        *columns, "work__namespace", "work__job", "work__name"
+    ).iterator(5000):
+        if node in table.rows:
+            why = msgspec.json.decode(waiting, type=facts.Explanation) if waiting else None
+            stuck = (why.reason, why.verdict) if why and why.verdict is not Verdict.CLEARS else None
+            table.add(node, key, PlacedAllocation(WorkKey(*work), claim_of(claim), False, parent, wanted_at, stuck))
+    return table
+
+
+def describe(viewer: Viewer, source: Source, job: JobRequest, group: GroupRequest, found: GroupFit) -> GroupCheck:
+    notes = notes_on(source, job, group, found)
+    if not found.diagnosis:
+        copies = "its copy" if found.wanted == 1 else f"all {found.wanted:,} copies"
+        summary = f"There is room for {copies}." if found.wanted else "It asks for no copies."
+        return GroupCheck(group.name, found.wanted, found.placed, None, Verdict.CLEARS, summary, "", notes)
+    why, work = found.diagnosis.explanation, WorkKey(job.namespace, job.job, group.name)
+    summary = name_others(why.summary, why.others, work, partial(viewer.sees, source.pk))
+    verdict, advice = with_autoscaler(source, found.diagnosis)
+    advice = f"{advice} {found.change}".strip()
+    # An estimate is for the next copy of all, so it says nothing of copies that queue behind the job's own.
+    first_in_line = (why.reason, why.verdict, found.placed) == (Reason.CAPACITY, Verdict.CLEARS, 0)
+    estimate = estimate_for_new_work(viewer, source, work, found.diagnosis.need) if first_in_line else None
+    return GroupCheck(
+        group.name, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence, estimate
+    )
+
+
+def with_autoscaler(source: Source, diagnosis: facts.Diagnosis) -> tuple[Verdict, str]:
+    """Returns the verdict and advice that a wait with this diagnosis would get if it began now."""
+    why, pool = diagnosis.explanation, diagnosis.need.pool or "all"
+    wait = WaitRecord(since=source.now, pool=pool, advice=why.advice)
+    node_within = autoscaling.pools_of(source).get(pool) if diagnosis.relievable else None
+    verdicts.set_verdict(wait, why.verdict, node_within, wait.since)
+    return Verdict(wait.verdict), autoscaling.advice_for(wait)
+
+
+def notes_on(source: Source, job: JobRequest, group: GroupRequest, found: GroupFit) -> list[str]:
+    """Returns what the answer assumes, and what it leaves out."""
+    present = counted(found.replaced, "present copy", "present copies")
+    notes = {
+        f"{found.placed:,} of its {found.wanted:,} copies would start now.": found.diagnosis and found.placed,
+        f"It counts as a change that replaces its {present}, whose room it may use.": found.replaced,
+        "A canary needs room beside the present copies, which stop only after promotion.": found.canary_waits,
+        f"It would evict work of a lower priority on {counted(found.evicts_on, 'node')}.": found.evicts_on,
+        "This is for one launch or dispatch of it.": job.launches_others,
+        "Once placed, it may still wait at whywait's gate.": group.gated,
+        "whywait does not track volume claims or device attributes, so it may fit fewer nodes.": group.need.inferred,
+        f"{source.name} is an imported picture, and not the cluster as it is now.": source.frozen_at is not None,
+        source.detail: source.detail,
+    }
+    return [note for note, applies in notes.items() if applies]

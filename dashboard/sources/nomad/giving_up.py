@@ -34,7 +34,8 @@ def service_wait(job: JobState, group: GroupState, spec: wire.Group, count: int,
         remedy = f"run: {job.command('eval -force-reschedule')}"
     else:
         policy = "Its reschedule block allows no attempts."
-        remedy = f"purge the job first: {job.command('stop -purge')}"
+        warning = ", which also stops its other copies" if job.unfinished else ""
+        remedy = f"purge the job first{warning}: {job.command('stop -purge')}"
     advice = f"Running the same job file again does nothing. Mend the failure with a new version, or {remedy}"
     evidence = evidence_of(group, spent[-1]), Evidence("known", policy)
     explanation = Explanation(Reason.GAVE_UP, Verdict.NEEDS_ACTION, summary, advice, evidence)

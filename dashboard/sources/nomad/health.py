@@ -1,5 +1,6 @@
 """Explains a running copy that its deployment has not found healthy."""
 
+import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
@@ -14,6 +15,12 @@ from dashboard.wording import clipped, duration, listed
 # A check first runs before its service listens, so an ordinary copy passes one interval later. It gets these seconds
 # on top of that.
 SLACK = 5
+UNNAMED = re.compile(r'service: (".*") check')  # Nomad gives this name to a check that has none.
+
+
+def label_of(check: str) -> str:
+    unnamed = UNNAMED.fullmatch(check)
+    return f"on service {unnamed[1]}" if unnamed else f'"{check}"'
 
 
 def checks_of(group: wire.Group) -> Iterator[tuple[wire.Service, wire.ServiceCheck]]:
@@ -64,15 +71,15 @@ def explain_health(
     due = since + SLACK + (longest + (0 if failing or manual else spec.Update.MinHealthyTime)) * NANO
     if now < due and not marked:
         return None, since, due
-    where, short = f"{allocation.ID[:8]} on {allocation.NodeName}", deployment.ID[:8]
+    where, short = f"{allocation.Name} ({allocation.ID[:8]}) on {allocation.NodeName}", deployment.ID[:8]
     evidence = [Evidence("scheduler", f"Deployment {short}: {deployment.StatusDescription}."), *events_of(allocation)]
-    evidence += [Evidence("known", f'Check "{name}" fails: {result}') for name, result in failing or ()]
+    evidence += [Evidence("known", f"The check {label_of(name)} fails: {result}") for name, result in failing or ()]
     advice, show = "Read the task's log.", f"nomad alloc checks{placed.job.namespace_flag} {allocation.ID[:8]}"
     if failing:
-        problem = "fails its check " + listed([f'"{name}"' for name, _ in failing])
+        problem = "fails its check " + listed([label_of(name) for name, _ in failing])
         advice = f"See the check's output with: {show}"
     elif checks and not passing:
-        names = list(dict.fromkeys(f'"{check.Name}"' for _, check in checks))
+        names = list(dict.fromkeys(label_of(check.Name) for _, check in checks))
         problem = f"has not passed {'its check' if len(names) == 1 else 'all of its checks'} {listed(names)}"
         advice = f"See why {f'with: {show}' if in_nomad else 'in Consul.'}"
     elif manual:

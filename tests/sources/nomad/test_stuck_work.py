@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pytest
 
 from dashboard import facts
-from dashboard.sources.nomad import launches, repeats, wire
+from dashboard.sources.nomad import health, launches, repeats, wire
 from dashboard.sources.nomad.replay import Replay
 from tests.support.following import add_source, following, rows
-from tests.support.nomad import Lab, job, task
+from tests.support.nomad import job, task
 from tests.support.programs import eventually
 from tests.support.recordings import Recorded, stream_of
 
@@ -208,6 +208,10 @@ def test_a_csi_volume_names_its_writer():
     assert found.verdict == "needs_action"
 
 
+def test_a_check_with_no_name_is_called_after_its_service():
+    assert [health.label_of(name) for name in ('service: "web" check', "alive")] == ['on service "web"', '"alive"']
+
+
 def shown(api, name):
     return " ".join(f"{wait['summary']} {wait['advice']}" for wait in rows(api, "waits", open="true", job=name))
 
@@ -235,24 +239,21 @@ def test_following_says_what_a_dynamic_volume_lacks(transactional_db, api):
 
 @pytest.mark.slow
 @pytest.mark.one_database
-def test_the_advice_revives_a_service_that_nomad_gave_up(transactional_db, api, tmp_path):
+def test_the_advice_revives_a_service_that_nomad_gave_up(lab, transactional_db, api, tmp_path):
     mended = tmp_path / "mended"
     script = task(script=f"[ -e {mended} ] && exec sleep 900; exit 1")
     spec = job("spent", script, type="service", group={"Update": {"MaxParallel": 0}})
-    nomad = Lab(tmp_path / "lab")
-    try:
-        add_source("nomad", nomad.url)
-        with following():
-            nomad.run(spec)
-            eventually(lambda: "nomad job stop -purge spent" in shown(api, "spent"))
-            mended.touch()
-            nomad.run(spec)
-            time.sleep(3)
-            [work] = rows(api, "work")
-            assert (work["state"], bool(work["failure_url"])) == ("waiting", True)
-            assert len(rows(api, "waits", reason="gave_up")) == 1
-            nomad.stop("spent", purge="true")
-            nomad.run(spec)
-            eventually(lambda: rows(api, "work")[0]["state"] == "running")
-    finally:
-        nomad.close()
+    nomad = lab()
+    add_source("nomad", nomad.url)
+    with following():
+        nomad.run(spec)
+        eventually(lambda: "nomad job stop -purge spent" in shown(api, "spent"))
+        mended.touch()
+        nomad.run(spec)
+        time.sleep(3)
+        [work] = rows(api, "work")
+        assert (work["state"], bool(work["failure_url"])) == ("waiting", True)
+        assert len(rows(api, "waits", reason="gave_up")) == 1
+        nomad.stop("spent", purge="true")
+        nomad.run(spec)
+        eventually(lambda: rows(api, "work")[0]["state"] == "running")

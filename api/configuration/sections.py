@@ -17,6 +17,7 @@ from api.common.base import with_changes
 from api.common.viewsets import EditableResource
 from api.limits import Limits
 from api.retention import RetentionRules
+from api.teams import Teams
 from api.webhooks import Webhooks, WebhookSerializer
 from dashboard.alerts import operator_actions as alert_actions
 from dashboard.alerts.models import Webhook
@@ -229,6 +230,11 @@ def unknown_fields(field: Any, value: Any) -> dict[Any, Any]:
     return {key: complaint for key, complaint in found.items() if complaint}
 
 
+class TeamSection(ApiSection):
+    key, noun, resource = "teams", "team", Teams
+    removed_with = "with its tokens"
+
+
 class LimitSection(ApiSection):
     key, noun, resource, named = "limits", "limit", Limits, False
     also_identified_by, also_matched_by = ("kind", "per"), ("mode", "max")
@@ -302,7 +308,14 @@ class AlertRuleSection(ApiSection):
 
 
 # A section refers only to those before it.
-SECTIONS: tuple[type[Section], ...] = (SourceSection, LimitSection, RetentionSection, WebhookSection, AlertRuleSection)
+SECTIONS: tuple[type[Section], ...] = (
+    SourceSection,
+    TeamSection,
+    LimitSection,
+    RetentionSection,
+    WebhookSection,
+    AlertRuleSection,
+)
 
 
 def references(rules: Mapping[str, FieldRule], fields: Fields) -> Iterator[tuple[tuple[str | int, ...], str, str]]:

@@ -5,14 +5,16 @@ from typing import Any, TypeVar
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
+from django.contrib.admin.utils import unquote
 from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.forms import AdminUserCreationForm, UserChangeForm
 from django.contrib.auth.models import Group, Permission, User
+from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from dashboard.access import rights
+from dashboard.access import history, rights, setup
 from dashboard.access.models import MOST_GRANTS, Grant, Team, TeamMember, Token
 from dashboard.common import live
 from dashboard.common.read_only_admin import ReadOnlyAdmin
@@ -84,9 +86,22 @@ class PersonForm(UserChangeForm[User]):
     def clean(self) -> None:
         super().clean()
         stays = self.cleaned_data.get("role") == OPERATOR and self.cleaned_data.get("is_active")
-        others = User.objects.filter(is_superuser=True, is_active=True).exclude(pk=self.instance.pk)
-        if not stays and not others.exists():
-            raise forms.ValidationError("This is the only operator. Make another one first.")
+        if not stays and list(setup.local_operators()[:2]) == [self.instance]:
+            raise forms.ValidationError("This is the only operator with a local account. Make another one first.")
+
+
+class SignedOnPersonForm(forms.ModelForm[User]):
+    """Has no password and no role, because the identity provider decides both."""
+
+    teams = teams_field()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial["teams"] = list(self.instance.teams.all())
+
+
+def signs_on(user: object) -> bool:
+    return hasattr(user, "identity")
 
 
 @admin.register(User)
@@ -101,16 +116,51 @@ class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
     def role(self, user: User) -> str:
         return role_of(user)
 
+    @admin.display(description="Known as")
+    def known_as(self, user: User) -> str:
+        return str(user.identity)
+
+    @admin.display(description="Groups at the latest sign-in")
+    def latest_groups(self, user: User) -> str:
+        return ", ".join(user.team_member.groups)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
+        return super().get_queryset(request).exclude(history.TOKEN_AUTHORS)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> list[str]:
+        return ["known_as", "latest_groups", "role"] if signs_on(obj) else []
+
+    def get_fieldsets(self, request: HttpRequest, obj: User | None = None) -> Any:
+        if signs_on(obj):
+            return [(None, {"fields": ["username", *self.get_readonly_fields(request, obj), "teams", "is_active"]})]
+        return super().get_fieldsets(request, obj)
+
+    def get_form(self, request: HttpRequest, obj: User | None = None, change: bool = False, **options: Any) -> Any:
+        options |= {"form": SignedOnPersonForm} if signs_on(obj) else {}
+        return super().get_form(request, obj, change=change, **options)
+
+    def user_change_password(self, request: HttpRequest, id: str, form_url: str = "") -> HttpResponse:
+        # With a password, the person could go on signing in after the identity provider had dropped them.
+        if signs_on(self.get_object(request, unquote(id))):
+            raise PermissionDenied
+        return super().user_change_password(request, id, form_url)
+
     def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
-        # Nobody may delete themselves, so an operator always remains and the setup link stays closed.
+        # A local operator can be deleted only by another one, so one always remains and the setup link stays closed.
+        if obj and obj.is_superuser and not signs_on(obj) and signs_on(request.user):
+            return False
         return obj != request.user and super().has_delete_permission(request, obj)
 
     def save_model(self, request: HttpRequest, obj: User, form: forms.Form, change: bool) -> None:
+        if signs_on(obj):
+            obj.save(update_fields=["username", "is_active"])
+            obj.teams.set(form.cleaned_data["teams"])
+            return
         role = form.cleaned_data["role"]
         obj.is_staff = obj.is_superuser = role == OPERATOR
         obj.save()
         obj.user_permissions.set(Permission.objects.filter(codename="read_logs") if role == LOG_READER else [])
-        obj.teams.set(form.cleaned_data["teams"])  # type: ignore[attr-defined]
+        obj.teams.set(form.cleaned_data["teams"])
         if role == TEAM_MEMBER:
             TeamMember.objects.get_or_create(user=obj)
         elif role != OPERATOR:

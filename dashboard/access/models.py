@@ -73,6 +73,20 @@ class TeamMember(models.Model):
         return str(self.user)
 
 
+class Identity(models.Model):
+    """Ties an account to the person whom an OpenID Connect provider knows by this subject."""
+
+    user = models.OneToOneField(User, models.CASCADE, related_name="identity")
+    issuer = models.TextField()
+    subject = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["issuer", "subject"], name="identity_subject")]
+
+    def __str__(self) -> str:
+        return f"{self.subject} at {self.issuer}"
+
+
 class Token(models.Model):
     name = models.CharField(max_length=100)
     digest = models.CharField(max_length=64, unique=True, editable=False)

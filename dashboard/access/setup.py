@@ -1,15 +1,21 @@
-"""Signs and checks the link that creates the first operator. The link stops working as soon as there is one."""
+"""Signs and checks the link that creates the first local operator. It stops working as soon as there is one."""
 
 from django.contrib.auth.models import Permission, User
 from django.core import signing
 from django.db import transaction
+from django.db.models import QuerySet
 
 SALT = "whywait.setup"
 VALID_FOR = 24 * 3600
 
 
+def local_operators() -> QuerySet[User]:
+    """Selects the operators who can sign in while the identity provider is down."""
+    return User.objects.filter(is_superuser=True, is_active=True, identity=None)
+
+
 def has_operator() -> bool:
-    return User.objects.filter(is_superuser=True, is_active=True).exists()
+    return local_operators().exists()
 
 
 def new_key() -> str:

@@ -17,6 +17,7 @@ SMALL_PUSHES_AT_ONCE, LARGE_PUSHES_AT_ONCE = 6, 4
 SMALL_PUSH = 32 * 1024
 # These may wait for a scheduler, so they have a queue of their own.
 ASK_SCHEDULER, ASKING_AT_ONCE = ("/check/", "/api/v1/check/", "/api/v1/submissions/"), 3
+SIGN_ON, SIGN_ONS_AT_ONCE = "/login/sso/", 4  # Anyone can start one, and it waits for the identity provider.
 NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
 
 
@@ -54,12 +55,15 @@ class ConcurrencyLimit:
         self.inner = inner
         self.reads = asyncio.Semaphore(READS_AT_ONCE)
         self.asking = asyncio.Semaphore(ASKING_AT_ONCE)
+        self.sign_ons = asyncio.Semaphore(SIGN_ONS_AT_ONCE)
         self.small_pushes = asyncio.Semaphore(SMALL_PUSHES_AT_ONCE)
         self.large_pushes = asyncio.Semaphore(LARGE_PUSHES_AT_ONCE)
 
     def queue_for(self, method: str, path: str, size: int) -> asyncio.Semaphore | None:
         if path in ASK_SCHEDULER:
             return self.asking
+        if path.startswith(SIGN_ON):
+            return self.sign_ons
         if method in ("GET", "HEAD"):
             return None if path.startswith(NEVER_QUEUED) else self.reads
         if path == "/api/v1/events/":

@@ -4,9 +4,9 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 import dj_database_url
@@ -18,6 +18,16 @@ SQLITE_OPTIONS = {
     "timeout": 20,
     "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-32000",
 }
+
+
+class SingleSignOn(NamedTuple):
+    issuer: str = ""  # Without one, single sign-on is off.
+    client_id: str = ""
+    client_secret: str = ""
+    groups_claim: str = "groups"
+    operator_group: str = ""
+    scopes: tuple[str, ...] = ()
+    session_hours: float = 12
 
 
 def text(name: str) -> str:
@@ -57,6 +67,30 @@ def public_url() -> SplitResult | None:
     if parts and parts.path.strip("/"):
         raise ImproperlyConfigured("WHYWAIT_URL must have no path: whywait is served at the root of its host.")
     return parts
+
+
+def single_sign_on() -> SingleSignOn:
+    given = {field: value for field in SingleSignOn._fields if (value := text(f"WHYWAIT_OIDC_{field.upper()}"))}
+    required = ("issuer", "client_id", "client_secret")
+    if given.keys().isdisjoint(required):
+        return SingleSignOn()
+    if missing := [f"WHYWAIT_OIDC_{field.upper()}" for field in required if field not in given]:
+        raise ImproperlyConfigured(f"Single sign-on also needs {' and '.join(missing)}.")
+    issuer = url("WHYWAIT_OIDC_ISSUER", "https", "http")
+    if issuer and issuer.scheme == "http" and not is_loopback(issuer.hostname or ""):
+        raise ImproperlyConfigured("WHYWAIT_OIDC_ISSUER must begin https://, unless the provider is on loopback.")
+    values: dict[str, Any] = given | {"scopes": tuple(given.get("scopes", "").replace(",", " ").split())}
+    with suppress(ValueError):
+        values["session_hours"] = hours = float(values.get("session_hours", SingleSignOn().session_hours))
+        if 0 < hours <= 720:
+            return SingleSignOn(**values)
+    raise ImproperlyConfigured("WHYWAIT_OIDC_SESSION_HOURS must be a number above 0 and at most 720.")
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def data_dir() -> Path:

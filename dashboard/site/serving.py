@@ -17,6 +17,7 @@ import click
 import uvicorn
 from django.conf import settings
 from django.db import connection
+from django.urls import reverse
 
 from dashboard.access import setup
 from dashboard.common import live
@@ -66,6 +67,8 @@ def listen(host: str, port: int) -> socket.socket:
     settings.ALLOWED_HOSTS.append(name)
     settings.PUBLIC_URL = settings.PUBLIC_URL or f"http://{name}:{listener.getsockname()[1]}"
     click.echo(f"whywait is at {settings.PUBLIC_URL}/")
+    if settings.OIDC.issuer:
+        click.echo(f"The callback address for single sign-on is {settings.PUBLIC_URL}{reverse('sign-on-callback')}")
     if not setup.has_operator():
         click.echo(f"Create the first operator at {settings.PUBLIC_URL}/setup/{setup.new_key()}/")
     return listener

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from django.conf import settings
 from django.contrib import auth, messages
 from django.contrib.auth.forms import UserCreationForm
 from django.contrib.auth.models import User
@@ -11,6 +12,7 @@ from django.contrib.auth.views import LoginView, redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
+from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from dashboard.access import setup
@@ -26,7 +28,9 @@ class SignIn(LoginView):
     template_name = "access/login.html"
 
     def get_context_data(self, **context: Any) -> dict[str, Any]:
-        return super().get_context_data(has_operator=setup.has_operator(), **context)
+        # Sign-on must begin at the public address, because the session's cookie has to reach the callback there.
+        sign_on_url = settings.PUBLIC_URL + reverse("sign-on") if settings.OIDC.issuer else ""
+        return super().get_context_data(has_operator=setup.has_operator(), sign_on_url=sign_on_url, **context)
 
 
 def button_action(view: View, allowed: Callable[[Viewer], bool]) -> View:

@@ -1,7 +1,7 @@
 from django.contrib.auth.views import LogoutView, PasswordChangeView
 from django.urls import include, path
 
-from dashboard.web import accounts, nodes, waiting, why
+from dashboard.web import accounts, nodes, sign_on, tokens, waiting, why
 
 FEATURES = ("failures", "delays", "limits", "alerts")
 
@@ -12,6 +12,8 @@ urlpatterns = [
     path("nodes/<id:pk>/", nodes.node, name="node"),
     *(path("", include(f"dashboard.web.{feature}")) for feature in FEATURES),
     path("login/", accounts.SignIn.as_view(), name="login"),
+    *sign_on.urlpatterns,
+    *tokens.urlpatterns,
     path("logout/", LogoutView.as_view(), name="logout"),
     path(
         "password/", PasswordChangeView.as_view(template_name="access/password.html", success_url="/"), name="password"

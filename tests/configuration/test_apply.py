@@ -13,6 +13,7 @@ from api.alerts import AlertRules, AlertRuleSerializer
 from api.configuration import document
 from api.configuration.sections import SECTIONS, ApiSection
 from api.limits import Limits, LimitSerializer
+from dashboard.access.models import Team
 from dashboard.alerts.models import AlertRule, Webhook
 from dashboard.ledger.models import Source
 from dashboard.ledger.sources import adopt_environment
@@ -216,6 +217,34 @@ def test_only_prune_removes_and_only_in_the_sections_that_the_file_has(apply):
     assert "token: removed" in apply(without_token, "--prune")
 
 
+def test_teams_name_their_sources_and_members(apply, whywait, source, django_user_model):
+    for name in ("bob", "ann"):
+        django_user_model.objects.create_user(name)
+    text = """
+    teams:
+      - name: Shop
+        groups: [shop, 2024]
+        members: [bob, ann]
+        grants:
+          - {namespace: shop-*, source: ci, logs: yes}
+          - namespace: "{group}"
+    """
+    apply(text)
+    assert list(map(str, Team.objects.get().grants.all())) == ["shop-* in ci with logs", "{group}"]
+    stored = everything()
+    assert apply(text) == "No changes.\n"
+    assert apply(whywait("export").stdout, "--prune") == "No changes.\n"
+    for old, new, complaint in (
+        ("source: ci", "sorce: ci", "line 6: teams.grants.sorce: There is no such field."),
+        ("source: ci", "source: cd", "line 6: teams.grants.source: sources has none named cd."),
+        ('namespace: "{group}"', "logs: no", "line 7: teams.grants.namespace: This field is required."),
+        ("bob", "eve", "line 4: teams.members: There is nobody named eve."),
+    ):
+        assert complaint in apply(text.replace(old, new), ok=False)
+    assert everything() == stored
+    assert "members: - bob" in apply(text.replace("bob, ", ""))
+
+
 def test_a_field_that_is_left_out_goes_back_to_its_default(apply):
     apply(FILE, **SECRETS)
     apply(re.sub(r".*(enabled|stale_after|webhooks: \[| source: prod\n    webhooks).*\n", "", FILE))
@@ -275,6 +304,7 @@ def test_the_admins_history_says_which_token_applied_what(apply, operator):
         page = operator.get(path).text
         assert "token test" in page
         assert "Changed with whywait apply: max: 4 -&gt; 8" in page
+    assert "token test" not in operator.get("/admin/auth/user/").text
 
 
 def test_a_field_that_the_api_gains_is_exported_and_applied(apply, whywait, source, monkeypatch):

@@ -32,6 +32,8 @@ CLASSIFIED = {
     },
     **{("POST", path): EVERYBODY for path in ("/login/", "/logout/", "/setup/ID/")},
     ("POST", "/password/"): PEOPLE,
+    **{("GET", path): EVERYBODY for path in ("/login/sso/", "/login/sso/callback/")},
+    **dict.fromkeys([("GET", "/tokens/"), ("POST", "/tokens/"), ("POST", "/tokens/ID/revoke/")], PEOPLE),
     ("GET", "/metrics"): READ,
     ("POST", "/api/v1/check/"): READ,
     ("GET", "/api/v1/submissions/"): READ,

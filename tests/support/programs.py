@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PORTS = range(10_000, 20_000)  # Below those that Nomad gives to tasks, and the system to outgoing connections.
 HOW_TO_GET = {
     "nomad": "micromamba create -p .tools/nomad -c conda-forge nomad",
+    "node": "micromamba create -p .tools/node -c conda-forge nodejs=22",
     "chromium": "apt-get install chromium",
     "redis-server": "apt-get install redis-server",
     "postgres": "apt-get install postgresql",
@@ -31,7 +32,8 @@ def missing(what):
 
 def program(name):
     """Its path. Without it the test is skipped, or fails under CI=true."""
-    folders = [os.environ["PATH"], ROOT / ".tools/nomad/bin", *Path("/usr/lib/postgresql").glob("*/bin")]
+    folders = [ROOT / ".tools/node/bin", os.environ["PATH"], ROOT / ".tools/nomad/bin"]
+    folders += Path("/usr/lib/postgresql").glob("*/bin")
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     return found or missing(f"{name} is not installed. Get it with: {HOW_TO_GET.get(name, f'apt-get install {name}')}")
 

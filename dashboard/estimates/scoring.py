@@ -23,6 +23,7 @@ RECORD_LENGTH = 600  # A queue is judged by this many of its latest samples.
 SAMPLE_EVERY = 5
 SAMPLED_AT_ONCE = 10
 AMPLE_PER_HOUR = 300  # A queue that has this many samples from the last hour adds only one at a time.
+MOST_UNSCORED = 300  # With this many, it adds none, or they would push the scored ones out of its record.
 BOUNDS = msgspec.json.Decoder(dict[Method, tuple[float, float]])
 
 
@@ -47,6 +48,8 @@ def choose_samples(
 ) -> list[EstimateSample]:
     """Picks a few estimates at random. A wait is sampled again only when its age has doubled, so none dominates."""
     now, waiters = read.scene.now, read.scene.waiters
+    if sum(sample.waited is None for sample in kept) >= MOST_UNSCORED:
+        return []
     last = {sample.wait_id: sample.made_at for sample in reversed(kept)}
     due = [
         (row, wait_id, bounds)

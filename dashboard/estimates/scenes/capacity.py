@@ -8,6 +8,7 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from django.db.models import QuerySet
 
 from dashboard import facts
@@ -15,7 +16,7 @@ from dashboard.estimates.queues import JOB_COLUMNS, OpenQueue, QueueScene, job_o
 from dashboard.estimates.scenes import plain
 from dashboard.explain.checks import Matcher
 from dashboard.explain.fit import Machine
-from dashboard.explain.table import NodeTable
+from dashboard.explain.table import NodeTable, Rows
 from dashboard.facts import Claim, Need, Outcome, Room
 from dashboard.forecast.record import Method
 from dashboard.forecast.run_times import FEWEST_OF_A_JOB
@@ -26,7 +27,8 @@ from dashboard.ledger.models import AllocationRecord, DiagnosisRecord, NodeRecor
 from dashboard.simulate.model import Host, Requirement
 
 MOST_ENDED = 2000
-MOST_RUNNING = 10_000  # A pool that runs more is not simulated.
+# A pool is not simulated if it has more running copies, followed nodes, or pairs of a need and a node that matches it.
+MOST_RUNNING, MOST_NODES, MOST_MATCHES = 10_000, 2000, 200_000
 MOST_RARE_JOBS, RUNS_OF_A_RARE_JOB = 10, 30
 UNLIMITED = 1e9
 ALLOCATION_COLUMNS = (
@@ -58,17 +60,22 @@ def read(queue: OpenQueue, now: float, newcomer: PendingWork | None = None) -> Q
         pending = sorted([*pending, newcomer], key=lambda work: -(work.need.priority or 0))
     pool = PoolReader(queue, pending)
     stints = [pool.stint(row) for row in (*pool.ended, *pool.running)]
-    waiters = [Waiter(w.id, w.job, pool.requirement_of(w), w.since, w.stalled_at, w.copies) for w in pending]
+    matches = [pool.matching(work.need) if work.diagnosed and pool.nodes else None for work in pending]
+    simulated = bool(pool.nodes) and sum(bits.bit_count() for bits in set(matches) if bits) <= MOST_MATCHES
+    waiters = [
+        Waiter(w.id, w.job, pool.requirement_of(w, bits if simulated else None), w.since, w.stalled_at, w.copies)
+        for w, bits in zip(pending, matches, strict=True)
+    ]
     spells = spells_of(stints)
     methods = [Method.SIMULATION, Method.SURVIVAL]
-    if len(pool.running) > MOST_RUNNING or not pool.nodes:
+    if not simulated:
         methods = [Method.SURVIVAL]
     elif queue.source.pushed and pool.dimensions:
         methods.insert(1, Method.IN_ORDER)
     older = [pool.stint(row) for row in pool.runs_of_rare_jobs()]
     spells = spells if len(spells) >= FEWEST_SPELLS else plain.past_spells(queue)
     scene = Scene(now, waiters, spells, stints, pool.hosts(), (), older, unsized=not pool.dimensions)
-    return QueueScene(scene, methods, [work.id for work in pending], copies_ahead(waiters), "its pool")
+    return QueueScene(scene, methods, [work.id for work in pending], copies_ahead(pending, matches), "its pool")
 
 
 def pending_work(queue: OpenQueue) -> list[PendingWork]:
@@ -83,14 +90,14 @@ def pending_work(queue: OpenQueue) -> list[PendingWork]:
     return pending
 
 
-def copies_ahead(waiters: Sequence[Waiter]) -> list[int | None]:
-    """Counts, for each waiter, the copies before it that could take one of the nodes that it can use."""
-    before: Counter[frozenset[int] | None] = Counter()
+def copies_ahead(pending: Sequence[PendingWork], matches: Sequence[int | None]) -> list[int | None]:
+    """Counts, for each wait, the copies before it that could take one of the nodes that it can use."""
+    before: Counter[int] = Counter()
     ahead: list[int | None] = []
-    for waiter in waiters:
-        own = waiter.requirement.hosts
-        ahead.append(sum(n for hosts, n in before.items() if own is None or hosts is None or not own.isdisjoint(hosts)))
-        before[own] += waiter.copies
+    for work, bits in zip(pending, matches, strict=True):
+        own = -1 if bits is None else bits
+        ahead.append(sum(copies for others, copies in before.items() if own & others))
+        before[own] += work.copies
     return ahead
 
 
@@ -110,6 +117,8 @@ class PoolReader:
         used = {row.node_id for row in (*self.running, *self.ended)}
         # A pushed source keeps its short-lived runners for weeks, and those that have no size or cap say nothing.
         described = nodes.order_by("id").only("key", "name", "pool", "state", "shape_json", "max_active")
+        if len(self.running) > MOST_RUNNING or (not self.source.pushed and nodes.count() > MOST_NODES):
+            described = described.none()
         self.nodes = [node for node in described if node.pk in used or node.max_active or node.shape_json != "{}"]
         self.positions = {node.pk: position for position, node in enumerate(self.nodes)}
         self.core_speed = max((node.shape.core_speed for node in self.nodes), default=0)
@@ -121,8 +130,9 @@ class PoolReader:
         known = [size for size in sizes if any(size)]
         self.capacities = [size_of(node.shape.room, list(node.shape.devices.items())) for node in self.nodes]
         ready = [size for size, node in zip(self.capacities, self.nodes, strict=True) if node.state == facts.READY]
+        self.ready = len(ready)
         # A pushed node that gives no size is not empty, whereas a followed one that lists no device has none.
-        stated = all if self.source.pushed else any
+        stated = all if self.source.pushed or not ready else any
         self.dimensions = [d for d in range(5) if any(s[d] for s in known) and stated(size[d] for size in ready)]
         if 2 * len(known) < len(sizes):
             self.dimensions = []
@@ -141,22 +151,28 @@ class PoolReader:
             hosts.append(Host(room, until=inf if node.state == facts.READY else -inf))
         return hosts
 
-    def make_requirement(self, size: Size, priority: int | None, hosts: frozenset[int] | None) -> Requirement:
+    def make_requirement(self, size: Size, priority: int | None, matches: int | None) -> Requirement:
+        hosts = None if matches is None else frozenset(n for n in range(len(self.nodes)) if matches >> n & 1)
         amounts = size if any(size) else self.usual_size
         return Requirement((*(amounts[d] for d in self.dimensions), 1), priority or 0, hosts)
 
-    def requirement_of(self, work: PendingWork) -> Requirement:
+    def requirement_of(self, work: PendingWork, matches: int | None) -> Requirement:
         size = size_of(work.need.room, work.need.devices, self.core_speed)
-        return self.requirement(size, work.need.priority, self.matching(work.need) if work.diagnosed else None)
+        return self.requirement(size, work.need.priority, matches)
 
     @cached_property
     def table(self) -> NodeTable:
         return NodeTable(Machine(facts.Node(n.key, n.name, 0, n.pool, n.state, n.shape)) for n in self.nodes)
 
-    def find_matching(self, need: Need) -> frozenset[int] | None:
-        usable = Matcher(need, self.table).usable()[0].tolist()
-        matching = frozenset(n for n, node in enumerate(self.nodes) if usable[self.table.rows[node.key]])
-        return None if len(matching) == sum(node.state == facts.READY for node in self.nodes) else matching
+    @cached_property
+    def table_rows(self) -> Rows:
+        return np.array([self.table.rows[node.key] for node in self.nodes])
+
+    def find_matching(self, need: Need) -> int | None:
+        """Returns a bit for each node that could hold the need if it were empty, or None if every ready node could."""
+        usable = Matcher(need, self.table).usable()[0].take(self.table_rows)
+        bits = int.from_bytes(np.packbits(usable, bitorder="little").tobytes(), "little")
+        return None if bits.bit_count() == self.ready else bits
 
     def stint(self, row: Any) -> Stint:
         claim = self.claim(row.claim_json)

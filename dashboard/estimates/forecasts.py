@@ -10,7 +10,8 @@ from dashboard.estimates.models import ForecastRecord
 from dashboard.ledger.models.waits import StartEstimate
 
 SOONEST = 1  # No time that is shown is fewer than this many seconds away.
-OUT_OF_DATE = 120  # A forecast that is this many seconds old is no longer being renewed.
+# An estimate is dropped when it is this many seconds old and its p90 has passed, and at the second age in any case.
+OUT_OF_DATE, TOO_OLD = 120, 900
 
 
 class ForecastEntry(Struct, array_like=True, frozen=True, gc=False):
@@ -30,8 +31,9 @@ class Forecast(Struct, omit_defaults=True):
     scored: int = 0
     within_p90: float | None = None
 
-    def covers(self, wait: int) -> bool:
-        return wait in self.waits or bool(self.segments)
+    def covers(self, wait: int, priority: int) -> bool:
+        """A new wait joins a segment, unless its priority may put it in front of them all."""
+        return wait in self.waits or (bool(self.segments) and -priority >= self.segments[0][0])
 
     def entry_for(self, wait: int, priority: int) -> ForecastEntry | None:
         if wait in self.waits:

@@ -57,21 +57,27 @@ def entry_of(bounds: Bounds | None, ahead: int | None, read: QueueScene, estimat
     else:
         order = " in strict order" if bounds.method is Method.IN_ORDER else ""
         runs = counted(estimator.simulated[bounds.method].runs, "past run")
+        runs += " (some jobs have too few of their own)" if estimator.simulations.borrows_run_times else ""
         basis = f"Based on simulating {read.simulated}{order} with the times of {runs}"
     basis += ", corrected by earlier errors." if bounds.corrected else "."
     return ForecastEntry(round(bounds.p50, 3), round(bounds.p90, 3), ahead, basis)
 
 
-def renew(queue: OpenQueue, record: ForecastRecord) -> None:
-    """Makes the queue's forecast and stores it, with the record's other fields as the caller has set them."""
-    began, now = time.monotonic(), queue.source.now
+def renew(queue: OpenQueue, record: ForecastRecord, effort: int) -> float:
+    """Makes the queue's forecast and stores it, with the record's other fields as the caller has set them.
+
+    Returns the CPU seconds that it took. A rehearsal is left out, since only the arrival of much history causes one.
+    """
+    began, now = time.thread_time(), queue.source.now
     read = READERS.get(queue.key.reason, plain.read)(queue, now)
     kept = scoring.latest_samples(queue.key)
     stored = ForecastRecord.objects.filter(pk=record.pk).values_list("rehearsal_json", flat=True).first()
     rehearsal = msgspec.json.decode(stored or "{}", type=Rehearsal)
     if len(kept) < scoring.RECORD_LENGTH:
+        paused = time.thread_time()
         rehearsal = rehearsal_for(queue, read, rehearsal)
-    estimator = Estimator(read.scene)
+        began += time.thread_time() - paused
+    estimator = Estimator(read.scene, effort)
     best = estimator.best(trials_from(scoring.trials_of(kept, now), rehearsal), read.methods)
     hits = [sample.waited <= sample.p90 for sample in kept if sample.waited is not None]
     forecast = Forecast(now, scored=len(hits), within_p90=sum(hits) / len(hits) if hits else None)
@@ -93,9 +99,10 @@ def renew(queue: OpenQueue, record: ForecastRecord) -> None:
         "sampled_at": now if samples else record.sampled_at,
         "forecast_json": bulk.encoded(forecast),
         "rehearsal_json": bulk.encoded(rehearsal),
-        "cost": time.monotonic() - began,
+        "cost": time.thread_time() - began,
     }
     with bulk_batch(awaited=True), locked(queue.source.pk):
         ForecastRecord.objects.update_or_create(fields | {"stored_at": time.time()}, **queue.key._asdict())
         scoring.save_samples(samples)
         live.publish("estimates")
+    return time.thread_time() - began

@@ -13,7 +13,7 @@ class ForecastRecord(models.Model):
     reason = models.CharField(max_length=32)
     pool = models.TextField(blank=True)
     stored_at = models.FloatField(default=0)
-    cost = models.FloatField(default=0)  # It took this many seconds to make.
+    cost = models.FloatField(default=0)  # It took this many seconds of CPU to make.
     # This sums up the state of the ledger that it was made from, which has been the same since `changed_at`.
     state = models.TextField(default="")
     changed_at = models.FloatField(default=0)

@@ -10,7 +10,7 @@ from django.db.models.functions import Abs
 
 from dashboard.common.viewer import Viewer
 from dashboard.estimates import making, scoring
-from dashboard.estimates.forecasts import OUT_OF_DATE, Forecast, load_forecast, not_passed
+from dashboard.estimates.forecasts import OUT_OF_DATE, TOO_OLD, Forecast, load_forecast, not_passed
 from dashboard.estimates.models import EstimateSample, ForecastRecord
 from dashboard.estimates.queues import OpenQueue, QueueKey
 from dashboard.estimates.scenes import capacity
@@ -65,9 +65,11 @@ def estimate_of(wait: WaitRecord, forecasts: Iterable[Forecast]) -> StartEstimat
         bounds = not_passed(wait.due_at, wait.due_at + RETRY_WITHIN, now)
         return StartEstimate(*bounds, None, "Based on the time that the scheduler has set for the next try.")
     for forecast in forecasts:
-        if forecast.covers(wait.pk) and now < forecast.made_at + OUT_OF_DATE:
-            entry = forecast.entry_for(wait.pk, wait.work.priority or 0)
-            return forecast.estimate(entry, now) if entry else "There is too little history for an estimate."
+        if forecast.covers(wait.pk, wait.work.priority or 0) and now < forecast.made_at + TOO_OLD:
+            if (entry := forecast.entry_for(wait.pk, wait.work.priority or 0)) is None:
+                return "There is too little history for an estimate."
+            if now < forecast.made_at + max(OUT_OF_DATE, entry.p90):
+                return forecast.estimate(entry, now)
     return "An estimate has not been worked out yet."
 
 

@@ -3,23 +3,26 @@
 import logging
 import time
 from contextlib import suppress
+from enum import IntEnum
+from math import inf
 from typing import NamedTuple
 
 from django.db import InterfaceError, OperationalError
 from django.db.models import OuterRef, Subquery
 
 from dashboard.estimates import making
+from dashboard.estimates.forecasts import OUT_OF_DATE
 from dashboard.estimates.models import ForecastRecord
 from dashboard.estimates.queues import OpenQueue, queue_sizes
+from dashboard.forecast.methods import EFFORT
 from dashboard.ledger.models import AllocationRecord, NodeChange, Source, WaitRecord
 from dashboard.ledger.transactions import gate_pressure
 from dashboard.limits.models import Change
 
 log = logging.getLogger(__name__)
-# A queue rests for this many times as long as its forecast took, which bounds its share of a core.
-REST, REST_WITH_NEW_WAITS = 10, 1
-SHORTEST_REST, LONGEST_REST = 3, 30
-LONGEST_RUN, LONGEST_ROUTINE = 2, 0.2  # A run begins no forecast, and no routine one, after this many seconds.
+SHORTEST_REST, LONGEST_REST = 3, 30  # These are the seconds between forecasts while the ledger does not change.
+GIVES_WAY_FOR = 60  # While the gate is slow, a forecast is left as it is until it is this many seconds old.
+LONGEST_RUN = 2  # After this many seconds a run ends, so that the next sees which queues are most urgent now.
 ALLOCATIONS = AllocationRecord.objects.filter(source=OuterRef("pk"))
 # Each of these is read from the end of an index, and one of them changes whenever a source's queues do.
 MARKS = {
@@ -31,49 +34,90 @@ MARKS = {
 }
 
 
+class CpuBudget:
+    """Lets work in this process use a share of a core on average, and save up for a burst of `most` seconds."""
+
+    def __init__(self, share: float, most: float) -> None:
+        self.share, self.most = share, most
+        self.spent_until = -inf
+
+    @property
+    def left(self) -> float:
+        return min((time.monotonic() - self.spent_until) * self.share, self.most)
+
+    def spend(self, seconds: float) -> None:
+        self.spent_until = time.monotonic() - (self.left - seconds) / self.share
+
+
+class Urgency(IntEnum):
+    FIRST_FORECAST = 0
+    NEW_WAITS = 1
+    QUEUE_MOVED = 2
+    ROUTINE = 3  # Only time has passed, or other work has changed, or the queue is too long to follow closely.
+
+
 class DueQueue(NamedTuple):
-    routine: bool  # Every wait in the queue already has an estimate.
+    urgency: Urgency
     queue: OpenQueue
     record: ForecastRecord
 
 
-def due_renewals() -> list[DueQueue]:
+prompt_budget, routine_budget = CpuBudget(0.15, 4), CpuBudget(0.02, 1)
+
+
+def due_queues() -> list[DueQueue]:
     """Returns the queues whose forecasts are due, the most urgent first. Each record has the state to store."""
     if not (sizes := queue_sizes()):
         return []
     marked = Source.objects.filter(pk__in={key.source_id for key in sizes}).annotate(**MARKS)
-    sources = {source.pk: source for source in marked}
+    sources = {source.pk: source for source in marked if not source.stale}
     stored = ForecastRecord.objects.filter(source__in=sources).defer("forecast_json", "rehearsal_json")
     records = {(record.source_id, record.reason, record.pool): record for record in stored}
     now, due = time.time(), []
     for key, size in sizes.items():
-        if (source := sources.get(key.source_id)) is None or source.stale:
-            continue
-        queue, record = OpenQueue(source, key, list(size)), records.get(key) or ForecastRecord()
-        age, marks = now - record.stored_at, [getattr(source, name) for name in MARKS]
-        state = repr((sum(w for w, _ in size.values()), sum(c for _, c in size.values()), marks))
-        if state == record.state:
-            # Time alone changes an estimate too, but less and less. An imported source's clock stands still.
-            rest = max(REST * record.cost, (now - record.changed_at) / 4, SHORTEST_REST)
-            wanted, routine = source.frozen_at is None and age >= min(rest, LONGEST_REST), True
-        else:
-            routine = record.newest_wait is None or not queue.waits().filter(pk__gt=record.newest_wait).exists()
-            wanted = age >= min((REST if routine else REST_WITH_NEW_WAITS) * record.cost, LONGEST_REST)
-            record.state, record.changed_at, record.newest_wait = state, now, marks[0]
-        if wanted and not (gate_pressure.high and age < LONGEST_REST):
-            due.append(DueQueue(routine and age < 2 * LONGEST_REST, queue, record))
-    return sorted(due, key=lambda renewal: (renewal.routine, renewal.record.stored_at))
+        if source := sources.get(key.source_id):
+            queue, record = OpenQueue(source, key, list(size)), records.get(key) or ForecastRecord()
+            marks = [getattr(source, name) for name in MARKS]
+            state = f"{sorted(size.values())} / {marks}"
+            if (urgency := urgency_of(queue, record, state, now)) is not None:
+                if state != record.state:
+                    record.state, record.changed_at, record.newest_wait = state, now, marks[0]
+                due.append(DueQueue(urgency, queue, record))
+    # Among equally urgent queues, a cheap one has its turn more often than a costly one.
+    return sorted(due, key=lambda each: (each.urgency, each.record.cost / max(now - each.record.stored_at, 1)))
+
+
+def urgency_of(queue: OpenQueue, record: ForecastRecord, state: str, now: float) -> Urgency | None:
+    if record.pk is None:
+        return Urgency.FIRST_FORECAST
+    if state == record.state:
+        # Time alone changes an estimate too, but less and less. An imported source's clock stands still.
+        rest = min(max((now - record.changed_at) / 4, SHORTEST_REST), LONGEST_REST)
+        return Urgency.ROUTINE if queue.source.frozen_at is None and now >= record.stored_at + rest else None
+    if record.newest_wait is None:
+        return Urgency.ROUTINE if now < record.stored_at + OUT_OF_DATE / 2 else Urgency.QUEUE_MOVED
+    if queue.waits().filter(pk__gt=record.newest_wait).exists():
+        return Urgency.NEW_WAITS
+    return Urgency.ROUTINE if state.partition("/")[0] == record.state.partition("/")[0] else Urgency.QUEUE_MOVED
 
 
 def renew_due() -> None:
     began = time.monotonic()
-    for number, (routine, queue, record) in enumerate(due_renewals()):
-        if number and time.monotonic() > began + (LONGEST_ROUTINE if routine else LONGEST_RUN):
-            return
+    for urgency, queue, record in due_queues():
+        budget = routine_budget if urgency is Urgency.ROUTINE else prompt_budget
+        if gate_pressure.high and time.time() < record.stored_at + GIVES_WAY_FOR:
+            continue
+        if budget.left <= 0 and urgency is not Urgency.FIRST_FORECAST:
+            continue
+        # A queue that changes all the time gets fewer rounds of simulation, rather than later estimates.
+        hurried = urgency is not Urgency.FIRST_FORECAST and prompt_budget.left < prompt_budget.most / 2
         try:
             with suppress(Source.DoesNotExist):
-                making.renew(queue, record)
+                budget.spend(making.renew(queue, record, EFFORT // 4 if hurried else EFFORT))
         except (OperationalError, InterfaceError):
             raise
         except Exception:
+            budget.spend(budget.most / 4)
             log.exception("The estimates of %s could not be made. Other queues still get theirs.", queue.key)
+        if time.monotonic() > began + LONGEST_RUN:
+            return

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
+from functools import cached_property
 from itertools import accumulate
 from operator import lt
 from typing import NamedTuple
 
 import numpy as np
 
-from dashboard.forecast.run_times import RunTimes
+from dashboard.forecast.run_times import EVERY_JOB, RunTimes
 from dashboard.forecast.scene import JobKey, Scene
 from dashboard.forecast.survival import SHARES, Floats
 from dashboard.simulate.model import Copy, Requirement
@@ -63,6 +64,13 @@ class Simulations:
             if room := MOST_QUEUED - len(self.queued):
                 self.firsts.append(len(self.queued))
                 self.queued += [Arrival(0, waiter.job, waiter.requirement)] * min(waiter.copies, room)
+
+    @cached_property
+    def borrows_run_times(self) -> bool:
+        """Says whether the run time of any copy that runs or waits is drawn from those of other jobs."""
+        copies = {(copy.job, copy.requirement) for copy in self.queued[:-1]}
+        copies |= {(stint.job, stint.requirement) for stint in self.running if not stint.endless}
+        return any(self.run_times.kind_for(*copy) == EVERY_JOB for copy in copies)
 
     def remaining(self, effort: int, *, in_order: bool = False) -> SimulatedEstimates:
         """Simulates about `effort` copies in all, over as many rounds as that allows."""

@@ -117,6 +117,7 @@ def long_queue():
 def time_forecasts():
     """Runs in a process that has a database. The pool has 200 nodes, and the queue grows in two steps."""
     from dashboard import facts, ingest
+    from dashboard.estimates import renewal
     from dashboard.estimates.models import ForecastRecord
     from dashboard.estimates.tasks import estimate_starts
     from dashboard.explain.reasons import usual
@@ -124,6 +125,7 @@ def time_forecasts():
 
     def cost():
         ForecastRecord.objects.update(stored_at=0)
+        renewal.prompt_budget, renewal.routine_budget = renewal.CpuBudget(1, 60), renewal.CpuBudget(1, 60)
         began = time.process_time()
         estimate_starts()
         return time.process_time() - began

@@ -23,7 +23,6 @@ def work(number, label="job"):
     return fleet.work(number, label)._replace(namespace=f"team-{int(NAMESPACES * (number * 0.7548776662 % 1) ** 2.5)}")
 
 
-
 LISTS = "sources waits nodes work allocations failures limits retention alerts silences deliveries demand boosts"
 PATHS = [
     *("/", "/?reason=capacity", "/?verdict=needs_action", "/?pool=arm", "/?source=fleet&page=3", "/?q=job-7"),

@@ -13,6 +13,7 @@ from dashboard.sources.nomad.job_requests import read_job
 HISTORY = 3 * 3600  # The first run simulates this many past seconds.
 SERVICES_WITHIN = 2 * 3600  # The services are deployed over this many of the last ones.
 INITIAL_BUILDS = 14
+RELEASE_EVERY = 600  # Past releases give the line at the gate the run times for its estimates.
 
 
 async def follow(settings: Settings, feed: Feed) -> None:
@@ -23,6 +24,8 @@ async def follow(settings: Settings, feed: Feed) -> None:
     for number, spec in enumerate(reversed(services)):
         delay = max(history - SERVICES_WITHIN * (len(services) - number) / len(services), 0)
         simulation.after(delay, partial(simulation.deploy, spec))
+    for delay in range(0, history, RELEASE_EVERY):
+        simulation.after(delay, partial(simulation.submit_build, sample_cluster.RELEASE))
     for _ in range(INITIAL_BUILDS):
         simulation.after(max(history - 45, 0), simulation.submit_build)
     while simulation.now < time.time() - 1:

@@ -213,7 +213,7 @@ class Simulation:
         self.add_task_event(allocation, "failed" if code else "complete", "Terminated", f"Exit Code: {code}", code)
         if code:
             self.tails.append(LogTail(allocation.ID, "main", "stderr", build.log))
-        if build is sample_cluster.RELEASE:
+        if build is sample_cluster.RELEASE and self.gated:
             self.after(5, partial(self.submit_build, build))
         self.after(0.2, partial(self.schedule, allocation.NodeID))
 

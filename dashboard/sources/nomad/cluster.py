@@ -25,12 +25,12 @@ from dashboard.sources.nomad.quotas import NamespaceUse
 from dashboard.sources.nomad.scheduling import with_commands
 
 REVIEW_EVERY = 1.0
-REWORDINGS = 100  # This many diagnoses get fresh figures each second. A new reason is never held back.
-REWORDING_EFFORT = 6  # Wording a diagnosis takes about this many times as long as finding its reason.
+REWORDINGS = 50  # This many diagnoses get fresh figures each second. A new reason is never held back.
+REWORDING_EFFORT = 9  # Wording a diagnosis takes about this many times as long as finding its reason.
 FEW_ROWS = 300  # If more nodes than this have changed, every need is assessed in full.
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
 PLACEMENTS_SEEN = 10  # A review looks at this many of the latest placements for work that overtakes a need.
-CONTESTS = 200  # This many needs a second are checked for services that compete for the same room.
+CONTESTS = 100  # This many needs a second are checked for services that compete for the same room.
 EACH_NODE = "*"  # A need with this as its node runs on whatever nodes exist, so it is no reason to add one.
 
 

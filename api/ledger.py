@@ -2,12 +2,15 @@
 
 from django.urls import reverse
 from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
 
 from api.common.base import TimeField, absolute, read_only_text
 from api.common.filters import ChoiceFilter, JobFilters, SearchFilter, SourceFilters, TextFilter, WorkAndNodeFilters
 from api.common.viewsets import ReadableResource
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, SourceState, WorkRecord
 from dashboard.ledger.queries import nodes, sources, work
+from dashboard.ledger.search import url_problem
 from dashboard.waits import standing
 
 
@@ -86,7 +89,7 @@ class WorkSerializer(serializers.ModelSerializer[WorkRecord]):
 
 
 class WorkFilters(JobFilters):
-    q = SearchFilter("A job's name, or a scheduler's URL.")
+    q = SearchFilter("A job's name, a scheduler's URL, or the id of an allocation or evaluation.")
 
 
 class Works(ReadableResource):
@@ -96,6 +99,12 @@ class Works(ReadableResource):
     get_query = staticmethod(standing.get_work)
     serializer_class = WorkSerializer
     filters = WorkFilters
+
+    def list(self, request: Request) -> Response:
+        response = super().list(request)
+        if not response.data["results"] and (problem := url_problem(self.given_filters().get("q", ""))):
+            response.data["problem"] = problem
+        return response
 
 
 class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):

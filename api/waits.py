@@ -25,6 +25,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
     namespace = read_only_text("work.namespace")
     job = read_only_text("work.job")
     name = read_only_text("work.name")
+    parent = read_only_text("work.parent")  # type: ignore[assignment]
     node = read_only_text("node.name", allow_null=True)
     since = TimeField()
     waiting_since = TimeField()
@@ -40,7 +41,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "node", "pool", "reason", "verdict", "summary"),
             *("advice", "count", "since", "waiting_since", "at_least", "last_attempt_at", "ended_at", "stale", "url"),
-            *("estimate", "no_estimate"),
+            *("estimate", "no_estimate", "parent"),
         ]
 
     def get_url(self, wait: WaitRecord) -> str:
@@ -101,7 +102,7 @@ class WaitFilters(WorkAndNodeFilters):
     reason = ChoiceFilter(Reason)
     verdict = ChoiceFilter(Verdict)
     pool = TextFilter()
-    q = SearchFilter("A job's name, or a scheduler's URL.")
+    q = SearchFilter("A job's name, a scheduler's URL, or the id of an allocation or evaluation.")
 
 
 class Waits(ReadableResource):

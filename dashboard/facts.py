@@ -232,6 +232,15 @@ class Work(Struct, frozen=True, gc=False):
     url: str | None = None  # This is the work's page in the scheduler, and must be an http or https URL.
 
 
+class JobAlias(Struct, frozen=True, gc=False):
+    """Gives an id by which people may search for a job, such as that of a Nomad evaluation."""
+
+    namespace: str
+    job: str
+    key: str
+    time: float
+
+
 class Diagnosis(Struct, frozen=True):
     """A diagnosis explains all work that has the same need. It is sent before the first wait that names it."""
 
@@ -357,4 +366,4 @@ class Census(Struct, frozen=True):
     stops: tuple[tuple[str, str, float], ...] = ()
 
 
-Fact = Node | Work | Diagnosis | Queue | Allocation | Hold | Failure | LogTail | History | Census
+Fact = Node | Work | JobAlias | Diagnosis | Queue | Allocation | Hold | Failure | LogTail | History | Census

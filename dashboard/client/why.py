@@ -15,6 +15,7 @@ from dashboard.wording import counted, duration, listed, printable
 
 Row = dict[str, Any]
 MOST_WAITS = 20
+MOST_GROUPED = 1000
 MOST_NODES = 10
 WATCH_EVERY = 1.0
 VERDICTS = {
@@ -40,7 +41,7 @@ class Unavailable(click.ClickException):
 @click.option("--watch", is_flag=True, help="Keep going, and print again when something changes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the open waits as JSON, one document a line with --watch.")
 def why(job_or_url: str, watch: bool, as_json: bool) -> None:
-    """Say why a job, or the work at a Nomad or Concourse URL, is waiting.
+    """Say why a job is waiting. An allocation, an evaluation's id or a Nomad or Concourse URL will do too.
 
     It asks the whywait at WHYWAIT_URL, with the token in WHYWAIT_TOKEN.
     """
@@ -49,7 +50,7 @@ def why(job_or_url: str, watch: bool, as_json: bool) -> None:
     with server.connect() as client:
         while True:
             try:
-                answer = ask(client, job_or_url)
+                answer = ask(client, job_or_url, grouped=not as_json)
             except Unavailable as error:
                 if not watch:
                     raise
@@ -57,6 +58,8 @@ def why(job_or_url: str, watch: bool, as_json: bool) -> None:
                     error.show()
                 shown = error.message
             else:
+                if "problem" in answer and not watch:
+                    raise click.ClickException(printable(answer["problem"]))
                 if not (answer["work"] or watch):
                     stale = "".join(f" {line}" for line in stale_lines(answer))
                     raise click.ClickException(printable(f"whywait knows no work that matches {job_or_url}.{stale}"))
@@ -88,16 +91,34 @@ def get(client: httpx.Client, route: str, **params: str | int) -> Row:
         raise click.ClickException(printable(f"{server.address()} does not answer as whywait does.")) from None
 
 
-def ask(client: httpx.Client, query: str) -> Row:
-    waits = get(client, "waits/", q=query, open="true", limit=MOST_WAITS)
-    details = [get(client, f"waits/{wait['id']}/") for wait in waits["results"]]
+def ask(client: httpx.Client, query: str, *, grouped: bool = False) -> Row:
+    """With `grouped`, the dispatches of one job that wait for the same reason are given as their oldest wait."""
+    waits = get(client, "waits/", q=query, open="true", limit=MOST_GROUPED if grouped else MOST_WAITS)
+    groups: dict[object, list[Row]] = {}
+    for wait in waits["results"]:
+        alike = tuple(wait.get(field) for field in ("source", "namespace", "parent", "name", "reason", "verdict"))
+        groups.setdefault(alike if grouped and wait.get("parent") else wait["id"], []).append(wait)
+    shown = sorted(groups.values(), key=lambda group: list(VERDICTS).index(group[0]["verdict"]))[:MOST_WAITS]
+    details = [details_of(client, group, partial=waits["next"] is not None) for group in shown]
     details.sort(key=lambda wait: (list(VERDICTS).index(wait["verdict"]), wait["id"]))
+    work = get(client, "work/", q=query, limit=MOST_WAITS)
     return {
         "waits": details,
-        "more": waits["next"] is not None,
-        "work": get(client, "work/", q=query, limit=MOST_WAITS)["results"],
+        "more": waits["next"] is not None or len(groups) > MOST_WAITS,
+        "work": work["results"],
         "sources": get(client, "sources/", limit=1000)["results"],
-    }
+    } | ({"problem": work["problem"]} if "problem" in work else {})
+
+
+def details_of(client: httpx.Client, group: list[Row], *, partial: bool) -> Row:
+    """`partial` says that the group may have more waits than were listed."""
+    oldest = min(group, key=lambda wait: (datetime.fromisoformat(wait["waiting_since"]), wait["id"]))
+    details = get(client, f"waits/{oldest['id']}/")
+    if len(group) > 1:
+        details |= {"count": sum(wait["count"] for wait in group), "node": None}
+    if (jobs := len({wait["job"] for wait in group})) > 1:
+        details |= {"job": f"{oldest['parent']} x{jobs:,}{'+' if partial else ''}", "oldest": oldest["job"]}
+    return details
 
 
 def change_key(answer: Row) -> object:
@@ -128,9 +149,9 @@ def lines(answer: Row) -> Iterator[str]:
         now = datetime.fromisoformat(frozen[wait["source"]]).timestamp() if wait["source"] in frozen else time.time()
         yield from wait_lines(wait, now)
     if answer["more"]:
-        yield f"There are more waits than these {MOST_WAITS}."
+        yield "There are more waits than these."
     if not answer["work"]:
-        yield "No work matches yet."
+        yield printable(answer.get("problem", "No work matches yet."))
     elif not answer["waits"]:
         jobs = printable(listed(list(dict.fromkeys(work["job"] for work in answer["work"]))))
         yield f"{jobs}: {'no wait was open when last heard from' if stale else 'not waiting'}."
@@ -158,6 +179,8 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
     yield title + printable(f" ({wait['source']}, {wait['namespace']}): {copies}{where}, waiting for {age}")
     yield f"  {click.style(f'[{verdict}]', fg=colour)} {printable(wait['summary'])}"
     details = [wait["advice"]]
+    if "oldest" in wait:
+        details.append(f"The rest is about the oldest of them, {wait['oldest']}.")
     if wait.get("estimate"):
         details.append(estimates.describe(wait["estimate"], now))
     elif wait.get("no_estimate"):

@@ -10,6 +10,7 @@ from dashboard.ledger.models import (
     AllocationRecord,
     DiagnosisRecord,
     HoldRecord,
+    JobAliasRecord,
     NodeChange,
     NodeRecord,
     Source,
@@ -20,6 +21,7 @@ from dashboard.ledger.models import (
 
 KEEP_HISTORY = 30 * 86400
 KEEP_UNUSED_DIAGNOSIS = 3600
+KEEP_UNUSED_ALIAS = 86400
 
 
 def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
@@ -33,6 +35,11 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
         yield "node changes", NodeChange.objects.filter(node__source=source, time__lt=cutoff)
         diagnoses = DiagnosisRecord.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_DIAGNOSIS)
         yield "diagnoses", diagnoses.exclude(Exists(Tally.objects.filter(source=source, diagnosis_key=OuterRef("key"))))
+        aliases = JobAliasRecord.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_ALIAS)
+        of_its_job = WorkRecord.objects.filter(job=OuterRef("job")).filter(
+            Exists(WaitRecord.objects.filter(work=OuterRef("pk"), ended_at=None))
+        )
+        yield "job aliases", aliases.filter(Q(time__lt=cutoff) | ~Exists(of_its_job))
         works = WorkRecord.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
         yield "works", works.filter(unused(WorkRecord, cutoff))
         # A pushed source never reports that a node has gone, so a node that stays down counts as gone.

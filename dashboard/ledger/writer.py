@@ -14,6 +14,7 @@ from dashboard.ledger.models import (
     AllocationRecord,
     DiagnosisRecord,
     HoldRecord,
+    JobAliasRecord,
     NodeRecord,
     Phase,
     Source,
@@ -44,6 +45,7 @@ def write(source: Source, incoming: Sequence[Fact]) -> LedgerChanges:
     """Applies the facts and returns what changed. The caller holds `ledger.sources.locked`."""
     nodes = write_nodes(source, [fact for fact in incoming if isinstance(fact, facts.Node)])
     write_diagnoses(source, {fact.key: fact for fact in incoming if isinstance(fact, facts.Diagnosis)})
+    write_aliases(source, [fact for fact in incoming if isinstance(fact, facts.JobAlias)])
     about_work = [fact for fact in incoming if isinstance(fact, WorkFact)]
     batch = Batch(source, about_work)
     for fact in about_work:
@@ -70,6 +72,14 @@ def describe_work(work: WorkRecord, fact: facts.Work) -> None:
         work.cpu, work.memory = fact.room.cpu or None, fact.room.memory or None
     if fact.url is not None:
         work.url = fact.url
+
+
+def write_aliases(source: Source, incoming: Iterable[facts.JobAlias]) -> None:
+    bulk.execute(
+        f'INSERT INTO {JobAliasRecord._meta.db_table} (source_id, "key", namespace, job, "time") '
+        'VALUES (%s, %s, %s, %s, %s) ON CONFLICT (source_id, "key") DO NOTHING',
+        [(source.pk, fact.key, fact.namespace, fact.job, fact.time) for fact in incoming],
+    )
 
 
 def by_work(rows: Iterable[Row], works: Iterable[int]) -> dict[int, list[Row]]:

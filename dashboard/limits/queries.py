@@ -9,10 +9,11 @@ from django.db.models import Count, Q, QuerySet
 from django.shortcuts import get_object_or_404
 
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import NodeRecord, Source
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
-from dashboard.ledger.search import MOST_WORDS, containing
+from dashboard.ledger.search import MOST_WORDS, containing, read_search
 from dashboard.limits import caps, usage
 from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Limit, Stage, Ticket, TicketEnding
 from dashboard.limits.queue_positions import QueuePosition, positions_of
@@ -79,8 +80,9 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
     """Returns the state of these sources' gates. The search narrows only the line and the holders."""
     sources = [source for source in sources if viewer.sees_source(source.pk)]
     matches = _tickets(viewer).filter(source__in=sources)
-    for word in search.split()[:MOST_WORDS]:
-        matches = matches.filter(containing(word, "work__") | Q(node__name__icontains=word) | Q(pool__icontains=word))
+    if words := search.split()[:MOST_WORDS]:
+        in_names = Q(*(containing(word, "work__") | contains(("node__name", "pool"), word) for word in words))
+        matches = matches.filter(in_names | read_search(viewer, search).works("work__"))
     own = viewer.visible(Ticket.objects.filter(source__in=sources))
     stages = own.filter(stage__in=OPEN).values_list("stage").annotate(Count("id"))
     starts = {source.pk: usage.observed_starts(viewer, source) for source in sources}

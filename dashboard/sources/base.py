@@ -77,6 +77,8 @@ class Locator(NamedTuple):
     name: str = ""
     reference: str = ""
     allocation: str = ""
+    alias: str = ""  # This is the key of a `JobAlias`.
+    job_prefix: str = ""
 
 
 class JobText(NamedTuple):

@@ -1,33 +1,23 @@
 """Reads waits for a viewer. Every wait that is returned has its current summary and advice."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from django.db.models import Q, Sum
 from django.shortcuts import get_object_or_404
 
-from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.paging import Cursor, CursorPage, NumberedPage
 from dashboard.common.viewer import Viewer
 from dashboard.estimates.queries import add_estimates
 from dashboard.explain.others import name_others
-from dashboard.facts import Verdict
 from dashboard.ledger import autoscaling, querysets, wait_details
-from dashboard.ledger.models import DiagnosisRecord, Source, Tally, WaitRecord, WorkRecord
+from dashboard.ledger.models import DiagnosisRecord, WaitRecord, WorkRecord
 from dashboard.ledger.old_sentences import without_names
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
-from dashboard.ledger.search import find_work, is_url, matching
-from dashboard.ledger.timeline import RANKS
+from dashboard.ledger.search import find_work
 from dashboard.limits.queue_positions import explain_gated_waits
 
 MOST_SPANS = 30
-
-
-class WaitTotals(NamedTuple):
-    verdicts: dict[str, int]  # These are the waiting copies for each verdict.
-    reasons: list[tuple[str, int]]  # These are the waiting copies for each reason, with the most first.
-    pools: list[str]
 
 
 class WaitSpan(NamedTuple):
@@ -101,37 +91,6 @@ def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int) -> wai
     if not viewer.sees_source(wait.source_id):
         return wait_details.WaitDetails([], [], False, [])
     return wait_details.details_of(wait, offset, limit, partial(viewer.sees, wait.source_id))
-
-
-def urgent_waits(
-    viewer: Viewer, sources: Sequence[Source] | None, filters: Filters, page: int
-) -> NumberedPage[WaitRecord]:
-    """Returns open waits, the most urgent first. If `sources` is None, the waits of every source are included."""
-    exact = dict(filters)
-    search, verdict = exact.pop("q", ""), exact.pop("verdict", "")
-    rows = filtered(viewer.visible(querysets.open_waits()), exact, **WORK_COLUMNS)
-    if sources is not None:
-        rows = rows.filter(source__in=sources)
-    if verdict in RANKS:
-        rows = rows.filter(rank=RANKS[Verdict(verdict)])
-    rows = rows.filter(Q(work__in=find_work(viewer, search)) if is_url(search) else matching(search, "work__"))
-    found = numbered_page(rows.order_by(*querysets.URGENT_FIRST), page)
-    return found._replace(rows=load(viewer, found.rows))
-
-
-def wait_totals(viewer: Viewer, sources: Sequence[Source], pool: str, verdict: str) -> WaitTotals:
-    """Counts waiting copies. The pool narrows both counts, and the verdict narrows only the count by reason."""
-    tallies = viewer.visible(Tally.objects.filter(source__in=sources))
-    pools = sorted(filter(None, tallies.values_list("pool", flat=True).distinct()))
-    if pool:
-        tallies = tallies.filter(pool=pool)
-    by_verdict = dict.fromkeys(map(str, Verdict), 0)
-    by_reason: Counter[str] = Counter()
-    for reason, its_verdict, copies in tallies.values_list("reason", "verdict").annotate(Sum("copies")):
-        by_verdict[its_verdict] += copies
-        if verdict in ("", its_verdict):
-            by_reason[reason] += copies
-    return WaitTotals(by_verdict, by_reason.most_common(), pools)
 
 
 def open_waits_of(viewer: Viewer, work: WorkRecord, limit: int) -> NumberedPage[WaitRecord]:

@@ -11,7 +11,7 @@ from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewe
 SPANS = {"1 h": 3600, "1 d": 86400, "7 d": 7 * 86400}
 
 
-@live_page("alerts", "alerts")
+@live_page("alerts", "alerts", filters=("source",))
 def alerts(request: PageRequest) -> Context:
     overview = queries.alerts_overview(request.viewer, request.source_filter, request.page())
     uncounted = overview.undelivered > queries.MOST_COUNTED

@@ -57,15 +57,16 @@ def series(summaries: "list[Summary]") -> dict[str, list[Any]]:
 
 
 def ranking(title: str, rows: list[tuple[str, float]], **more: Any) -> Context:
-    data = {"labels": [label for label, _ in rows], "seconds": [seconds for _, seconds in rows], **more}
-    return {"title": title, "rows": [(label, hours(seconds)) for label, seconds in rows], "data": encoded(data)}
+    labels, texts = [label for label, _ in rows], [hours(seconds) for _, seconds in rows]
+    data = {"labels": labels, "seconds": [seconds for _, seconds in rows], "texts": texts, **more}
+    return {"title": title, "rows": list(zip(labels, texts, strict=True)), "data": encoded(data)}
 
 
 def pool_choices(viewer: Viewer) -> Context:
     return {"pools": pool_names(viewer, MOST_POOL_CHOICES)}
 
 
-@live_page("delays", "delays", frame=pool_choices)
+@live_page("delays", "delays", frame=pool_choices, filters=("source", "job", "namespace", "pool"))
 def delays(request: PageRequest) -> Context:
     selection = Selection(request.chosen_sources, request.text("pool"), request.text("namespace"), request.text("job"))
     selection = selection.visible_to(request.viewer)
@@ -106,7 +107,6 @@ def delays(request: PageRequest) -> Context:
         "crowding": encoded({"labels": [label for label, _ in crowds], **series([summary for _, summary in crowds])}),
         "out_of_reach": selection.names_work and chosen.length > SAMPLE_DAYS * DAY,
         "earlier": [source for source in selection.sources if source.now <= window.start],
-        "unknown_source": bool(request.text("source")) and not selection.sources,
         "unsure": any(source.stale for source in selection.sources),
         "behind": behind,
         "estimates": record_of(

@@ -10,7 +10,7 @@ from dashboard.web.accounts import operator_action
 from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewer
 
 
-@live_page("limits", "limits", "ledger")
+@live_page("limits", "limits", "ledger", filters=("source", "q"))
 def limits(request: PageRequest) -> Context:
     return queries.gate_overview(request.viewer, request.chosen_sources, request.text("q"), request.page())._asdict()
 

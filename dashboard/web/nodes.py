@@ -32,7 +32,7 @@ def meters(reservation: queries.Reservation | None) -> list[Meter]:
     ]
 
 
-@live_page("nodes", "ledger", "limits")
+@live_page("nodes", "ledger", "limits", filters=("source", "q", "pool"))
 def nodes(request: PageRequest) -> Context:
     viewer = request.viewer
     found = queries.busiest_nodes(

@@ -21,9 +21,11 @@ from django.urls.converters import IntConverter
 from dashboard.access import rights
 from dashboard.access.queries import operators_to_ask
 from dashboard.common.ids import ID_PATTERN
+from dashboard.common.paging import NumberedPage
 from dashboard.common.viewer import READER, Viewer
 from dashboard.ledger.models import Source
 from dashboard.ledger.queries.sources import all_sources
+from dashboard.web.filter_chips import filter_chips, query_without
 
 Context = dict[str, Any]
 
@@ -76,12 +78,18 @@ class PageRequest(NamedTuple):
         return [source for source in self.chosen_sources if source.stale]
 
 
+def is_past_the_end(context: Context) -> bool:
+    later = [value for value in context.values() if isinstance(value, NumberedPage) and value.number > 1]
+    return bool(later) and not any(paged.rows for paged in later)
+
+
 @dataclass(frozen=True)
 class LivePage:
     name: str
     build: Callable[..., Context]
     topics: tuple[str, ...]  # The page is rendered again when one of these is published.
     frame: Callable[[Viewer], Context] | None = None  # This gives what only `page.html` needs, which updates skip.
+    filters: tuple[str, ...] = ()  # Each of these parameters is shown as a chip that removes it, while it is set.
 
     def context(self, query: QueryDict, viewer: Viewer, arguments: dict[str, Any]) -> Context:
         request = PageRequest(query, viewer, all_sources(viewer))
@@ -92,8 +100,15 @@ class LivePage:
             "sources": request.sources,
             "stale_sources": stale,
             "page": self.name,
+            "filter_chips": filter_chips(query, self.filters),
+            "without_filters": query_without(query, *self.filters),
+            "unknown_source": "source" in self.filters and request.source_filter == [],
         }
-        return shared | self.build(request, **arguments)
+        context = self.build(request, **arguments)
+        if is_past_the_end(context):
+            first_page = request._replace(query=QueryDict(query_without(query)[1:]))
+            context = self.build(first_page, **arguments) | {"missing_page": request.page()}
+        return shared | context
 
     def __call__(self, request: HttpRequest, **arguments: Any) -> HttpResponse:
         viewer = viewer_of(request.user)
@@ -116,10 +131,10 @@ class LivePage:
         except Http404:
             return {"live": render_to_string("parts/gone.html")}
         status = render_to_string("parts/status.html", context)
-        return {"status": status, "live": render_to_string(f"{self.name}/live.html", context)}
+        return {"status": status, "live": render_to_string("parts/live.html", context)}
 
 
 def live_page(
-    name: str, *topics: str, frame: Callable[[Viewer], Context] | None = None
+    name: str, *topics: str, frame: Callable[[Viewer], Context] | None = None, filters: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., Context]], LivePage]:
-    return lambda build: LivePage(name, build, topics, frame)
+    return lambda build: LivePage(name, build, topics, frame, filters)

@@ -35,6 +35,8 @@ def work(request: PageRequest, pk: int) -> Context:
         "work": work,
         "cards": cards,
         "more_cards": waits.more,
+        # The cards share one page number, which is past the end only if it is so for all of them.
+        "most_nodes": max((nodes for _, _, nodes in cards), key=lambda nodes: len(nodes.rows), default=None),
         "allocations": latest_allocations(viewer, work),
         "latest_failures": latest_failures_of(viewer, work),
         **timeline(viewer, work),

@@ -34,6 +34,7 @@ async function update({ url, now, fragments, behind }) {
     await htmx.swap({ text: draft.innerHTML, target, sourceElement: target, swap: "innerMorph swapEmpty:true" });
   }
   document.dispatchEvent(new Event("whywait:updated"));
+  openOnlyMatch(url);
 }
 
 const unpack = (blob) => new Response(blob.stream().pipeThrough(new DecompressionStream("deflate"))).json();
@@ -72,23 +73,42 @@ async function reconnect(event) {
 // A filter acts as it is typed, and leaves alone the parts of the URL that its form does not have.
 function filteredUrl(form) {
   const query = new URLSearchParams(location.search);
-  query.delete("page");
+  // These two are places in the list as it was, and would hide matches of the new filter.
+  for (const name of ["page", "from"]) query.delete(name);
   for (const [name, value] of new FormData(form)) value ? query.set(name, value) : query.delete(name);
   return location.pathname + (query.size ? `?${query}` : "");
 }
 
-let typing;
-document.addEventListener("input", ({ target }) => {
+function applyFilters(form) {
+  history.replaceState(null, "", filteredUrl(form));
+  if (socket.readyState === WebSocket.OPEN) socket.send(here());
+  document.dispatchEvent(new Event("whywait:filtered"));
+}
+
+// Typing never leaves the page, because more keys may follow. A pasted search opens its only match.
+let typing, pasted;
+document.addEventListener("input", ({ target, inputType, data }) => {
   if (!target.form?.matches("[data-filters]")) return;
   clearTimeout(typing);
+  pasted = null;
+  if (target.matches("select")) return applyFilters(target.form);
+  const whole = inputType === "insertFromPaste" || inputType === "insertFromDrop" || (data?.length > 1 && data === target.value);
   typing = setTimeout(() => {
-    const url = filteredUrl(target.form);
-    if (/^\s*https?:\/\//i.test(target.value)) return location.assign(url);
-    history.replaceState(null, "", url);
-    if (socket.readyState === WebSocket.OPEN) socket.send(here());
-    document.dispatchEvent(new Event("whywait:filtered"));
+    const before = here();
+    applyFilters(target.form);
+    if (whole) pasted = { before, url: here() };
   }, 200);
 });
+
+function openOnlyMatch(url) {
+  if (pasted?.url !== url) return;
+  const { before } = pasted, match = document.getElementById("only-match");
+  pasted = null;
+  if (!match) return;
+  // The search's own URL redirects to the match, so Back could never get past it.
+  history.replaceState(null, "", before);
+  location.assign(match.href);
+}
 
 document.addEventListener("submit", (event) => {
   if (!event.target.matches("[data-filters]")) return;

@@ -50,9 +50,20 @@ def test_an_update_keeps_focus_selection_and_open_rows(product, browser):
 @pytest.mark.one_database
 def test_typing_filters_the_list_and_the_url(product, browser):
     product.token("ingest", source="ci")
-    product.python(INGEST.format("queue(0, work=key('apples')), queue(0, work=key('pears'))"))
+    product.python(INGEST.format("queue(0, work=key('apples', namespace='fruit')), queue(0, work=key('pears'))"))
     product.start()
     page = signed_in(browser, product)
     page.get_by_role("searchbox").fill("PEAR")
     expect(page.locator(".waits .work")).to_have_text(["pears g"])
     assert page.url.endswith("/?q=PEAR")
+
+    # Each key is typed after the pause at which the page acts on the box.
+    page.get_by_role("searchbox").fill("http:/")
+    page.get_by_role("searchbox").press_sequentially("/ab", delay=300)
+    expect(page.locator("#unknown-url")).to_be_visible()
+    expect(page.get_by_role("searchbox")).to_have_value("http://ab")
+    page.locator("#without-q").click()
+    page.get_by_label("Namespace").select_option("fruit")
+    expect(page.locator(".waits .work")).to_have_text(["apples g"])
+    expect(page.locator("#without-namespace")).to_contain_text("fruit")
+    assert page.errors == []

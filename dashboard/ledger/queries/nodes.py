@@ -8,6 +8,7 @@ from django.db.models import Case, Q, QuerySet, When
 from django.shortcuts import get_object_or_404
 
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
 from dashboard.facts import GONE, Claim, Room
 from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Phase, Source
@@ -55,7 +56,7 @@ def busiest_nodes(
     if pool:
         rows = rows.filter(pool=pool)
     for word in search.split()[:MOST_WORDS]:
-        rows = rows.filter(Q(name__icontains=word) | Q(pool__icontains=word) | Q(state__iexact=word))
+        rows = rows.filter(contains(("name", "pool"), word) | Q(state__iexact=word))
     return numbered_page(rows.order_by("-starting", "-held", "name", "id"), page)
 
 

@@ -30,11 +30,6 @@ def get_work(viewer: Viewer, pk: int) -> WorkRecord:
     return get_object_or_404(_work(viewer), pk=pk)
 
 
-def search_work(viewer: Viewer, text: str) -> list[WorkRecord]:
-    """Returns the newest work that a scheduler's URL or a typed name means."""
-    return list(find_work(viewer, text)[:MOST_SHOWN])
-
-
 def list_allocations(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[AllocationRecord]:
     return cursor.page(filtered(_allocations(viewer), filters, **WORK_COLUMNS))
 

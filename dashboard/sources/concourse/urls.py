@@ -5,12 +5,13 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from dashboard.client.concourse_names import job_name
+from dashboard.client.concourse_names import job_name, pipeline_name
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Locator
 from dashboard.sources.concourse.api import path_of
 
 OF_JOB = re.compile(r"/teams/([^/]+)/pipelines/([^/]+)/jobs/([^/]+)(?:/builds(?:/([^/]+))?)?/?$")
+OF_PIPELINE = re.compile(r"/teams/([^/]+)/pipelines/([^/]+)(?:/(?:jobs|builds|config|resources(?:/.*)?))?/?$")
 BY_ID = re.compile(r"/builds/([0-9]+)(?:/(?:events|plan|preparation|resources))?/?$")
 FIELD = re.compile(r'"([^"]*)"|([^.]+)')
 DEEPEST = 32
@@ -18,13 +19,16 @@ DEEPEST = 32
 
 def locate(url: str) -> Locator | None:
     parts = urlsplit(url)
-    if found := OF_JOB.search(parts.path):
-        team, pipeline, job, build = (unquote(part or "") for part in found.groups())
-        try:
+    try:
+        if found := OF_JOB.search(parts.path):
+            team, pipeline, job, build = (unquote(part or "") for part in found.groups())
             name = job_name(pipeline, instance_vars(parts.query), job)
-        except (ValueError, TypeError, RecursionError):
-            return None
-        return Locator(team, name, "" if build == "latest" else build)
+            return Locator(team, name, "" if build == "latest" else build)
+        if found := OF_PIPELINE.search(parts.path):
+            team, pipeline = map(unquote, found.groups())
+            return Locator(team, job_prefix=f"{pipeline_name(pipeline, instance_vars(parts.query))}/")
+    except (ValueError, TypeError, RecursionError):
+        return None
     return Locator(reference=found[1]) if (found := BY_ID.search(parts.path)) else None
 
 

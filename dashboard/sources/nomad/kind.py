@@ -65,6 +65,8 @@ def locate(url: str) -> Locator | None:
     parts = urlsplit(url)
     if found := re.search(r"/(?:ui/allocations|v1/allocation)/([^/]+)", parts.path):
         return Locator(allocation=found[1])
+    if found := re.search(r"(?:/v1/evaluation/|[?&]currentEval=)([^/&?]+)", f"{parts.path}?{parts.query}"):
+        return Locator(alias=found[1])
     if found := re.search(r"/(?:ui/jobs|v1/job)/([^/]+)(?:/([^/]+))?", parts.path):
         job, at, namespace = unquote(found[1]).rpartition("@")
         if not at:

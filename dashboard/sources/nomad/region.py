@@ -55,6 +55,8 @@ class RegionState:
             elif evaluation := payload.evaluation:
                 self.advance_clock(evaluation.ModifyTime)
                 job = self.job(evaluation.Namespace, evaluation.JobID)
+                if evaluation.ID not in job.evaluations:
+                    self.report_evaluation(evaluation)
                 job.set_evaluation(evaluation, repeated=event.Type == "PlanResult")
             elif spec := payload.job:
                 self.advance_clock(spec.SubmitTime)
@@ -275,6 +277,11 @@ class RegionState:
         """Returns the next time at which `flush_facts` may give new facts even if no event arrives."""
         due = self.cluster.next_review if review else math.inf
         return min(due if due > self.now else math.inf, self.timers.next_due)
+
+    def report_evaluation(self, evaluation: wire.Evaluation) -> None:
+        """Makes a job searchable by an evaluation's id, which is what `nomad job run` prints."""
+        time = evaluation.ModifyTime * NANO
+        self.unsent.append(facts.JobAlias(evaluation.Namespace, evaluation.JobID, evaluation.ID, time))
 
     def report_work(self, job: JobState, group: GroupState) -> None:
         if not group.work_reported and (job.parent or group.spec):

@@ -121,6 +121,9 @@ def merge(region: RegionState, snapshot: Snapshot, newer: Container[str | JobKey
     merge_jobs(region, snapshot, newer)
     origins = dict(origins_of(snapshot.evaluations, snapshot.jobs))
     merge_evaluations(region, snapshot, newer, origins)
+    for evaluation in snapshot.evaluations:
+        if evaluation.ModifyIndex > ended_before and (evaluation.Namespace, evaluation.JobID) in region.jobs:
+            region.report_evaluation(evaluation)
     # The write that fails a deployment also makes an evaluation.
     written_at = {evaluation.CreateIndex: evaluation.CreateTime for evaluation in snapshot.evaluations}
     for deployment in snapshot.deployments:

@@ -1,12 +1,9 @@
 """Serves the percentiles of how long work took to run."""
 
-import re
-from datetime import UTC, datetime
 from typing import Any
 
 from django.urls import path
-from drf_spectacular.types import OpenApiTypes
-from drf_spectacular.utils import extend_schema, extend_schema_field
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -14,25 +11,11 @@ from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
 from api.common.base import valid
+from api.common.filters import MomentField
 from api.common.selection import name_parameter, sources_for
 from api.demand import DemandList
 from dashboard.delays.queries.history import percentiles_by_phase
 from dashboard.delays.selection import Selection
-
-UNIX_SECONDS = re.compile(r"[0-9]{9,11}(\.[0-9]+)?|0")
-LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$")
-
-
-@extend_schema_field(OpenApiTypes.DATETIME)
-class MomentField(serializers.DateTimeField):
-    default_error_messages = {"invalid": "Use RFC 3339, as in 2030-01-31T09:00:00Z, or Unix seconds."}
-
-    def to_internal_value(self, value: Any) -> datetime:
-        text = str(value).strip().upper()
-        if UNIX_SECONDS.fullmatch(text):
-            return datetime.fromtimestamp(float(text), UTC)
-        # In a query string, the plus of an offset that was not escaped arrives as a space.
-        return super().to_internal_value(LOST_PLUS.sub(r"\1+\2", text))
 
 
 class DelaysQuery(serializers.Serializer[None]):

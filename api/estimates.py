@@ -11,8 +11,8 @@ from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
 from api.common.base import TimeField, valid
+from api.common.filters import MomentField
 from api.common.selection import name_parameter, sources_for
-from api.delays import MomentField
 from dashboard.estimates.queries import record_of
 
 

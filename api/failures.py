@@ -9,10 +9,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import TimeField, absolute, read_only_text
-from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter
+from api.common.base import TimeField, absolute, read_only_text, rfc3339, valid
+from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter, WindowFilters
+from api.common.pagination import PageQuery, page_response
 from api.common.viewsets import ReadableResource
 from api.retention import RetentionRules
+from dashboard.common.paging import Cursor
 from dashboard.retention import ingestion
 from dashboard.retention.models import FailureRecord
 from dashboard.retention.queries import failures as queries
@@ -105,7 +107,7 @@ class PinSerializer(serializers.Serializer[Mapping[str, bool]]):
     pinned = serializers.BooleanField()
 
 
-class FailureFilters(JobFilters):
+class FailureFilters(JobFilters, WindowFilters):
     node = TextFilter()
     pool = TextFilter()
     allocation = TextFilter()
@@ -120,6 +122,15 @@ class Failures(ReadableResource):
     get_query = staticmethod(queries.get_failure)
     serializer_class = FailureSerializer
     filters = FailureFilters
+
+    def list(self, request: Request) -> Response:
+        filters, bounds = self.given_filters(), valid(PageQuery, request.query_params)
+        page, logs_since = queries.find_failures(self.viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
+        response = page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+        if logs_since is not None:
+            response["Whywait-Logs-Searched-Since"] = rfc3339(logs_since)
+        return response
+
     team_members_write = True
 
     @extend_schema(responses=FailureDetailSerializer)

@@ -1,12 +1,15 @@
 """Parses and describes the query parameters of lists. The query functions apply them."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any
 
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from dashboard.common.ids import LARGEST_ID
+from dashboard.common.moments import FORMATS, read_moment
 
 LONGEST_SEARCH = 2000
 FLAGS = {"true": True, "True": True, "1": True, "false": False, "False": False, "0": False}
@@ -44,6 +47,26 @@ class FlagFilter(ChoiceFilter):
 
     def to_internal_value(self, data: Any) -> Any:
         return FLAGS.get(super().to_internal_value(data), "")
+
+
+@extend_schema_field(OpenApiTypes.DATETIME)
+class MomentField(serializers.DateTimeField):
+    def to_internal_value(self, value: Any) -> datetime:
+        if (time := read_moment(str(value))) is None:
+            raise serializers.ValidationError(FORMATS)
+        return datetime.fromtimestamp(time, UTC)
+
+
+class WindowFilters(serializers.Serializer[None]):
+    """Gives `since` and `until` to the query function as Unix seconds."""
+
+    since = MomentField(required=False, help_text="At or after this time.")
+    until = MomentField(required=False, help_text="Before this time.")
+
+    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
+        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
+            raise serializers.ValidationError({"since": "It is later than until."})
+        return asked | {end: asked[end].timestamp() for end in ("since", "until") if end in asked}
 
 
 class NoFilters(serializers.Serializer[None]):

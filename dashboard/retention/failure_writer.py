@@ -1,24 +1,20 @@
 """Writes failures, under their source's lock and with a fixed number of queries."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
-from hashlib import blake2b
 from operator import attrgetter
-
-import msgspec
 
 from dashboard import facts
 from dashboard.facts import TaskEvent, WorkKey
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
 from dashboard.ledger.models.work import digest_of
+from dashboard.retention.likeness import likeness_of
 from dashboard.retention.models import LONGEST_NAME, FailureRecord
 from dashboard.retention.rules import RetentionPolicy
 from dashboard.wording import clipped
 
 LONGEST_TEXT = 4000
 MOST_EVENTS = 200
-WORDS = re.compile(r"\w+")
 FIXED = ("source_id", "allocation", "pinned", "namespace", "job", "name", "work_digest", "circumstances_json")
 
 
@@ -100,17 +96,6 @@ def describe(source: Source, rows: Collection[FailureRecord]) -> None:
 def names_of(source: Source, keys: Collection[str]) -> dict[str, tuple[str, str]]:
     nodes = NodeRecord.objects.filter(source=source, key__in=keys).values_list("key", "name", "pool")
     return {key: (truncated(name), truncated(pool)) for key, name, pool in nodes}
-
-
-def likeness_of(row: FailureRecord) -> int:
-    """Returns a hash that is the same for every failure of one crash loop.
-
-    It leaves out the build's name and words with digits, such as ids, addresses and times, since those change with each
-    attempt.
-    """
-    gist = [word for word in WORDS.findall(row.cause) if word.isalpha()]
-    parts = row.source_id, row.namespace, row.family, row.task, row.exit_code, row.signal, row.out_of_memory, gist
-    return int.from_bytes(blake2b(msgspec.json.encode(parts), digest_size=7).digest())
 
 
 def follow_nodes(source: Source, keys: Collection[str]) -> bool:

@@ -9,6 +9,7 @@ from dashboard.facts import LOG_TAIL_BYTES, LogTail
 from dashboard.ledger import bulk
 from dashboard.ledger.models import Source
 from dashboard.retention.failure_writer import LONGEST_TEXT, truncated
+from dashboard.retention.log_text import searchable_copy
 from dashboard.retention.models import FailureRecord, LogAllowance, Tail
 
 MB = 2**20
@@ -51,6 +52,7 @@ def restate(row: Tail, fact: LogTail) -> None:
     if fact.text:
         end = end_of(fact.text)
         row.text, row.size, row.missing = end.decode(), len(end), ""
+        row.searchable = searchable_copy(row.text)
     elif row.missing:
         row.missing = truncated(fact.missing, LONGEST_TEXT)
 
@@ -78,12 +80,15 @@ def allowance() -> LogAllowance:
     return LogAllowance.objects.filter(pk=1).first() or LogAllowance(pk=1)
 
 
-def surplus(going: Collection[QuerySet[FailureRecord]] = ()) -> list[int]:
-    """Returns the ids of the oldest unpinned tails that exceed the allowance once the failures in `going` are gone."""
+def surplus(going: Collection[QuerySet[FailureRecord]] = (), megabytes: int | None = None) -> list[int]:
+    """Returns the ids of the oldest unpinned tails that exceed the allowance once the failures in `going` are gone.
+
+    `megabytes` tries another allowance than the stored one.
+    """
     staying = Tail.objects.filter(size__gt=0)
     for failures in going:
         staying = staying.exclude(failure__in=failures)
-    excess = size_of(staying) - allowance().megabytes * MB
+    excess = size_of(staying) - (allowance().megabytes if megabytes is None else megabytes) * MB
     if excess <= 0:
         return []
     ids = []
@@ -97,4 +102,4 @@ def surplus(going: Collection[QuerySet[FailureRecord]] = ()) -> list[int]:
 
 def discard(tails: QuerySet[Tail], why: str) -> int:
     """Empties the tails. Their rows stay to say why, and so that the same text is not fetched again."""
-    return tails.filter(discarded=False).update(text="", size=0, discarded=True, missing=why)
+    return tails.filter(discarded=False).update(text="", searchable=None, size=0, discarded=True, missing=why)

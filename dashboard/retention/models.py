@@ -56,6 +56,7 @@ class FailureRecord(models.Model):
             models.Index(fields=["failed_at", "id"], name="failure_time"),
             models.Index(fields=["source", "work_digest", "failed_at"], name="failure_work"),
             models.Index(fields=["likeness", "failed_at"], name="failure_likeness"),
+            models.Index(fields=["namespace", "failed_at"], name="failure_namespace"),
             models.Index(fields=["job", "source"], name="failure_job"),
             models.Index(fields=["parent", "source"], name="failure_parent", condition=Q(parent__gt="")),
             models.Index(fields=["node", "source"], name="failure_node"),
@@ -99,6 +100,8 @@ class Tail(models.Model):
     discarded = models.BooleanField(default=False)  # The text was deleted on purpose, and is not fetched again.
     missing = models.TextField(blank=True)
     text = models.TextField(blank=True)
+    # This is the text without control codes and in one case. It is null if `text` itself can be searched.
+    searchable = models.TextField(null=True, blank=True)  # noqa: DJ001
 
     class Meta:
         indexes = [

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from django.db.models import BigIntegerField, Case, Q, QuerySet, Value, When
 
 from dashboard.common import live
-from dashboard.ledger.models import Source
+from dashboard.ledger.models import Source, WorkRecord
+from dashboard.ledger.querysets import of_job, unindexed
 from dashboard.retention.models import DAY, FailureRecord, RetentionRule
 
 DEFAULT_KEEP = 14 * DAY
@@ -55,6 +56,28 @@ class RetentionPolicy:
         shortest = min([self.default_keep, *(clause.keep for clause in self.clauses)])
         candidates = FailureRecord.objects.filter(source=self.source, pinned=False, failed_at__lte=now - shortest)
         return candidates.filter(failed_at__lte=Value(now) - keep)
+
+
+def with_same_scope(rule: RetentionRule) -> QuerySet[RetentionRule]:
+    return RetentionRule.objects.filter(source=rule.source, namespace=rule.namespace, job=rule.job).exclude(pk=rule.pk)
+
+
+def overriding(rule: RetentionRule) -> RetentionRule | None:
+    """Returns the rule that leaves this one without effect, because it has the same scope and is no shorter."""
+    others = with_same_scope(rule).filter(keep_failed_for__gte=rule.keep_failed_for)
+    if rule.pk:
+        others = others.exclude(keep_failed_for=rule.keep_failed_for, pk__gt=rule.pk)
+    return others.order_by("-keep_failed_for", "pk").first()
+
+
+def matches_nothing(rule: RetentionRule) -> bool:
+    """Says whether the rule names a job or namespace that no known work or failure has, as after a typing error."""
+    named = (of_job(rule.job) if rule.job else Q()) & (Q(namespace=rule.namespace) if rule.namespace else Q())
+    if not named:
+        return False
+    named &= Q(origin=rule.source_id) if rule.source_id else Q()
+    known = FailureRecord.objects, WorkRecord.objects
+    return not any(rows.alias(origin=unindexed("source")).filter(named).exists() for rows in known)
 
 
 def is_full() -> bool:

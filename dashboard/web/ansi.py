@@ -7,12 +7,9 @@ from typing import NamedTuple
 from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
+from dashboard.retention.log_text import UNPRINTABLE
+
 STYLE = re.compile(r"\x1b\[([0-9;:]{0,100})m")
-# This matches titles and links, cursor movements, other escapes, and invisible or bidirectional control characters.
-UNPRINTABLE = re.compile(
-    r"\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\x1b\[[0-?]*[ -/]*[@-~]?|\x1b[ -/]*[0-~]?"
-    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-)
 WEIGHTS = {1: "bold", 2: "faint", 22: ""}
 CUBE_LEVELS = (0, 95, 135, 175, 215, 255)
 

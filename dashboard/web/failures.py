@@ -1,22 +1,34 @@
 """Serves the list of failures and the page of one failure."""
 
+import time
+
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import redirect, render
 from django.urls import path
 
+from dashboard.common.viewer import Viewer
 from dashboard.retention import ingestion
 from dashboard.retention.queries import groups
 from dashboard.retention.queries.failures import details_of, get_failure, related_to
 from dashboard.web.accounts import operator_action, team_action
 from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewer
+from dashboard.web.time_window import TimeWindowForm
+
+FILTERS = ("q", "job", *groups.EXACT_FILTERS, "like", "pinned", "from")
 
 
-@live_page("failures", "failures")
+def controls(viewer: Viewer) -> Context:
+    return {"choices": groups.failure_choices(viewer), "searches_logs": viewer.for_logs().grants != frozenset()}
+
+
+@live_page("failures", "failures", frame=controls, filters=("source", *FILTERS, "since", "until"))
 def failures(request: PageRequest) -> Context:
-    names = request.filters("job", *groups.EXACT_FILTERS)
-    filters = names | request.filters("like", "pinned", "q", "from")
+    window = TimeWindowForm(request.query, max((source.now for source in request.chosen_sources), default=time.time()))
+    if not window.is_valid():
+        return {"time_window": window}
+    filters = {**request.filters(*FILTERS), **window.bounds}
     return groups.grouped_failures(request.viewer, request.source_filter, filters, request.page())._asdict() | {
-        "filters": list(names.items()),
+        "time_window": window,
         "filtered": bool(filters),
         "unsure": request.stale_chosen_sources,
     }
@@ -41,6 +53,8 @@ def failure(request: PageRequest, pk: int) -> Context:
 @team_action
 def pin(request: HttpRequest, pk: int, pinned: bool) -> HttpResponse:
     failure = get_failure(signed_in_viewer(request), pk)
+    if failure.pinned and not pinned and failure.time_left <= 0 and "confirmed" not in request.POST:
+        return render(request, "failure/unpin.html", {"failure": failure})
     if not ingestion.pin(failure, pinned=pinned):
         raise Http404
     return redirect(failure)

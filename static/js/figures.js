@@ -1,4 +1,6 @@
 // Turns the server's numbers into Plotly's traces and layouts.
+import { duration } from "./times.js";
+
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 const REASON_COLOURS = {
   capacity: "#4c78dd", starting: "#3fa882", limit: "#9a6fd8", constraint: "#e0823d", too_large: "#d9534f",
@@ -14,7 +16,6 @@ export const colour = (name) => getComputedStyle(document.documentElement).getPr
 // Plotly renders some tags and entities in any label.
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const clipped = (text, most) => ([...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text);
-const rounded = (number) => Number(number.toPrecision(3)).toLocaleString([], { maximumSignificantDigits: 3 });
 
 // Plotly knows no zones: it shows the wall-clock time that it is given.
 function local(seconds) {
@@ -22,12 +23,12 @@ function local(seconds) {
   return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, 19);
 }
 
-const unitFor = (seconds, units = UNITS) => units.find(([, size]) => seconds >= 2 * size) ?? units.at(-1);
+const unitFor = (seconds) => UNITS.find(([, size]) => seconds >= 2 * size) ?? UNITS.at(-1);
 
-function formatDuration(seconds, units) {
+// This matches `precise` in dashboard/web/delays.py, so that a value reads the same in a chart and in its table.
+function formatDuration(seconds) {
   if (seconds === null) return "";
-  const [unit, size] = unitFor(seconds, units);
-  return `${rounded(seconds / size)} ${unit}`;
+  return seconds < 59.95 ? `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))} s` : duration(Math.round(seconds));
 }
 
 function timeAxis({ times, step }) {
@@ -75,9 +76,8 @@ function depth(data) {
   return [traces, { xaxis: timeAxis(data), barmode: "stack" }];
 }
 
-function ranking({ labels, seconds, reasons }) {
+function ranking({ labels, seconds, reasons, texts: lost }) {
   const rows = labels.map((_, row) => row);
-  const lost = seconds.map((value) => formatDuration(value, UNITS.slice(1)));
   const trace = {
     type: "bar", orientation: "h", x: seconds, y: rows, width: 0.24,
     marker: { color: reasons?.map((reason) => REASON_COLOURS[reason]) ?? colour("accent") },

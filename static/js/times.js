@@ -6,7 +6,7 @@ export function setClock(serverNow) {
   skew = serverNow - Date.now() / 1000;
 }
 
-function duration(seconds) {
+export function duration(seconds) {
   const whole = Math.max(Math.floor(seconds), 0);
   const large = UNITS.findIndex(([, size]) => whole >= size);
   if (large < 0 || large === UNITS.length - 1) return `${whole} s`;

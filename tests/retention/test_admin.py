@@ -2,7 +2,7 @@ import pytest
 
 from dashboard.ingest import ingest
 from dashboard.retention import ingestion, log_tails
-from dashboard.retention.models import FailureRecord, RetentionRule
+from dashboard.retention.models import FailureRecord, RetentionRule, Tail
 from dashboard.site.expiry import sweep
 from tests.retention.support import DAY, failure, tail
 from tests.support.facts import key
@@ -60,3 +60,40 @@ def test_the_size_for_logs_can_be_seen_and_set(operator, source):
 
 def test_a_viewer_gets_no_preview(viewer):
     assert viewer.post(f"{RULES}add/", {"amount": 1, "unit": "days", "_preview": "1"}).status_code == 302
+
+
+def test_a_preview_lists_the_failures_that_would_go(operator, source):
+    ingest(source.pk, [failure("old", -2 * DAY, "It ran out of disk."), failure("new", 0, "It is recent.")])
+    page = operator.post(f"{RULES}add/", {"amount": 1, "unit": "days"}).text
+    assert ("It ran out of disk." in page, "It is recent." in page) == (True, False)
+
+
+def test_a_rule_that_another_overrides_is_not_saved_unasked_and_is_marked(operator, source):
+    ingest(source.pk, [failure()])
+    longer = RetentionRule.objects.create(job="build", keep_failed_for=60 * DAY)
+    form = {"job": "build", "amount": 30, "unit": "days"}
+    page = operator.post(f"{RULES}add/", form).text
+    assert ("has no effect" in page, f"{RULES}{longer.pk}/change/" in page) == (True, True)
+    assert RetentionRule.objects.count() == 1
+    assert operator.post(f"{RULES}add/", form | {"_confirmed": "1"}, follow=True).text.count("No effect:") == 1
+    assert "The shorter rule" in operator.post(f"{RULES}add/", form | {"amount": 90}, follow=True).text
+
+
+@pytest.mark.parametrize(
+    ("scope", "warned"),
+    [({"job": "build"}, False), ({}, False), ({"job": "biuld"}, True), ({"job": "build", "namespace": "x"}, True)],
+)
+def test_a_rule_that_matches_no_job_says_so(operator, source, scope, warned):
+    ingest(source.pk, [failure()])
+    page = operator.post(f"{RULES}add/", scope | {"amount": 30, "unit": "days"}, follow=True).text
+    assert ("This rule matches no job" in page, "Matches no known job" in page) == (warned, warned)
+
+
+def test_a_smaller_size_for_logs_is_saved_only_once_its_cost_has_been_shown(operator, source):
+    ingest(source.pk, [fact for n in range(20) for fact in (failure(str(n), n), tail(str(n), "x" * 2**16))])
+    url = "/admin/retention/logallowance/1/change/"
+    page = operator.post(url, {"megabytes": 1}).text
+    assert ("4 logs, 256.0\xa0KB in all" in page, page.count('<td><a href="/failures/')) == (True, 4)
+    assert log_tails.allowance().megabytes == 1024
+    assert operator.post(url, {"megabytes": 1, "_confirmed": "1"}).status_code == 302
+    assert (sweep(), Tail.objects.filter(size=0).count()) == ({"log tails": 4}, 4)

@@ -17,7 +17,7 @@ from dashboard.retention import failure_context
 from dashboard.retention.failure_context import FailureContext, Neighbour
 from dashboard.retention.models import FailureRecord, RetentionRule, Tail
 from dashboard.retention.rules import RetentionPolicy
-from dashboard.retention.search import NEWEST_FIRST, search_failures
+from dashboard.retention.search import NEWEST_FIRST, in_window, search_failures
 
 MOST_LINKS = 5
 LARGE_COLUMNS = ("events_json", "circumstances_json")
@@ -64,10 +64,16 @@ def _links(rows: QuerySet[FailureRecord]) -> list[FailureLink]:
 
 
 def list_failures(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[FailureRecord]:
-    exact = dict(filters)
-    search = exact.pop("q", "")
-    page = cursor.page(search_failures(viewer, filtered(_failures(viewer), exact), search).defer(*LARGE_COLUMNS))
-    return page._replace(rows=_with_expiry(page.rows))
+    return find_failures(viewer, filters, cursor)[0]
+
+
+def find_failures(viewer: Viewer, filters: Filters, cursor: Cursor) -> tuple[CursorPage[FailureRecord], float | None]:
+    """Also returns the time before which the search left logs out, if it did."""
+    exact = {name: value for name, value in filters.items() if name not in ("q", "since", "until")}
+    rows = filtered(_failures(viewer), exact).filter(in_window(filters))
+    found = search_failures(viewer, rows, filters.get("q", ""))
+    page = cursor.page(found.rows.defer(*LARGE_COLUMNS))
+    return page._replace(rows=_with_expiry(page.rows)), found.logs_since
 
 
 def get_failure(viewer: Viewer, pk: int) -> FailureRecord:

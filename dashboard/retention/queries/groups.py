@@ -14,9 +14,10 @@ from dashboard.ledger.models import Source
 from dashboard.ledger.querysets import Filters, of_job, unindexed
 from dashboard.retention.models import FailureRecord
 from dashboard.retention.queries.failures import failures_by_id
-from dashboard.retention.search import NEWEST_FIRST, search_failures
+from dashboard.retention.search import NEWEST_FIRST, in_window, search_failures
 
 GROUPED_AT_ONCE = 2000  # With this bound, grouping costs the same however many failures are kept.
+MOST_CHOICES = 200
 EXACT_FILTERS = ("namespace", "name", "node", "pool")
 POSITION = re.compile(rf"(-?[0-9]{{1,12}}(?:\.[0-9]{{1,20}})?)_({ID_PATTERN})")  # A position is a time and an id.
 
@@ -37,13 +38,27 @@ class GroupedFailures(NamedTuple):
     total: int  # This many failures were grouped.
     kinds: int  # They made this many groups.
     earlier: str  # If there are more failures, this value of the filter `from` selects them.
+    logs_since: float | None  # If this is set, the search left out logs of earlier failures.
+
+
+class FailureChoices(NamedTuple):
+    jobs: list[str]
+    nodes: list[str]
+
+
+def failure_choices(viewer: Viewer) -> FailureChoices:
+    """Returns the jobs and nodes of the latest failures, to suggest in the page's filters."""
+    rows = viewer.visible(FailureRecord.objects.order_by(*NEWEST_FIRST)).values_list("parent", "job", "node")
+    latest = list(rows[:GROUPED_AT_ONCE])
+    jobs, nodes = dict.fromkeys(row[0] or row[1] for row in latest), dict.fromkeys(row[2] for row in latest if row[2])
+    return FailureChoices(sorted(list(jobs)[:MOST_CHOICES]), sorted(list(nodes)[:MOST_CHOICES]))
 
 
 def grouped_failures(viewer: Viewer, sources: Sequence[Source] | None, filters: Filters, page: int) -> GroupedFailures:
     """Returns a page of groups, newest first. With the filter `like` or `pinned`, each failure is its own group."""
     columns = "id", "failed_at", "likeness", "pinned", "name", "node"
-    rows = _matching(viewer, sources, filters).order_by(*NEWEST_FIRST)
-    window = list(rows.values_list(*columns)[: GROUPED_AT_ONCE + 1])
+    rows, logs_since = search_failures(viewer, _selected(viewer, sources, filters), filters.get("q", ""))
+    window = list(rows.order_by(*NEWEST_FIRST).values_list(*columns)[: GROUPED_AT_ONCE + 1])
     one_by_one = "like" in filters or "pinned" in filters
     groups: dict[int, FailureGroup] = {}
     for pk, failed_at, likeness, pinned, name, node in window[:GROUPED_AT_ONCE]:
@@ -62,10 +77,11 @@ def grouped_failures(viewer: Viewer, sources: Sequence[Source] | None, filters: 
         total=min(len(window), GROUPED_AT_ONCE),
         kinds=len(groups),
         earlier=f"{window[-1][1]!r}_{window[-1][0]}" if len(window) > GROUPED_AT_ONCE else "",
+        logs_since=logs_since,
     )
 
 
-def _matching(viewer: Viewer, sources: Sequence[Source] | None, filters: Filters) -> QuerySet[FailureRecord]:
+def _selected(viewer: Viewer, sources: Sequence[Source] | None, filters: Filters) -> QuerySet[FailureRecord]:
     rows = viewer.visible(FailureRecord.objects.filter(**{n: filters[n] for n in EXACT_FILTERS if n in filters}))
     if sources is not None:
         has_narrower_index = filters.keys() & {"job", "node", "like", "pinned"}
@@ -80,4 +96,4 @@ def _matching(viewer: Viewer, sources: Sequence[Source] | None, filters: Filters
     if position := POSITION.fullmatch(filters.get("from", "")):
         failed_at, pk = float(position[1]), int(position[2])
         rows = rows.filter(Q(failed_at__lt=failed_at) | Q(pk__lte=pk), failed_at__lte=failed_at)
-    return search_failures(viewer, rows, filters.get("q", ""))
+    return rows.filter(in_window(filters))

@@ -95,12 +95,14 @@ def table_of(source: Source) -> NodeTable:
 def describe(viewer: Viewer, source: Source, job: JobRequest, group: GroupRequest, found: GroupFit) -> GroupCheck:
     notes = notes_on(source, job, group, found)
     if not found.diagnosis:
-        copies = "its copy" if found.wanted == 1 else f"all {found.wanted:,} copies"
+        copies = "its copy" if found.wanted == 1 else f"its {found.wanted:,} copies"
         summary = f"There is room for {copies}." if found.wanted else "It asks for no copies."
         return GroupCheck(group.name, found.wanted, found.placed, None, Verdict.CLEARS, summary, "", notes)
     why, work = found.diagnosis.explanation, WorkKey(job.namespace, job.job, group.name)
     summary = name_others(why.summary, why.others, work, partial(viewer.sees, source.pk))
     verdict, advice = with_autoscaler(source, found.diagnosis)
+    for sentence in filter(None, found.partial_advice if found.change else ()):
+        advice = advice.replace(f" {sentence}", "")
     advice = f"{advice} {found.change}".strip()
     # An estimate is for the next copy of all, so it says nothing of copies that queue behind the job's own.
     first_in_line = (why.reason, why.verdict, found.placed) == (Reason.CAPACITY, Verdict.CLEARS, 0)
@@ -131,6 +133,6 @@ def notes_on(source: Source, job: JobRequest, group: GroupRequest, found: GroupF
         "Once placed, it may still wait at whywait's gate.": group.gated,
         "whywait does not track volume claims or device attributes, so it may fit fewer nodes.": group.need.inferred,
         f"{source.name} is an imported picture, and not the cluster as it is now.": source.frozen_at is not None,
-        source.detail: source.detail,
+        source.detail: source.detail and not source.connector.simulated,
     }
     return [note for note, applies in notes.items() if applies]

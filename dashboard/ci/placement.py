@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from dashboard.explain import devices, fit
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
-from dashboard.explain.diagnose import diagnose
+from dashboard.explain.diagnose import describe, diagnose
 from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
-from dashboard.explain.resizing import LEAST
+from dashboard.explain.resizing import LEAST, resizing_advice
+from dashboard.explain.room_sentences import count_advice
 from dashboard.explain.table import NodeTable
 from dashboard.facts import SERVICE, Claim, Diagnosis, Need, Reason, Room, Verdict, WorkKey
 from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest
@@ -38,6 +39,8 @@ class GroupFit(NamedTuple):
     canary_waits: bool = False
     evicts_on: int = 0  # On this many nodes it fits only by evicting work of a lower priority.
     change: str = ""  # This sentence names the smallest change with which all would start.
+    # These sentences of the diagnosis take the placed copies as given, so `change` does better than they do.
+    partial_advice: tuple[str, ...] = ()
 
 
 def fit_job(job: JobRequest, table: NodeTable, now: float) -> dict[str, GroupFit]:
@@ -230,7 +233,12 @@ class CountPlacer:
             waiting = copies - placed
         if self.group.kind == SERVICE:
             need = replace(need, service_copies=waiting, service_count=copies)
-        return found._replace(diagnosis=diagnose(need, self.table, self.planner.now))
+        assessment = Assessment(Matcher(need, self.table))
+        diagnosis = describe(assessment, self.planner.now)
+        if placed and diagnosis.explanation.reason is Reason.CAPACITY:
+            later = diagnosis.explanation.verdict is not Verdict.CLEARS
+            found = found._replace(partial_advice=(resizing_advice(assessment, later=later), count_advice(assessment)))
+        return found._replace(diagnosis=diagnosis)
 
 
 class NodePlacer:

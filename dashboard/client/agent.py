@@ -1,20 +1,13 @@
 """`whywait agent` applies start-up CPU boosts on one Nomad client."""
 
-import asyncio
 import logging
 import os
 from contextlib import closing
 from pathlib import Path
 
 import click
-import platformdirs
 
 from dashboard.client import server
-from dashboard.client.boosting import docker, loops
-from dashboard.client.boosting.booster import Booster
-from dashboard.client.boosting.cgroups import CgroupTree
-from dashboard.client.boosting.journal import Journal
-from dashboard.client.boosting.nomad import LocalNomad
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -30,6 +23,17 @@ def agent(state_dir: Path | None, cgroup_root: Path) -> None:
     It runs as root, reaches whywait by WHYWAIT_URL and WHYWAIT_TOKEN (scope: gate), and reads tasks' meta from this
     machine's Nomad agent by NOMAD_ADDR, NOMAD_TOKEN and Nomad's TLS variables.
     """
+    # `whywait --help` imports every command, and these would add a sixth to its time.
+    import asyncio
+
+    import platformdirs
+
+    from dashboard.client.boosting import docker, loops
+    from dashboard.client.boosting.booster import Booster
+    from dashboard.client.boosting.cgroups import CgroupTree
+    from dashboard.client.boosting.journal import Journal
+    from dashboard.client.boosting.nomad import LocalNomad
+
     if not os.environ.get("WHYWAIT_TOKEN", "").strip():
         raise click.ClickException("Set WHYWAIT_TOKEN. Make one with: whywait token create agents --scope gate")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

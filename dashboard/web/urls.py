@@ -3,7 +3,7 @@ from django.urls import include, path
 
 from dashboard.web import accounts, nodes, sign_on, tokens, waiting, why
 
-FEATURES = ("failures", "delays", "limits", "alerts")
+FEATURES = ("failures", "delays", "limits", "alerts", "check")
 
 urlpatterns = [
     path("", waiting.waiting, name="waiting"),

@@ -85,6 +85,12 @@ def test_groups_and_copies_share_the_room_that_is_free_or_given_up(cluster, ask,
     assert results[-1]["advice"].partition("The whole group would start now with ")[2] == change
 
 
+def test_a_group_that_partly_fits_gets_one_suggestion_for_all_its_copies(ask):
+    [result] = ask(web(1500, count=4)).json()["results"]
+    assert (result["starting_now"], result["advice"].count("MB"), result["advice"].count("count")) == (2, 1, 1)
+    assert "at most 1,024 MB" in result["advice"]
+
+
 def test_a_group_that_shrinks_or_goes_makes_room_for_another(cluster, ask):
     occupy(cluster, "web", 100)
     occupy(cluster, "web", 1900, group="h")

@@ -35,6 +35,7 @@ CLASSIFIED = {
     **{("GET", path): EVERYBODY for path in ("/login/sso/", "/login/sso/callback/")},
     **dict.fromkeys([("GET", "/tokens/"), ("POST", "/tokens/"), ("POST", "/tokens/ID/revoke/")], PEOPLE),
     ("GET", "/metrics"): READ,
+    **{(method, "/check/"): PEOPLE for method in ("GET", "POST")},
     ("POST", "/api/v1/check/"): READ,
     ("GET", "/api/v1/submissions/"): READ,
     **{("GET", f"/api/v1/{name}/"): READ for name in ("delays", "estimates", "demand", "boosts", "gate/tickets")},

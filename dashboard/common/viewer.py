@@ -75,6 +75,10 @@ class Viewer:
     def namespaces(self) -> list[str]:
         return sorted({grant.namespace for grant in self.grants or ()})
 
+    @property
+    def some_logs(self) -> bool:
+        return TokenScope.LOGS in self.scopes
+
     def for_logs(self) -> "Viewer":
         """Returns a viewer that sees only the work whose logs this one may read."""
         if self.logs:

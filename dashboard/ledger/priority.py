@@ -3,22 +3,26 @@
 These figures change with every placement, so they are never stored.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from django.db.models import Sum
 
+from dashboard.explain.others import ANOTHER_TEAM
 from dashboard.facts import Evidence, Reason
 from dashboard.ledger.models import AllocationRecord, WaitRecord
-from dashboard.wording import counted
+from dashboard.wording import counted, listed
 
 MOST_OVERTAKES = 1000
 
 
-def outranking(wait: WaitRecord, priority: int) -> Evidence:
+def outranking(wait: WaitRecord, priority: int, sees: Callable[[str], bool]) -> Evidence:
+    """Counts only the copies that the reader may see. Of other teams' work, it says only that there is some."""
     rivals = WaitRecord.objects.filter(source=wait.source_id, reason=Reason.CAPACITY, ended_at=None, pool=wait.pool)
-    copies = rivals.filter(work__priority__gt=priority).aggregate(copies=Sum("count"))["copies"]
-    ahead = counted(copies, "waiting copy", "waiting copies") if copies else "no waiting work"
-    verb = "outrank" if (copies or 0) > 1 else "outranks"
+    sums = dict(rivals.filter(work__priority__gt=priority).values_list("namespace").annotate(Sum("count")))
+    copies = sum(count for namespace, count in sums.items() if sees(namespace))
+    parts = [counted(copies, "waiting copy", "waiting copies")] if copies else []
+    parts += [] if all(map(sees, sums)) else [ANOTHER_TEAM]
+    ahead, verb = listed(parts) or "no waiting work", "outrank" if copies > 1 or len(parts) > 1 else "outranks"
     return Evidence("known", f"Its priority is {priority}, and {ahead} in its pool {verb} it.")
 
 

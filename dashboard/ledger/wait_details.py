@@ -78,7 +78,7 @@ def details_of(wait: WaitRecord, offset: int, limit: int, sees: Callable[[str], 
         matching = [each.node.pk for each in fits if each.matches]
         all_nodes = not offset and (len(nodes) <= limit or not fits[-1].matches)
         overtaken = priority.overtaking(wait, need.priority, matching, all_nodes=all_nodes)
-        evidence = [*overtaken, priority.outranking(wait, need.priority), *evidence]
+        evidence = [*overtaken, priority.outranking(wait, need.priority, sees), *evidence]
     scarcest = max(("memory", *DIMENSIONS), key=lacking.__getitem__)
     return with_holders(WaitDetails(evidence, fits, len(nodes) > limit, [], need.inferred), holders, scarcest, sees)
 

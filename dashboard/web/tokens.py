@@ -48,7 +48,7 @@ def tokens(request: HttpRequest) -> HttpResponse:
     if form.is_valid():
         asked = form.cleaned_data
         try:
-            secret = personal_tokens.create(owner, asked["name"], asked["days"], asked["logs"] and viewer.logs)
+            secret = personal_tokens.create(owner, asked["name"], asked["days"], asked["logs"] and viewer.some_logs)
         except forms.ValidationError as error:
             form.add_error(None, error)
         else:

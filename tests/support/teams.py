@@ -74,7 +74,7 @@ def waiting_work():
     machine.add(f"{MARK}-1", PlacedAllocation(holder, claim))
     placed = facts.Allocation(holder, f"{MARK}-1", "n1", T, T, None, started_at=T, claim=claim, label=f"{MARK}-label")
     stated = [machine.node, placed]
-    for job, need in (("room", Need(room=Room(100, 900))), ("port", Need(ports=(Port("default", 80),)))):
+    for job, need in (("room", Need(room=Room(100, 900), priority=50)), ("port", Need(ports=(Port("default", 80),)))):
         found = diagnose(need, NodeTable([machine]), T)
         wait = facts.Wait(found.explanation, pool="main", diagnosis=found.key)
         stated += [found, facts.Queue(ours(job), T, (wait,))]
@@ -93,7 +93,9 @@ def two_teams():
     measured(
         source,
         *waiting_work(),
-        queue(-86400, THEIR_COPIES, work=theirs("queued"), pool=f"{MARK}-pool"),
+        facts.Work(theirs("queued"), T, priority=90),
+        queue(-86400, THEIR_COPIES, work=theirs("queued"), pool="main"),
+        queue(0, work=theirs("mistyped"), pool=f"{MARK}-pool"),
         allocation(f"{MARK}-2", 10, work=theirs("starting")),
         allocation(f"{MARK}-3", 0, None, work=theirs("slow"), placed=-THEIR_DELAY, started=0),
         allocation("quick", 7, None, work=ours("quick"), placed=0, started=7),

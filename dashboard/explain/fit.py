@@ -249,14 +249,19 @@ def describe_request(need: Need, name: str, amount: int) -> str:
     return f"{describe_amount('cores', need.room.cores)}{besides} ({describe_amount(name, amount)})"
 
 
+def figure(name: Rule | str, amount: int) -> str:
+    """Formats an amount for a sentence that has just named the resource."""
+    return f"{amount:,}{UNITS.get(str(name), '')}"
+
+
 def in_units(name: Rule | str, amount: int) -> str:
-    return counted(amount, "core") if name == "cores" else f"{amount:,}{UNITS.get(str(name), '')}"
+    return counted(amount, "core") if name == "cores" else figure(name, amount)
 
 
 def size_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
     for name, amount in requested_amounts(need, shape):
         if amount > (total := getattr(shape.room, name)):
-            actual = f"it has {in_units(name, total)} in all, {in_units(name, amount - total)} short"
+            actual = f"it has {figure(name, total)} in all, {figure(name, amount - total)} short"
             yield Obstacle(ObstacleKind.SIZE, describe_request(need, name, amount), actual, name, total)
 
 
@@ -327,7 +332,7 @@ def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
     for name, amount in requested_amounts(need, shape):
         total = getattr(shape.room, name)
         if total >= amount > (free := max(total - machine.used[name], 0)):
-            actual = f"it has {in_units(name, free)} free of {total:,}, {in_units(name, amount - free)} short"
+            actual = f"it has {figure(name, free)} free of {total:,}, {figure(name, amount - free)} short"
             yield Obstacle(ObstacleKind.ROOM, describe_request(need, name, amount), actual, name, free)
     for demand in devices.demands_of(need.devices):
         total = devices.available(demand.kind, demand.earlier, shape.devices)

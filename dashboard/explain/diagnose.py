@@ -1,5 +1,6 @@
 """Diagnoses why a need is not placed, given the current state of all nodes."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import msgspec
@@ -9,12 +10,22 @@ from dashboard.explain import sentences
 from dashboard.explain.assessment import NEAREST, Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.reasons import usual
 from dashboard.explain.rivals import Doubt
-from dashboard.explain.room_sentences import outlook_sentence
+from dashboard.explain.room_sentences import OUTLOOKS, outlook_sentence
 from dashboard.explain.table import NodeTable
-from dashboard.facts import Diagnosis, Evidence, Need, Verdict
+from dashboard.facts import Diagnosis, Evidence, Explanation, Need, Reason, Verdict
 from dashboard.wording import counted, listed
 
+# For these kinds of obstacle, the reason's usual sentence is true without any particulars.
+OUTLINED = {
+    ObstacleKind.PLACE: Reason.NO_NODES,
+    ObstacleKind.RULE: Reason.CONSTRAINT,
+    ObstacleKind.DRIVER: Reason.DRIVER,
+    ObstacleKind.SIZE: Reason.TOO_LARGE,
+    ObstacleKind.STATE: Reason.NODES_UNAVAILABLE,
+    ObstacleKind.ROOM: Reason.CAPACITY,
+}
 REPLACEMENT_NOTE = Evidence(
     "inferred", "It replaces a copy that runs on meanwhile. What that one holds is counted as free."
 )
@@ -47,14 +58,27 @@ def describe(assessment: Assessment, time: float, doubt: Doubt | None = None) ->
         explanation = replace(explanation, verdict=Verdict.UNKNOWN, advice=advice)
     groups = (group_evidence(assessment, kind) for kind in assessment.groups)
     evidence = (*groups, *explanation.evidence, *((REPLACEMENT_NOTE,) if need.replaces else ()))
-    relievable = is_relievable(need, assessment.kind) and not assessment.port_is_reserved
+    return diagnosis_of(assessment, time, replace(explanation, evidence=evidence), assessment.nearest)
+
+
+def outline(assessment: Assessment, time: float) -> Diagnosis:
+    """Gives only the reason and the verdict, at a fraction of the cost. The kind must be one of `OUTLINED`."""
+    explanation = usual(OUTLINED[assessment.kind])
+    if assessment.held_up:
+        outlook = assessment.outlook
+        explanation = replace(explanation, verdict=outlook.verdict, advice=OUTLOOKS[outlook.lifetime])
+    return diagnosis_of(assessment, time, explanation, ())
+
+
+def diagnosis_of(assessment: Assessment, time: float, explanation: Explanation, nearest: Sequence[int]) -> Diagnosis:
+    relievable = is_relievable(assessment.need, assessment.kind) and not assessment.port_is_reserved
     sized = relievable and assessment.kind > ObstacleKind.SIZE
     return Diagnosis(
-        key=key_of(need),
+        key=key_of(assessment.need),
         time=time,
-        need=need,
-        explanation=replace(explanation, evidence=evidence),
-        nearest=tuple(map(assessment.table.keys.__getitem__, assessment.nearest)),
+        need=assessment.need,
+        explanation=explanation,
+        nearest=tuple(map(assessment.table.keys.__getitem__, nearest)),
         relievable=relievable,
         copies_per_node=assessment.matcher.copies_held(assessment.closest.nonzero()[0][:NEAREST]) if sized else None,
     )

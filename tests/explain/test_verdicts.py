@@ -175,3 +175,22 @@ def test_a_quota_clears_only_if_work_under_it_will_end(held, message, verdict):
     )
     assert (found.reason, found.verdict) == ("quota", verdict)
     assert ("400 MB of memory or less" in found.advice) == (verdict == "needs_action")
+
+
+@pytest.mark.parametrize("kind", [BATCH, SERVICE])
+def test_when_many_reasons_change_at_once_all_are_current_at_once_and_their_particulars_follow(kind):
+    cluster, needs = cluster_of([holder("shop", 1500, kind)]), [wanting(600 + extra) for extra in range(30)]
+    cluster.worded_at_once, cluster.rewordings = 3, 7
+    waiting = [cluster.subscribe(need, number, 0) for number, need in enumerate(needs)]
+    for now, state in ((10, "down"), (20, "ready")):
+        cluster.set_node(Node("n1", "n1", now, state=state, shape=SHAPE))
+        full = [diagnose(need, cluster.table, 0) for need in needs]
+        assert set(cluster.review(now)) == set(range(30))
+        outlined = {number for number, each in enumerate(waiting) if "n1" not in each.diagnosis.explanation.summary}
+        assert len(outlined) == 23
+        for found, right in zip((each.diagnosis for each in waiting), full, strict=True):
+            assert found.explanation.reason == right.explanation.reason
+            assert found.explanation.verdict == right.explanation.verdict
+            assert (found.relievable, found.copies_per_node) == (right.relievable, right.copies_per_node)
+        assert {told for later in range(1, 5) for told in cluster.review(now + later)} == outlined
+        assert [each.diagnosis.explanation for each in waiting] == [right.explanation for right in full]

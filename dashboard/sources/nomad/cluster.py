@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
-from dashboard.explain.diagnose import describe
+from dashboard.explain.diagnose import OUTLINED, describe, outline
 from dashboard.explain.fit import Lifetime, ObstacleKind, PlacedAllocation
 from dashboard.explain.occupancy import FREE, Occupancy
 from dashboard.explain.rivals import Doubt, Overtaking, contested_needs
@@ -88,8 +88,14 @@ class WaitingNeed:
         self.contested = False
         # These are the table's versions when the reason was last found and when the diagnosis was last worded.
         self.assessed_version = self.worded_version = -1
+        self.outlined = False  # The diagnosis has no particulars yet.
         self.vacancies = Vacancies()
         self.left_unused = False  # A node has had room for a while, and the scheduler has not used it.
+
+    @property
+    def standing(self) -> Hashable:
+        """Returns a value that changes whenever the subscribers' waits must be stored again."""
+        return self.outcome, self.left_unused, self.outlined
 
 
 class Cluster:
@@ -105,6 +111,8 @@ class Cluster:
         self.reviewed_at = 0.0
         self.node_review_every = REVIEW_EVERY  # A change to a node itself is reviewed within this time.
         self.rewordings = REWORDINGS
+        # A review words this many new reasons in full. The rest are outlined, and are the first to be reworded.
+        self.worded_at_once = math.inf
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
         self.old_accounting = False  # The servers add up a group's tasks in the old way that `needs.peak` describes.
         self.new_version_seen = False
@@ -187,7 +195,7 @@ class Cluster:
     def review(self, now: float, *, final: bool = False) -> Iterator[Hashable]:
         """Finds the reason for every need whose nodes have changed, and yields the subscribers of any that differs."""
         rewordings = math.inf if final else self.rewordings * min(now - self.reviewed_at, 1)
-        changed = self.changed_room()
+        changed, new_reasons = self.changed_room(), 0
         self.contest_due |= self.service_needs > 0 and self.reviewed_version != self.table.version
         self.reviewed_at, self.reviewed_version, self.review_again = now, self.table.version, False
         self.effort += len(self.needs) // 20
@@ -200,11 +208,12 @@ class Cluster:
             if self.reason_stands(waiting, changed):
                 waiting.assessed_version = version
             if reword or waiting.assessed_version < version or (waiting.vacancies.periods and not waiting.left_unused):
-                before = waiting.outcome, waiting.left_unused
-                reworded = self.assess(waiting, now, reword=reword, final=final)
+                before, brief = waiting.standing, new_reasons >= self.worded_at_once and not reword
+                reworded = self.assess(waiting, now, reword=reword, final=final, brief=brief)
                 rewordings -= reworded
                 self.effort += 1 + REWORDING_EFFORT * reworded
-                if (waiting.outcome, waiting.left_unused) != before:
+                if waiting.standing != before:
+                    new_reasons += 1
                     yield from waiting.subscribers
             self.review_again |= waiting.worded_version < version
 
@@ -277,7 +286,9 @@ class Cluster:
                 return self.table.node_version
         return self.table.version
 
-    def assess(self, waiting: WaitingNeed, now: float, *, reword: bool, final: bool = False) -> bool:
+    def assess(
+        self, waiting: WaitingNeed, now: float, *, reword: bool, final: bool = False, brief: bool = False
+    ) -> bool:
         """Finds a need's reason, and returns whether it also reworded the diagnosis, as it does for a new reason."""
         need, table = waiting.need, self.table
         if machine := table.get(need.node):
@@ -304,10 +315,15 @@ class Cluster:
         outcome = assessment.kind, outlook.lifetime if outlook else None, doubt
         if outcome == waiting.outcome and not reword:
             return False
-        diagnosis = with_commands(describe(assessment, now, doubt), assessment)
+        waiting.outlined = brief and assessment.kind in OUTLINED and not (doubt or need.node)
+        diagnosis = (
+            outline(assessment, now)
+            if waiting.outlined
+            else with_commands(describe(assessment, now, doubt), assessment)
+        )
         if need.node == EACH_NODE:
             diagnosis = replace(diagnosis, need=replace(need, node=""))
-        waiting.outcome, waiting.worded_version = outcome, table.version
+        waiting.outcome, waiting.worded_version = outcome, -1 if waiting.outlined else table.version
         if first or replace(waiting.diagnosis, time=now) != diagnosis:
             waiting.diagnosis = diagnosis
             self.unsent.append(diagnosis)

@@ -13,6 +13,7 @@ from dashboard.sources.nomad.region import RegionState
 from dashboard.sources.nomad.snapshot import JobKey, Snapshot
 
 NODE_REVIEW_EVERY = 0.4
+WORDED_AT_ONCE = 100
 Item = list[wire.Event] | Snapshot | LookupAnswer | LogTail
 
 
@@ -25,6 +26,7 @@ class Intake:
     def __init__(self, *, complete_view: bool) -> None:
         self.region = RegionState(complete_view=complete_view)
         self.region.cluster.node_review_every = NODE_REVIEW_EVERY
+        self.region.cluster.worded_at_once = WORDED_AT_ONCE
         self.region.cluster.some_unseen = not complete_view
         self.snapshot_indexes: dict[
             str, int

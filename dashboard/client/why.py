@@ -190,13 +190,25 @@ def wait_lines(wait: Row, now: float) -> Iterator[str]:
         details.append("The page has the other nodes.")
     if wait["nodes"] and wait["nodes_inferred"]:
         details.append("Which nodes match is inferred.")
-    if holders := list(dict.fromkeys(map(describe_holder, wait["holders"]))):
+    if holders := describe_holders(wait["holders"]):
         details.append(f"Held by {listed(holders, most=5)}.")
     details += [f"({item['basis']}) {item['text']}" for item in wait["evidence"]]
     yield from (f"  {printable(line)}" for line in [*details, wait["url"]])
     yield ""
 
 
-def describe_holder(holder: Row) -> str:
-    place = f"{listed(holder['labels'])} on {holder['node']}" if holder["labels"] else holder["node"]
-    return f"{holder['job']} {holder['name']}" + (f" ({place})" if place else "")
+def describe_holders(holders: list[Row]) -> list[str]:
+    """Describes the holders on each node, largest first, with the dispatches of one job together."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for holder in holders:
+        job = holder.get("parent") or holder["job"]
+        groups.setdefault((holder["namespace"], job, holder["name"], holder["node"]), []).append(holder)
+    sized = [(sum(holder.get("memory") or 0 for holder in group), key, group) for key, group in groups.items()]
+    described = []
+    for memory, (_, job, name, node), group in sorted(sized, key=lambda entry: -entry[0]):
+        labels = [label for holder in group for label in holder["labels"]]
+        notes = [f"{listed(labels)} on {node}" if labels else node, f"{memory:,} MB" if memory else ""]
+        notes += sorted({f"stuck: {holder['stuck']}" for holder in group if holder.get("stuck")})
+        title = f"{job} {name}".strip() + (f" x{len(group)}" if len(group) > 1 else "")
+        described.append(f"{title} ({', '.join(filter(None, notes))})" if any(notes) else title)
+    return described

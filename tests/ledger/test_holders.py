@@ -5,6 +5,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from dashboard.client.why import describe_holders
 from dashboard.common.viewer import READER
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.table import NodeTable
@@ -60,3 +61,7 @@ def test_holders_that_the_reader_may_not_see_are_one_unnamed_total(wait):
         ("db", 1, 500, None, []),
     ]
     assert [group.total.work is None for group in found.holder_groups] == [True, False]
+
+
+def test_the_terminal_groups_dispatches_too(wait):
+    assert describe_holders(wait["holders"])[:2] == ["load g x3 (n1, 1,200 MB, stuck: template)", "db g (n1, 500 MB)"]

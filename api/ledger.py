@@ -1,6 +1,7 @@
 """Serves sources, nodes, work and allocations."""
 
 from django.urls import reverse
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -12,6 +13,14 @@ from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source,
 from dashboard.ledger.queries import nodes, sources, work
 from dashboard.ledger.search import url_problem
 from dashboard.waits import standing
+
+
+@extend_schema_field({"type": "integer", "nullable": True})
+class AmountField(serializers.ReadOnlyField):
+    """Shows an amount of a resource. The ledger has zero for one that is not known."""
+
+    def to_representation(self, value: int) -> int | None:
+        return value or None
 
 
 class SourceSerializer(serializers.ModelSerializer[Source]):
@@ -37,12 +46,14 @@ class NodeSerializer(serializers.ModelSerializer[NodeRecord]):
     source = read_only_text("source.name")  # type: ignore[assignment]
     stale = serializers.BooleanField(source="source.stale", read_only=True)
     notes = serializers.SerializerMethodField()
+    cpu = AmountField(source="shape.room.cpu", help_text="The MHz that it offers, if known.")
+    memory = AmountField(source="shape.room.memory", help_text="The MB that it offers, if known.")
 
     class Meta:
         model = NodeRecord
         fields = [
             *("id", "source", "key", "name", "pool", "state", "starting", "held", "running"),
-            *("max_starting", "max_active", "notes", "stale"),
+            *("cpu", "memory", "max_starting", "max_active", "notes", "stale"),
         ]
 
     def get_notes(self, node: NodeRecord) -> list[str]:
@@ -117,12 +128,14 @@ class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
     placed_at = TimeField()
     started_at = TimeField(allow_null=True)
     ended_at = TimeField(allow_null=True)
+    cpu = AmountField(source="claim.room.cpu", help_text="The MHz that it reserves, if known.")
+    memory = AmountField(source="claim.room.memory", help_text="The MB that it reserves, if known.")
 
     class Meta:
         model = AllocationRecord
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "key", "label", "node", "phase", "outcome"),
-            *("wanted_at", "placed_at", "started_at", "ended_at"),
+            *("wanted_at", "placed_at", "started_at", "ended_at", "cpu", "memory"),
         ]
 
 

@@ -12,7 +12,7 @@ from dashboard.common.viewer import Viewer
 from dashboard.estimates import making, scoring
 from dashboard.estimates.forecasts import OUT_OF_DATE, TOO_OLD, Forecast, load_forecast, not_passed
 from dashboard.estimates.models import EstimateSample, ForecastRecord
-from dashboard.estimates.queues import OpenQueue, QueueKey
+from dashboard.estimates.queues import OpenQueue, QueueKey, is_estimated
 from dashboard.estimates.scenes import capacity
 from dashboard.facts import GONE, Need, Reason, Verdict, WorkKey
 from dashboard.forecast.methods import Estimator
@@ -39,11 +39,11 @@ class EstimateRecord(NamedTuple):
 def add_estimates(waits: Iterable[WaitRecord]) -> None:
     """Gives each open wait its estimate or the reason that it has none. The caller has checked who may see them."""
     waits = [wait for wait in waits if wait.ended_at is None]
-    clearing = [wait for wait in waits if wait.verdict == Verdict.CLEARS]
+    estimated = [wait for wait in waits if is_estimated(wait.reason, wait.verdict)]
     stored = ForecastRecord.objects.filter(
-        source__in={wait.source_id for wait in clearing},
-        reason__in={wait.reason for wait in clearing},
-        pool__in={"", *(wait.pool for wait in clearing)},
+        source__in={wait.source_id for wait in estimated},
+        reason__in={wait.reason for wait in estimated},
+        pool__in={"", *(wait.pool for wait in estimated)},
     )
     versions = {row[:3]: row[3:] for row in stored.values_list("source", "reason", "pool", "id", "stored_at")}
     for wait in waits:
@@ -55,7 +55,7 @@ def add_estimates(waits: Iterable[WaitRecord]) -> None:
 
 def estimate_of(wait: WaitRecord, forecasts: Iterable[Forecast]) -> StartEstimate | str:
     now = wait.source.now
-    if wait.verdict in NOT_CLEARING:
+    if not is_estimated(wait.reason, wait.verdict):
         return NOT_CLEARING[wait.verdict]
     if wait.source.stale:
         return "There is no estimate, because its source is stale."
@@ -67,7 +67,7 @@ def estimate_of(wait: WaitRecord, forecasts: Iterable[Forecast]) -> StartEstimat
     for forecast in forecasts:
         if forecast.covers(wait.pk, wait.work.priority or 0) and now < forecast.made_at + TOO_OLD:
             if (entry := forecast.entry_for(wait.pk, wait.work.priority or 0)) is None:
-                return "There is too little history for an estimate."
+                return NOT_CLEARING.get(wait.verdict, "There is too little history for an estimate.")
             if now < forecast.made_at + max(OUT_OF_DATE, entry.p90):
                 return forecast.estimate(entry, now)
     return "An estimate has not been worked out yet."

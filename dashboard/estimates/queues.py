@@ -1,10 +1,10 @@
-"""Divides the open waits that clear into queues, each of which is estimated as a whole."""
+"""Divides the open waits that can be estimated into queues, each of which is estimated as a whole."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, OuterRef, QuerySet, Sum
+from django.db.models import Exists, OuterRef, Q, QuerySet, Sum
 from django.db.models.functions import Coalesce
 
 from dashboard.facts import GONE, Reason, Verdict
@@ -15,6 +15,11 @@ from dashboard.ledger.timeline import RANKS
 
 FRONT = 1000  # This many waits at the front of a queue get estimates of their own.
 JOB_COLUMNS = ("work__namespace", "work__job", "work__parent", "work__name")
+
+
+def is_estimated(reason: str, verdict: str) -> bool:
+    """A wait for capacity is not certain to clear while later work overtakes it, but a simulation allows for that."""
+    return verdict == Verdict.CLEARS or (reason == Reason.CAPACITY and verdict == Verdict.UNKNOWN)
 
 
 class QueueKey(NamedTuple):
@@ -31,8 +36,9 @@ class OpenQueue(NamedTuple):
     wait_pools: Collection[str]  # Its waits name these pools.
 
     def waits(self) -> QuerySet[WaitRecord]:
-        clearing = WaitRecord.objects.filter(source=self.source, reason=self.key.reason, rank=RANKS[Verdict.CLEARS])
-        waits = clearing.filter(ended_at=None, due_at=None)
+        ranks = [RANKS[verdict] for verdict in Verdict if is_estimated(self.key.reason, verdict)]
+        waits = WaitRecord.objects.filter(source=self.source, reason=self.key.reason, rank__in=ranks)
+        waits = waits.filter(ended_at=None, due_at=None)
         return waits.filter(pool__in=self.wait_pools) if self.key.reason == Reason.CAPACITY else waits
 
     def front(self, *columns: str) -> list[Any]:
@@ -62,7 +68,8 @@ def job_of(row: Any) -> JobKey:
 def queue_sizes() -> dict[QueueKey, dict[str, tuple[int, int]]]:
     """Returns each open queue's numbers of waits and copies, by the pool that the waits name."""
     nodes = NodeRecord.objects.filter(source=OuterRef("source"), pool=OuterRef("pool")).exclude(state=GONE)
-    tallies = Tally.objects.filter(verdict=Verdict.CLEARS, waits__gt=0).annotate(has_nodes=Exists(nodes))
+    estimated = Q(verdict=Verdict.CLEARS) | Q(reason=Reason.CAPACITY, verdict=Verdict.UNKNOWN)
+    tallies = Tally.objects.filter(estimated, waits__gt=0).annotate(has_nodes=Exists(nodes))
     sizes: dict[QueueKey, dict[str, tuple[int, int]]] = defaultdict(dict)
     sums = tallies.values_list("source", "reason", "pool", "has_nodes").annotate(Sum("waits"), Sum("copies"))
     for source_id, reason, pool, has_nodes, waits, copies in sums:

@@ -1,5 +1,6 @@
 """Applies the methods of estimating to a scene, now or at moments in its past."""
 
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +18,9 @@ LEAST_SECONDS = 0.5  # No scheduler starts waiting work much sooner than this.
 MINOR_DELAY = 0.25
 MOMENTS = 24
 TRIALS_PER_MOMENT = 8
-REHEARSAL_EFFORT = 100_000
+REHEARSAL_EFFORT = 2000
+REHEARSAL_SECONDS = 1.5
+LARGEST_REHEARSED = 600  # A moment at which more copies ran or waited is not simulated.
 
 
 class Bounds(NamedTuple):
@@ -90,20 +93,21 @@ class Estimator:
         ]
 
 
-def rehearse(scene: Scene, methods: Sequence[Method]) -> list[Trial]:
+def rehearse(scene: Scene, methods: Sequence[Method], cpu_seconds: float = REHEARSAL_SECONDS) -> list[Trial]:
     """Tries the methods at past moments, each with only what was known then, so that a new queue has a record."""
     # The earliest part of the history is left out, since copies that were running then may not be in it.
     spells = sorted(scene.spells, key=lambda spell: spell.until)[len(scene.spells) // 4 :]
-    random, trials, spent = np.random.default_rng(0), [], 0
+    random, trials, deadline = np.random.default_rng(0), [], time.thread_time() + cpu_seconds
     for number in random.permutation(np.linspace(0, len(spells) - 1, min(MOMENTS, len(spells)), dtype=int)):
         spell = spells[number]
         past, outcomes = as_it_was(scene, random.uniform(spell.since, spell.until))
-        estimator = Estimator(past, REHEARSAL_EFFORT // MOMENTS // 2)
+        estimator = Estimator(past, REHEARSAL_EFFORT)
         rows = random.permutation(len(past.waiters))[:TRIALS_PER_MOMENT].tolist()
-        for row, bounds in zip(rows, estimator.answers(rows, methods), strict=True):
+        size = sum(stint.ended_at is None for stint in past.stints) + sum(waiter.copies for waiter in past.waiters)
+        answers = estimator.answers(rows, methods if size <= LARGEST_REHEARSED else [Method.SURVIVAL])
+        for row, bounds in zip(rows, answers, strict=True):
             placed_at = outcomes[past.waiters[row].id]
             trials.append(Trial(bounds, (placed_at or scene.now) - past.now, placed_at is not None, past.now))
-        spent += sum(estimates.copies for estimates in estimator.simulated.values())
-        if spent > REHEARSAL_EFFORT:
+        if time.thread_time() > deadline:
             break
     return trials

@@ -33,7 +33,6 @@ class SimulatedEstimates(NamedTuple):
     remaining: Floats  # Each waiter has a row of p50 and p90 in seconds from now, which is NaN without an estimate.
     runs: int  # The run times were drawn from this many past runs.
     pace: list[float] | None = None  # These are p50 and p90 of the seconds that the queue takes for each copy.
-    copies: int = 0  # This many copies were simulated over all rounds, which measures the cost.
 
 
 class Simulations:
@@ -117,7 +116,7 @@ class Simulations:
         idle = scene.now - np.maximum([waiter.stalled_at for waiter in scene.waiters], last_end)
         remaining[(remaining[:, 1] == 0) & (idle > max(3 * handovers.max(), LONGEST_HANDOVER))] = np.nan
         runs = max(len(self.run_times), len(self.start_times))
-        return SimulatedEstimates(remaining, runs, pace, rounds * (present + arriving))
+        return SimulatedEstimates(remaining, runs, pace)
 
     def overtakers(self, *, in_order: bool) -> tuple[list[Arrival], float]:
         """Returns the latest arrivals that could pass something that waits now, and the seconds that they cover."""

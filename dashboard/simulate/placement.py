@@ -13,6 +13,7 @@ import numpy as np
 from dashboard.simulate.model import Host, Requirement
 
 Placement = tuple[int, int]  # This is a copy and its host.
+FEW_LINES = 16
 
 
 class FreeRoom:
@@ -75,6 +76,12 @@ class OvertakingQueue:
         self.numbers = {requirement: number for number, requirement in enumerate(self.requirements)}
         self.lines: list[deque[int]] = [deque() for _ in self.requirements]
         self.waiting = 0
+        # A line's rank is its first copy, plus an offset that puts it behind every line of a higher priority.
+        priorities = sorted({requirement.priority for requirement in self.requirements}, reverse=True)
+        offsets = {priority: place << 40 for place, priority in enumerate(priorities)}
+        self.offsets = [offsets[requirement.priority] for requirement in self.requirements]
+        self.ranks = array("q", self.offsets)
+        self.rank_column = np.frombuffer(self.ranks, np.int64)
         by_hosts: dict[frozenset[int] | None, int] = defaultdict(int)
         by_amount: list[dict[float, int]] = [defaultdict(int) for _ in room.free]
         for number, requirement in enumerate(self.requirements):
@@ -96,6 +103,7 @@ class OvertakingQueue:
         if not self.lines[number] and (host := self.room.fullest_fitting(requirement)) is not None:
             return ((copy, host),)
         self.lines[number].append(copy)
+        self.ranks[number] = self.offsets[number] + self.lines[number][0]
         self.waiting |= 1 << number
         return ()
 
@@ -106,13 +114,22 @@ class OvertakingQueue:
                 fitting &= lines[bisect_right(amounts, free[host])]
             if not fitting or not self.room.accepting[host]:
                 return
-            heads = []
-            while fitting:
-                number = fitting.bit_length() - 1
-                fitting ^= 1 << number
-                heads.append((-self.requirements[number].priority, self.lines[number][0], number))
-            _, copy, number = min(heads)
-            self.lines[number].popleft()
-            if not self.lines[number]:
+            number = self.first_of(fitting)
+            copy = self.lines[number].popleft()
+            if self.lines[number]:
+                self.ranks[number] = self.offsets[number] + self.lines[number][0]
+            else:
                 self.waiting ^= 1 << number
             yield copy, host
+
+    def first_of(self, lines: int) -> int:
+        """Returns the line with the lowest rank. NumPy is faster than a loop only when there are many."""
+        if lines.bit_count() > FEW_LINES:
+            packed = np.frombuffer(lines.to_bytes(len(self.lines) // 8 + 1, "little"), np.uint8)
+            found = np.unpackbits(packed, bitorder="little").view(bool).nonzero()[0]
+            return int(found[self.rank_column.take(found).argmin()])
+        numbers = []
+        while lines:
+            numbers.append(lines.bit_length() - 1)
+            lines ^= 1 << numbers[-1]
+        return min(numbers, key=self.ranks.__getitem__)

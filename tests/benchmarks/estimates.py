@@ -59,7 +59,7 @@ def score_days(history, methods, moments):
         scene = scene._replace(stints=latest + [stint for stint in scene.stints if not stint.ended_at])
         scene = scene._replace(spells=scene.spells[-2000:])
         if rehearsed is None:
-            rehearsed = rehearse(scene, methods) if methods is UNKNOWN else []
+            rehearsed = rehearse(scene, methods, cpu_seconds=60) if methods is UNKNOWN else []
         trials = [Trial(bounds, min(start, now) - made, start <= now, made) for bounds, made, start in sampled]
         estimator = Estimator(scene)
         best = estimator.best([*rehearsed, *trials][-600:], methods)

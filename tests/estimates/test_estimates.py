@@ -226,6 +226,7 @@ def test_an_import_is_simulated_on_the_nodes_that_match_and_by_its_own_clock(est
 
     systems = {"m1": "mac", "m2": "mac", "l1": "linux"}
     shapes = {name: Shape(attributes={"meta.os": os}, room=Room(memory=1000)) for name, os in systems.items()}
+    overtaken = Explanation(Reason.CAPACITY, Verdict.UNKNOWN, "Waiting.", "Later work keeps overtaking it.")
     retry = Explanation(Reason.RETRY_DELAY, Verdict.CLEARS, "Waiting.", "Wait.", due_at=now + 45)
     ingest.ingest(
         source.pk,
@@ -234,9 +235,7 @@ def test_an_import_is_simulated_on_the_nodes_that_match_and_by_its_own_clock(est
             *(copy(f"old-{n}", "m1", -3000 + n * 200, -2900 + n * 200) for n in range(10)),
             *(copy("a", "m1", -20), copy("b", "m2", -90, kind=facts.SERVICE), copy("c", "l1", -95)),
             facts.Diagnosis("d", now, need, usual(Reason.CAPACITY)),
-            facts.Queue(
-                WorkKey("default", "build", "w"), now, (facts.Wait(usual(Reason.CAPACITY), 1, "default", "", "d"),)
-            ),
+            facts.Queue(WorkKey("default", "build", "w"), now, (facts.Wait(overtaken, 1, "default", "", "d"),)),
             facts.Queue(WorkKey("default", "crash", "r"), now, (facts.Wait(retry),)),
         ],
     )
@@ -282,3 +281,9 @@ def test_a_pushed_history_corrects_the_first_estimate_and_is_not_counted_as_its_
     assert estimates() == {"a": (pytest.approx(600, abs=15), 0)}
     assert "100 similar waits" in estimates.waits["a"]["estimate"]["basis"]
     assert api.get("/api/v1/estimates/").json()["count"] == 0
+
+
+def test_nodes_and_allocations_give_their_sizes(tell, api):
+    tell({"type": "node.seen", "time": 0, "node": "n1", "memory": 900}, waits("a", 0, cpu=50), *runs("a", 0))
+    [node], [allocation] = (api.get(f"/api/v1/{route}/").json()["results"] for route in ("nodes", "allocations"))
+    assert (node["cpu"], node["memory"], allocation["cpu"], allocation["memory"]) == (None, 900, 50, None)

@@ -87,5 +87,5 @@ def test_a_rehearsal_finds_that_an_unknown_scheduler_keeps_strict_order():
     whole = queues.supercomputer(1, 4, queues.first_come_first_served)
     scene, _ = as_it_was(whole, 4 * queues.DAY)
     assert all(stint.began_at <= scene.now >= (stint.ended_at or 0) for stint in scene.stints)
-    ranking = judge(rehearse(scene, list(Method)), list(Method)).ranking
+    ranking = judge(rehearse(scene, list(Method), cpu_seconds=600), list(Method)).ranking
     assert ranking[0] == IN_ORDER

@@ -24,6 +24,12 @@ def test_it_agrees_with_a_scheduler_that_shares_no_code_with_it(scheduler, in_or
     assert result.placed_at == pytest.approx([expected[number] for number in range(len(submitted))])
 
 
+def test_many_different_needs_are_served_by_priority_and_then_by_age():
+    waiting = [Copy(Requirement((100 - n,), priority=n % 2), 1 + n, 10) for n in range(40)]
+    placed = simulate([Host((100,))], [Copy(Requirement((100,)), 0, 50), *waiting]).placed_at[1:]
+    assert sorted(range(40), key=placed.__getitem__) == [*range(1, 40, 2), *range(0, 40, 2)]
+
+
 def test_room_freed_at_one_instant_goes_to_the_first_in_line():
     copies = [Copy(SMALL, 0, 10), Copy(SMALL, 0, 10), Copy(LARGE, 1, 5), Copy(SMALL, 2, 5)]
     assert simulate([Host((2,))], copies).placed_at == [0, 0, 10, 15]

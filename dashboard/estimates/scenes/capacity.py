@@ -32,7 +32,7 @@ MOST_RUNNING, MOST_NODES, MOST_MATCHES = 10_000, 2000, 200_000
 MOST_RARE_JOBS, RUNS_OF_A_RARE_JOB = 10, 30
 UNLIMITED = 1e9
 ALLOCATION_COLUMNS = (
-    *("work_id", "node_id", "wanted_at", "placed_at", "ended_at", "outcome", "claim_json"),
+    *("work_id", "node_id", "wanted_at", "placed_at", "ended_at", "outcome", "claim_json", "waiting_json"),
     *JOB_COLUMNS,
 )
 Size = tuple[int, int, int, int, int]  # These are CPU, memory, disk, cores and devices.
@@ -177,10 +177,12 @@ class PoolReader:
     def stint(self, row: Any) -> Stint:
         claim = self.claim(row.claim_json)
         requirement = self.requirement(size_of(claim.room, claim.devices), claim.priority, None)
+        waiting = row.waiting_json and msgspec.json.decode(row.waiting_json, type=facts.Explanation)
+        stuck = bool(waiting and waiting.verdict != facts.Verdict.CLEARS)
         return Stint(
             *(row.work_id, job_of(row), requirement, row.wanted_at, row.placed_at, row.ended_at),
             host=self.positions.get(row.node_id),
-            endless=claim.kind == facts.SERVICE,
+            endless=stuck or claim.kind == facts.SERVICE,
             typical=claim.kind != facts.SERVICE and row.outcome not in (Outcome.LOST, Outcome.GONE),
         )
 

@@ -153,6 +153,16 @@ def test_wait_judges_the_newest_submission(cluster):
         nomad.run(good)
         eventually(lambda: state("api") == "running")
 
+    def service_unhealthy():
+        check = {"Name": "up", "Type": "tcp", "Interval": SECOND, "Timeout": SECOND}
+        spec = service("sick", HealthyDeadline=6 * SECOND, ProgressDeadline=7 * SECOND)
+        spec["TaskGroups"][0] |= {
+            "Networks": [{"DynamicPorts": [{"Label": "http"}]}],
+            "Services": [{"Name": "sick", "Provider": "nomad", "PortLabel": "http", "Checks": [check]}],
+        }
+        status, said = run_then_wait(spec)
+        assert (status, "deployment of version 0 failed" in said) == (4, True), said
+
     def several_groups():
         assert run_then_wait(groups("pair", a=task(), b=task(memory=9000)))[0] == 3
         nomad.stop("pair")
@@ -172,7 +182,8 @@ def test_wait_judges_the_newest_submission(cluster):
         eventually(lambda: state("everywhere") == "running")
         assert len(nomad.allocations("everywhere", "running")) == 2
 
-    scenarios = batch_run_again, service_updated, service_reverted, several_groups, retried_and_dispatched
+    scenarios = [batch_run_again, service_updated, service_reverted, service_unhealthy]
+    scenarios += [several_groups, retried_and_dispatched]
     with ThreadPoolExecutor(len(scenarios)) as pool:
         for future in [pool.submit(scenario) for scenario in scenarios]:
             future.result()

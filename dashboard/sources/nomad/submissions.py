@@ -12,41 +12,13 @@ import httpx
 from dashboard.sources.base import Locator, Settings, Submission, SubmissionState, Unreachable
 from dashboard.sources.nomad import failures, parsing, wire
 from dashboard.sources.nomad.api import connection_errors
+from dashboard.sources.nomad.health import checks_of
 from dashboard.sources.nomad.http import client_options
 from dashboard.sources.nomad.jobs import PER_NODE, launches_others
 
 T = TypeVar("T")
 TIMEOUT = 5
 ROLLING_BACK = " - rolling back to job version"
-
-
-class CheckedService(wire.NomadObject):
-    Checks: list[wire.NomadObject] | None = None
-
-
-class CheckedTask(wire.Task):
-    Services: list[CheckedService] | None = None
-
-
-class HealthPolicy(wire.NomadObject):
-    HealthCheck: str = ""
-
-
-class CheckedGroup(wire.NomadObject):
-    Name: str
-    Count: int = 1
-    Tasks: list[CheckedTask] | None = None
-    Services: list[CheckedService] | None = None
-    Update: HealthPolicy | None = None
-
-    @property
-    def has_checks(self) -> bool:
-        services = [*(self.Services or ()), *(each for task in self.Tasks or () for each in task.Services or ())]
-        return bool(self.Update and self.Update.HealthCheck == "checks") and any(each.Checks for each in services)
-
-
-class CheckedJob(wire.NomadObject):
-    TaskGroups: list[CheckedGroup] | None = None
 
 
 def submissions(settings: Settings, wanted: Locator) -> list[Submission]:
@@ -78,9 +50,8 @@ def decoded(data: bytes | None, kind: type[T]) -> T | None:
 def submission_of(client: httpx.Client, wanted: Locator) -> Submission | None:
     """Returns None if Nomad no longer has the job or its allocations, which leaves the answer to the ledger."""
     path, scope = f"job/{quote(wanted.job, safe='')}", {"namespace": wanted.namespace}
-    text = fetch(client, path, **scope)
-    job, spec = decoded(text, wire.Job), decoded(text, CheckedJob)
-    if not (job and spec) or wanted.job != job.ID:
+    job = decoded(fetch(client, path, **scope), wire.Job)
+    if job is None or wanted.job != job.ID:
         return None
     if launches_others(job):
         listed = decoded(fetch(client, "jobs", prefix=f"{job.ID}/", **scope), list[wire.Job]) or []
@@ -97,7 +68,7 @@ def submission_of(client: httpx.Client, wanted: Locator) -> Submission | None:
     deployments = []
     if job.Type not in ("batch", "sysbatch"):
         deployments = decoded(fetch(client, f"{path}/deployments", **scope), list[wire.Deployment]) or []
-    groups = [group for group in spec.TaskGroups or () if wanted.name in ("", group.Name)]
+    groups = [group for group in job.TaskGroups or () if wanted.name in ("", group.Name)]
     return JobVersion(job, evaluations, allocations, deployments).judge(groups) if groups else None
 
 
@@ -116,7 +87,7 @@ class JobVersion:
         self.deployments = {each.JobVersion: each for each in sorted(deployments, key=lambda each: each.CreateIndex)}
         self.undecided = any(e.Status == "pending" and wire.seconds(e.WaitUntil) is None for e in self.evaluations)
 
-    def judge(self, groups: list[CheckedGroup]) -> Submission | None:
+    def judge(self, groups: list[wire.Group]) -> Submission | None:
         job, version = self.job, self.job.Version
         if job.Stop:
             return self.result("stopped", "It was stopped.")
@@ -164,7 +135,7 @@ class JobVersion:
         since = max(filter(None, starts), default=None) if state == "running" else None
         return Submission(self.job.Namespace, self.job.ID, state, detail, since, failed)
 
-    def state_of(self, group: CheckedGroup) -> SubmissionState | None:
+    def state_of(self, group: wire.Group) -> SubmissionState | None:
         """Returns None for a group that asks for no copies."""
         if not group.Count:
             return None
@@ -195,14 +166,14 @@ class JobVersion:
         return complete and undisturbed and self.job.Type in ("batch", "sysbatch")
 
     def copy_states(
-        self, group: CheckedGroup, copies: list[wire.NomadAllocation], blocked: bool
+        self, group: wire.Group, copies: list[wire.NomadAllocation], blocked: bool
     ) -> Iterator[SubmissionState]:
         mains = [task.Name for task in group.Tasks or () if not (task.lifecycle and task.lifecycle.Hook)]
         deployment = self.deployments.get(self.job.Version)
         rollout = (
             (deployment.TaskGroups or {}).get(group.Name) if deployment and deployment.Status == "running" else None
         )
-        unproven = rollout is not None and group.has_checks and rollout.HealthyAllocs < rollout.DesiredTotal
+        unproven = rollout is not None and has_checks(group) and rollout.HealthyAllocs < rollout.DesiredTotal
         for copy in copies:
             tasks = [(copy.TaskStates or {}).get(name) or wire.TaskState() for name in mains]
             if self.has_succeeded(copy):
@@ -214,6 +185,10 @@ class JobVersion:
                 yield "running"
             else:
                 yield "waiting"
+
+
+def has_checks(group: wire.Group) -> bool:
+    return group.Update is not None and group.Update.HealthCheck == "checks" and any(checks_of(group))
 
 
 def is_up(task: wire.TaskState) -> bool:

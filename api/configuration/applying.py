@@ -192,7 +192,10 @@ class Applier:
     ) -> Fields:
         """Returns all of an entry's fields, with defaults for those that it leaves out, and with its secrets."""
         wanted = {name: rule.default for name, rule in rules.items() if rule.default is not serializers.empty}
-        wanted |= entry.fields
+        for name, value in entry.fields.items():
+            items = value if isinstance(value, list) else ()
+            completed = [rules[name].item_defaults | item if isinstance(item, dict) else item for item in items]
+            wanted[name] = completed or value
         for name in (name for name, rule in rules.items() if rule.secret):
             path, stored = (*entry.path, name), entry.stored.fields[name] if entry.stored else None
             if name in entry.fields:

@@ -38,6 +38,7 @@ class FieldRule(NamedTuple):
     default: Any = serializers.empty
     secret: bool = False
     refers_to: str = ""  # The field holds the names of entries in the section that has this key.
+    item_defaults: Fields = {}  # The field is a list of mappings, whose own fields have these defaults.
 
 
 class Section:
@@ -155,19 +156,23 @@ class ApiSection(Section):
 
     @cached_property
     def field_rules(self) -> dict[str, FieldRule]:
-        return {
-            name: FieldRule(self.default_of(field), field.write_only or name == self.literal_secret, target_of(field))
-            for name, field in self.reader.fields.items()
-            if not field.read_only
-        }
+        return {name: self.rule_of(name, field) for name, field in self.reader.fields.items() if not field.read_only}
+
+    def rule_of(self, name: str, field: Any) -> FieldRule:
+        nested = getattr(field, "child", None)
+        inner = nested.fields.items() if isinstance(nested, serializers.Serializer) else ()
+        defaults = {key: self.default_of(child) for key, child in inner if not child.read_only}
+        item_defaults = {key: value for key, value in defaults.items() if value is not serializers.empty}
+        secret = field.write_only or name == self.literal_secret
+        return FieldRule(self.default_of(field), secret, target_of(field), item_defaults)
 
     def default_of(self, field: Any) -> Any:
         if field.required:
             return serializers.empty
         if isinstance(field, serializers.ListField | serializers.ListSerializer | serializers.ManyRelatedField):
             return []
-        with suppress(FieldDoesNotExist):
-            if isinstance(column := self.reader.Meta.model._meta.get_field(field.source), Column):
+        with suppress(FieldDoesNotExist, AttributeError):
+            if isinstance(column := field.parent.Meta.model._meta.get_field(field.source), Column):
                 return column.get_default()
         if isinstance(field, serializers.DictField):
             return {}

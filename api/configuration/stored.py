@@ -84,5 +84,7 @@ def as_text(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: as_text(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [as_text(item) for item in value]
+        # The order of names, such as a team's members, means nothing.
+        names = all(isinstance(item, str) for item in value)
+        return sorted(value) if names else [as_text(item) for item in value]
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -5,6 +5,8 @@ import pytest
 import yaml
 from django.apps import apps
 from django.contrib.admin.models import LogEntry
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
 from rest_framework import serializers
@@ -233,6 +235,9 @@ def test_teams_name_their_sources_and_members(apply, whywait, source, django_use
     assert list(map(str, Team.objects.get().grants.all())) == ["shop-* in ci with logs", "{group}"]
     stored = everything()
     assert apply(text) == "No changes.\n"
+    with CaptureQueriesContext(connection) as queries:
+        assert apply(text.replace("yes", "true")) == "No changes.\n"
+    assert [query for query in queries if query["sql"].startswith(("INSERT", "UPDATE", "DELETE"))] == []
     assert apply(whywait("export").stdout, "--prune") == "No changes.\n"
     for old, new, complaint in (
         ("source: ci", "sorce: ci", "line 6: teams.grants.sorce: There is no such field."),

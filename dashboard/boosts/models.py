@@ -1,5 +1,6 @@
 import time
 
+from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.db.models import Q
@@ -32,6 +33,10 @@ class Maximum(models.Model):
 
     def __str__(self) -> str:
         return f"{self.source}: {self.max_factor:g} times for {self.max_seconds} s"
+
+    def clean(self) -> None:
+        if self.source_id and not (self.source.kind == "nomad" and self.source.followed):
+            raise ValidationError({"source": "Only a Nomad source that whywait follows has CPU boosts."})
 
 
 class BoostEnding(models.TextChoices):

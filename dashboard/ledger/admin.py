@@ -15,10 +15,11 @@ from django.urls import URLPattern
 from dashboard.common import live
 from dashboard.common.admin_buttons import button_route
 from dashboard.ledger import autoscaling, deletion
-from dashboard.ledger.forms import SourceForm, form_for
-from dashboard.ledger.models import AutoscaledPool, Source
+from dashboard.ledger.forms import LINE_FREEZES, SourceForm, form_for
+from dashboard.ledger.models import AutoscaledPool, HoldRecord, Source
 from dashboard.sources.base import Kind, SourceError
 from dashboard.sources.kinds import KINDS
+from dashboard.wording import counted
 
 
 @admin.register(Source)
@@ -51,6 +52,8 @@ class SourceAdmin(admin.ModelAdmin[Source]):
         # The follower writes the other columns meanwhile.
         obj.save(update_fields=["sealed_options", *(form._meta.fields or ())] if change else None)
         live.publish("sources")
+        if not obj.enabled and (held := HoldRecord.objects.filter(source=obj, ended_at=None).count()):
+            messages.warning(request, f"{counted(held, 'copy waits', 'copies wait')} at its gate. {LINE_FREEZES}")
 
     def response_add(self, request: HttpRequest, obj: Source, post_url_continue: str | None = None) -> HttpResponse:
         return self.redirect_to_test(request, obj) or super().response_add(request, obj, post_url_continue)

@@ -10,6 +10,11 @@ from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 from dashboard.sources.base import Kind, Option, Refused
 
+LINE_FREEZES = (
+    "While it is off, whywait sees no work start or end, so the line at its gate stops moving. "
+    "Set its limits to watch first."
+)
+
 
 class SourceForm(forms.ModelForm[Source]):
     options: tuple[Option, ...] = ()
@@ -24,6 +29,8 @@ class SourceForm(forms.ModelForm[Source]):
                 self.initial[option.name] = self.stored.get(option.name, "")
             elif option.name in self.stored:
                 self.fields[option.name].widget.attrs["placeholder"] = "Stored. Leave empty to keep it."
+        if "enabled" in self.fields:
+            self.fields["enabled"].help_text += f" {LINE_FREEZES}"
         if "address" in self.fields:
             self.fields["address"].required = True
             self.fields["address"].help_text = "With its scheme and port, as in https://scheduler.example.com:4646"

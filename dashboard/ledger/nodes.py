@@ -6,6 +6,8 @@ from dashboard import facts
 from dashboard.ledger import bulk, tallies
 from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Source, WaitRecord
 
+HEARD_WITHIN = 3600  # A report that changes nothing else rewrites the node's row only this often.
+
 
 def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, str]]:
     """Returns each node's id and pool by key. An unknown node is created, and named by its key."""
@@ -43,6 +45,8 @@ def write_nodes(source: Source, node_facts: Sequence[facts.Node]) -> list[NodeRe
         node.booted_at = fact.booted_at or node.booted_at
         if node.stated_at is None or table.values(node) != before:
             node.stated_at = fact.time
+        if source.pushed and fact.time > (node.heard_at or 0) + HEARD_WITHIN:
+            node.heard_at = fact.time
     bulk.insert(NodeChange, changes)
     changed = table.save()
     move_to_pools(source, [node for node in changed if node.pool != pools[node.key]])

@@ -1,5 +1,6 @@
 """Stores pushed `node.seen` events and works out each node's outages. The caller holds the source's lock."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from operator import attrgetter
@@ -36,6 +37,18 @@ def record_sightings(source: Source, sightings: Sequence[Seen]) -> list[facts.No
         record.seen_at, record.standing_json = status.seen_at, bulk.encoded(status)
     table.save()
     return node_facts
+
+
+def overrule_cap(source: Source, node: str, kind: str, most: int | None) -> list[facts.Node]:
+    """Replaces one of a node's caps. Unlike a sighting, this does not count as news of the node."""
+    record = PushedNode.objects.filter(source=source, node=node).first()
+    if record is None:
+        return []
+    status = msgspec.json.decode(record.standing_json, type=NodeStatus)
+    setattr(status, f"max_{kind}", (time.time(), most))
+    record.standing_json = bulk.encoded(status)
+    record.save(update_fields=["standing_json"])
+    return [status.fact(node)]
 
 
 def record_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:

@@ -29,6 +29,7 @@ class NodeRecord(models.Model):
     max_active = models.PositiveIntegerField(null=True)
     booted_at = models.FloatField(null=True)
     stated_at = models.FloatField(null=True)  # This is null while the node is known only from its allocations.
+    heard_at = models.FloatField(null=True)  # This is the time of a pushed node's last report, to within an hour.
     # These count the node's unfinished allocations, and are updated in the transaction that changes those.
     starting = models.IntegerField(default=0)
     held = models.IntegerField(default=0)
@@ -37,6 +38,8 @@ class NodeRecord(models.Model):
     granted = models.IntegerField(default=0, db_default=0)
     granted_starting = models.IntegerField(default=0, db_default=0)
     granted_unplaced = models.IntegerField(default=0, db_default=0)
+
+    silent = False  # `limits.dispatching` sets this.
 
     class Meta:
         db_table = "ledger_node"

@@ -49,6 +49,9 @@ def test_a_job_that_cannot_be_placed_appears_in_the_browser_and_leaves_by_itself
     expect(row).to_contain_text("2 copies")
     said = product.run("why", f"{nomad.url}/ui/jobs/crunch@default", WHYWAIT_TOKEN=product.token("read")).stdout
     assert "652 MB short" in said
+    evaluations = nomad.http.get("job/crunch/evaluations").json()
+    found = [[wait["job"] for wait in product.rows("waits", open="true", q=row["ID"][:8])] for row in evaluations]
+    assert found == [["crunch"]] * max(len(evaluations), 2)
     assert "Held by hog g" in said
 
     nomad.stop("hog")

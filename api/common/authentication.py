@@ -43,7 +43,10 @@ class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-c
 
 
 def viewer_of(request: Request) -> Viewer:
-    return request.auth if isinstance(request.auth, Viewer) else rights.of_user(request.user)
+    """Works out a person's rights once for each request, and keeps them where a token's are."""
+    if not isinstance(request.auth, Viewer):
+        request.auth = rights.of_user(request.user)
+    return request.auth
 
 
 class HasScope(permissions.BasePermission):

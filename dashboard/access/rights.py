@@ -91,34 +91,35 @@ def of_user(user: User | AnonymousUser) -> Viewer:
         return Viewer()
     if user.is_superuser:
         return Viewer(ADMIN_SCOPES, name=user.get_username())
-    if member := TeamMember.objects.filter(user=user.pk).first():
-        grants = grants_of(member)
+    if (grants := grants_of(user)) is not None:
         scopes = {TokenScope.READ, *(TokenScope.LOGS for grant in grants if grant.logs)}
         return Viewer(frozenset(scopes), name=user.get_username(), grants=grants, team_member=True)
     logs = {TokenScope.LOGS} if user.has_perm("access.read_logs") else set()
     return Viewer(frozenset({TokenScope.READ, *logs}), name=user.get_username())
 
 
-def teams_of(member: TeamMember) -> dict[int, set[str]]:
-    """Returns the ids of the person's teams, each with the groups through which they are in it."""
-    teams: dict[int, set[str]] = {
-        pk: set() for pk in Team.members.through.objects.filter(user=member.user_id).values_list("team", flat=True)
-    }
-    for pk, groups in Team.objects.order_by().values_list("pk", "groups") if member.groups else ():
-        if matched := matched_groups(groups, member.groups):
-            teams[pk] = matched
-    return teams
+def grants_of(user: User | AnonymousUser) -> frozenset[NamespaceGrant] | None:
+    """Returns the grants of the teams that list the person or their groups, or None if they are no team member."""
+    columns = (f"user__teams__grants__{name}" for name in ("namespace", "source", "logs"))
+    rows = TeamMember.objects.filter(user=user.pk).values_list("groups", *columns)
+    if not rows:
+        return None
+    listed = {NamespaceGrant(*row[1:]) for row in rows if row[1] and GROUP_PLACEHOLDER not in row[1]}
+    return frozenset(listed | grants_of_groups(rows[0][0]))
 
 
-def grants_of(member: TeamMember) -> frozenset[NamespaceGrant]:
-    teams, grants = teams_of(member), set()
-    for grant in Grant.objects.filter(team__in=teams):
+def grants_of_groups(groups: list[str]) -> set[NamespaceGrant]:
+    teams = Team.objects.order_by().values_list("pk", "groups") if groups else ()
+    matched = {pk: found for pk, listed in teams if (found := matched_groups(listed, groups))}
+    grants: set[NamespaceGrant] = set()
+    for grant in Grant.objects.filter(team__in=matched) if matched else ():
         names = [grant.namespace]
         if GROUP_PLACEHOLDER in grant.namespace:
             # Whoever can name a group must not be able to make a pattern of it.
-            names = [grant.namespace.replace(GROUP_PLACEHOLDER, g) for g in teams[grant.team_id] if g and "*" not in g]
+            literal = (group for group in matched[grant.team_id] if group and "*" not in group)
+            names = [grant.namespace.replace(GROUP_PLACEHOLDER, group) for group in literal]
         grants |= {NamespaceGrant(name, grant.source_id, grant.logs) for name in names}
-    return frozenset(grants)
+    return grants
 
 
 def record_groups(user: User, groups: Collection[str]) -> None:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from django.db import Error as DatabaseError
 
+from dashboard.common.bursts import bursts
 from dashboard.common.live import in_thread
 from dashboard.facts import Census, Fact, WorkKey
 from dashboard.follow import leases
-from dashboard.ingest import LeaseLost, ingest
+from dashboard.ingest import FOLLOWER_BATCH, LeaseLost, ingest
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.missed_placements import missed_queues
 from dashboard.ledger.models import Source, SourceState
@@ -74,7 +75,8 @@ class Follower:
             for batch in batches(facts, FACTS_AT_ONCE):
                 writing = asyncio.ensure_future(in_thread(ingest, self.source.pk, batch, self.name))
                 try:
-                    await asyncio.shield(writing)
+                    with bursts.writing() if len(batch) > FOLLOWER_BATCH else nullcontext():
+                        await asyncio.shield(writing)
                 except asyncio.CancelledError:
                     # A thread cannot be stopped, and the next connection's facts must not overtake these.
                     await asyncio.gather(writing, return_exceptions=True)

@@ -10,6 +10,7 @@ from typing import Any, cast
 from celery import Celery, Task, beat
 from django.db import InterfaceError, OperationalError
 
+from dashboard.common.bursts import bursts
 from dashboard.site.schedule import SCHEDULE
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class DatabaseTolerantTask(Task):  # type: ignore[type-arg]
     """If the database is unavailable, the task logs a warning and leaves its work to the next run."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        bursts.give_way()
         try:
             super().__call__(*args, **kwargs)
         except (OperationalError, InterfaceError) as error:

@@ -3,6 +3,7 @@ import threading
 import pytest
 from django.db import OperationalError
 
+from dashboard.common.bursts import Bursts
 from dashboard.ledger.transactions import FairLock
 from tests.support.programs import eventually
 
@@ -29,3 +30,16 @@ def test_a_writer_that_gives_up_leaves_the_queue():
         pass
     assert not lock.held
     assert not lock.waiting
+
+
+def test_a_task_gives_way_until_the_last_burst_has_ended(monkeypatch):
+    monkeypatch.setattr("dashboard.common.bursts.LONGEST_WAIT", 60)
+    bursts = Bursts()
+    task = threading.Thread(target=bursts.give_way)
+    with bursts.writing():
+        with bursts.writing():
+            task.start()
+        task.join(0.05)
+        assert task.is_alive()
+    task.join(30)
+    assert not task.is_alive()

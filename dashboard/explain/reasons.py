@@ -26,9 +26,7 @@ USUAL = {
     Reason.DRIVER: ReasonDefaults(
         "Driver", ACT, "No node has its driver healthy", "Install or repair the driver on a node."
     ),
-    Reason.PORT: ReasonDefaults(
-        "Port taken", ACT, "Its static port is taken", "Use a dynamic port, or move the holder."
-    ),
+    Reason.PORT: ReasonDefaults("Port", ACT, "Its static port is taken", "Use a dynamic port, or move the holder."),
     Reason.DISTINCT: ReasonDefaults("Distinct", ACT, "No distinct place is left", "Lower the count, or add a node."),
     Reason.QUOTA: ReasonDefaults(
         "Quota", CLEARS, "Its quota is used up", "Clears when other work ends, or raise the quota."

@@ -1,7 +1,7 @@
 from celery import shared_task
 
 from dashboard.common.overlap import skip_if_running
-from dashboard.limits import reconcile, stuck_lines
+from dashboard.limits import builds_behind, reconcile, stuck_lines
 
 
 @shared_task
@@ -13,3 +13,4 @@ def lapse_overdue() -> None:
 @skip_if_running
 def review_stuck_lines() -> None:
     stuck_lines.review_all()
+    builds_behind.review_all()

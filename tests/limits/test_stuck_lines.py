@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from dashboard.facts import BATCH, SERVICE, Claim
 from dashboard.ingest import ingest
-from dashboard.ledger.models import AutoscaledPool, Tally
+from dashboard.ledger.models import AutoscaledPool, Source, Tally
 from dashboard.limits.tasks import review_stuck_lines
 from tests.limits.support import Caller
-from tests.support.facts import allocation, key, node
+from tests.support.facts import allocation, key, node, queue
 from tests.support.following import rows
 
 
@@ -79,3 +79,23 @@ def test_a_pool_with_no_ready_node_needs_a_person_unless_it_is_autoscaled(gate, 
     AutoscaledPool.objects.create(source=source, pool="gpu")
     assert verdicts(api) == {"train": "clears"}
     assert "is autoscaled" in rows(api, "waits", open="true")[0]["advice"]
+
+
+def test_a_build_behind_one_that_is_stuck_at_the_gate_is_stuck_too(api):
+    source = Source.objects.create(name="concourse", kind="concourse")
+    gate, stuck, running = Caller(api, source), key("deploy", "1"), key("deploy", "0")
+    gate.limit(per="source", kind="active", max=1)
+    ingest(source.pk, [allocation("step", 0, "template", work=key("holder", "1"))])
+    for job in ("holder", "deploy"):
+        gate.ask(job, job=job, name="1")
+    behind = {"2": (stuck,), "3": (stuck, running)}
+    ingest(source.pk, [queue(1, 1, "max_in_flight", key("deploy", name), holders=of) for name, of in behind.items()])
+
+    def answers():
+        review_stuck_lines()
+        waits = rows(api, "waits", open="true", reason="max_in_flight")
+        return {wait["name"]: (wait["verdict"], wait["advice"].count("stuck at whywait's gate")) for wait in waits}
+
+    assert answers() == answers() == {"2": ("needs_action", 1), "3": ("clears", 0)}
+    ingest(source.pk, [allocation("step", 2, None, work=key("holder", "1"), started=2)])
+    assert answers() == {"2": ("clears", 0), "3": ("clears", 0)}

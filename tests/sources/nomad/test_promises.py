@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import signal
 from collections import Counter
 
 import pytest
@@ -99,7 +100,7 @@ def test_once_all_batch_work_has_ended_every_wait_that_was_to_clear_has(lab, tmp
 @pytest.mark.one_database
 def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypatch, tmp_path):
     monkeypatch.setattr(follow, "WATCH_EVERY", 0.5)
-    nomad = lab(["client { cpu_total_compute = 60000 }"] * 2)
+    nomad = lab(["client { cpu_total_compute = 60000 }"] * 2, server='server { heartbeat_grace = "10m" }')
     preemption = {"BatchSchedulerEnabled": True, "SystemSchedulerEnabled": True}
     nomad.put("operator/scheduler/configuration", {"PreemptionConfig": preemption})
     add_source("nomad", nomad.url)
@@ -161,6 +162,9 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
 
         cores = len(nomad.get(f"node/{nomad.node_id()}")["NodeResources"]["Cpu"]["ReservableCpuCores"] or ())
         if cores:  # A client that cannot use cgroups has no core to reserve.
+            # Reserving every core fails while any other Nomad task runs on the machine, so these are only placed.
+            for client in ("client-1", "client-2"):
+                nomad.agents[client].send_signal(signal.SIGSTOP)
             pinned = task() | {"Resources": {"Cores": cores, "MemoryMB": 16}}
             submit(nomad, job("cores-low", pinned, count=2, Priority=50))
             submit(nomad, job("cores-high", pinned, Priority=100))

@@ -96,6 +96,7 @@ class OtherWork(Struct, frozen=True, omit_defaults=True, gc=False):
     room: Room = Room()  # Its copies together hold this much of what is lacking.
     kind: str = ""  # This is the `kind` of its claims.
     stuck: Reason | None = None  # It waits itself for this reason, which is not known to clear.
+    overdue: bool = False  # It is batch work that has run for far longer than is usual.
 
 
 class Explanation(Struct, frozen=True, gc=False):

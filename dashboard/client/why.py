@@ -209,6 +209,6 @@ def describe_holders(holders: list[Row]) -> list[str]:
         labels = [label for holder in group for label in holder["labels"]]
         notes = [f"{listed(labels)} on {node}" if labels else node, f"{memory:,} MB" if memory else ""]
         notes += sorted({f"stuck: {holder['stuck']}" for holder in group if holder.get("stuck")})
-        title = f"{job} {name}".strip() + (f" x{len(group)}" if len(group) > 1 else "")
+        title = (f"{job} {name} x{len(group)}" if len(group) > 1 else f"{group[0]['job']} {name}").strip()
         described.append(f"{title} ({', '.join(filter(None, notes))})" if any(notes) else title)
     return described

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dashboard.explain import sentences
 from dashboard.explain.assessment import NEAREST, Assessment
 from dashboard.explain.checks import Matcher
-from dashboard.explain.fit import ObstacleKind
+from dashboard.explain.fit import ObstacleKind, is_pinned
 from dashboard.explain.reasons import usual
 from dashboard.explain.rivals import Doubt
 from dashboard.explain.room_sentences import OUTLOOKS, outlook_sentence
@@ -86,7 +86,7 @@ def diagnosis_of(assessment: Assessment, time: float, explanation: Explanation, 
 
 def is_relievable(need: Need, kind: ObstacleKind) -> bool:
     """Says whether adding nodes like the existing ones would help."""
-    if need.node:
+    if is_pinned(need):
         return False
     if kind is ObstacleKind.DISTINCT:
         return not any(distinct.attribute for distinct in need.distinct)

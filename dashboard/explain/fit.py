@@ -63,7 +63,7 @@ class Lifetime(IntEnum):
     """A lifetime says whether an allocation gives up its room with no person acting, from most to least surely."""
 
     ENDS = 0
-    UNSURE = 1  # Its kind is not known, or it waits itself for a reason that may or may not clear.
+    UNSURE = 1  # Its kind is not known, it is overdue, or it waits itself for a reason that may or may not clear.
     STUCK = 2  # It would end, but it waits for a person itself.
     STAYS = 3
 
@@ -75,6 +75,7 @@ class PlacedAllocation(NamedTuple):
     parent: str = ""  # Its job was dispatched or launched from the job named here.
     wanted_at: float | None = None
     stuck: tuple[Reason, Verdict] | None = None  # It waits itself, with a verdict other than `clears`.
+    overdue: bool = False  # It is batch work that has run for far longer than is usual.
 
     @property
     def lifetime(self) -> Lifetime:
@@ -84,7 +85,7 @@ class PlacedAllocation(NamedTuple):
             return Lifetime.STAYS
         if self.stuck:
             return Lifetime.STUCK if self.stuck[1] is Verdict.NEEDS_ACTION else Lifetime.UNSURE
-        return Lifetime.ENDS if self.claim.kind == BATCH else Lifetime.UNSURE
+        return Lifetime.ENDS if self.claim.kind == BATCH and not self.overdue else Lifetime.UNSURE
 
 
 class Machine:
@@ -143,6 +144,11 @@ def spread_of(need: Need, machines: Iterable[Machine]) -> Spread:
                     is_sibling(distinct, allocation.work) for allocation in machine.allocations.values()
                 )
     return spread
+
+
+def is_pinned(need: Need) -> bool:
+    """Says whether a need asks for one particular node, so that no new node could take it."""
+    return bool(need.node) or any(map(rules.names_one_node, need.rules))
 
 
 def distinct_value(distinct: Distinct, node: Node) -> str | None:

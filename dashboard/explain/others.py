@@ -32,7 +32,8 @@ def describe_other(other: OtherWork, own: WorkKey) -> str:
         name = f"{other.job} itself" if other.job == own.job else other.job
     copies = " ".join(filter(None, (f"{other.copies:,}", other.kind, "copies"))) if other.copies > 1 else other.kind
     stuck = [f"stuck: {USUAL[other.stuck].headline.lower()}"] if other.stuck else []
-    return with_notes(name, [copies, *sizes([other]), *stuck])
+    overdue = ["running for unusually long"] if other.overdue else []
+    return with_notes(name, [copies, *sizes([other]), *(stuck or overdue)])
 
 
 def sizes(others: Sequence[OtherWork]) -> list[str]:

@@ -6,13 +6,13 @@ from dashboard.explain.fit import DIMENSIONS, Lifetime, Machine, Obstacle, Obsta
 from dashboard.explain.holders import largest_holders
 from dashboard.explain.preemption import preemption_note
 from dashboard.explain.resizing import resizing_advice
-from dashboard.facts import OTHER_WORK, Evidence, Explanation, Reason, Verdict
+from dashboard.facts import OTHER_WORK, Evidence, Explanation, Need, Reason, Verdict
 from dashboard.wording import listed
 
 PORT_NODES = 10  # A port's holders are named from this many nodes.
 OUTLOOKS = {
     Lifetime.ENDS: "Clears when enough of the running work has ended.",
-    Lifetime.UNSURE: "It fits only if holders end that whywait cannot say will end.",
+    Lifetime.UNSURE: "It fits once its holders end, but they may not: see whether they are making progress.",
     Lifetime.STUCK: "It fits once its holders end, but they are stuck themselves: unblock or stop them.",
     Lifetime.STAYS: "It would not fit even after all work that ends by itself has ended.",
 }
@@ -33,7 +33,7 @@ def joined(*sentences: str) -> str:
 def outlook_sentence(assessment: Assessment) -> str:
     outlook, waiting = assessment.outlook, assessment.need.service_copies
     if outlook.lifetime is Lifetime.STAYS and outlook.copies:
-        return f"Only {outlook.copies:,} of its {waiting:,} waiting copies would fit after all work that can end has."
+        return f"Only {outlook.copies:,} of its {waiting:,} waiting copies would fit once all batch work has ended."
     if outlook.lifetime is Lifetime.ENDS and assessment.kind is not ObstacleKind.ROOM:
         machine = decisive_node(assessment)
         in_the_way = [a for a in machine.allocations.values() if fit.in_the_way(assessment.need, a, assessment.kind)]
@@ -66,6 +66,12 @@ def return_advice(assessment: Assessment) -> str:
     return f"{node.name} has room, but is {node.state}."
 
 
+def more_nodes_advice(need: Need, *, clears: bool) -> str:
+    if fit.is_pinned(need):
+        return "" if need.node else "A constraint ties it to this node, so more nodes would not help."
+    return "More nodes would also help." if clears else "More nodes would help."
+
+
 def capacity(assessment: Assessment) -> Explanation:
     roomiest, short = assessment.best()
     wanted, free = shortfall(short)
@@ -86,7 +92,7 @@ def capacity(assessment: Assessment) -> Explanation:
         resizing_advice(assessment, later=not clears),
         count_advice(assessment),
         return_advice(assessment),
-        "" if assessment.need.node else "More nodes would also help." if clears else "More nodes would help.",
+        more_nodes_advice(assessment.need, clears=clears),
         preemption.advice,
     )
     evidence = (Evidence("inferred", preemption.evidence),) if preemption.evidence else ()
@@ -129,5 +135,6 @@ def port(assessment: Assessment) -> Explanation:
     )
     advice = outlook_sentence(assessment)
     if outlook.lifetime is Lifetime.STAYS:
-        advice = joined("Use a dynamic port, move the holder, or add a node.", count_advice(assessment))
+        remedies = "or move the holder" if fit.is_pinned(need) else "move the holder, or add a node"
+        advice = joined(f"Use a dynamic port, {remedies}.", count_advice(assessment))
     return Explanation(Reason.PORT, outlook.verdict, summary, joined(advice, return_advice(assessment)), (), others)

@@ -98,6 +98,12 @@ def node_side(rule: Rule) -> str:
     return rule.left if attribute_of(rule.left) else rule.right
 
 
+def names_one_node(rule: Rule) -> bool:
+    """Says whether a rule requires a fixed value of an attribute that no two nodes share, such as the node's name."""
+    attributes = [name for side in (rule.left, rule.right) if (name := attribute_of(side))]
+    return rule.operator in ("=", "==", "is") and len(attributes) == 1 and ".unique." in attributes[0]
+
+
 def actual(rule: Rule, attributes: Mapping[str, str]) -> str:
     return quoted(resolve(node_side(rule), attributes))
 

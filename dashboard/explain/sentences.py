@@ -127,9 +127,10 @@ def unavailable(assessment: Assessment) -> Explanation:
     # More nodes are read than are shown, because a node that registered again shares its name with the old one.
     states = listed(sorted(f"{node.name} is {node.state}" for node in assessment.nodes(rows[:8])), total=len(rows))
     summary = f"Every node that could hold it is unavailable: {states}."
-    return Explanation(
-        Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, "Bring one back into service, or add a node."
-    )
+    advice = "Bring one back into service, or add a node."
+    if fit.is_pinned(assessment.need):
+        advice = "Bring that node back into service. No other node could take it."
+    return Explanation(Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, advice)
 
 
 def fits(assessment: Assessment) -> Explanation:

@@ -1,11 +1,26 @@
 """Whether a wait for room clears, and what its advice says, on two nodes of 2,048 MB."""
 
 import pytest
+from msgspec.structs import replace
 
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.fit import PlacedAllocation
 from dashboard.explain.others import name_others
-from dashboard.facts import BATCH, SERVICE, Claim, Distinct, Need, Node, Port, Reason, Room, Shape, Verdict, WorkKey
+from dashboard.facts import (
+    BATCH,
+    SERVICE,
+    Claim,
+    Distinct,
+    Need,
+    Node,
+    Port,
+    Reason,
+    Room,
+    Rule,
+    Shape,
+    Verdict,
+    WorkKey,
+)
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.placement_failures import PlacementFailure
@@ -65,6 +80,8 @@ def test_room_that_services_hold_needs_a_person_and_the_advice_has_the_number():
         (SERVICE, {"stopping": True}, "clears"),
         (BATCH, {"stuck": BLOCKED}, "needs_action"),
         (BATCH, {"stuck": (Reason.STARTING, Verdict.UNKNOWN)}, "unknown"),
+        (BATCH, {"overdue": True}, "unknown"),
+        (BATCH, {"overdue": True, "stopping": True}, "clears"),
         ("", {}, "unknown"),
     ],
 )
@@ -194,3 +211,22 @@ def test_when_many_reasons_change_at_once_all_are_current_at_once_and_their_part
             assert (found.relievable, found.copies_per_node) == (right.relievable, right.copies_per_node)
         assert {told for later in range(1, 5) for told in cluster.review(now + later)} == outlined
         assert [each.diagnosis.explanation for each in waiting] == [right.explanation for right in full]
+
+
+@pytest.mark.parametrize(
+    ("rule", "helps"),
+    [
+        (Rule("${node.unique.name}", "=", "n1"), False),
+        (Rule("n1", "is", "${node.unique.name}"), False),
+        (Rule("${node.unique.name}", "!=", "n2"), True),
+        (Rule("${node.unique.name}", "regexp", "^n"), True),
+    ],
+)
+@pytest.mark.parametrize(("memory", "state"), [(1000, "ready"), (16, "ready"), (16, "down")])
+def test_no_new_node_helps_work_that_is_tied_to_one(rule, helps, memory, state):
+    cluster = cluster_of([holder("shop", 1500, SERVICE, ports=(("a", 80),))])
+    cluster.set_node(Node("n1", "n1", 1, state=state, shape=replace(SHAPE, attributes={"node.unique.name": "n1"})))
+    ports = (Port("default", 80),) if memory == 16 else ()
+    found = diagnose(wanting(memory, rules=(rule,), ports=ports), cluster.table, 0)
+    advised = any(words in found.explanation.advice for words in ("add a node", "More nodes would help"))
+    assert (found.relievable, advised) == (helps, helps)

@@ -65,3 +65,5 @@ def test_holders_that_the_reader_may_not_see_are_one_unnamed_total(wait):
 
 def test_the_terminal_groups_dispatches_too(wait):
     assert describe_holders(wait["holders"])[:2] == ["load g x3 (n1, 1,200 MB, stuck: template)", "db g (n1, 500 MB)"]
+    dispatch = next(holder for holder in wait["holders"] if holder["parent"])
+    assert describe_holders([dispatch])[0].startswith(f"{dispatch['job']} g (")

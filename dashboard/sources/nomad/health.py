@@ -15,6 +15,7 @@ from dashboard.wording import clipped, duration, listed
 # A check first runs before its service listens, so an ordinary copy passes one interval later. It gets these seconds
 # on top of that.
 SLACK = 5
+LONGEST_GRACE = 30  # A check that is seen to fail gets at most this many seconds for its second run.
 UNNAMED = re.compile(r'service: (".*") check')  # Nomad gives this name to a check that has none.
 
 
@@ -67,8 +68,12 @@ def explain_health(
     if not (marked or checks or manual) or (passing and (not marked or deployment.Status == "failed")):
         return None, since, None
     # Without the checks' results, a copy that passes them cannot be told from one that fails until min_healthy_time.
-    longest = max((check.Interval for _, check in checks), default=0)
-    due = since + SLACK + (longest + (0 if failing or manual else spec.Update.MinHealthyTime)) * NANO
+    longest = max((check.Interval for _, check in checks), default=0) * NANO
+    due = (
+        since
+        + SLACK
+        + (min(longest, LONGEST_GRACE) if failing or manual else longest + spec.Update.MinHealthyTime * NANO)
+    )
     if now < due and not marked:
         return None, since, due
     where, short = f"{allocation.Name} ({allocation.ID[:8]}) on {allocation.NodeName}", deployment.ID[:8]

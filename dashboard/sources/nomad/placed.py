@@ -4,20 +4,14 @@ from dashboard.facts import Explanation, Reason
 from dashboard.sources.nomad import health, predecessors, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES
 from dashboard.sources.nomad.cluster import Cluster
+from dashboard.sources.nomad.durations import RecentDurations
 from dashboard.sources.nomad.jobs import AllocationState
 from dashboard.sources.nomad.lookups import Lookups
 from dashboard.sources.nomad.timers import Timers
 from dashboard.sources.nomad.wire import NANO
 
-MOST_START_TIMES = 20_000
-FADING = 0.9  # Each later start shortens the remembered longest start to this share.
 # A finding is an explanation if the allocation waits, the time from which it applies, and when to check again.
 Finding = tuple[Explanation | None, float, float | None]
-
-
-def family_of(placed: AllocationState) -> tuple[str, str, str]:
-    namespace, job, name = placed.group.work
-    return namespace, placed.job.parent or job, name
 
 
 class PlacedWaits:
@@ -28,7 +22,7 @@ class PlacedWaits:
         self.predecessors: dict[str, set[str]] = {}  # Each allocation maps to the stopping ones that it waits for.
         # Each allocation that has yet to fetch its ephemeral disk maps to the one that has the disk.
         self.migrations: dict[str, wire.NomadAllocation] = {}
-        self.start_times: dict[tuple[str, str, str], float] = {}
+        self.start_times = RecentDurations()
 
     def note_successor(self, old: AllocationState, successor: str) -> None:
         if old.latest.ClientStatus not in OUTCOMES:
@@ -36,12 +30,6 @@ class PlacedWaits:
         spec = old.group.spec
         if spec and spec.EphemeralDisk and spec.EphemeralDisk.Migrate and successor == old.latest.NextAllocation:
             self.migrations[successor] = old.latest
-
-    def note_start(self, placed: AllocationState, seconds: float) -> None:
-        family = family_of(placed)
-        self.start_times[family] = max(seconds, self.start_times.pop(family, 0) * FADING)
-        if len(self.start_times) > MOST_START_TIMES:
-            self.start_times = dict(list(self.start_times.items())[MOST_START_TIMES // 2 :])
 
     def forget(self, key: str) -> None:
         self.predecessors.pop(key, None)
@@ -82,9 +70,7 @@ class PlacedWaits:
             written_at = now
         elif replaces:
             self.migrations.pop(allocation.ID, None)
-        waiting, time, recheck_at = tasks.why_not_running(
-            allocation, mains, now, self.start_times.get(family_of(placed))
-        )
+        waiting, time, recheck_at = tasks.why_not_running(allocation, mains, now, self.start_times.longest(placed))
         return waiting, max(time, written_at) if replaces else time, recheck_at
 
     def behind_predecessor(self, new: wire.NomadAllocation, now: float) -> tuple[Explanation, float | None] | None:

@@ -45,7 +45,7 @@ def explain_quota(failure: PlacementFailure, need: Need | None, namespace: str, 
         copies = max(need.service_copies, 1) if need else 1
         if need and not need.replaces and (left := (int(limit) - lasting[name]) // copies) < getattr(need.room, name):
             smaller = f", or ask for {describe_amount(name, left)} or less" if left > 0 else ""
-            advice = f"It would exceed the quota even after all work that can end has. Raise the quota{smaller}."
+            advice = f"It would exceed the quota even once all batch work has ended. Raise the quota{smaller}."
             return replace(explanation, verdict=Verdict.NEEDS_ACTION, advice=advice)
     if not use.ending[namespace]:
         advice = (

@@ -15,6 +15,7 @@ from dashboard.facts import Fact
 from dashboard.sources.nomad import failures, launches, parsing, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES, ended_fact, unfinished_fact
 from dashboard.sources.nomad.cluster import Cluster
+from dashboard.sources.nomad.durations import BatchRuns
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
 from dashboard.sources.nomad.lookups import LookupAnswer, Lookups
 from dashboard.sources.nomad.needs import claim_of
@@ -43,6 +44,7 @@ class RegionState:
         self.timers = Timers()
         self.lookups = Lookups()
         self.volumes = VolumeIndex()
+        self.batch_runs = BatchRuns()
         self.placed_waits = PlacedWaits(self.placed, self.cluster, self.timers, self.lookups)
 
     def apply(self, events: Iterable[wire.Event]) -> None:
@@ -218,6 +220,7 @@ class RegionState:
         placed.group.stuck.pop(key, None)
         placed.group.disconnected.discard(key)
         self.volumes.remove(key)
+        self.batch_runs.forget(key)
         self.placed_waits.forget(key)
         if successor := placed.latest.NextAllocation or placed.latest.PreemptedByAllocation:
             self.placed_waits.predecessors.get(successor, set()).discard(key)
@@ -230,6 +233,7 @@ class RegionState:
         will come, so no change is held back to see whether it lasts.
         """
         self.mark_changed(self.timers.pop_due(self.now))
+        self.mark_changed(self.batch_runs.changed(self.now))
         if final:
             self.changed_jobs.update(dict.fromkeys(self.jobs.values()))
         for job in self.changed_jobs:
@@ -297,11 +301,12 @@ class RegionState:
         else:
             fact = unfinished_fact(placed, mains, *self.placed_waits.explain(placed, mains, self.now))
         placed.unreachable = allocation.ClientStatus == "unknown"
-        self.cluster.note_waiting(allocation.ID, fact.waiting)
+        self.batch_runs.update(placed, fact, self.now)
+        self.cluster.note_waiting(allocation.ID, fact.waiting, overdue=allocation.ID in self.batch_runs.overdue)
         reported = fact.waiting, fact.started_at, fact.outcome, fact.claim
         if reported != placed.reported:
             if fact.started_at and not placed.start_reported:
-                self.placed_waits.note_start(placed, fact.started_at - fact.placed_at)
+                self.placed_waits.start_times.add(placed, fact.started_at - fact.placed_at)
             if fact.waiting and fact.waiting.verdict is not facts.Verdict.CLEARS:
                 placed.group.stuck[allocation.ID] = fact.waiting
             else:

@@ -20,6 +20,7 @@ LONG_STEP = 600
 SHORTEST_OVERDUE = 180  # Docker reports a pull's progress only every two minutes.
 SETTING_UP = {"Received": "its node has received it", "Task Setup": "setting up its task"}
 STEPS = SETTING_UP | {"Downloading Artifacts": "downloading artifacts"}
+LIKELY_TO_FAIL = "Another try is likely to fail too. Read the task's log, and mend the cause."
 NO_EVENT = wire.NomadTaskEvent()
 MAIN = wire.Lifecycle()
 
@@ -114,6 +115,12 @@ def why_not_running(
         )
     else:
         step = STEPS.get(latest.Type) or scrubbed(latest.DisplayMessage or latest.Type)[:200].rstrip(".")
+    # A main task that has run before may well start again, however often it has failed afterwards.
+    unproven = [*before.values(), *(state for state in pending.values() if not wire.seconds(state.StartedAt))]
+    tries = max((repeats.restarts(state) for state in unproven if state.Restarts), default=None)
+    if tries and tries.verdict is not Verdict.CLEARS:
+        summary = f"Starting on {node}: {step}.{tries.sentence}"
+        return Explanation(Reason.STARTING, tries.verdict, summary, LIKELY_TO_FAIL, evidence), last_event_at, None
     if recheck_at and now >= recheck_at:
         compared = "" if usual is None else f", and its recent starts took about {duration(usual)}"
         summary = f"Starting on {node}: {step}. Nothing has happened since {clock_time(last_event_at)}{compared}."
@@ -144,7 +151,7 @@ def explain_restart_delay(task: str, state: wire.TaskState, node: str) -> Explan
     summary = f"Waiting to restart: task {task} stopped{cause}, and starts again on {node} at {clock_time(due)}."
     advice = "Clears at that time. If it keeps happening, read the task's log."
     if (tries := repeats.restarts(state)).verdict is not Verdict.CLEARS:
-        advice = "Another try is likely to fail too. Read the task's log, and mend the cause."
+        advice = LIKELY_TO_FAIL
     return Explanation(Reason.RETRY_DELAY, tries.verdict, summary + tries.sentence, advice, evidence, due_at=due)
 
 

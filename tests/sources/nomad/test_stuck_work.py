@@ -5,9 +5,12 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from dashboard import facts
-from dashboard.sources.nomad import health, launches, repeats, wire
+from dashboard.explain.others import name_others
+from dashboard.sources.nomad import health, launches, repeats, tasks, wire
+from dashboard.sources.nomad.lookups import LookupAnswer
 from dashboard.sources.nomad.replay import Replay
 from tests.support.following import add_source, following, rows
 from tests.support.nomad import job, task
@@ -20,11 +23,13 @@ SECOND = 10**9
 class Played:
     """Holds the open waits that a recording leaves, and lets time go on from its end."""
 
-    def __init__(self, lines):
+    def __init__(self, lines, until=lambda region: False):
         self.replay, self.latest, self.facts = Replay(), {}, []
         self.region = self.replay.region
         for batch in self.replay.read(lines):
             self.take(batch)
+            if until(self.region):
+                break
 
     def take(self, batch):
         self.facts += batch
@@ -141,9 +146,53 @@ def test_a_step_that_outlasts_its_time_loses_its_verdict(recording, name, reason
 def test_a_start_is_judged_by_the_earlier_starts_of_its_job(usual, verdict):
     played = Played(stream_of("purged_while_running"))
     [placed] = [placed for placed in played.region.placed.values() if placed.latest.JobID == "stays"]
-    played.region.placed_waits.note_start(placed, usual)
+    played.region.placed_waits.start_times.add(placed, usual)
     played.region.set_allocation(placed.latest)
     assert played.after(700).verdicts("stays") == {"starting": verdict}
+
+
+@pytest.mark.parametrize(("failures", "verdict"), [(1, "clears"), (2, "unknown"), (3, "needs_action")])
+def test_a_download_that_keeps_failing_does_not_clear_while_it_is_tried_again(failures, verdict):
+    trying = wire.NomadTaskEvent("Downloading Artifacts", SECOND)
+    failed = wire.NomadTaskEvent("Failed Artifact Download", SECOND, "Timed out")
+    events = [trying, failed, wire.NomadTaskEvent("Restarting", SECOND, StartDelay=SECOND)] * failures + [trying]
+    mains = {"main": wire.TaskState(State="pending", Restarts=failures, Events=events)}
+    placed = next(iter(Played(stream_of("purged_while_running")).region.placed.values()))
+    found, _, _ = tasks.why_not_running(replace(placed.latest, TaskStates=mains), mains, 2, None)
+    assert (found.reason, found.verdict) == ("starting", verdict)
+
+
+def test_a_failing_check_that_seldom_runs_is_reported_before_its_second_run():
+    def hourly(spec):
+        for group in spec["TaskGroups"]:
+            for check in (check for service in group["Services"] or () for check in service["Checks"] or ()):
+                check["Interval"] = 3600 * SECOND
+
+    played = Played(edited("unhealthy_copies", "Job", hourly))
+    assert played.after(35).verdicts("deaf") == {}
+    for lookup in list(played.region.lookups.askers):
+        results = {"1": wire.CheckResult(Check="ready", Status="failure", Mode="healthiness")}
+        played.region.apply_answer(LookupAnswer(lookup, results))
+    assert played.after(0).verdicts("deaf") == {"unhealthy": "unknown"}
+
+
+def waits_behind_running_work(region):
+    return region.cluster.needs and region.placed and region.batch_runs.running.keys() == region.placed.keys()
+
+
+@pytest.mark.parametrize(("usual", "allowed"), [(None, 3 * 3600), (5, 600), (1000, 3000)])
+def test_room_is_not_promised_behind_batch_work_that_has_far_outlasted_its_usual_time(usual, allowed):
+    played = Played(stream_of("memory_exhausted"), until=waits_behind_running_work)
+    holder = next(iter(played.region.placed.values()))
+    name = holder.latest.JobID
+    if usual:
+        success = replace(next(f for f in played.facts if isinstance(f, facts.Allocation)), started_at=1, key="earlier")
+        success = replace(success, claim=holder.claim, ended_at=1 + usual, outcome=facts.Outcome.SUCCEEDED)
+        played.region.batch_runs.update(holder, success, played.region.now)
+    assert played.after(allowed - 100).verdicts(name) == {"capacity": "clears"}
+    found = played.after(200).of(name)["capacity"]
+    summary = name_others(found.summary, found.others, holder.group.work, lambda _: True)
+    assert (found.verdict, "running for unusually long" in summary) == ("unknown", True)
 
 
 def test_a_predecessor_of_another_namespace_is_not_named():

@@ -94,7 +94,8 @@ class Webhooks(AlertSettingResource):
     @action(["POST"], detail=True)
     def rotate(self, request: Request, pk: str) -> Response:
         """Makes a new secret. For a day, messages are signed with the previous one too."""
-        return Response(self.with_new_secret(self.get_object()))
+        with self.locked():
+            return Response(self.with_new_secret(self.get_object()))
 
     def with_new_secret(self, webhook: Webhook) -> dict[str, Any]:
         secret = operator_actions.save_with_new_secret(webhook, self.viewer.name)

@@ -1,6 +1,7 @@
 """Holds the base classes of the API's resources, which read through query functions rather than querysets."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from drf_spectacular.openapi import AutoSchema
@@ -16,6 +17,7 @@ from api.common.pagination import PageQuery, page_response
 from dashboard.common.ids import ID_PATTERN
 from dashboard.common.paging import Cursor, CursorPage
 from dashboard.common.viewer import Viewer
+from dashboard.ledger.editing import editing
 
 
 class ResourceSchema(AutoSchema):
@@ -77,17 +79,25 @@ class EditableResource(ReadableResource):
     def remove(self, instance: Any) -> None:
         raise NotImplementedError
 
+    def locked(self) -> AbstractContextManager[None]:
+        """A write must read its object under this lock, or it could undo a concurrent change or deletion."""
+        return editing(self.get_serializer_class().Meta.model, self.kwargs.get("pk"))  # type: ignore[attr-defined]
+
     def create(self, request: Request) -> Response:
-        return Response(self.validate_and_store(None), status.HTTP_201_CREATED)
+        with self.locked():
+            return Response(self.validate_and_store(None), status.HTTP_201_CREATED)
 
     def update(self, request: Request, pk: str) -> Response:
-        return Response(self.validate_and_store(self.get_object()))
+        with self.locked():
+            return Response(self.validate_and_store(self.get_object()))
 
     def partial_update(self, request: Request, pk: str) -> Response:
-        return Response(self.validate_and_store(self.get_object(), partial=True))
+        with self.locked():
+            return Response(self.validate_and_store(self.get_object(), partial=True))
 
     def destroy(self, request: Request, pk: str) -> Response:
-        self.remove(self.get_object())
+        with self.locked():
+            self.remove(self.get_object())
         return Response(status=status.HTTP_204_NO_CONTENT)
 
     def validate_and_store(self, instance: Any, partial: bool = False) -> Any:

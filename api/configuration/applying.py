@@ -27,6 +27,7 @@ from api.configuration.sections import (
 )
 from api.configuration.stored import StoredConfiguration, StoredEntry, as_text, each, is_empty, tidy
 from dashboard.access import history
+from dashboard.ledger.editing import configuration_lock
 from dashboard.ledger.transactions import write_transaction
 from dashboard.retention import preview
 from dashboard.wording import clipped, counted, listed
@@ -51,7 +52,7 @@ class ApplyReport:
 def apply(
     request: Request, document: Document, variables: Mapping[str, str], *, dry_run: bool, prune: bool
 ) -> ApplyReport:
-    with history.configuration_lock():
+    with configuration_lock():
         applier = Applier(request, document, variables, prune)
         rules_before = RetentionSection(request).load()
         applier.run()

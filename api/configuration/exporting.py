@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from api.configuration import document
 from api.configuration.sections import Fields, Section
 from api.configuration.stored import StoredConfiguration, StoredEntry, is_empty, tidy
-from dashboard.access.history import configuration_lock
+from dashboard.ledger.editing import configuration_lock
 
 HEADING = """\
 # These are whywait's settings. `whywait apply FILE` makes a server match them.

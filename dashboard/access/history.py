@@ -1,26 +1,14 @@
-"""Records in the admin's history what `whywait apply` changes, and lets only one such change run at a time."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Records in the admin's history what `whywait apply` changes."""
 
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.contrib.auth.hashers import make_password
-from django.contrib.auth.models import AnonymousUser, Permission, User
+from django.contrib.auth.models import AnonymousUser, User
 from django.contrib.contenttypes.models import ContentType
 from django.db.models import Model, Q
-
-from dashboard.ledger.transactions import write_transaction
 
 ACTIONS = {"add": (ADDITION, "Added"), "change": (CHANGE, "Changed"), "remove": (DELETION, "Removed")}
 # Django's history needs a user, so a token gets one that cannot sign in. No person's name can have a space.
 TOKEN_AUTHORS = Q(is_active=False, username__startswith="token ")
-
-
-@contextmanager
-def configuration_lock() -> Iterator[None]:
-    with write_transaction():
-        Permission.objects.select_for_update().get(codename="read_logs")  # Any row that always exists would do.
-        yield
 
 
 def record_applied(user: User | AnonymousUser, author: str, changed: Model, action: str, details: list[str]) -> None:

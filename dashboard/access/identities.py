@@ -8,9 +8,9 @@ from django.conf import settings
 from django.contrib.auth.models import User
 
 from dashboard.access import rights
-from dashboard.access.history import configuration_lock
 from dashboard.access.models import Identity
 from dashboard.common import live
+from dashboard.ledger.editing import configuration_lock
 
 LONGEST_USERNAME = 140  # This leaves room for a number within Django's 150 characters.
 

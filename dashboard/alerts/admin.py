@@ -16,6 +16,7 @@ from dashboard.alerts.models.rules import TERMS
 from dashboard.common import live
 from dashboard.common.admin_buttons import button_route, change_permission
 from dashboard.common.read_only_admin import ReadOnlyAdmin
+from dashboard.ledger.editing import editing
 from dashboard.wording import clipped, clock_time, counted
 
 M = TypeVar("M", AlertRule, Silence, Webhook)
@@ -114,10 +115,11 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
         return redirect("admin:alerts_delivery_changelist")
 
     def rotate_view(self, request: HttpRequest, pk: int) -> HttpResponse:
-        webhook = get_object_or_404(Webhook, pk=pk)
-        secret = webhook.new_secret()
-        self.log_change(request, webhook, "Rotated the secret.")
-        super().save_model(request, webhook, None, True)
+        with editing(Webhook, pk):
+            webhook = get_object_or_404(Webhook, pk=pk)
+            secret = webhook.new_secret()
+            self.log_change(request, webhook, "Rotated the secret.")
+            super().save_model(request, webhook, None, True)
         messages.info(request, "For one day, messages are also signed with the secret that this replaces.")
         return self.show_secret(request, webhook, secret)
 

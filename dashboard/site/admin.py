@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponseBadRequest
 from django.urls import include, path
 
 from dashboard.common.ids import ID_PATTERN
+from dashboard.site.concurrent_edits import ConcurrentEditAdmin
 
 ID = re.compile(ID_PATTERN)
 SECTIONS = {
@@ -26,6 +27,11 @@ RELEASED_PATHS = {"alerts/alertrule/": "alerts/rule/", "retention/retentionrule/
 class Site(admin.AdminSite):
     site_header = site_title = "whywait admin"
     index_title = "Settings"
+
+    def register(self, model_or_iterable: Any, admin_class: Any = None, **options: Any) -> None:
+        base = admin_class or admin.ModelAdmin
+        guarded = type(base.__name__, (ConcurrentEditAdmin, base), {"__module__": base.__module__})
+        super().register(model_or_iterable, guarded, **options)
 
     def admin_view(self, view: Any, cacheable: bool = False) -> Any:
         """Answers 400 to a bad row id. Django passes ids to the database unchecked, and SQLite fails on a large one."""

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from django.db import models
 from django.db.models import Q
 
 from dashboard.common import patterns
+from dashboard.sources.kinds import KINDS
 
 M = TypeVar("M", bound=models.Model)
+TEAM_POOL = r"^[^+]*:"  # A colon after a plus sign belongs to a tag, as in `linux+zone:a`.
 
 
 class TokenScope(models.TextChoices):
@@ -111,8 +113,8 @@ class Viewer:
         return rows.filter(self.granted(column, source_field)) if column else rows.none()
 
     def shared(self, rows: models.QuerySet[M], source_field: str = "source") -> models.QuerySet[M]:
-        """Narrows rows that belong to no team, such as nodes, to the sources that this viewer may see."""
-        rows, granted = self._in_bound_source(rows, source_field), self.granted_sources
+        """Narrows rows that belong to no team, such as nodes, to the sources and pools that this viewer may see."""
+        rows, granted = self._in_open_pools(self._in_bound_source(rows, source_field)), self.granted_sources
         return rows if granted is None else rows.filter(**{f"{source_field}__in": granted})
 
     def applicable(self, settings: models.QuerySet[M]) -> models.QuerySet[M]:
@@ -120,7 +122,7 @@ class Viewer:
 
         In a setting, an empty source, namespace or job stands for any.
         """
-        settings = self._in_bound_source(settings, "source")
+        settings = self._in_open_pools(self._in_bound_source(settings, "source"))
         if self.grants is None:
             return settings
         granted = self.granted_sources
@@ -133,6 +135,16 @@ class Viewer:
 
     def _in_bound_source(self, rows: models.QuerySet[M], source_field: str) -> models.QuerySet[M]:
         return rows if self.source_id is None else rows.filter(**{source_field: self.source_id})
+
+    def _in_open_pools(self, rows: models.QuerySet[M]) -> models.QuerySet[M]:
+        """Leaves out the rows whose `pool` is another team's own. See `Kind.team_pools`."""
+        fields: dict[str, Any] = {model_field.name: model_field for model_field in rows.model._meta.fields}
+        if self.grants is None or not {"pool", "source"} <= fields.keys():
+            return rows
+        kinds = [kind.name for kind in KINDS.values() if kind.team_pools]
+        in_such_source = Q(source__in=fields["source"].related_model.objects.filter(kind__in=kinds)) | Q(source=None)
+        own = replace(self, grants=frozenset(g._replace(namespace=f"{g.namespace}:*") for g in self.grants))
+        return rows.filter(~(in_such_source & Q(pool__regex=TEAM_POOL)) | own.granted("pool"))
 
     def granted(self, namespace_field: str = "namespace", source_field: str = "source") -> Q:
         """Selects the rows that the viewer's grants cover."""

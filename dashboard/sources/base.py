@@ -194,6 +194,8 @@ class Kind:
     # For `whywait wait`, this asks the scheduler about a job, in each namespace that has it unless one is named.
     # If it is not set or returns nothing, the stored facts decide.
     submissions: Callable[[Settings, Locator], list[Submission]] | None = None
+    # A pool named `NAMESPACE:REST` is that namespace's own, so other teams see neither it nor its nodes.
+    team_pools: bool = False
 
     @property
     def pushed(self) -> bool:

@@ -1,17 +1,20 @@
 """What a team can do and see. tests/security/test_teams.py has what it cannot."""
 
 import json
+import time
 
 import pytest
 from click import ClickException
 from django.contrib.auth.models import User
 from django.test import Client
 
+from dashboard import facts
 from dashboard.access import rights
 from dashboard.access.models import Team, Token
 from dashboard.alerts.models import Alert, Delivery, Silence
-from dashboard.ledger.models import NodeRecord, WaitRecord
-from dashboard.limits.models import Ticket
+from dashboard.ingest import ingest
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord
+from dashboard.limits.models import Limit, Ticket
 from dashboard.retention.models import FailureRecord
 from dashboard.site import commands
 from tests.support import alerts
@@ -189,3 +192,17 @@ def test_the_command_makes_a_teams_token(db, capsys):
         with pytest.raises(ClickException, match=complaint):
             commands.create.callback("bot", (scope,), None, team)
     assert Token.objects.count() == 1
+
+
+def test_another_teams_own_concourse_workers_are_hidden(db):
+    pools = {"shared": "linux+zone:a", "ours": "shop-eu:linux", f"{MARK}-worker": f"{THEIRS}:linux+gpu"}
+    concourse = Source.objects.create(name="builds", kind="concourse")
+    ingest(concourse.pk, [facts.Node(name, name, time.time(), pool) for name, pool in pools.items()])
+    ingest(Source.objects.create(name="ci", kind="pushed").pk, [facts.Node("n1", "n1", time.time(), "gpu:large")])
+    for pool in pools.values():
+        Limit.objects.create(source=concourse, kind="active", per="pool", pool=pool, max=1, mode="watch")
+    ann = client_of(member_of("shop-*"))
+    assert {row["name"] for row in rows(ann, "nodes/")} == {"shared", "ours", "n1"}
+    assert {row["pool"] for row in rows(ann, "limits/")} == {"linux+zone:a", "shop-eu:linux"}
+    assert [path for path in ("/nodes/", "/delays/", "/limits/", "/metrics") if MARK in ann.get(path).text] == []
+    assert ann.get(NodeRecord.objects.get(name__startswith=MARK).get_absolute_url()).status_code == 404

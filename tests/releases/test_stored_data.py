@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.releases.filling import CONCOURSE_PASSWORD, NOMAD_TOKEN, STEERING_TOKEN
 from tests.releases.fixtures import RELEASES, read, read_json
-from tests.releases.installation import Installation
+from tests.releases.installation import PASSWORD, Installation
 from tests.support.events import lines
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
@@ -93,6 +93,7 @@ def test_the_database_of_a_release_opens_whole(stored, release, database):
         assert_data_is_kept(stored, recorded)
         with stored.signed_in("operator") as operator:
             assert [path for path in recorded["pages"] if operator.get(path).status_code != 200] == []
+        assert_a_team_member_sees_only_their_own_work(stored, recorded)
         assert_the_line_moves_on(stored, recorded)
         assert_pushed_history_goes_on(stored, recorded)
 
@@ -250,3 +251,28 @@ def assert_alerts_go_on(installation, recorded, receiver):
 
 def keys_in(body):
     return set(re.findall(r'"(\w+)":', json.dumps(json.loads(body))))
+
+
+def assert_a_team_member_sees_only_their_own_work(installation, recorded):
+    with installation.signed_in("operator") as operator:
+        operator.submit(
+            "/admin/auth/user/add/", username="ann", role="Team member", password1=PASSWORD, password2=PASSWORD
+        )
+    admin = installation.api(recorded["tokens"]["admin"])
+    team = admin.post("teams/", json={"name": "Shop", "members": ["ann"]}).raise_for_status().json()
+    works = admin.get("work/?limit=1000").json()["results"]
+    with installation.signed_in("ann") as ann:
+
+        def all_that_is_shown(namespace):
+            admin.patch(f"teams/{team['id']}/", json={"grants": [{"namespace": namespace, "logs": True}]})
+            own = [work for work in works if work["namespace"] == namespace]
+            assert ann.get("/api/v1/work/?limit=1000").json()["results"] == own != []
+            lists = ("waits", "allocations", "failures", "alerts", "gate/tickets", "boosts", "retention")
+            replies = [ann.get(path) for path in (*recorded["pages"], *(f"/api/v1/{name}/" for name in lists))]
+            assert {reply.status_code for reply in replies} <= {200, 403, 404}
+            return " ".join(reply.text for reply in replies if reply.status_code == 200)
+
+        shop, default = all_that_is_shown("shop"), all_that_is_shown("default")
+    for text in ("2 tests failed", "both runners are busy", "stranded", "placed copies of other work"):
+        assert (text, text in default, text in shop) == (text, True, False)
+    assert ("größe" in shop, "größe" in default) == (True, False)

@@ -50,4 +50,5 @@ CONCOURSE = Kind(
     locate=urls.locate,
     link=urls.link,
     places_before_gate=False,
+    team_pools=True,
 )

@@ -56,8 +56,12 @@ def apply(
         applier = Applier(request, document, variables, prune)
         rules_before = RetentionSection(request).load()
         applier.run()
+        if not dry_run:
+            applier.log.save()
         rules_after = RetentionSection(request).load()
         set_rollback(dry_run)
+    for section in () if dry_run else applier.stored.sections:
+        section.after_commit()
     report = applier.report
     # Counting failures can be slow, so it is done after the lock has been released.
     if any(change.section == RetentionSection.key for change in report.changes):
@@ -71,7 +75,7 @@ class Applier:
     def __init__(self, request: Request, document: Document, variables: Mapping[str, str], prune: bool) -> None:
         self.request, self.document, self.variables, self.prune = request, document, variables, prune
         self.stored = StoredConfiguration(request)
-        self.report = ApplyReport()
+        self.report, self.log = ApplyReport(), history.ApplyLog(request.user, viewer_of(request).name)
         self.mistakes: list[Mistake] = []
         self.unset: set[str] = set()
         self.failed: set[tuple[str, str]] = set()
@@ -125,7 +129,7 @@ class Applier:
 
     def record(self, action: str, section: Section, instance: Any, details: list[str]) -> None:
         self.report.changes.append(AppliedChange(action, section.key, section.label(instance), details))
-        history.record_applied(self.request.user, viewer_of(self.request).name, instance, action, details)
+        self.log.add(instance, action, details)
 
     def write_all(self, section: Section, entries: list[FileEntry]) -> None:
         first_lines: dict[Any, int] = {}

@@ -11,9 +11,9 @@ from django.db.models import Field as Column
 from rest_framework import serializers
 from rest_framework.request import Request
 
-from api.alerts import AlertRules, RelatedById
+from api.alerts import AlertRules, RelatedById, SourceName
 from api.common.authentication import viewer_of
-from api.common.base import with_changes
+from api.common.base import StrictSerializer, with_changes
 from api.common.viewsets import EditableResource
 from api.limits import Limits
 from api.retention import RetentionRules
@@ -22,8 +22,8 @@ from api.webhooks import Webhooks, WebhookSerializer
 from dashboard.alerts import operator_actions as alert_actions
 from dashboard.alerts.models import Webhook
 from dashboard.common.paging import Cursor
-from dashboard.ledger import deletion, source_settings
-from dashboard.ledger.models import Source
+from dashboard.ledger import autoscaling, deletion, source_settings
+from dashboard.ledger.models import AutoscaledPool, Source
 from dashboard.ledger.queries.sources import all_sources
 from dashboard.limits import operator_actions as limit_actions
 from dashboard.limits.models import Limit
@@ -75,6 +75,9 @@ class Section:
 
     def finish(self) -> None:
         """Runs after every section has been written, in the same transaction."""
+
+    def after_commit(self) -> None:
+        """Does the slow work that follows from the changes, once the lock has been released."""
 
     def identity(self, fields: Fields) -> tuple[str, ...]:
         """Returns the values by which an entry is matched with a stored object."""
@@ -137,6 +140,55 @@ class SourceSection(Section):
         return "" if self.exported(instance) else "it was imported"
 
 
+class AutoscaledPoolSerializer(StrictSerializer[AutoscaledPool]):
+    source = SourceName()  # type: ignore[assignment]
+
+    class Meta:
+        model = AutoscaledPool
+        fields = ["source", "pool", "node_within"]
+        validators: list[Any] = []  # `save_pool` checks that the pool is not listed twice.
+
+
+class AutoscaledPoolSection(Section):
+    key, noun, named = "autoscaled-pools", "autoscaled pool", False
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.changed_sources: set[Source] = set()
+
+    def load(self) -> list[AutoscaledPool]:
+        return autoscaling.all_pools(self.viewer)
+
+    def rules(self, instance: AutoscaledPool | None, given: Fields) -> Mapping[str, FieldRule]:
+        return {"source": FieldRule(), "pool": FieldRule(), "node_within": FieldRule(AutoscaledPool().node_within)}
+
+    def describe(self, instance: AutoscaledPool) -> Fields:
+        return {"source": instance.source.name, "pool": instance.pool, "node_within": instance.node_within}
+
+    def save(self, instance: AutoscaledPool | None, given: Fields) -> AutoscaledPool:
+        checked = AutoscaledPoolSerializer(instance, data=given, context={"request": self.request})
+        checked.is_valid(raise_exception=True)
+        pool = with_changes(instance or AutoscaledPool(), checked.validated_data)
+        autoscaling.save_pool(pool)
+        self.changed_sources.add(pool.source)
+        return pool
+
+    def remove(self, instance: AutoscaledPool) -> None:
+        autoscaling.delete_pool(instance)
+        self.changed_sources.add(instance.source)
+
+    def after_commit(self) -> None:
+        for source in self.changed_sources:
+            with suppress(Source.DoesNotExist):
+                autoscaling.apply_settings(source)
+
+    def identity(self, fields: Fields) -> tuple[str, ...]:
+        return tuple(str(fields.get(name) or "").strip() for name in ("source", "pool"))
+
+    def label(self, instance: AutoscaledPool) -> str:
+        return f"{instance}, in {instance.source}"
+
+
 class ApiSection(Section):
     """Has the writable fields of one of the API's resources. A field that the API never shows is a secret."""
 
@@ -197,7 +249,10 @@ class ApiSection(Section):
             raise serializers.ValidationError(unknown)
         checked = self.serializer(instance, data=given)
         checked.is_valid(raise_exception=True)
-        return self.resource.get_query(self.viewer, self.store(instance, dict(checked.validated_data)).pk)
+        return self.reloaded(self.store(instance, dict(checked.validated_data)))
+
+    def reloaded(self, instance: Any) -> Any:
+        return self.resource.get_query(self.viewer, instance.pk)
 
     def store(self, instance: Any, changes: Fields) -> Any:
         return self.view.store(instance, changes)
@@ -238,6 +293,9 @@ def unknown_fields(field: Any, value: Any) -> dict[Any, Any]:
 class TeamSection(ApiSection):
     key, noun, resource = "teams", "team", Teams
     removed_with = "with its tokens"
+
+    def reloaded(self, instance: Any) -> Any:
+        return instance  # A team is loaded again as it is saved, and the gate may be waiting for the lock.
 
 
 class LimitSection(ApiSection):
@@ -315,6 +373,7 @@ class AlertRuleSection(ApiSection):
 # A section refers only to those before it.
 SECTIONS: tuple[type[Section], ...] = (
     SourceSection,
+    AutoscaledPoolSection,
     TeamSection,
     LimitSection,
     RetentionSection,

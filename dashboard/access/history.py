@@ -11,17 +11,32 @@ ACTIONS = {"add": (ADDITION, "Added"), "change": (CHANGE, "Changed"), "remove": 
 TOKEN_AUTHORS = Q(is_active=False, username__startswith="token ")
 
 
-def record_applied(user: User | AnonymousUser, author: str, changed: Model, action: str, details: list[str]) -> None:
-    if not isinstance(user, User):
-        user, _ = User.objects.get_or_create(
-            username=author[:150], defaults={"is_active": False, "password": make_password(None)}
+class ApplyLog:
+    """Collects the entries and writes them together, because the gate may be waiting for the lock."""
+
+    def __init__(self, user: User | AnonymousUser, author: str) -> None:
+        self.user, self.author = user, author
+        self.entries: list[LogEntry] = []
+
+    def add(self, changed: Model, action: str, details: list[str]) -> None:
+        flag, verb = ACTIONS[action]
+        entry = LogEntry(
+            content_type=ContentType.objects.get_for_model(changed),
+            object_id=str(changed.pk),
+            object_repr=str(changed)[:200],
+            action_flag=flag,
+            change_message=f"{verb} with whywait apply{': ' if details else ''}{'; '.join(details)}",
         )
-    flag, verb = ACTIONS[action]
-    LogEntry.objects.create(
-        user=user,
-        content_type=ContentType.objects.get_for_model(changed),
-        object_id=str(changed.pk),
-        object_repr=str(changed)[:200],
-        action_flag=flag,
-        change_message=f"{verb} with whywait apply{': ' if details else ''}{'; '.join(details)}",
-    )
+        self.entries.append(entry)
+
+    def save(self) -> None:
+        if not self.entries:
+            return
+        user = self.user
+        if not isinstance(user, User):
+            user, _ = User.objects.get_or_create(
+                username=self.author[:150], defaults={"is_active": False, "password": make_password(None)}
+            )
+        for entry in self.entries:
+            entry.user = user
+        LogEntry.objects.bulk_create(self.entries)

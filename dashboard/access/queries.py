@@ -26,7 +26,7 @@ def get_team(viewer: Viewer, pk: int) -> Team:
 
 
 def people_named(viewer: Viewer, names: list[str]) -> list[User]:
-    return list(User.objects.filter(username__in=names)) if viewer.operator else []
+    return list(User.objects.filter(username__in=names)) if names and viewer.operator else []
 
 
 def operators_to_ask() -> list[User]:

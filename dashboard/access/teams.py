@@ -13,12 +13,16 @@ from dashboard.ledger.transactions import write_transaction
 
 def save_team(team: Team, grants: Sequence[Grant] | None, members: Sequence[User] | None) -> None:
     """Saves a team and leaves it with its grants and members loaded. For None, it keeps those that it has."""
+    is_new = team.pk is None
     with write_transaction():
         team.save()
         if grants is not None:
-            team.grants.all().delete()
-            team.grants.add(*grants, bulk=False)
-        if members is not None:
+            if not is_new:
+                Grant.objects.filter(team=team).delete()
+            for grant in grants:
+                grant.team = team
+            Grant.objects.bulk_create(grants)
+        if members is not None and set(members) != set(() if is_new else team.members.all()):
             team.members.set(members)
         live.publish(RIGHTS_TOPIC)
     team.refresh_from_db()

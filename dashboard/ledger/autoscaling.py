@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 from django.db.models import Q
 
+from dashboard.common.viewer import Viewer
 from dashboard.facts import RELIEVABLE, Verdict
 from dashboard.ledger import verdicts
 from dashboard.ledger.models import AutoscaledPool, DiagnosisRecord, Source, WaitRecord
@@ -15,6 +16,21 @@ from dashboard.wording import clock_time, duration
 
 class DiagnosedRelief(msgspec.Struct, gc=False):
     relievable: bool = False
+
+
+def all_pools(viewer: Viewer) -> list[AutoscaledPool]:
+    return list(viewer.shared(AutoscaledPool.objects.filter(source__deleting=False)).select_related("source"))
+
+
+def save_pool(pool: AutoscaledPool) -> None:
+    """Validates and saves a pool. The caller calls `apply_settings` after its transaction."""
+    pool.validate_constraints()
+    pool.save()
+
+
+def delete_pool(pool: AutoscaledPool) -> None:
+    """Deletes a pool. The caller calls `apply_settings` after its transaction."""
+    pool.delete()
 
 
 def pools_of(source: Source) -> dict[str, int]:

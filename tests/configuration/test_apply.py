@@ -353,3 +353,22 @@ def test_the_file_takes_every_field_that_the_api_or_a_kind_of_source_takes(apply
 def test_a_token_that_is_bound_to_a_source_can_neither_export_nor_apply(client_with, source):
     bound = client_with("admin", source=source)
     assert [bound.generic(method, "/api/v1/configuration/").status_code for method in ("GET", "POST")] == [403, 403]
+
+
+def test_autoscaled_pools_are_applied_to_open_waits_and_exported(apply, whywait, api, source, client_with):
+    event = {"type": "work.waiting", "time": time.time(), "job": "a", "name": "1", "pool": "gpu", "reason": "no_nodes"}
+    client_with("ingest", source=source).post("/api/v1/events/", [event], "application/json")
+
+    def verdict_after(pools, *flags):
+        apply(f"autoscaled-pools: {pools}", *flags)
+        return api.get("/api/v1/waits/").json()["results"][0]["verdict"]
+
+    pools = "[{source: ci, pool: gpu, node_within: '300'}]"
+    assert [verdict_after(pools, "--dry-run"), verdict_after(pools)] == ["needs_action", "clears"]
+    exported = whywait("export").stdout
+    assert yaml.safe_load(exported)["autoscaled-pools"] == [{"source": "ci", "pool": "gpu", "node_within": 300}]
+    assert apply(exported, "--prune") == "No changes.\n"
+    assert "node_within: 300 -> 600" in apply("autoscaled-pools: [{source: ci, pool: gpu}]")
+    mistakes = apply(f"autoscaled-pools: {pools[:-1]}, {{source: ci, pool: gpu}}, {{source: x, pool: a}}]", ok=False)
+    assert ("already exists" in mistakes, "sources has none named x" in mistakes) == (True, True)
+    assert verdict_after("[]", "--prune") == "needs_action"

@@ -3,13 +3,18 @@
 Both databases are filled through ingest, and each request is timed on one and then the other, over and over.
 Nodes, needs and jobs all vary, and grow with the size. The work is in 200 namespaces, and in the large database each
 request is also timed for a member of the busiest team and of a middling one, against an operator.
+
+`python -m tests.benchmarks.pages --members` times only the members, and `--keep FOLDER` saves the databases there, so
+that later runs need not fill them.
 """
 
+import argparse
 import json
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 from tests.benchmarks import variety as fleet
 from tests.benchmarks.measuring import report, scratch_product
@@ -125,9 +130,10 @@ def answer():
     from tests.support.teams import member_of
 
     clients = {"operator": client_of(User.objects.get_or_create(username="bench", is_superuser=True)[0])}
-    clients |= {name: client_of(member_of(namespace, logs=True, name=namespace)) for name, namespace in TEAMS.items()}
     ids = {}
     for name, namespace in TEAMS.items():
+        member = User.objects.filter(username=namespace).first() or member_of(namespace, logs=True, name=namespace)
+        clients[name] = client_of(member)
         wait = WaitRecord.objects.filter(ended_at=None, namespace=namespace).earliest("id")
         failure = FailureRecord.objects.filter(namespace=namespace).last()
         ids[name] = {"work": wait.work_id, "wait": wait.pk, "node": NodeRecord.objects.first().pk}
@@ -159,21 +165,36 @@ def compare(environments):
             queries = f"{many} queries against {few}{', MORE' if many > few and base[1] == other[1] else ''}"
             report(what, more / less, 2, detail=f"{more * 1000:.0f} ms against {less * 1000:.0f} ms; {queries}")
 
-        small, large = sides
-        for path in PATHS:
-            report_ratio(path, *((side, "operator", "busiest team", path) for side in (small, large)))
+        large = sides[-1]
+        for path in PATHS if len(sides) > 1 else ():
+            report_ratio(path, *((side, "operator", "busiest team", path) for side in sides))
         for team in TEAMS:
             for path in PATHS:
                 report_ratio(f"{team}, {path}", (large, "operator", team, path), (large, team, team, path))
 
 
-def main(scale=1.0):
+def filled(environment, size, keep):
+    """Returns the environment of a database of this size, which is filled unless an earlier run has kept it."""
     code = "from dashboard.site.startup import prepare; prepare(); from tests.benchmarks.pages import fill; fill({})"
-    with scratch_product() as small, scratch_product() as large:
-        for product, size in ((small, scale / 10), (large, scale)):
-            subprocess.run([sys.executable, "-c", code.format(size)], env=product.env, check=True)
-        compare([small.env, large.env])
+    if keep:
+        environment = environment | {"WHYWAIT_DATA_DIR": str(keep / f"{size:g}")}
+    done = Path(environment["WHYWAIT_DATA_DIR"], "filled")
+    if not done.exists():
+        subprocess.run([sys.executable, "-c", code.format(size)], env=environment, check=True)
+        done.touch()
+    return environment
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("scale", type=float, nargs="?", default=1.0)
+    parser.add_argument("--members", action="store_true")
+    parser.add_argument("--keep", type=Path)
+    asked = parser.parse_args()
+    sizes = [asked.scale] if asked.members else [asked.scale / 10, asked.scale]
+    with ExitStack() as stack:
+        compare([filled(stack.enter_context(scratch_product()).env, size, asked.keep) for size in sizes])
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    main()

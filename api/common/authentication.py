@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from rest_framework import authentication, exceptions, permissions
@@ -28,7 +29,8 @@ class BearerToken(authentication.BaseAuthentication):
             return None
         if found := getattr(request, "scope", {}).get(KNOWN_TOKENS, {}).get(secret) or rights.of_token(secret):
             return AnonymousUser(), found
-        raise exceptions.AuthenticationFailed("The token is unknown or has expired.")
+        paused = " If it is a personal token, sign in to whywait again." if settings.OIDC.issuer else ""
+        raise exceptions.AuthenticationFailed(f"The token is unknown or has expired.{paused}")
 
     def authenticate_header(self, request: Request) -> str:
         return "Bearer"

@@ -12,7 +12,6 @@ from dashboard.access.models import Token
 from dashboard.common.viewer import TokenScope
 from dashboard.ledger.transactions import write_transaction
 
-# whywait learns a person's groups only when they sign in, so the longest of these is how long old groups can last.
 LIFETIMES_IN_DAYS = (1, 7, 30)
 MOST_TOKENS = 20
 

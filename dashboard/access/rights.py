@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import OperationalError
 from django.db.models import F
@@ -73,11 +74,23 @@ def viewer_of_token(token: Token, team_grants: set[NamespaceGrant]) -> Viewer | 
     scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
     viewer = Viewer(scopes, token.source_id, f"token {token.name}")
     if token.owner:
+        if (until := groups_trusted_until(token.owner)) and until <= timezone.now():
+            return None
         owner = of_user(token.owner)
         return replace(viewer, scopes=scopes & owner.scopes, grants=owner.grants) if owner.scopes else None
     if token.team_id:
         return replace(viewer, scopes=frozenset(token.scopes) - SCOPES_BEYOND_A_TEAM, grants=frozenset(team_grants))
     return viewer
+
+
+def groups_trusted_until(user: User) -> datetime | None:
+    """Returns when the person's latest single sign-on runs out, or None if their account is a local one.
+
+    whywait learns only at a sign-in whether the identity provider has dropped a person, or one of their groups.
+    """
+    if not hasattr(user, "identity"):
+        return None
+    return (user.last_login or user.date_joined) + timedelta(hours=settings.OIDC.session_hours)
 
 
 def note_use(token_ids: list[int], now: datetime) -> None:

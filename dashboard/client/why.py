@@ -80,7 +80,8 @@ def get(client: httpx.Client, route: str, **params: str | int) -> Row:
         raise Unavailable(printable(f"Cannot reach whywait at {server.address()}: {error}")) from None
     if reply.status_code == 401:
         raise click.ClickException(
-            "Set WHYWAIT_TOKEN to a valid token. Make one with: whywait token create me --scope read"
+            f"{server.complaint(reply)}\nSet WHYWAIT_TOKEN to a valid token. Make one at "
+            f"{server.address()}/tokens/, or on the server with: whywait token create me --scope read"
         )
     if not reply.is_success:
         transient = reply.is_server_error or route[-2].isdigit()

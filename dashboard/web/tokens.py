@@ -16,7 +16,7 @@ from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods, require_POST
 
-from dashboard.access import personal_tokens
+from dashboard.access import personal_tokens, rights
 from dashboard.web.pages import signed_in_viewer
 from dashboard.wording import counted
 
@@ -60,6 +60,7 @@ def tokens(request: HttpRequest) -> HttpResponse:
         "form_key": request.session.setdefault(FORM_KEY, secrets.token_urlsafe()),
         "secret": secret,
         "tokens": personal_tokens.tokens_of(owner),
+        "work_until": rights.groups_trusted_until(owner),
         "now": timezone.now(),
         "address": settings.PUBLIC_URL or request.build_absolute_uri("/").rstrip("/"),
     }

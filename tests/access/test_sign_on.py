@@ -11,7 +11,7 @@ from django.test import Client
 from django.utils import timezone
 from playwright.sync_api import expect
 
-from dashboard.access import identities, rights, setup
+from dashboard.access import identities, personal_tokens, rights, setup
 from dashboard.access.models import Identity, Team
 from dashboard.site import environment
 from tests.support.identity_provider import CLIENT_ID, CLIENT_SECRET, IdentityProvider
@@ -73,6 +73,20 @@ def test_a_session_ends_at_its_greatest_age_however_much_it_is_used(provider, cl
     for hours, status in ((11.9, 200), (12.1, 302)):
         with time_machine.travel(began + timedelta(hours=hours)):
             assert client.get("/tokens/").status_code == status  # This page writes to the session.
+
+
+@pytest.mark.parametrize("group", ["shop", "ops"])
+def test_a_personal_token_outlasts_no_session_and_works_again_after_a_sign_in(provider, client, group):
+    assert "your tokens pause at" in sign_on(provider, client, groups=[group], next_path="/tokens/").text
+    secret = personal_tokens.create(User.objects.get(), "laptop", 30, logs=False)
+    script, began = Client(headers={"Authorization": f"Bearer {secret}"}), timezone.now()
+    with time_machine.travel(began + timedelta(hours=11.9)):
+        assert script.get("/api/v1/waits/").status_code == 200
+    with time_machine.travel(began + timedelta(hours=12.1)):
+        refusal = script.get("/api/v1/waits/")
+        assert (refusal.status_code, "sign in to whywait again" in refusal.text) == (401, True)
+        Client().force_login(User.objects.get())
+        assert script.get("/api/v1/waits/").status_code == 200
 
 
 def test_a_missing_groups_claim_is_named_and_takes_rights_away(provider, settings):

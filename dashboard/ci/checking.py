@@ -8,7 +8,7 @@ import msgspec
 from dashboard import facts
 from dashboard.ci.placement import GroupFit, fit_job
 from dashboard.common.viewer import Viewer
-from dashboard.estimates.queries import estimate_for_new_work
+from dashboard.estimates.new_work import StartingCopies, estimate_for_new_work
 from dashboard.explain.fit import PlacedAllocation
 from dashboard.explain.others import name_others
 from dashboard.explain.table import NodeTable
@@ -20,6 +20,8 @@ from dashboard.ledger.queries.sources import all_sources
 from dashboard.ledger.wait_details import machine_of
 from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest, JobText, SourceError
 from dashboard.wording import counted, listed
+
+MOST_ESTIMATES = 10
 
 
 class NamespaceNotGranted(InvalidJob):
@@ -72,8 +74,23 @@ def check_job(viewer: Viewer, source_name: str, text: JobText) -> JobCheck:
     if not viewer.sees(source.pk, job.namespace):
         raise NamespaceNotGranted(f"You may not see the namespace {job.namespace}.")
     fits = fit_job(job, table_of(source), source.now)
+    starting = [starting_copies(job, group, fits[group.name]) for group in job.groups if fits[group.name].placed]
     results = [describe(viewer, source, job, group, fits[group.name]) for group in job.groups]
+    # Each estimate is a simulation of the pool, so a job of many waiting groups gets only a few.
+    queued = [n for n, each in enumerate(results) if (each.reason, each.verdict) == (Reason.CAPACITY, Verdict.CLEARS)]
+    for number in queued[:MOST_ESTIMATES]:
+        name, diagnosis = results[number].name, fits[results[number].name].diagnosis
+        if diagnosis and diagnosis.explanation.verdict is Verdict.CLEARS:
+            work = WorkKey(job.namespace, job.job, name)
+            estimate = estimate_for_new_work(viewer, source, work, diagnosis.need, starting)
+            results[number] = results[number]._replace(estimate=estimate)
     return JobCheck(source, job.namespace, job.job, results)
+
+
+def starting_copies(job: JobRequest, group: GroupRequest, found: GroupFit) -> StartingCopies:
+    work, replaced = WorkKey(job.namespace, job.job, group.name), found.replaced
+    replaced = min(found.placed, replaced) if found.diagnosis else replaced
+    return StartingCopies(work, group.need, found.placed, replaced, endless=group.kind == facts.SERVICE)
 
 
 def table_of(source: Source) -> NodeTable:
@@ -104,12 +121,7 @@ def describe(viewer: Viewer, source: Source, job: JobRequest, group: GroupReques
     for sentence in filter(None, found.partial_advice if found.change else ()):
         advice = advice.replace(f" {sentence}", "")
     advice = f"{advice} {found.change}".strip()
-    # An estimate is for the next copy of all, so it says nothing of copies that queue behind the job's own.
-    first_in_line = (why.reason, why.verdict, found.placed) == (Reason.CAPACITY, Verdict.CLEARS, 0)
-    estimate = estimate_for_new_work(viewer, source, work, found.diagnosis.need) if first_in_line else None
-    return GroupCheck(
-        group.name, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence, estimate
-    )
+    return GroupCheck(group.name, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence)
 
 
 def with_autoscaler(source: Source, diagnosis: facts.Diagnosis) -> tuple[Verdict, str]:

@@ -115,6 +115,9 @@ class Planner:
         if self.effort_left < 0:
             raise TooMuchToCheck("The job has too many copies or constraints to check.")
 
+    def diagnosis(self, assessment: Assessment) -> Diagnosis:
+        return self.job.with_commands(describe(assessment, self.now), assessment)
+
     @contextmanager
     def undone(self) -> Iterator[None]:
         mark = len(self.changes)
@@ -234,7 +237,7 @@ class CountPlacer:
         if self.group.kind == SERVICE:
             need = replace(need, service_copies=waiting, service_count=copies)
         assessment = Assessment(Matcher(need, self.table))
-        diagnosis = describe(assessment, self.planner.now)
+        diagnosis = self.planner.diagnosis(assessment)
         if placed and diagnosis.explanation.reason is Reason.CAPACITY:
             later = diagnosis.explanation.verdict is not Verdict.CLEARS
             found = found._replace(partial_advice=(resizing_advice(assessment, later=later), count_advice(assessment)))
@@ -287,7 +290,7 @@ class NodePlacer:
         if not explain or self.placed == self.wanted:
             return found
         if not self.left:
-            return found._replace(diagnosis=diagnose(need, self.table, now))
+            return found._replace(diagnosis=self.planner.diagnosis(Assessment(Matcher(need, self.table))))
         for machine in sorted(self.left, key=self.obstacle_on):
             self.planner.spend(5 * ASSESSMENT_EFFORT)
             diagnosis = diagnose(replace(need, node=machine.node.key), NodeTable([machine]), now)

@@ -4,20 +4,15 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import msgspec
 from django.db.models import Count, F, Q
 from django.db.models.functions import Abs
 
 from dashboard.common.viewer import Viewer
-from dashboard.estimates import making, scoring
 from dashboard.estimates.forecasts import OUT_OF_DATE, TOO_OLD, Forecast, load_forecast, not_passed
 from dashboard.estimates.models import EstimateSample, ForecastRecord
-from dashboard.estimates.queues import OpenQueue, QueueKey, is_estimated
-from dashboard.estimates.scenes import capacity
-from dashboard.facts import GONE, Need, Reason, Verdict, WorkKey
-from dashboard.forecast.methods import Estimator
-from dashboard.forecast.scene import JobKey
-from dashboard.ledger.models import NodeRecord, Source, WaitRecord
+from dashboard.estimates.queues import is_estimated
+from dashboard.facts import Reason, Verdict
+from dashboard.ledger.models import Source, WaitRecord
 from dashboard.ledger.models.waits import StartEstimate
 from dashboard.limits.models import Ticket
 
@@ -83,27 +78,6 @@ def estimates_at_gate(tickets: Collection[Ticket]) -> dict[int, StartEstimate]:
         forecast = load_forecast(*version)
         found |= {t.pk: forecast.estimate(entry, now) for t in tickets if (entry := forecast.tickets.get(t.pk))}
     return found
-
-
-def estimate_for_new_work(viewer: Viewer, source: Source, work: WorkKey, need: Need) -> StartEstimate | None:
-    """Estimates when the first copy of work that would wait for capacity would be placed, if it were submitted now."""
-    if source.stale or not viewer.sees_source(source.pk):
-        return None
-    has_nodes = NodeRecord.objects.filter(source=source, pool=need.pool).exclude(state=GONE).exists()
-    queue = OpenQueue(source, QueueKey(source.pk, Reason.CAPACITY, need.pool if has_nodes else ""), [need.pool])
-    now = source.now
-    read = capacity.read(queue, now, capacity.PendingWork(0, JobKey(*work), need, now, now, 1))
-    row = read.wait_ids.index(0)
-    stored = ForecastRecord.objects.filter(**queue.key._asdict()).first() or ForecastRecord()
-    last = msgspec.json.decode(stored.forecast_json, type=Forecast)
-    if last.segments and row == len(read.wait_ids) - 1:
-        entry = last.entry_for(2**63, need.priority or 0)
-    else:
-        rehearsal = msgspec.json.decode(stored.rehearsal_json, type=making.Rehearsal)
-        trials = making.trials_from(scoring.trials_of(scoring.latest_samples(queue.key), now), rehearsal)
-        estimator = Estimator(read.scene)
-        entry = making.entry_of(estimator.best(trials, read.methods)[row], read.ahead[row], read, estimator)
-    return Forecast(now, scored=last.scored, within_p90=last.within_p90).estimate(entry, now) if entry else None
 
 
 def record_of(

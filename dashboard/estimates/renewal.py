@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from enum import IntEnum
+from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
@@ -18,10 +19,13 @@ from dashboard.forecast.methods import EFFORT
 from dashboard.ledger.models import AllocationRecord, NodeChange, Source, WaitRecord
 from dashboard.ledger.transactions import gate_pressure
 from dashboard.limits.models import Change
+from dashboard.transitions.models import PendingPush
 
 log = logging.getLogger(__name__)
 SHORTEST_REST, LONGEST_REST = 3, 30  # These are the seconds between forecasts while the ledger does not change.
-GIVES_WAY_FOR = 60  # While the gate is slow, a forecast is left as it is until it is this many seconds old.
+GIVES_WAY_FOR = 60  # A forecast that gives way to the gate or a push is still renewed when it is this many seconds old.
+CHEAP = 0.25  # New waits give way to a slow gate only if their queue's forecast takes more CPU seconds than this.
+SOURCE_SHARE, SOURCE_BURST = 0.25, 4
 LONGEST_RUN = 2  # After this many seconds a run ends, so that the next sees which queues are most urgent now.
 ALLOCATIONS = AllocationRecord.objects.filter(source=OuterRef("pk"))
 # Each of these is read from the end of an index, and one of them changes whenever a source's queues do.
@@ -62,7 +66,13 @@ class DueQueue(NamedTuple):
     record: ForecastRecord
 
 
-prompt_budget, routine_budget = CpuBudget(0.15, 4), CpuBudget(0.02, 1)
+routine_budget = CpuBudget(0.02, 1)
+
+
+@lru_cache(maxsize=1000)
+def source_budget(source_id: int) -> CpuBudget:
+    """Returns the budget for a source's changed queues. Each has its own, so a large source delays no other."""
+    return CpuBudget(SOURCE_SHARE, SOURCE_BURST)
 
 
 def due_queues() -> list[DueQueue]:
@@ -98,19 +108,32 @@ def urgency_of(queue: OpenQueue, record: ForecastRecord, state: str, now: float)
         return Urgency.ROUTINE if now < record.stored_at + OUT_OF_DATE / 2 else Urgency.QUEUE_MOVED
     if queue.waits().filter(pk__gt=record.newest_wait).exists():
         return Urgency.NEW_WAITS
-    return Urgency.ROUTINE if state.partition("/")[0] == record.state.partition("/")[0] else Urgency.QUEUE_MOVED
+    # A pushed or imported source may send the history that a queue's estimates need after the waits themselves.
+    history_may_follow = queue.source.pushed or queue.source.frozen_at is not None
+    resized = state.partition("/")[0] != record.state.partition("/")[0]
+    return Urgency.QUEUE_MOVED if resized or history_may_follow else Urgency.ROUTINE
+
+
+def gives_way(due: DueQueue) -> bool:
+    """Says whether a forecast is put off because the gate is slow, or because a large push is only partly applied."""
+    if time.time() >= due.record.stored_at + GIVES_WAY_FOR:
+        return False
+    if gate_pressure.high and (due.urgency is not Urgency.NEW_WAITS or due.record.cost > CHEAP):
+        return True
+    return due.queue.source.pushed and PendingPush.objects.filter(source=due.queue.source).exists()
 
 
 def renew_due() -> None:
     began = time.monotonic()
-    for urgency, queue, record in due_queues():
-        budget = routine_budget if urgency is Urgency.ROUTINE else prompt_budget
-        if gate_pressure.high and time.time() < record.stored_at + GIVES_WAY_FOR:
-            continue
-        if budget.left <= 0 and urgency is not Urgency.FIRST_FORECAST:
+    for due in due_queues():
+        urgency, queue, record = due
+        budget = routine_budget if urgency is Urgency.ROUTINE else source_budget(queue.source.pk)
+        # Half of a source's budget is kept for new waits.
+        reserve = {Urgency.FIRST_FORECAST: -inf, Urgency.QUEUE_MOVED: budget.most / 2}.get(urgency, 0)
+        if budget.left <= reserve or gives_way(due):
             continue
         # A queue that changes all the time gets fewer rounds of simulation, rather than later estimates.
-        hurried = urgency is not Urgency.FIRST_FORECAST and prompt_budget.left < prompt_budget.most / 2
+        hurried = urgency is not Urgency.FIRST_FORECAST and source_budget(queue.source.pk).left < SOURCE_BURST * 3 / 4
         try:
             with suppress(Source.DoesNotExist):
                 budget.spend(making.renew(queue, record, EFFORT // 4 if hurried else EFFORT))

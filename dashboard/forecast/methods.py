@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dashboard.forecast.record import FEWEST_TRIALS, Method, Trial, judge
+from dashboard.forecast.record import FEWEST_TRIALS, Method, Trial, is_refuted, judge
 from dashboard.forecast.scene import Scene, as_it_was
 from dashboard.forecast.simulation import SimulatedEstimates, Simulations
 from dashboard.forecast.survival import Floats, remaining_by_survival
@@ -19,7 +19,7 @@ MINOR_DELAY = 0.25
 MOMENTS = 24
 TRIALS_PER_MOMENT = 8
 REHEARSAL_EFFORT = 2000
-REHEARSAL_SECONDS = 1.5
+REHEARSAL_SECONDS = 1
 LARGEST_REHEARSED = 600  # A moment at which more copies ran or waited is not simulated.
 
 
@@ -67,6 +67,8 @@ class Estimator:
         explained = np.zeros(len(best), bool)
         if Method.SIMULATION in methods:
             explained = self.remaining(Method.SIMULATION)[:, 1] > LEAST_SECONDS
+        for_room = [trial for trial in trials if is_explained(trial)]
+        methods = sorted(methods, key=lambda method: is_refuted(for_room, method))
         unexplained = [trial.waited for trial in trials if not is_explained(trial)]
         if explained.any() and len(unexplained) >= FEWEST_TRIALS:
             simulated = np.median(self.remaining(Method.SIMULATION)[explained, 0])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dashboard.forecast.survival import SHARES, SHORTEST, Floats, SurvivalCurve
 
 FEWEST_TRIALS = 30
+FEWEST_MOMENTS = 3  # Trials at this many moments can show that a simulation does not describe the scheduler.
 HALF_TRUSTED_AT = 60  # With this many trials, half of the correction that they call for is made.
 # A method displaces a preferred one if its loss is under this share of that one's. The survival curve assumes nothing
 # about the scheduler, so once there is a record, a simulation has to do clearly better than it.
@@ -52,6 +53,17 @@ def judge(trials: Sequence[Trial], preferred: Sequence[Method]) -> Judgement:
     for method in preferred:
         ranking.insert(next((n for n, other in enumerate(ranking) if beats(method, other)), len(ranking)), method)
     return Judgement(ranking, factors)
+
+
+def is_refuted(trials: Sequence[Trial], simulation: Method) -> bool:
+    """Says whether a simulation has done worse than the survival curve, before any correction.
+
+    A correction that is fitted to a few trials can hide that a scheduler works in quite another way.
+    """
+    shared = [trial for trial in trials if simulation in trial.bounds and Method.SURVIVAL in trial.bounds]
+    if len({trial.made_at for trial in shared if trial.started}) < FEWEST_MOMENTS:
+        return False
+    return loss(shared, simulation, np.ones(2)) > loss(shared, Method.SURVIVAL, np.ones(2))
 
 
 def ratios(trials: Sequence[Trial], method: Method) -> tuple[Floats, NDArray[np.bool_]]:

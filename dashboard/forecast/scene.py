@@ -21,6 +21,7 @@ class Waiter(NamedTuple):
     wanted_at: float
     stalled_at: float  # None of its copies has left the queue since this time.
     copies: int = 1
+    endless: bool = False  # Once placed, its copies run until someone stops them.
 
 
 class Stint(NamedTuple):

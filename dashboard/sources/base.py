@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
-from dashboard.facts import Fact, Need, WorkKey
+from dashboard.explain.assessment import Assessment
+from dashboard.facts import Diagnosis, Fact, Need, WorkKey
 
 
 class SourceError(Exception):
@@ -108,6 +109,7 @@ class JobRequest(NamedTuple):
     namespace: str
     job: str
     groups: tuple[GroupRequest, ...]
+    with_commands: Callable[[Diagnosis, Assessment], Diagnosis]  # This adds the scheduler's commands to the advice.
     launches_others: bool = False  # The groups belong to each job that is launched from it.
 
 

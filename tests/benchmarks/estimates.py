@@ -125,7 +125,8 @@ def time_forecasts():
 
     def cost():
         ForecastRecord.objects.update(stored_at=0)
-        renewal.prompt_budget, renewal.routine_budget = renewal.CpuBudget(1, 60), renewal.CpuBudget(1, 60)
+        renewal.routine_budget = renewal.CpuBudget(1, 60)
+        renewal.source_budget.cache_clear()
         began = time.process_time()
         estimate_starts()
         return time.process_time() - began

@@ -126,9 +126,25 @@ def test_a_wait_that_clears_gets_an_estimate_from_past_runs(cluster, ask):
         for n, at in starts
     ]
     ingest(cluster.pk, [replace(copy, claim=claim) for copy in reversed(past)])
-    occupy(cluster, "other", 2000)
-    estimate = ask(web(500)).json()["results"][0]["estimate"]
-    assert T + 60 < datetime.fromisoformat(estimate["p50"]).timestamp() < T + 120
+    occupy(cluster, "other", 2000, nodes=["n1"])
+
+    def waits_for(spec):
+        result = ask(spec).json()["results"][-1]
+        assert T + 60 < datetime.fromisoformat(result["estimate"]["p50"]).timestamp() < T + 120
+        return result["starting_now"], result["estimate"]["ahead"]
+
+    assert waits_for(web(1500, count=2)) == (1, 0)
+    assert waits_for(web(1600, 1500)) == (0, 0)
+    occupy(cluster, "web", 1500, kind="service", nodes=["n2"])
+    assert waits_for(web(1500, count=2)) == (1, 0)
+    assert waits_for(job("new", task(memory=600))) == (0, 0)
+
+
+def test_advice_has_the_command_that_returns_a_node(cluster, ask):
+    ingest(
+        cluster.pk, [node("big", pool="default", state="ineligible", shape=replace(SHAPE, room=Room(2000, 9000, 900)))]
+    )
+    assert ask(web(5000)).json()["results"][0]["advice"].count("run: nomad node eligibility -enable big") == 1
 
 
 def test_a_check_writes_and_logs_nothing(ask, caplog):

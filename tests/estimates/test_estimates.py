@@ -13,11 +13,13 @@ from dashboard.client import estimates as wording
 from dashboard.common.viewer import READER, NamespaceGrant, Viewer
 from dashboard.estimates import making, queries, queues, renewal
 from dashboard.estimates.models import EstimateSample, ForecastRecord
+from dashboard.estimates.new_work import estimate_for_new_work
 from dashboard.estimates.tasks import estimate_starts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Claim, Explanation, Need, Reason, Room, Rule, Shape, Verdict, WorkKey
 from dashboard.ledger.models import Source
 from dashboard.site.expiry import sweep
+from dashboard.transitions.models import PendingPush
 from tests.limits.support import Caller
 from tests.support.events import push
 
@@ -29,7 +31,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: clock.now)
     # How long things really take on this machine must not decide which forecasts are due.
     monkeypatch.setattr(renewal, "gate_pressure", SimpleNamespace(high=False))
-    monkeypatch.setattr(renewal, "prompt_budget", renewal.CpuBudget(1, 600))
+    monkeypatch.setattr(renewal, "SOURCE_BURST", 600)
+    monkeypatch.setattr(renewal, "CHEAP", 600)
+    renewal.source_budget.cache_clear()
     monkeypatch.setattr(renewal, "routine_budget", renewal.CpuBudget(1, 600))
     monkeypatch.setattr(renewal, "LONGEST_RUN", 600)
     queries.load_forecast.cache_clear()
@@ -191,25 +195,55 @@ def test_the_task_writes_nothing_while_nothing_changes(tell, estimates, clock):
     assert [query["sql"] for query in unchanged if not query["sql"].startswith("SELECT")] == []
 
 
-def test_new_waits_have_a_budget_of_their_own_and_everything_gives_way_to_the_gate(tell, estimates, clock):
-    def stored_at():
+@pytest.fixture
+def renewed(clock):
+    """Runs the task five seconds later, and says whether it made the forecast again."""
+
+    def run():
         clock.now += 5
         estimate_starts()
-        return ForecastRecord.objects.get().stored_at - clock.zero
+        return ForecastRecord.objects.get().stored_at == clock.now
 
+    return run
+
+
+def test_part_of_a_sources_own_budget_is_kept_for_new_waits(tell, renewed, source):
     tell(*history(), *runs("r1", -10), waits("a", -3))
     renewal.routine_budget.spend(10_000)
-    assert [stored_at(), stored_at()] == [5, 5]
-    tell(waits("b", 10))
-    assert stored_at() == 15
+    renewal.source_budget(source.pk + 1).spend(10_000)
+    renewal.source_budget(source.pk).spend(400)
+    assert [renewed(), renewed()] == [True, False]
+    tell(waits("a", 10, count=2))
+    assert not renewed()
+    tell(waits("b", 15))
+    assert renewed()
+    renewal.source_budget(source.pk).spend(10_000)
+    tell(waits("c", 20))
+    assert not renewed()
+
+
+def test_only_cheap_estimates_for_new_waits_are_made_while_the_gate_is_slow(tell, renewed):
+    tell(*history(), *runs("r1", -10), waits("a", -3))
+    assert renewed()
     renewal.gate_pressure.high = True
+    tell(waits("a", 5, count=2))
+    assert not renewed()
+    tell(waits("b", 10))
+    assert renewed()
+    ForecastRecord.objects.update(cost=renewal.CHEAP + 1)
     tell(waits("c", 15))
-    assert stored_at() == 15
-    renewal.gate_pressure.high = False
-    assert stored_at() == 25
-    renewal.prompt_budget.spend(10_000)
-    tell(waits("d", 25))
-    assert stored_at() == 25
+    assert not renewed()
+
+
+def test_history_that_follows_its_waits_is_used_as_soon_as_it_is_all_applied(tell, renewed, source):
+    tell(*runs("r1", -10), waits("a", -3))
+    renewal.routine_budget.spend(10_000)
+    assert renewed()
+    tell(*history())
+    part = PendingPush.objects.create(source=source)
+    assert not renewed()
+    part.delete()
+    assert renewed()
 
 
 def test_an_import_is_simulated_on_the_nodes_that_match_and_by_its_own_clock(estimates, clock, viewer):
@@ -241,7 +275,7 @@ def test_an_import_is_simulated_on_the_nodes_that_match_and_by_its_own_clock(est
     )
     assert estimates() == {"w": (80, 0), "r": (45, None)}
     assert "about 1 min 20 s</b>; 9 times in 10 within " in viewer.get("/").text
-    newcomer = queries.estimate_for_new_work(READER, source, WorkKey("default", "build", "g"), need)
+    newcomer = estimate_for_new_work(READER, source, WorkKey("default", "build", "g"), need)
     assert (round(newcomer.p50 - now), newcomer.ahead) == (180, 1)
 
 

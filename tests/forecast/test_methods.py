@@ -83,6 +83,12 @@ def test_a_scheduler_that_is_slow_to_use_free_room_does_not_stretch_a_wait_for_r
     assert p50s([waiter()], [*history("a", 100), running("a", 0)], trials=slow) == [100]
 
 
+def test_a_few_trials_can_show_that_a_simulation_does_not_describe_the_scheduler():
+    stints, spells = [*history("a", 100), running("a", 0)], [Spell(job("a"), ONE, 0, 991 + n) for n in range(21)]
+    wrong = [Trial({SIMULATION: (100, 120), SURVIVAL: (900, 1100)}, 1000, True, time) for time in range(3)]
+    assert [p50s([waiter()], stints, spells, trials=wrong[:count]) for count in (2, 3)] == [[100], [1000]]
+
+
 def test_a_rehearsal_finds_that_an_unknown_scheduler_keeps_strict_order():
     whole = queues.supercomputer(1, 4, queues.first_come_first_served)
     scene, _ = as_it_was(whole, 4 * queues.DAY)

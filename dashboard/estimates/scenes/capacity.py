@@ -48,24 +48,21 @@ class PendingWork(NamedTuple):
     stalled_at: float
     copies: int
     diagnosed: bool = True  # The need says which nodes match.
+    endless: bool = False
+    has_room: bool = False  # It would start at once, so it is not counted as being ahead of others.
 
 
 def size_of(room: Room, devices: Sequence[tuple[str, int]], core_speed: int = 0) -> Size:
     return room.cpu + room.cores * core_speed, room.memory, room.disk, room.cores, sum(n for _, n in devices)
 
 
-def read(queue: OpenQueue, now: float, newcomer: PendingWork | None = None) -> QueueScene:
-    pending = pending_work(queue)
-    if newcomer:
-        pending = sorted([*pending, newcomer], key=lambda work: -(work.need.priority or 0))
+def read(queue: OpenQueue, now: float, newcomers: Sequence[PendingWork] = ()) -> QueueScene:
+    pending = sorted([*pending_work(queue), *newcomers], key=lambda work: -(work.need.priority or 0))
     pool = PoolReader(queue, pending)
     stints = [pool.stint(row) for row in (*pool.ended, *pool.running)]
     matches = [pool.matching(work.need) if work.diagnosed and pool.nodes else None for work in pending]
     simulated = bool(pool.nodes) and sum(bits.bit_count() for bits in set(matches) if bits) <= MOST_MATCHES
-    waiters = [
-        Waiter(w.id, w.job, pool.requirement_of(w, bits if simulated else None), w.since, w.stalled_at, w.copies)
-        for w, bits in zip(pending, matches, strict=True)
-    ]
+    waiters = [pool.waiter(work, bits if simulated else None) for work, bits in zip(pending, matches, strict=True)]
     spells = spells_of(stints)
     methods = [Method.SIMULATION, Method.SURVIVAL]
     if not simulated:
@@ -86,7 +83,8 @@ def pending_work(queue: OpenQueue) -> list[PendingWork]:
     for row in rows:
         stated = Need(room=Room(row.work__cpu or 0, row.work__memory or 0), priority=row.work__priority)
         need, diagnosed = needs.get(row.diagnosis_key, stated), row.diagnosis_key in needs
-        pending.append(PendingWork(row.id, job_of(row), need, row.waiting_since, row.counted_at, row.count, diagnosed))
+        times, endless = (row.waiting_since, row.counted_at), need.service_copies > 0
+        pending.append(PendingWork(row.id, job_of(row), need, *times, row.count, diagnosed, endless))
     return pending
 
 
@@ -97,7 +95,7 @@ def copies_ahead(pending: Sequence[PendingWork], matches: Sequence[int | None]) 
     for work, bits in zip(pending, matches, strict=True):
         own = -1 if bits is None else bits
         ahead.append(sum(copies for others, copies in before.items() if own & others))
-        before[own] += work.copies
+        before[own] += 0 if work.has_room else work.copies
     return ahead
 
 
@@ -156,9 +154,10 @@ class PoolReader:
         amounts = size if any(size) else self.usual_size
         return Requirement((*(amounts[d] for d in self.dimensions), 1), priority or 0, hosts)
 
-    def requirement_of(self, work: PendingWork, matches: int | None) -> Requirement:
+    def waiter(self, work: PendingWork, matches: int | None) -> Waiter:
         size = size_of(work.need.room, work.need.devices, self.core_speed)
-        return self.requirement(size, work.need.priority, matches)
+        requirement = self.requirement(size, work.need.priority, matches)
+        return Waiter(work.id, work.job, requirement, work.since, work.stalled_at, work.copies, work.endless)
 
     @cached_property
     def table(self) -> NodeTable:

@@ -157,9 +157,9 @@ class SubmissionFollower:
             key = each["name"], each["node"], each["verdict"], each["summary"], each["count"]
             if key in self.shown and not estimates.has_moved(self.shown[key]["estimate"], each["estimate"], now):
                 shown[key] = self.shown[key]
-            else:
+            elif found["imported"] or not has_just_been_placed(each, now):
                 shown[key], self.said = each, ""
-                click.echo("\n".join(map(printable, wait_lines(each, now))))
+                click.echo("\n".join(map(printable, wait_lines(each, now, with_advice=key not in self.shown))))
         self.shown = shown
 
     def print_logs(self) -> None:
@@ -178,9 +178,14 @@ class SubmissionFollower:
             click.echo(printable(failure["url"]))
 
 
-def wait_lines(wait: Row, now: float) -> list[str]:
+def has_just_been_placed(wait: Row, now: float) -> bool:
+    """Every copy is starting for a moment, which is not worth a line in a log."""
+    return bool(wait["reason"] == "starting") and now < datetime.fromisoformat(wait["since"]).timestamp() + BRIEFLY
+
+
+def wait_lines(wait: Row, now: float, *, with_advice: bool) -> list[str]:
     copies = counted(wait["count"], "copy", "copies") + (f" on {wait['node']}" if wait["node"] else "")
     lines = [f"{wait['job']} {wait['name']} ({copies}): [{VERDICTS[wait['verdict']][0]}] {wait['summary']}"]
-    details = [wait["advice"], wait["url"] if wait["verdict"] == "needs_action" else ""]
+    details = [wait["advice"] if with_advice else "", wait["url"] if wait["verdict"] == "needs_action" else ""]
     details.append(estimates.describe(wait["estimate"], now) if wait["estimate"] else "")
     return lines + [f"  {line}" for line in details if line]

@@ -11,7 +11,7 @@ from dashboard.client import server
 from dashboard.client import wait as wait_module
 from dashboard.common.viewer import READER, NamespaceGrant, Viewer
 from dashboard.ledger.models import Source
-from tests.support.events import ended, placed, push, started, waiting, work_ended
+from tests.support.events import START, ended, placed, push, started, waiting, work_ended
 
 RAN = [waiting(0), placed(1), started(2)]
 FAILED = [*RAN, ended(3, outcome="failed", exit_code=7, message="It broke.", log="one\n\x1b[31mtwo\x1b[2J\x07\n")]
@@ -81,6 +81,12 @@ def test_it_allows_for_a_job_not_yet_heard_of_and_for_a_verdict_that_passes(wait
     result = wait([], {5: [waiting(0, reason="no_nodes")], 10: [waiting(1)], 12: [placed(2), started(3)]})
     assert (result.exit_code, result.seconds) == (0, 15)
     assert (result.stdout.count("[needs a person]"), result.stdout.count("Waiting for worker capacity")) == (1, 1)
+
+
+def test_a_start_is_mentioned_only_if_it_takes_more_than_a_moment(wait):
+    timeout = ["build", "--timeout=0"]
+    assert "Starting" not in wait([placed(time.time() - START + 60)], arguments=timeout).stdout
+    assert "Starting" in wait([placed(0, "b")], arguments=timeout).stdout
 
 
 def test_an_earlier_success_does_not_hide_a_run_that_is_reported_late(wait):

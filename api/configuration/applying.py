@@ -33,6 +33,7 @@ from dashboard.retention import preview
 from dashboard.wording import clipped, counted, listed
 
 MOST_MISTAKES = 50
+NOT_TEXT = serializers.CharField.default_error_messages["invalid"]
 
 
 class AppliedChange(NamedTuple):
@@ -153,7 +154,9 @@ class Applier:
 
     def mistakes_in(self, errors: Any, path: Path) -> Iterator[Mistake]:
         if isinstance(errors, str):
-            yield self.document.mistake(path, errors)
+            # YAML reads a bare {group} as a mapping.
+            advice = " Text that begins with { or [ needs quotes." if errors == NOT_TEXT else ""
+            yield self.document.mistake(path, errors + advice)
             return
         for key, inner in errors.items() if isinstance(errors, Mapping) else enumerate(errors):
             general = key in (api_settings.NON_FIELD_ERRORS_KEY, NON_FIELD_ERRORS)

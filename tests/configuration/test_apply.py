@@ -128,6 +128,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(apply, saved):
         ("job: 007", "job: *-nightly", "line 21: This is not valid YAML"),
         ("job: 007", "job: !!python/name:os.system", "line 21: retention.job: The tag"),
         ("job: 007", "job: \x1b", "line 21: YAML does not allow"),
+        ("job: 007", "job: {group}", "line 21: retention.job: Not a valid string. Text that begins with { or [ needs"),
         ("    job: 007", "\tjob: 007", "Indent with spaces"),
         ("retention:", "retension:", "line 19: retension: There is no such section."),
         ("[équipe]", "[équipe, other]", "line 33: alert-rules.webhooks: webhooks has none named other."),

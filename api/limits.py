@@ -13,21 +13,35 @@ from api.gate.views import NameField, source_for
 from dashboard.limits import operator_actions, queries
 from dashboard.limits.models import AT_LEAST_ONE, Limit
 
+FILTERS = ("pool", "node", "namespace", "job")
+
 
 class LimitSerializer(StrictSerializer[Limit]):
     source = NameField(help_text="A source's name.")  # type: ignore[assignment]
 
     class Meta:
         model = Limit
-        fields = ["id", "source", "kind", "per", "pool", "node", "max", "mode", "start_timeout"]
+        fields = [
+            "id",
+            "source",
+            "kind",
+            "per",
+            "pool",
+            "node",
+            "namespace",
+            "job",
+            "max",
+            "mode",
+            "order",
+            "start_timeout",
+        ]
         extra_kwargs = {
-            "pool": {"allow_null": True},
-            "node": {"allow_null": True},
+            **{name: {"allow_null": True} for name in FILTERS},
             "max": {"error_messages": {"min_value": AT_LEAST_ONE}},
         }
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        attrs |= {name: "" for name in ("pool", "node") if name in attrs and attrs[name] is None}
+        attrs |= {name: "" for name in FILTERS if name in attrs and attrs[name] is None}
         if "source" in attrs:
             attrs["source"] = source_for(self.context["request"], attrs["source"])
             if self.instance and attrs["source"] != self.instance.source:

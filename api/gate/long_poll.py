@@ -8,6 +8,7 @@ import asyncio
 import io
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, lru_cache
@@ -38,6 +39,7 @@ Outcome = Answer | HttpResponseBase
 VIEWS_AT_ONCE = 50
 BUSY_FOR = 10
 RETRY_UNKNOWN_EVERY = 0.25
+COUNTDOWN = re.compile(rb"&max_wait=[^&]*")  # This differs in every request, and would defeat the cache of queries.
 STOPPING = Answer({"detail": "whywait is stopping. Try again shortly."}, 503)
 NO_DATABASE = Answer({"detail": "whywait cannot use its database at the moment. Try again shortly."}, 503)
 NO_SOURCE = Answer({"detail": "Its source has been deleted."}, 404)
@@ -116,7 +118,7 @@ class LongPollRoute(GateRoute):
         self.accepted_at = -math.inf
 
     async def respond(self, scope: Any, body: bytes, request: OpenRequest) -> Outcome:
-        wait = parse_wait(scope["query_string"])
+        wait = parse_wait(COUNTDOWN.sub(b"", scope["query_string"]))
         if wait is not None and (answer := await waiting_requests.ask_again(request, wait)):
             return answer
         response = await self.run_view(scope, body, request, wait or 0)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from django.db import Error as DatabaseError
 
 from dashboard.common.threads import DatabaseThreads
-from dashboard.limits import queue_positions, reconcile
+from dashboard.limits import lines, reconcile
 from dashboard.limits.models import Ticket
 
 log = logging.getLogger(__name__)
@@ -48,4 +48,4 @@ class TicketPoller:
 
 def still_waiting(source_ids: set[int]) -> set[int]:
     reconcile.lapse_overdue()
-    return queue_positions.waiting_ids(source_ids)
+    return lines.waiting_ids(source_ids)

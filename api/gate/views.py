@@ -32,6 +32,7 @@ from dashboard.ledger.queries.work import find_allocation
 from dashboard.limits import gate, queries
 from dashboard.limits.models import DAY, LONGEST_NAME, Stage, Ticket, TicketEnding
 from dashboard.sources.base import Refused, SourceError
+from dashboard.sources.pushed.optional_fields import LARGEST_PRIORITY
 
 LONGEST_WAIT = 3600
 LEDGER_LAG = 15  # An allocation may be unknown to the ledger for this many seconds before its task is told so.
@@ -53,8 +54,36 @@ class SecondsField(serializers.FloatField):
         return seconds
 
 
+class IgnoredIfUnreadable(serializers.Field[Any, Any, Any, Any]):
+    """Earlier releases ignored this field, so a value that cannot be read must not make a client lose its slot."""
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        try:
+            return super().run_validation(data)
+        except serializers.ValidationError:
+            raise serializers.SkipField from None
+
+
+class PriorityField(IgnoredIfUnreadable, serializers.IntegerField):
+    pass
+
+
+class KeepPoolField(IgnoredIfUnreadable, serializers.BooleanField):
+    pass
+
+
+class MaxWaitField(IgnoredIfUnreadable, SecondsField):
+    pass
+
+
 class WaitOptionSerializer(serializers.Serializer[None]):
     wait = SecondsField(min_value=0, max_value=LONGEST_WAIT, default=30, help_text="Seconds before it answers 202.")
+    max_wait = MaxWaitField(
+        min_value=0,
+        max_value=365 * DAY,
+        required=False,
+        help_text="Seconds after which the client will start without a slot. It is only shown.",
+    )
 
 
 class ReleaseSerializer(serializers.Serializer[None]):
@@ -75,6 +104,14 @@ class AcquireSerializer(ReleaseSerializer):
         allow_null=True,
         help_text="Seconds for which the grant lasts unless it is asked for again. By default 300 on a pushed source.",
     )
+    priority = PriorityField(
+        min_value=-LARGEST_PRIORITY,
+        max_value=LARGEST_PRIORITY,
+        required=False,
+        allow_null=True,
+        help_text="Higher goes first, under a limit with that order. By default the work's own, or else 0.",
+    )
+    keep_pool = KeepPoolField(required=False, help_text="Count it in `pool` even if its node is in another.")
 
 
 class GrantSerializer(serializers.Serializer[None]):
@@ -151,10 +188,11 @@ class Acquire(APIView):
     )
     def post(self, request: Request) -> Response:
         """Waits for a slot. Asking again keeps the place in line, or renews the grant."""
-        wait, given = valid(WaitOptionSerializer, request.query_params)["wait"], valid(AcquireSerializer, request.data)
+        timing, given = valid(WaitOptionSerializer, request.query_params), valid(AcquireSerializer, request.data)
         work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
         node, pool = given.get("node") or "", given.get("pool") or ""
-        ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), wait)
+        ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), **timing)
+        ask = ask._replace(priority=given.get("priority"), keep_pool=given.get("keep_pool", False))
         credential = Credential(secret, viewer_of(request)) if (secret := bearer_secret(request)) else None
         viewer, source_id = viewer_of(request), source_id_for(request, given.get("source"))
         if not viewer.sees(source_id, work.namespace):
@@ -192,7 +230,7 @@ class AcquireAsWorkload(APIView):
     )
     def post(self, request: Request, source: str) -> Response:
         """Acquires a slot for a Nomad allocation, whose workload identity must have the audience `whywait`."""
-        wait = valid(WaitOptionSerializer, request.query_params)["wait"]
+        timing = valid(WaitOptionSerializer, request.query_params)
         if (token := bearer_secret(request)) is None:
             raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
         found = find_source(Viewer(), source)  # The caller is unknown until this source has checked its identity.
@@ -207,9 +245,9 @@ class AcquireAsWorkload(APIView):
             raise TemporarilyUnavailable("whywait cannot get Nomad's signing keys.") from None
         allocation = find_allocation(Viewer(source_id=found.pk), found, who.allocation)
         if allocation is None:
-            return UnknownAllocation(wait)
+            return UnknownAllocation(timing["wait"])
         credential = Credential(trusted_until=time.time() + TRUST_IDENTITY_FOR)
-        return acquire(request, found.pk, gate.Ask(allocation.work.key, allocation.key, wait=wait), credential)
+        return acquire(request, found.pk, gate.Ask(allocation.work.key, allocation.key, **timing), credential)
 
 
 class TicketSerializer(serializers.ModelSerializer[Ticket]):
@@ -222,12 +260,13 @@ class TicketSerializer(serializers.ModelSerializer[Ticket]):
     granted_at = TimeField(allow_null=True)
     expires_at = TimeField(allow_null=True)
     closed_at = TimeField(allow_null=True)
+    gives_up_at = TimeField(allow_null=True)
 
     class Meta:
         model = Ticket
         fields = [
             *("id", "source", "namespace", "job", "name", "allocation", "node", "pool", "stage", "ending"),
-            *("asked_at", "granted_at", "expires_at", "closed_at"),
+            *("priority", "asked_at", "granted_at", "expires_at", "closed_at", "gives_up_at"),
         ]
 
 

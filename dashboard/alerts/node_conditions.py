@@ -5,14 +5,15 @@ from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from django.db.models import F, Min, Q, QuerySet, Sum
+from django.db.models import Count, F, Min, Q, QuerySet, Sum
 
 from dashboard.alerts.models import AlertDetails, RuleKind
 from dashboard.alerts.rule_scope import EXAMPLES, RuleMatch, RuleScope, examples_of, of_waits, size_of
 from dashboard.facts import Reason
 from dashboard.ledger.models import NodeRecord, WaitRecord
 from dashboard.limits import models as limits
-from dashboard.limits.caps import applying
+from dashboard.limits.caps import SCOPE_COLUMNS, applying
+from dashboard.limits.loads import watched_allocations
 from dashboard.wording import clipped, counted, duration, listed
 
 MOST_SEPARATE_ALERTS = 20  # This is counted for each rule and source.
@@ -20,6 +21,7 @@ LOAD: Mapping[str, Any] = {
     limits.LimitKind.STARTING: F("starting"),
     limits.LimitKind.ACTIVE: F("starting") + F("held") + F("running"),
 }
+LOCATED = (("node",), ("pool",))
 LONGEST_KEY = 500  # Even in four-byte characters, a key this long fits a PostgreSQL index entry.
 WATCH_LIMIT_ADVICE = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
 
@@ -36,6 +38,7 @@ class Overload(NamedTuple):
     node_id: int | None = None
     node: str = ""
     most: int = 0  # Up to this many copies would not raise an alert.
+    work: Q = Q()  # This narrows its waits to those that a limit on namespaces or jobs counts.
 
     @property
     def labels(self) -> dict[str, str]:
@@ -70,6 +73,10 @@ def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
         return
     watched = list(limits.Limit.objects.filter(source=scope.source, mode=limits.Mode.WATCH))
     nodes = NodeRecord.objects.filter(located(rule.pool, rule.node), source=scope.source)
+    for limit in watched:
+        if limit.selects_work:
+            yield from work_over(scope, limit)
+    watched = [limit for limit in watched if not limit.selects_work]
     yield from nodes_over(scope, nodes, [limit for limit in watched if limit.per == limits.Per.NODE])
     for limit in watched:
         load, shared = Sum(LOAD[limit.kind], default=0), nodes.filter(located(limit.pool, ""))
@@ -85,6 +92,27 @@ def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
                 title = f"{count:,} {limit.kind} in {where}, over the limit of {limit}"
                 key = f"{limit.kind}/{limit.per}/{pool[:LONGEST_KEY]}"
                 yield Overload(key, title, count, scope.now, reason_of(limit.kind), pool, most=limit.max)
+
+
+def work_over(scope: RuleScope, limit: limits.Limit) -> Iterator[Overload]:
+    """Yields the scopes that exceed a watch limit on namespaces or jobs."""
+    rule, columns = scope.rule, SCOPE_COLUMNS[limit.per]
+    if (rule.node and limit.per != limits.Per.NODE) or (rule.pool and not limit.pool and columns[:1] not in LOCATED):
+        return
+    rows = watched_allocations(limit).filter(node__in=NodeRecord.objects.filter(located(rule.pool, rule.node)))
+    names = ["node__name", "pool"] if limit.per == limits.Per.NODE else []
+    for row in rows.values("source", *columns, *names).annotate(load=Count("id")).filter(load__gt=limit.max):
+        found = limits.TicketLabels(**{column: row[column] for column in columns})
+        node, pool = row.get("node__name", ""), row.get("pool", limit.pool)
+        where = f"in {limit.per} {found.job or found.namespace or pool}" if any(found) else f"in {scope.source.name}"
+        where = f"on node {node}" if node else where
+        title = f"{row['load']:,} {limit.kind} {where}, over the limit of {limit.describe(with_patterns=False)}"
+        own = Q(*((column, row[column]) for column in columns if column in ("namespace", "job")))
+        key = f"{limit.kind}/limit/{limit.pk}/{'/'.join(str(row[column]) for column in columns)[:LONGEST_KEY]}"
+        work = own & limits.WorkFilter("", limit.namespace, limit.job).condition()
+        yield Overload(
+            key, title, row["load"], scope.now, reason_of(limit.kind), pool, found.node, node, limit.max, work
+        )
 
 
 def nodes_over(scope: RuleScope, nodes: QuerySet[NodeRecord], watched: list[limits.Limit]) -> Iterator[Overload]:
@@ -143,6 +171,9 @@ def matches_for(scope: RuleScope, overloads: list[Overload], must_last: float = 
 
 def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
     waits = scope.waits().filter(reason=overload.reason)
+    if overload.work:
+        labels = {"namespace": F("work__namespace"), "job": limits.FAMILY}
+        waits = waits.alias(**labels).filter(overload.work)
     if overload.node_id:
         return waits.filter(node=overload.node_id)
     if overload.reason == Reason.LIMIT:

@@ -32,11 +32,12 @@ class ServerConnection:
         self.client: httpx.Client | None = None
 
     def post(
-        self, route: str, body: object, wait: float | None = None, timeout: float = TIMEOUT
+        self, route: str, body: object, wait: float | None = None, timeout: float = TIMEOUT, max_wait: float = inf
     ) -> tuple[int, dict[str, Any]]:
         try:
             self.client = self.client or server.connect(self.url, self.token)
             params = {} if wait is None else {"wait": f"{wait:.1f}"}
+            params |= {} if max_wait == inf else {"max_wait": f"{max(max_wait, 0):.1f}"}
             reply = self.client.post(route, json=body, params=params, timeout=timeout + (wait or 0))
         except httpx.LocalProtocolError:  # The error's message would show the token.
             raise GateError("whywait's token holds a character that it cannot have", transient=False) from None
@@ -73,7 +74,9 @@ class Slot:
             # A server that takes the request and is slow to answer is there, so the next try gives it longer.
             timeout = max(min(RESTART, deadline - time.monotonic()), TIMEOUT) if slow else TIMEOUT
             try:
-                status, reply = self.connection.post("gate/acquire/", self.request, wait, timeout)
+                status, reply = self.connection.post(
+                    "gate/acquire/", self.request, wait, timeout, deadline - time.monotonic()
+                )
             except GateError as error:
                 # Every client asks at once after a restart, so the first slow answer starts the clock again.
                 silent_since = min(inf if error.slow and not slow else silent_since, time.monotonic())

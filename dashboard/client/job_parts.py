@@ -14,7 +14,7 @@ SECOND = 1_000_000_000
 GATE_SCRIPT = """\
 trap 'kill $! 2>/dev/null; exit 0' HUP INT TERM
 command -v curl >/dev/null || exit 0
-began=$(date +%s) failing=
+began=$(date +%s) failing= ends=
 while :; do
   now=$(date +%s) poll=20
   if [ -n "$failing" ]; then
@@ -25,12 +25,13 @@ while :; do
   if [ "$WHYWAIT_MAX_WAIT" -gt 0 ]; then
     left=$((began + WHYWAIT_MAX_WAIT - now))
     [ $left -gt 0 ] || exit 0
+    ends="&max_wait=$left"
     [ $left -ge $poll ] || poll=$left
     [ $left -ge $limit ] || limit=$((left + 1))
   fi
   echo "Authorization: Bearer $(cat "$NOMAD_SECRETS_DIR/nomad_whywait.jwt")" |
     curl -gsS -X POST -H @- -H 'Content-Length: 0' -m $limit -o /dev/null -w '%''{http_code}' \\
-      "$WHYWAIT_GATE?wait=$poll" >"$NOMAD_TASK_DIR/status" &
+      "$WHYWAIT_GATE?wait=$poll$ends" >"$NOMAD_TASK_DIR/status" &
   wait $!
   case $(cat "$NOMAD_TASK_DIR/status") in
     200) exit 0 ;;

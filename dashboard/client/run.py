@@ -17,11 +17,13 @@ import click
 
 from dashboard.client.child import Child, Stopped
 from dashboard.client.gate import RESTART, GateError, ServerConnection, Slot
+from dashboard.client.readiness import wait_until_ready
 from dashboard.client.report import Report
 from dashboard.wording import clipped, duration, printable
 
 LONGEST_NAME = 255
 CAP = click.IntRange(1, 1_000_000)
+PRIORITY = click.IntRange(1 - 2**31, 2**31 - 1)
 
 
 def check_name(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -49,6 +51,8 @@ def check_seconds(context: click.Context, parameter: click.Parameter, value: flo
 @click.option("--node", default=socket.gethostname, callback=check_name, help="This machine. By default its host name.")
 @click.option("--pool", callback=check_name, help="The pool that this machine belongs to.")
 @click.option("--max-active", type=CAP, help="Say that this machine takes at most so many runs at once.")
+@click.option("--priority", type=PRIORITY, help="Higher goes first, under a limit that has such an order.")
+@click.option("--ready", metavar="COMMAND", help="The run counts as starting until this shell command succeeds.")
 @click.option(
     "--max-wait", type=click.FloatRange(0), callback=check_seconds, help="Run anyway after these seconds in line."
 )
@@ -69,6 +73,8 @@ def run(
     node: str,
     pool: str | None,
     max_active: int | None,
+    priority: int | None,
+    ready: str | None,
     max_wait: float | None,
     ttl: float,
     no_log: bool,
@@ -89,14 +95,16 @@ def run(
     }
     connection = ServerConnection()
     report = Report(connection, about, {"node": node, "pool": pool, "max_active": max_active})
-    this_run = Run(report, Slot(connection, {**about, "pool": pool, "ttl": ttl}), ends_its_work=name is None)
+    # Another run may put the machine in another pool before this one has asked.
+    terms = {"pool": pool, "keep_pool": True if pool else None, "ttl": ttl, "priority": priority}
+    this_run = Run(report, Slot(connection, {**about, **terms}), ends_its_work=name is None)
     try:
         this_run.take_slot(max_wait)
     except Stopped:
         status = 128 + this_run.child.stopped_by
         this_run.record_end(time.time(), outcome="cancelled", message="Stopped while it waited for a slot")
     else:
-        status = this_run.execute(command, keep_tail=not no_log, renew_every=ttl / 3)
+        status = this_run.execute(command, keep_tail=not no_log, renew_every=ttl / 3, ready=ready)
     this_run.finish()
     this_run.child.share_interrupt()
     sys.exit(status)
@@ -110,6 +118,7 @@ class Run:
         self.ends_its_work = ends_its_work  # A name that was given may be shared with other runs.
         self.granted = self.warned = False
         self.command_ended = threading.Event()
+        self.news = threading.Event()  # This cuts short the pause between two renewals.
 
     def take_slot(self, max_wait: float | None) -> None:
         self.report.add("allocation.placed", time.time())
@@ -127,7 +136,7 @@ class Run:
                 say(f"Got a slot after {duration(waited)}.")
         self.child.interruptible = False
 
-    def execute(self, command: Sequence[str], *, keep_tail: bool, renew_every: float) -> int:
+    def execute(self, command: Sequence[str], *, keep_tail: bool, renew_every: float, ready: str | None) -> int:
         """Runs the command, and returns its status as a shell would give it."""
         try:
             self.child.start(command, keep_tail=keep_tail)
@@ -137,13 +146,19 @@ class Run:
             say(message)
             self.record_end(time.time(), outcome="failed", exit_code=status, message=message)
             return status
-        self.report.add("allocation.started", time.time())
-        renewer = threading.Thread(target=self.keep_slot, args=(renew_every,), daemon=True)
-        renewer.start()
+        threads = [threading.Thread(target=self.keep_slot, args=(renew_every,), daemon=True)]
+        if ready:
+            threads.append(threading.Thread(target=self.report_when_ready, args=(ready,), daemon=True))
+        else:
+            self.report.add("allocation.started", time.time())
+        for thread in threads:
+            thread.start()
         code, ended_at = self.child.wait(), time.time()
         self.child.drain()
         self.command_ended.set()
-        renewer.join()  # A renewal that came after the release would take a new slot.
+        self.news.set()
+        for thread in threads:
+            thread.join()  # A renewal that came after the release would take a new slot.
         status = code if code >= 0 else 128 - code
         if status == 0 or self.child.stopped_by:
             self.record_end(ended_at, outcome="cancelled" if status else "succeeded", exit_code=status)
@@ -152,13 +167,26 @@ class Run:
             self.record_end(ended_at, outcome="failed", exit_code=status, message=message, log=self.child.log())
         return status
 
+    def report_when_ready(self, ready: str) -> None:
+        try:
+            if not wait_until_ready(ready, self.command_ended):
+                return
+        except OSError as error:
+            say(f"Cannot run the --ready command: {error.strerror}. The run counts as started.")
+        self.report.add("allocation.started", time.time())
+        self.news.set()
+
     def keep_slot(self, every: float) -> None:
         # If whywait has never answered, the first try is delayed, or a short command would wait for it again.
         pause = 0 if self.report.begun else every
-        while not self.command_ended.wait(pause):
+        while True:
+            self.news.wait(pause)
+            self.news.clear()
+            if self.command_ended.is_set():
+                return
             with suppress(GateError):
                 self.report.send()
-            # A run without a slot takes a free one too, but only once the gate knows that it has started.
+            # A run without a slot takes a free one too, but only once the gate knows whether it has started.
             if self.granted or not self.report.unsent:
                 with suppress(GateError):
                     self.slot.renew()

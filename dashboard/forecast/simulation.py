@@ -123,6 +123,7 @@ class Simulations:
         scene = self.scene
         waiting = {waiter.requirement for waiter in scene.waiters}
         lowest = min(requirement.priority for requirement in waiting)
+        fair = any(limit.fair for limit in scene.limits)
         rooms = {requirement.room for requirement in waiting}
         largest = [max(amounts) for amounts in zip(*rooms, strict=True)]
         arrivals = [
@@ -135,7 +136,9 @@ class Simulations:
         passing = {
             requirement
             for requirement in {arrival.requirement for arrival in arrivals}
-            if requirement.priority > lowest or (not in_order and any(map(lt, requirement.room, largest)))
+            if requirement.priority > lowest
+            or (fair and requirement.limits)
+            or (not in_order and any(map(lt, requirement.room, largest)))
         }
         latest = sorted(arrivals, key=lambda arrival: arrival.time)[-REPLAYED_ARRIVALS:]
         return [arrival for arrival in latest if arrival.requirement in passing], scene.now - latest[0].time

@@ -1,11 +1,14 @@
-from django.contrib import admin
+from typing import Any
+
+from django.contrib import admin, messages
 from django.db.models import QuerySet
 from django.forms import ModelForm
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseRedirect
 
 from dashboard.common.read_only_admin import ReadOnlyAdmin
-from dashboard.limits import operator_actions
-from dashboard.limits.models import Change, Limit
+from dashboard.common.viewer import READER
+from dashboard.limits import cautions, operator_actions, shares
+from dashboard.limits.models import Change, Limit, LimitKind, Mode, Order
 from dashboard.wording import clock_time
 
 
@@ -13,21 +16,36 @@ from dashboard.wording import clock_time
 class LimitAdmin(admin.ModelAdmin[Limit]):
     list_display = ["__str__", "source", "enforced"]
     list_filter = ["source"]
-    radio_fields = {"kind": admin.VERTICAL, "per": admin.VERTICAL, "mode": admin.VERTICAL}
+    radio_fields = {"kind": admin.VERTICAL, "per": admin.VERTICAL, "order": admin.VERTICAL, "mode": admin.VERTICAL}
     fieldsets = [
-        (None, {"fields": ["source", "kind", "per", "max", "mode"]}),
-        ("Optional", {"fields": ["pool", "node", "start_timeout"]}),
+        (None, {"fields": ["source", "kind", "per", "max", "order", "mode"]}),
+        ("Optional", {"fields": ["pool", "node", "namespace", "job", "start_timeout"]}),
     ]
 
     @admin.display(description="Mode", ordering="mode")
     def enforced(self, limit: Limit) -> str:
         return limit.mode
 
+    def formfield_for_choice_field(self, db_field: Any, request: HttpRequest, **options: Any) -> Any:
+        return super().formfield_for_choice_field(db_field, request, required=db_field.name != "order", **options)
+
     def get_readonly_fields(self, request: HttpRequest, obj: Limit | None = None) -> list[str]:
         return ["source"] if obj else []
 
     def save_model(self, request: HttpRequest, obj: Limit, form: ModelForm[Limit], change: bool) -> None:
+        obj.order = obj.order or Order.OLDEST
         operator_actions.save_limit(obj, request.user.get_username())
+        others, starts = Limit.objects.filter(source=obj.source), shares.observed_starts(READER, obj.source)
+        for caution in cautions.cautions_for(obj, others, starts):
+            messages.warning(request, caution)
+        if obj.source.pushed and (obj.kind, obj.mode) == (LimitKind.STARTING, Mode.ENFORCE) and not starts:
+            messages.warning(request, cautions.USE_READY)
+
+    def response_post_save_add(self, request: HttpRequest, obj: Limit) -> HttpResponseRedirect:
+        return HttpResponseRedirect("/limits/")
+
+    def response_post_save_change(self, request: HttpRequest, obj: Limit) -> HttpResponseRedirect:
+        return HttpResponseRedirect("/limits/")
 
     def delete_model(self, request: HttpRequest, obj: Limit) -> None:
         operator_actions.delete_limit(obj, request.user.get_username())

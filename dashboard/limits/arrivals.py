@@ -23,6 +23,9 @@ class Ask(NamedTuple):
     pool: str = ""
     ttl: float | None = None
     wait: float = 0  # The request stays open for this many seconds.
+    priority: int | None = None
+    keep_pool: bool = False  # It counts in `pool` even if its node is in another.
+    max_wait: float | None = None  # Its client will start without a slot after this many seconds.
 
 
 def allocations_of(source: Source, asks: Sequence[Ask]) -> dict[str, AllocationRecord]:
@@ -52,11 +55,7 @@ def arrive(
         asks_as_a_whole = not transaction.source.gate.asks_per_allocation
         if (allocation and allocation.ended_at is not None) or (asks_as_a_whole and ticket.work.ended_at is not None):
             ticket.stage, ticket.ending = Stage.CLOSED.value, TicketEnding.ENDED.value
-        elif (
-            allocation
-            and allocation.started_at is not None
-            and usage.full(ticket.node, ticket.pool, [LimitKind.ACTIVE])
-        ):
+        elif allocation and allocation.started_at is not None and usage.full(ticket.node, ticket, [LimitKind.ACTIVE]):
             record_bypass(transaction, ticket)
         elif allocation and allocation.started_at is not None:
             transaction.grant(ticket, ticket.node, usage)
@@ -99,12 +98,15 @@ def blank_tickets(
             work=works[ask.work],
             node=node,
             allocation=ask.allocation,
-            pool=(node and node.pool) or ask.pool,
+            pool=(ask.keep_pool and ask.pool) or (node and node.pool) or ask.pool,
+            asked_priority=ask.priority,
+            gives_up_at=None if ask.max_wait is None else transaction.now + ask.max_wait,
             placed=ask.allocation in allocations,
             ttl=ask.ttl,
             earlier_end=works[ask.work].ended_at,
             asked_at=transaction.now,
         )
+        tickets[ask.allocation].copy_from_work()
     return tickets
 
 

@@ -1,40 +1,38 @@
 """Works out how much of the line at the gate more nodes would let through, for an autoscaler."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from django.db.models import Count, QuerySet
 
 from dashboard.common.viewer import Viewer
 from dashboard.facts import RELIEVABLE
 from dashboard.ledger.models import Source, WaitRecord
-from dashboard.limits.models import GRANTED, Limit, LimitKind, Mode, Per, Stage, Ticket
+from dashboard.limits.models import Limit, LimitKind, Per, Stage, Ticket, TicketLabels
+from dashboard.limits.slot_usage import SlotUsage
 
 
 def waiting_for_a_node(viewer: Viewer, source: Source) -> dict[str, int]:
     """Returns, for each pool, how many waiting tickets new nodes would let through.
 
     Copies that the pool's queue already counts are left out. So is work that already has its node, and work behind a
-    limit on a whole pool or source, which no new node lifts.
+    limit that is not per node, which no new node lifts.
     """
     if not source.gate.chooses_node:
         return {}
     tickets = Ticket.objects.filter(source=source)
     line = viewer.visible(tickets.filter(stage=Stage.WAITING, node=None).exclude(pool=""))
-    wanted = dict(line.values_list("pool").annotate(Count("id")).order_by("pool"))
-    if not wanted:
+    usage = SlotUsage(source)
+    groups = line.values_list(*usage.label_columns).annotate(Count("id")).order_by("pool")
+    waiting = {TicketLabels(*labels): count for *labels, count in groups}
+    if not waiting:
         return {}
-    grants = list(tickets.filter(stage__in=GRANTED).values_list("pool", "stage").annotate(Count("id")))
-    limits = Limit.objects.filter(source=source, mode=Mode.ENFORCE).exclude(per=Per.NODE)
-    for limit in sorted(limits, key=lambda limit: limit.per == Per.SOURCE):
-        taken: Counter[str] = Counter()
-        for pool, stage, count in grants:
-            if limit.kind == LimitKind.ACTIVE or stage == Stage.STARTING:
-                taken[pool if limit.per == Per.POOL else ""] += count
-        for pool in wanted:
-            if limit.covers(None, pool):
-                counted_under = pool if limit.per == Per.POOL else ""
-                wanted[pool] = min(wanted[pool], max(limit.max - taken[counted_under], 0))
-                taken[counted_under] += wanted[pool]
+    usage.count({cap.scope for labels in waiting for cap in usage.caps(None, labels)})
+    wanted: dict[str, int] = defaultdict(int)
+    for labels, count in waiting.items():
+        caps = usage.caps(None, labels)
+        admitted = max(min([count, *(cap.max - usage.used[cap.scope, cap.kind] for cap in caps)]), 0)
+        usage.add(usage.counted, labels, Stage.STARTING, True, admitted)
+        wanted[labels.pool] += admitted
     queued = also_queued(line)
     return {pool: max(copies - queued[pool], 0) for pool, copies in wanted.items()}
 
@@ -54,5 +52,7 @@ def also_queued(line: QuerySet[Ticket]) -> Counter[str]:
 def slots_per_node(source: Source) -> list[tuple[str, int]]:
     """Returns the pool ("" for all) and the maximum of each limit on the active allocations per node."""
     return list(
-        Limit.objects.filter(source=source, per=Per.NODE, kind=LimitKind.ACTIVE, node="").values_list("pool", "max")
+        Limit.objects.filter(
+            source=source, per=Per.NODE, kind=LimitKind.ACTIVE, node="", namespace="", job=""
+        ).values_list("pool", "max")
     )

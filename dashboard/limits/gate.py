@@ -15,7 +15,7 @@ from dashboard.ledger.transactions import write_transaction
 from dashboard.limits import arrivals
 from dashboard.limits.arrivals import Ask
 from dashboard.limits.models import Stage, Ticket, TicketEnding
-from dashboard.limits.transaction import PLACE_KEPT, GateTransaction, gate_transaction, tickets
+from dashboard.limits.transaction import LEASE, PLACE_KEPT, GateTransaction, gate_transaction, tickets
 
 __all__ = ["Ask", "Renewal"]
 
@@ -44,29 +44,52 @@ def acquire_all(source_id: int, asks: Sequence[Ask]) -> list[Ticket]:
     A closed ticket has nothing to wait for and holds nothing. A waiting one with no id found the line full.
     """
     with gate_transaction(source_id) as transaction:
-        known = open_tickets(source_id, [ask.allocation for ask in asks])
+        known, freed = open_and_freed(source_id, [ask.allocation for ask in asks])
         allocations = arrivals.allocations_of(transaction.source, [ask for ask in asks if ask.allocation not in known])
         if transaction.source.pushed and (reused := reused_names(asks, allocations)):
             asks = [ask._replace(allocation=reused.get(ask, ask.allocation)) for ask in asks]
-            known = open_tickets(source_id, [ask.allocation for ask in asks])
+            known, freed = open_and_freed(source_id, [ask.allocation for ask in asks])
             allocations = arrivals.allocations_of(transaction.source, asks)
         newcomers: dict[str, Ask] = {}
+        slotless: dict[str, Ticket] = {}
         for ask in asks:
             if ticket := known.get(ask.allocation):
                 renew(transaction, ticket, ask)
+            elif (ticket := freed.get(ask.allocation)) and is_renewal(transaction, ticket, ask, allocations):
+                # With no grant to renew, `asked_at` is the only sign that its client is still running.
+                ticket.ttl, ticket.asked_at = ask.ttl or ticket.ttl, transaction.now
+                ticket.freed_until = transaction.now + (ticket.ttl or LEASE)
+                slotless[ask.allocation] = ticket
             else:
                 newcomers[ask.allocation] = max(newcomers.get(ask.allocation, ask), ask, key=lambda ask: ask.wait)
         bulk.update(Ticket, ["ttl", "expires_at"], [(t.ttl, t.expires_at, t.pk) for t in known.values()])
+        renewed = [(t.ttl, t.asked_at, t.freed_until, t.pk) for t in slotless.values()]
+        bulk.update(Ticket, ["ttl", "asked_at", "freed_until"], renewed)
         if transaction.freed_places:
             transaction.advance()
             known = open_tickets(source_id, known)
-        known |= arrivals.arrive(transaction, list(newcomers.values()), allocations)
+        known |= slotless | arrivals.arrive(transaction, list(newcomers.values()), allocations)
         return [known[ask.allocation] for ask in asks]
 
 
 def open_tickets(source_id: int, allocations: Collection[str]) -> dict[str, Ticket]:
     found = tickets().filter(source=source_id, closed_at=None, allocation__in=allocations)
     return {ticket.allocation: ticket for ticket in found}
+
+
+def open_and_freed(source_id: int, allocations: Collection[str]) -> tuple[dict[str, Ticket], dict[str, Ticket]]:
+    """Returns the allocations' open tickets, and those that an operator has freed and no client has released."""
+    # The source is filtered in Python. In SQL, that would make SQLite scan an index of all the source's tickets.
+    found = tickets().filter(Q(closed_at=None) | Q(freed_until__isnull=False), allocation__in=allocations)
+    own = sorted((ticket for ticket in found if ticket.source_id == source_id), key=lambda ticket: ticket.pk)
+    return {t.allocation: t for t in own if not t.closed_at}, {t.allocation: t for t in own if t.closed_at}
+
+
+def is_renewal(transaction: GateTransaction, freed: Ticket, ask: Ask, allocations: dict[str, AllocationRecord]) -> bool:
+    """Says whether an ask comes from the holder whose slot was freed, rather than from new work of the same name."""
+    allocation = allocations.get(ask.allocation)
+    runs = allocation is not None and allocation.started_at is not None
+    return freed.work.key == ask.work and (runs or transaction.now < (freed.freed_until or 0))
 
 
 def reused_names(asks: Sequence[Ask], allocations: dict[str, AllocationRecord]) -> dict[Ask, str]:
@@ -86,6 +109,11 @@ def renew(transaction: GateTransaction, ticket: Ticket, ask: Ask) -> None:
         moved = ask.node and (ticket.node is None or ask.node != ticket.node.name)
         node = arrivals.nodes_named(transaction, [ask]).get(ask.node) if moved else ticket.node
         transaction.move(ticket, node, ask.pool or ticket.pool)
+        if ask.max_wait is not None:
+            ticket.gives_up_at, transaction.changed[ticket.pk] = transaction.now + ask.max_wait, ticket
+        if ask.priority not in (None, ticket.asked_priority):
+            ticket.asked_priority, transaction.changed[ticket.pk] = ask.priority, ticket
+            ticket.copy_from_work()
     else:
         ticket.expires_at = transaction.lease_end(ticket)
 
@@ -95,13 +123,13 @@ def unchanged(waiters: Sequence[Ticket]) -> list[bool]:
     rows = Ticket.objects.filter(pk__in=[ticket.pk for ticket in waiters])
     safe_after = time.time() + RENEWAL_MARGIN
     terms = {
-        (pk, node, pool, ttl)
-        for pk, node, pool, ttl, stage, expires_at in rows.values_list(
-            "id", "node", "pool", "ttl", "stage", "expires_at"
+        tuple(asked)
+        for *asked, stage, expires_at in rows.values_list(
+            "id", "node", "pool", "ttl", "asked_priority", "stage", "expires_at"
         )
         if stage == Stage.WAITING and (expires_at or 0) > safe_after
     }
-    return [(ticket.pk, ticket.node_id, ticket.pool, ticket.ttl) in terms for ticket in waiters]
+    return [(t.pk, t.node_id, t.pool, t.ttl, t.asked_priority) in terms for t in waiters]
 
 
 def renew_places(source_id: int, renewals: Sequence[Renewal]) -> list[None]:
@@ -152,8 +180,11 @@ def collect(ticket_ids: Collection[int]) -> dict[int, Ticket]:
 def release(source_id: int, allocation: str) -> bool:
     """Frees the allocation's slots or its place, and says whether it had any."""
     with gate_transaction(source_id) as transaction:
-        if ticket := open_tickets(source_id, [allocation]).get(allocation) or renamed_ticket(transaction, allocation):
+        known, freed = open_and_freed(source_id, [allocation])
+        if ticket := known.get(allocation) or renamed_ticket(transaction, allocation):
             transaction.close(ticket, TicketEnding.RELEASED)
+        elif freed:
+            Ticket.objects.filter(pk=freed[allocation].pk).update(freed_until=None)
         return ticket is not None
 
 

@@ -1,10 +1,13 @@
 from enum import StrEnum
+from typing import NamedTuple
 
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
-from django.db.models import Q
+from django.db.models import Q, Value
+from django.db.models.functions import Coalesce, NullIf
 
+from dashboard.common import patterns
 from dashboard.ledger.models import NodeRecord, Source, WorkRecord
 
 START_TIMEOUT = 600
@@ -13,6 +16,8 @@ LONGEST_NAME = 500
 LONGEST_LINE = 100_000  # A source has at most this many waiters.
 # To Nomad and Concourse a 0 means no limit, and to a reader it may mean no work.
 AT_LEAST_ONE = "Give at least 1. To have no limit, delete it. To keep work off a node, drain it in its scheduler."
+# This is `WorkRecord.family`, for a row that has a work.
+FAMILY = Coalesce(NullIf("work__parent", Value("")), "work__job", output_field=models.TextField())
 
 
 class LimitKind(models.TextChoices):
@@ -24,6 +29,14 @@ class Per(models.TextChoices):
     NODE = "node", "Node: each node has this many slots"
     POOL = "pool", "Pool: the nodes of each pool share this many slots"
     SOURCE = "source", "Source: all its work shares this many slots"
+    NAMESPACE = "namespace", "Namespace: each namespace has this many slots"
+    JOB = "job", "Job: each job has this many slots, which its dispatches share"
+
+
+class Order(models.TextChoices):
+    OLDEST = "oldest", "Oldest: first come, first served"
+    PRIORITY = "priority", "Priority: the highest priority first, and then the oldest"
+    FAIR = "fair", "Fair: the namespace that holds the fewest slots first, then priority, and then the oldest"
 
 
 class Mode(models.TextChoices):
@@ -31,15 +44,73 @@ class Mode(models.TextChoices):
     WATCH = "watch", "Watch: only show it and alert on it"
 
 
+class TicketLabels(NamedTuple):
+    """Holds all that decides which limits apply to a ticket."""
+
+    node: int | None = None
+    pool: str = ""
+    namespace: str = ""
+    job: str = ""
+
+
+class WorkFilter(NamedTuple):
+    """Selects tickets by a pool's name, and by patterns for the namespace and the job. A blank selects any."""
+
+    pool: str = ""
+    namespace: str = ""
+    job: str = ""
+
+    def matches(self, labels: TicketLabels) -> bool:
+        return (
+            self.pool in ("", labels.pool)
+            and (not self.namespace or patterns.matches(self.namespace, labels.namespace))
+            and (not self.job or patterns.matches(self.job, labels.job))
+        )
+
+    def condition(self) -> Q:
+        """Says the same as `matches`, in SQL."""
+        named = [patterns.matching(name, getattr(self, name)) for name in ("namespace", "job") if getattr(self, name)]
+        return Q(*named, Q(pool=self.pool)) if self.pool else Q(*named)
+
+
+ANY_WORK = WorkFilter()
+
+
 class Limit(models.Model):
     source = models.ForeignKey(Source, models.CASCADE)
-    kind = models.CharField(max_length=16, choices=LimitKind, help_text="What is counted.")
+    kind = models.CharField(
+        max_length=16,
+        choices=LimitKind,
+        help_text="What is counted. A <code>whywait run</code> is starting only until it is spawned, unless it has "
+        "<code>--ready</code>.",
+    )
     per = models.CharField(max_length=16, choices=Per, help_text="Who shares the slots.")
     pool = models.CharField(
         max_length=LONGEST_NAME, blank=True, help_text="Only this pool, or only its nodes. Leave empty for every pool."
     )
     node = models.CharField(
         max_length=LONGEST_NAME, blank=True, help_text="Only the node of this name. Leave empty for every node."
+    )
+    namespace = models.CharField(
+        max_length=LONGEST_NAME,
+        blank=True,
+        default="",
+        db_default="",
+        help_text="Only work in this namespace. A * matches any text. Leave empty for every namespace.",
+    )
+    job = models.CharField(
+        max_length=LONGEST_NAME,
+        blank=True,
+        default="",
+        db_default="",
+        help_text="Only this job, with its dispatches. A * matches any text. Leave empty for every job.",
+    )
+    order = models.CharField(
+        max_length=16,
+        choices=Order,
+        default=Order.OLDEST.value,
+        db_default=Order.OLDEST.value,
+        help_text="Who gets a slot that is freed. Of two limits' orders, the one lower in this list wins.",
     )
     max = models.IntegerField(
         validators=[MinValueValidator(1, AT_LEAST_ONE), MaxValueValidator(1_000_000)],
@@ -50,7 +121,8 @@ class Limit(models.Model):
         max_length=16,
         choices=Mode,
         default=Mode.ENFORCE.value,
-        help_text="Only work that asks the gate is held, or counted against an enforced limit.",
+        help_text="Only work that asks the gate is held, or counted against an enforced limit. "
+        "To pause a limit, choose watch.",
     )
     start_timeout = models.IntegerField(
         default=START_TIMEOUT,
@@ -62,17 +134,31 @@ class Limit(models.Model):
         ordering = ["id"]
 
     def __str__(self) -> str:
+        return self.describe()
+
+    def describe(self, *, with_patterns: bool = True) -> str:
+        """Names the limit. A pattern may name other teams' work, so text for whoever it holds leaves patterns out."""
         if self.node:
-            return f"{self.max:,} {self.kind} on node {self.node}"
-        if self.per == Per.SOURCE:
-            return f"{self.max:,} {self.kind} in all"
-        if self.per == Per.POOL and self.pool:
-            return f"{self.max:,} {self.kind} in pool {self.pool}"
-        return f"{self.max:,} {self.kind} per {self.per}" + (f" in pool {self.pool}" if self.pool else "")
+            where = f"on node {self.node}"
+        elif self.per == Per.SOURCE:
+            where = "in all"
+        elif self.per == Per.POOL and self.pool:
+            where = f"in pool {self.pool}"
+        else:
+            where = f"per {self.per}" + (f" in pool {self.pool}" if self.pool else "")
+        return f"{self.max:,} {self.kind} {where}{self.describe_work(with_patterns=with_patterns)}"
+
+    def describe_work(self, *, with_patterns: bool) -> str:
+        names = [
+            f"{noun} {name}" if with_patterns or "*" not in name else f"matching {noun}s"
+            for noun, name in (("job", self.job), ("namespace", self.namespace))
+            if name
+        ]
+        return f" for {' in '.join(names)}" if names else ""
 
     def clean(self) -> None:
         errors = {}
-        if self.node and self.per in (Per.POOL, Per.SOURCE):
+        if self.node and self.per and self.per != Per.NODE:
             errors["node"] = "Only a limit per node can name a node."
         if self.pool and self.per == Per.SOURCE:
             errors["pool"] = "A limit per source covers every pool. To limit one pool, choose per pool."
@@ -86,10 +172,32 @@ class Limit(models.Model):
         if errors:
             raise ValidationError(errors)
 
-    def covers(self, node: NodeRecord | None, pool: str) -> bool:
+    @property
+    def selects_work(self) -> bool:
+        """Says whether the limit treats work differently by its namespace or job."""
+        return bool(self.namespace or self.job) or self.per in (Per.NAMESPACE, Per.JOB)
+
+    @property
+    def work_filter(self) -> WorkFilter:
+        return WorkFilter(self.pool, self.namespace, self.job)
+
+    @property
+    def only(self) -> WorkFilter:
+        """Returns which of a scope's tickets count. The pool of a limit per node or pool only chooses the scopes."""
+        return WorkFilter("" if self.per in (Per.NODE, Per.POOL) else self.pool, self.namespace, self.job)
+
+    def covers_work(self, labels: TicketLabels) -> bool:
+        return self.work_filter.matches(labels)
+
+    def covers(self, node: NodeRecord | None, labels: TicketLabels) -> bool:
         if self.per == Per.NODE and (node is None or self.node not in ("", node.name)):
             return False
-        return self.pool in ("", pool)
+        return self.covers_work(labels)
+
+    def condition(self) -> Q:
+        """Selects the tickets that `covers` is true of."""
+        on_node = Q(node__name=self.node) if self.node else Q(node__isnull=False) if self.per == Per.NODE else Q()
+        return on_node & self.work_filter.condition()
 
 
 class Stage(StrEnum):
@@ -100,6 +208,7 @@ class Stage(StrEnum):
 
 
 GRANTED = (Stage.STARTING.value, Stage.ACTIVE.value)
+HOLDING = {LimitKind.STARTING.value: (Stage.STARTING.value,), LimitKind.ACTIVE.value: GRANTED}
 OPEN = (Stage.WAITING.value, *GRANTED)
 
 
@@ -112,13 +221,18 @@ class TicketEnding(StrEnum):
 
 
 class Ticket(models.Model):
-    """Records one allocation's place in line, which later becomes its grant. The line is in the order of ids."""
+    """Records one allocation's place in line, which later becomes its grant. A lower id asked earlier."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     work = models.ForeignKey(WorkRecord, models.CASCADE, related_name="tickets", db_index=False)
     node = models.ForeignKey(NodeRecord, models.CASCADE, related_name="tickets", null=True, db_index=False)
     allocation = models.TextField()
     pool = models.TextField(blank=True)
+    # These three follow its work, so that a line is read from this table alone. A dispatch has its parent's name.
+    namespace = models.TextField(db_default="", default="")
+    job = models.TextField(db_default="", default="")
+    priority = models.IntegerField(db_default=0, default=0)
+    asked_priority = models.IntegerField(null=True)  # Its request gave this, which overrules the work's.
     placed = models.BooleanField(default=False)  # The ledger has its allocation.
     stage = models.CharField(max_length=16, default=Stage.WAITING.value)
     ending = models.CharField(max_length=16, blank=True)
@@ -129,6 +243,9 @@ class Ticket(models.Model):
     start_by = models.FloatField(null=True, db_index=True)
     expires_at = models.FloatField(null=True, db_index=True)
     closed_at = models.FloatField(null=True)
+    gives_up_at = models.FloatField(null=True)  # Its client has said that it will then start without a slot.
+    # An operator has freed it. A request before this time is a renewal, and must not take the slot back.
+    freed_until = models.FloatField(null=True)
 
     class Meta:
         constraints = [
@@ -137,6 +254,7 @@ class Ticket(models.Model):
         indexes = [
             models.Index(fields=["source", "stage", "id"], name="ticket_line"),
             models.Index(fields=["source", "stage", "pool", "node", "placed"], name="ticket_pool"),
+            models.Index(fields=["source", "stage", "namespace", "job"], name="ticket_job"),
             models.Index(fields=["node", "stage", "source"], name="ticket_node"),
             models.Index(fields=["work", "stage"], name="ticket_work"),
             models.Index(fields=["allocation"], name="ticket_allocation"),
@@ -145,6 +263,14 @@ class Ticket(models.Model):
 
     def __str__(self) -> str:
         return self.allocation
+
+    @property
+    def labels(self) -> TicketLabels:
+        return TicketLabels(self.node_id, self.pool, self.namespace, self.job)
+
+    def copy_from_work(self) -> None:
+        self.namespace, self.job = self.work.namespace, self.work.family
+        self.priority = (self.work.priority or 0) if self.asked_priority is None else self.asked_priority
 
     @property
     def topic(self) -> str:

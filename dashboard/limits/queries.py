@@ -8,14 +8,30 @@ from typing import NamedTuple
 from django.db.models import Count, Q, QuerySet
 from django.shortcuts import get_object_or_404
 
-from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
+from dashboard.common.paging import ROWS, Cursor, CursorPage, NumberedPage, numbered_page
 from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import NodeRecord, Source
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
 from dashboard.ledger.search import MOST_WORDS, containing, read_search
-from dashboard.limits import caps, usage
-from dashboard.limits.models import DAY, GRANTED, OPEN, Change, Limit, Stage, Ticket, TicketEnding
+from dashboard.limits import caps, loads, shares
+from dashboard.limits.cautions import cautions_for
+from dashboard.limits.lines import in_turn_order
+from dashboard.limits.models import (
+    DAY,
+    GRANTED,
+    OPEN,
+    Change,
+    Limit,
+    LimitKind,
+    Mode,
+    Order,
+    Per,
+    Stage,
+    Ticket,
+    TicketEnding,
+    TicketLabels,
+)
 from dashboard.limits.queue_positions import QueuePosition, positions_of
 from dashboard.limits.transaction import tickets
 
@@ -25,10 +41,10 @@ Waiters = NumberedPage[tuple[Ticket, QueuePosition]]
 
 
 class GateOverview(NamedTuple):
-    limits: list[tuple[Limit, list[usage.Gauge], usage.GatedShare]]
-    advertised: list[usage.AdvertisedCaps]
+    limits: list[tuple[Limit, list[loads.Gauge], shares.GatedShare, list[str]]]  # The texts are cautions.
+    advertised: list[loads.AdvertisedCaps]
     stages: dict[str, int]  # This counts the open tickets in each stage.
-    share: usage.GatedShare
+    share: shares.GatedShare
     line: Waiters
     holders: NumberedPage[Ticket]
     bypass_count: int  # This counts the work that started without a grant in the last day.
@@ -37,10 +53,11 @@ class GateOverview(NamedTuple):
 
 
 class NodeGate(NamedTuple):
-    caps: list[tuple[caps.Cap, usage.Gauge]]
+    caps: list[tuple[caps.Cap, loads.Gauge]]
+    own_caps: list[tuple[str, int]]  # The node advertises these.
     line: Waiters
     holders: NumberedPage[Ticket]
-    share: usage.GatedShare
+    share: shares.GatedShare
 
 
 def _limits(viewer: Viewer) -> QuerySet[Limit]:
@@ -81,26 +98,34 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
     sources = [source for source in sources if viewer.sees_source(source.pk)]
     matches = _tickets(viewer).filter(source__in=sources)
     if words := search.split()[:MOST_WORDS]:
-        in_names = Q(*(containing(word, "work__") | contains(("node__name", "pool"), word) for word in words))
+        in_names = Q(
+            *(containing(word, "work__") | contains(("node__name", "pool", "allocation"), word) for word in words)
+        )
         matches = matches.filter(in_names | read_search(viewer, search).works("work__"))
     own = viewer.visible(Ticket.objects.filter(source__in=sources))
     stages = own.filter(stage__in=OPEN).values_list("stage").annotate(Count("id"))
-    starts = {source.pk: usage.observed_starts(viewer, source) for source in sources}
+    starts = {source.pk: shares.observed_starts(viewer, source) for source in sources}
     limits = _limits(viewer).filter(source__in=sources).order_by("source__name", "id")
     bypassed = own.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY)
     bypass_count = bypassed.count()
     bypasses = bypassed.select_related("work", "node").order_by("-closed_at")[:MOST_RECENT]
     changes = viewer.visible(Change.objects.filter(source__in=sources))
-    advertised = [cap for source in sources for cap in usage.advertised_in(source)]
+    slotless = loads.slotless_in({source.pk for source in sources})
+    advertised = [cap for source in sources for cap in loads.advertised_in(source, slotless)]
     return GateOverview(
         limits=[
-            (limit, _gauges(viewer, usage.gauges_of(limit)), usage.share_of(starts[limit.source_id], limit))
+            (
+                limit,
+                _gauges(viewer, loads.gauges_of(viewer, limit, slotless)),
+                shares.share_of(shares.covered_by(limit, starts[limit.source_id])),
+                list(cautions_for(limit, limits, starts[limit.source_id])),
+            )
             for limit in limits
         ],
         advertised=[cap._replace(gauges=_gauges(viewer, cap.gauges)) for cap in advertised],
         stages=dict.fromkeys(OPEN, 0) | dict(stages),
-        share=usage.share_of(chain(*starts.values())),
-        line=_waiters(matches, page),
+        share=shares.share_of(chain(*starts.values())),
+        line=_waiters(matches, page, sources),
         holders=_holders(matches),
         bypass_count=bypass_count,
         bypasses=list(bypasses) if bypass_count else [],
@@ -111,10 +136,19 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
 def gate_of(viewer: Viewer, node: NodeRecord) -> NodeGate | None:
     """Returns the node's caps and its line, or None if it has neither."""
     here = _tickets(viewer).filter(node=node)
-    line, gauges = _waiters(here, 1), usage.caps_on(node)
-    if not gauges and not line.rows:
+    limits = _limits(viewer).filter(
+        source=node.source_id, per=Per.NODE, node__in=("", node.name), pool__in=("", node.pool)
+    )
+    found = [caps.Cap.of(limit, TicketLabels(node.pk)) for limit in limits]
+    own = caps.applying(node.source, (), node, node.pool)
+    line = _waiters(here, 1, [node.source])
+    if not (found or own or line.rows):
         return None
-    return NodeGate(gauges, line, _holders(here), usage.share_of(usage.observed_starts(viewer, node.source, node)))
+    slotless = loads.slotless_in({node.source_id})
+    lowest_first = sorted(found + own, key=lambda cap: (cap.kind != LimitKind.STARTING, cap.max))
+    gauges = [(cap, loads.gauge_on(node, cap, slotless)) for cap in lowest_first]
+    share = shares.share_of(shares.observed_starts(viewer, node.source, node))
+    return NodeGate(gauges, [(cap.kind, cap.max) for cap in own], line, _holders(here), share)
 
 
 def lowest_caps(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, dict[str, caps.Cap]]:
@@ -122,13 +156,21 @@ def lowest_caps(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, dict[s
     return caps.caps_of(node for node in nodes if viewer.sees_source(node.source_id))
 
 
-def _gauges(viewer: Viewer, gauges: list[usage.Gauge]) -> list[usage.Gauge]:
+def _gauges(viewer: Viewer, gauges: list[loads.Gauge]) -> list[loads.Gauge]:
     """A team sees how many slots are taken, but not how much of other teams' work is in line."""
     return [gauge._replace(waiting=0) for gauge in gauges] if viewer.restricted else gauges
 
 
-def _waiters(rows: QuerySet[Ticket], page: int) -> Waiters:
-    found = numbered_page(rows.filter(stage=Stage.WAITING).order_by("id"), page)
+def _waiters(rows: QuerySet[Ticket], page: int, sources: Sequence[Source]) -> Waiters:
+    rows = rows.filter(stage=Stage.WAITING)
+    ordered = Limit.objects.filter(source__in=sources, mode=Mode.ENFORCE).exclude(order=Order.OLDEST)
+    if reordered := set(ordered.values_list("source", flat=True)):
+        ids = in_turn_order(rows, [source for source in sources if source.pk in reordered])
+        shown = ids[(page - 1) * ROWS : page * ROWS]
+        by_id = rows.in_bulk(shown)
+        found = NumberedPage([by_id[pk] for pk in shown if pk in by_id], page, len(ids) > page * ROWS)
+    else:
+        found = numbered_page(rows.order_by("id"), page)
     positions = positions_of(found.rows)
     return NumberedPage([(ticket, positions[ticket.pk]) for ticket in found.rows], page, found.more)
 

@@ -1,13 +1,11 @@
 """Works out, when a waiting ticket is read, its position in line and which work is in its way."""
 
-from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-import msgspec
-from django.db.models import Aggregate, Min, TextField
+from django.db.models import Min
 from django.utils.functional import SimpleLazyObject
 
 from dashboard.explain.reasons import usual
@@ -16,13 +14,12 @@ from dashboard.ledger.models import Source, WaitRecord
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.wait_details import MOST_HOLDERS
 from dashboard.limits import dispatching, models
-from dashboard.limits.caps import Cap, SlotScope, within
-from dashboard.limits.models import GRANTED, LimitKind, Per, Stage, Ticket
+from dashboard.limits.caps import ANY_NODE, Cap, SlotScope, within
+from dashboard.limits.lines import lines_of, position_in
+from dashboard.limits.models import HOLDING, LimitKind, Order, Per, Stage, Ticket
 from dashboard.limits.slot_usage import SlotUsage
 from dashboard.limits.transaction import tickets
-from dashboard.wording import counted
-
-ANY_NODE = "any node"  # This scope is the line of a pool's tickets that wait to be given a node.
+from dashboard.wording import clock_time, counted
 
 
 class QueuePosition(NamedTuple):
@@ -30,33 +27,16 @@ class QueuePosition(NamedTuple):
     cap: Cap | None  # The ticket waits for this cap. It is None if no single cap is the cause.
     obstacle: str
     advice: str
+    order: str = ""  # This says who goes first, unless the oldest does.
 
     def explanation(self, copies: int = 1) -> Explanation:
         who = f"the first of {copies:,} copies is " if copies > 1 else ""
-        return usual(Reason.LIMIT, f"{who}number {self.position:,} in line; {self.obstacle}", self.advice)
+        order = f" ({self.order})" if self.order else ""
+        return usual(Reason.LIMIT, f"{who}number {self.position:,} in line{order}; {self.obstacle}", self.advice)
 
 
 # This stands for a ticket that was granted while the line was being read.
 JUST_GRANTED = QueuePosition(1, None, "its turn has come", "")
-
-
-class JoinedIds(Aggregate):
-    """Returns many ids as one value. Python gives up the GIL for each row that it fetches, which is slow under load."""
-
-    output_field = TextField()
-    template = "string_agg(%(expressions)s::text, ',')"
-
-    def as_sqlite(self, compiler: Any, connection: Any, **options: Any) -> Any:
-        return self.as_sql(compiler, connection, template="group_concat(%(expressions)s)", **options)
-
-
-def ids_in(joined: str | None) -> list[int]:
-    return msgspec.json.decode(f"[{joined or ''}]", type=list[int])
-
-
-def waiting_ids(source_ids: Collection[int]) -> set[int]:
-    waiting = Ticket.objects.filter(source__in=source_ids, stage=Stage.WAITING)
-    return set(ids_in(waiting.aggregate(ids=JoinedIds("id"))["ids"]))
 
 
 def line_length(source_id: int) -> int:
@@ -84,64 +64,73 @@ def positions_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, QueuePo
     """Returns positions in one source. A ticket that waits for several caps is given its longest line."""
     usage = SlotUsage(source)
     usage.survey(waiters)
-    full = {ticket.pk: usage.full(ticket.node, ticket.pool) for ticket in waiters}
-    pools = {ticket.pool for ticket in waiters if not full[ticket.pk] and usage.wants_node(ticket)}
-    ready = {pool: dispatching.describe_ready_nodes(source, pool, usage.limits) for pool in pools}
-    scopes = {cap.scope for caps in full.values() for cap in caps} | {SlotScope(ANY_NODE, pool=pool) for pool in pools}
-    lines = lines_of(source, scopes)
+    full = {ticket.pk: usage.full(ticket.node, ticket) for ticket in waiters}
+    choices = {t.pk: (t.pool, usage.node_limits(t)) for t in waiters if not full[t.pk] and usage.wants_node(t)}
+    ready = {choice: dispatching.describe_ready_nodes(source, *choice) for choice in set(choices.values())}
+    scopes = {cap.scope for caps in full.values() for cap in caps}
+    lines = lines_of(usage, scopes | {SlotScope(ANY_NODE, pool=pool) for pool, _ in ready})
     positions = {}
     for ticket in waiters:
         options = [
-            position_behind_cap(cap, ticket, usage, bisect_right(lines[cap.scope], ticket.pk))
-            for cap in full[ticket.pk]
+            position_behind_cap(cap, ticket, usage, position_in(lines[cap.scope], ticket)) for cap in full[ticket.pk]
         ]
         if options:
-            positions[ticket.pk] = max(options, key=lambda line: (line.position, -line.cap.max if line.cap else 0))
-        elif usage.wants_node(ticket):
-            position = bisect_right(lines[SlotScope(ANY_NODE, pool=ticket.pool)], ticket.pk)
-            positions[ticket.pk] = position_awaiting_node(ticket.pool, ready[ticket.pool], max(position, 1))
+            found = max(options, key=lambda line: (line.position, -line.cap.max if line.cap else 0))
+        elif ticket.pk in choices:
+            position = position_in(lines[SlotScope(ANY_NODE, pool=ticket.pool)], ticket)
+            found = position_awaiting_node(ticket.pool, ready[choices[ticket.pk]], position)
         else:
-            positions[ticket.pk] = JUST_GRANTED
+            found = JUST_GRANTED
+        positions[ticket.pk] = found._replace(order=order_of(ticket, usage)) if usage.ordered else found
     return positions
 
 
-def lines_of(source: Source, scopes: set[SlotScope]) -> dict[SlotScope, list[int]]:
-    """Returns the ids of the waiters in each scope, in order, with one query for each kind of scope."""
-    lines: dict[SlotScope, list[int]] = {scope: [] for scope in scopes}
-    waiting = Ticket.objects.filter(source=source, stage=Stage.WAITING)
-    for per in {scope.per for scope in scopes}:
-        if per == Per.NODE:
-            on_nodes = waiting.filter(node__in=[scope.node for scope in scopes if scope.per == per])
-            joined = {
-                SlotScope(per, node): ids for node, ids in on_nodes.values_list("node").annotate(ids=JoinedIds("id"))
-            }
-        elif per == Per.SOURCE:
-            joined = {SlotScope(per): waiting.aggregate(ids=JoinedIds("id"))["ids"]}
-        else:
-            rows = waiting.filter(pool__in=[scope.pool for scope in scopes if scope.per == per])
-            rows = rows.filter(node=None) if per == ANY_NODE else rows
-            joined = {
-                SlotScope(per, pool=pool): ids for pool, ids in rows.values_list("pool").annotate(ids=JoinedIds("id"))
-            }
-        lines |= {scope: sorted(ids_in(ids)) for scope, ids in joined.items()}
-    return lines
+def order_of(ticket: Ticket, usage: SlotUsage) -> str:
+    """Names the order that has the last word on the ticket, unless that is `oldest`."""
+    limits = [cap.limit for cap in usage.caps(ticket.node, ticket) if cap.limit]
+    orders = {limit.order for limit in (*limits, *(usage.node_limits(ticket) if usage.wants_node(ticket) else ()))}
+    if Order.FAIR in orders:
+        return "the namespace with the fewest slots goes first"
+    return f"the highest priority goes first, and it has {ticket.priority}" if Order.PRIORITY in orders else ""
 
 
 def position_behind_cap(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePosition:
-    pool = f"pool {ticket.pool}" if ticket.pool else "work with no pool"
-    where = {Per.NODE.value: f"node {ticket.node}", Per.POOL.value: pool}.get(cap.scope.per, usage.source.name)
     used = usage.used[cap.scope, cap.kind]
-    event = "has started" if cap.kind == LimitKind.STARTING and usage.source.gate.sees_starts else "ends"
-    advice = f"The line moves when one of the {counted(used, 'holder')} {event}."
+    event = "started" if cap.kind == LimitKind.STARTING and usage.source.gate.sees_starts else "ended"
+    one = "has started" if event == "started" else "ends"
+    advice = f"The line moves when one of the {counted(used, 'holder')} {one}."
     if used == 1:
-        advice = f"The line moves when the holder {event}."
+        advice = f"The line moves when the holder {one}."
     if used > cap.max:
-        advice = f"{counted(used, 'slot is', 'slots are')} taken. The line moves when fewer than {cap.max:,} are."
+        needed = "all" if cap.max == 1 else f"{used - cap.max + 1:,}"
+        advice = f"{used:,} hold a slot, which is over the limit. The line moves when {needed} of them have {event}."
     if cap.max == 0:
         advice = "The node takes no work until it advertises a higher cap."
-    names_node_or_pool = cap.limit and (cap.limit.node or (cap.limit.pool and cap.scope.per == Per.POOL))
-    reached = f"its limit of {cap.max:,} {cap.kind}" if names_node_or_pool else cap
-    return QueuePosition(max(position, 1), cap, f"{where} is at {reached}", advice)
+    return QueuePosition(position, cap, obstacle_of(cap, ticket, usage.source), advice)
+
+
+def obstacle_of(cap: Cap, ticket: Ticket, source: Source) -> str:
+    """Says which cap is reached. It names no namespace or job but the ticket's own."""
+    limit, size = cap.limit, f"{cap.max:,} {cap.kind}"
+    if limit is None:
+        return f"node {ticket.node} is at {cap}"
+    work = limit.describe_work(with_patterns=False)
+    in_pool = f" in pool {limit.pool}" if limit.pool else ""
+    if limit.per == Per.SOURCE:
+        return f"work in {source.name} has reached whywait's limit of {size}{work or ' in all'}"
+    if limit.per == Per.JOB:
+        return f"job {ticket.job} is at its limit of {size}{in_pool}"
+    if limit.per == Per.NAMESPACE:
+        return f"namespace {ticket.namespace} is at its limit of {size}{in_pool}{work if limit.job else ''}"
+    where = (
+        f"node {ticket.node}"
+        if limit.per == Per.NODE
+        else f"pool {ticket.pool}"
+        if ticket.pool
+        else "work with no pool"
+    )
+    names_it = limit.node or (limit.pool and limit.per == Per.POOL)
+    return f"{where} is at its limit of {size}{work}" if names_it else f"{where} is at {cap}"
 
 
 def position_awaiting_node(pool: str, ready: dispatching.ReadyNodes, position: int) -> QueuePosition:
@@ -156,7 +145,7 @@ def position_awaiting_node(pool: str, ready: dispatching.ReadyNodes, position: i
 
 def holders_of(ticket: Ticket, queue_position: QueuePosition) -> list[Holder]:
     scope = queue_position.cap.scope if queue_position.cap else SlotScope(Per.POOL, pool=ticket.pool)
-    stages = [Stage.STARTING.value] if queue_position.cap and queue_position.cap.kind == LimitKind.STARTING else GRANTED
+    stages = HOLDING[queue_position.cap.kind if queue_position.cap else LimitKind.ACTIVE]
     grants = list(tickets().filter(within([scope]), source=ticket.source_id, stage__in=stages).order_by("id")[:1000])
     copies = Counter((grant.work, grant.node.name if grant.node else "") for grant in grants)
     return [Holder(work, node, count) for (work, node), count in copies.most_common(MOST_HOLDERS)]
@@ -174,15 +163,23 @@ def explain_gated_waits(waits: Iterable[WaitRecord]) -> None:
 
 def explain_held(source: Source, waits: list[WaitRecord]) -> None:
     waiting = Ticket.objects.filter(work__in={wait.work_id for wait in waits}, stage=Stage.WAITING)
-    firsts = {(work, node): pk for work, node, pk in waiting.values_list("work", "node").annotate(Min("id"))}
-    found = tickets().in_bulk([pk for wait in waits if (pk := firsts.get((wait.work_id, wait.node_id)))])
+    # Copies may have asked with different priorities, and the highest is then read last.
+    oldest = waiting.values_list("work", "node", "priority").annotate(Min("id")).order_by("priority")
+    by_priority = defaultdict(list)
+    for work, node, _, pk in oldest:
+        by_priority[work, node].append(pk)
+    firsts = {key: {min(ids), ids[-1]} for key, ids in by_priority.items()}
+    found = tickets().in_bulk([pk for wait in waits for pk in firsts.get((wait.work_id, wait.node_id), ())])
     positions = positions_in(source, list(found.values()))
     for wait in waits:
-        if ticket := found.get(firsts.get((wait.work_id, wait.node_id))):
+        copies = [found[pk] for pk in sorted(firsts.get((wait.work_id, wait.node_id), ())) if pk in found]
+        if ticket := min(copies, key=lambda ticket: positions[ticket.pk].position, default=None):
             explanation = positions[ticket.pk].explanation(wait.count)
             wait.summary = explanation.summary
             # `stuck_lines` has stored the advice of a wait that does not clear.
             if wait.verdict == Verdict.CLEARS and not wait.own_verdict:
                 wait.advice = explanation.advice
+            if ticket.gives_up_at:
+                wait.advice += f" At {clock_time(ticket.gives_up_at)} it stops waiting, and starts without a slot."
             # Lists do not show holders, so those are loaded only on first use.
             wait.holders = cast(list[Holder], SimpleLazyObject(partial(holders_of, ticket, positions[ticket.pk])))

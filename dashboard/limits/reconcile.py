@@ -3,24 +3,28 @@
 import time
 from contextlib import suppress
 
+from django.db.models import Q
+from django.db.models.functions import Coalesce
+
 from dashboard.facts import Reason
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
 from dashboard.ledger.writer import LedgerChanges
-from dashboard.limits.models import OPEN, Stage, Ticket, TicketEnding
+from dashboard.limits.models import FAMILY, OPEN, Stage, Ticket, TicketEnding, TicketLabels
 from dashboard.limits.transaction import LOST, GateTransaction, due, gate_transaction, tickets, within_lock
 
 
 def follow_changes(source: Source, changes: LedgerChanges) -> None:
     """Updates tickets in the transaction that stored the changes. With no open ticket, this costs one query."""
-    ended = [work for work in changes.works if work.ended_at is not None]
-    if not (changes.allocations or changes.nodes or ended):
+    # A ticket already has all that a work with no end, parent or priority can tell it.
+    works = [work for work in changes.works if work.ended_at is not None or work.parent or work.priority is not None]
+    if not (changes.allocations or changes.nodes or works):
         return
     if not Ticket.objects.filter(source=source, stage__in=OPEN).exists():
         return
     with within_lock(source) as transaction:
         follow_allocations(transaction, changes.allocations)
-        follow_works(transaction, ended)
+        follow_works(transaction, works)
         follow_nodes(transaction, changes.nodes)
 
 
@@ -50,18 +54,20 @@ def follow_allocations(transaction: GateTransaction, allocations: list[Allocatio
     transaction.flush()
 
 
-def follow_works(transaction: GateTransaction, ended: list[WorkRecord]) -> None:
-    for works in batches(ended):
-        for ticket in tickets().filter(work__in=works, stage__in=OPEN):
+def follow_works(transaction: GateTransaction, changed: list[WorkRecord]) -> None:
+    outdated = ~Q(job=FAMILY) | Q(~Q(priority=Coalesce("work__priority", 0)), asked_priority=None)
+    for works in batches(changed):
+        for ticket in tickets().filter(Q(work__ended_at__isnull=False) | outdated, work__in=works, stage__in=OPEN):
+            transaction.follow_work(ticket)
             # A placed allocation keeps its place or its slot until the allocation itself ends.
             on_a_node = ticket.placed and transaction.source.gate.asks_per_allocation
-            if ticket.work.ended_at != ticket.earlier_end and not on_a_node:
+            if ticket.work.ended_at not in (None, ticket.earlier_end) and not on_a_node:
                 transaction.close(ticket, TicketEnding.ENDED)
     transaction.flush()
 
 
 def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
-    transaction.freed_places.update((node.pk, node.pool) for node in nodes)
+    transaction.freed_places.update(TicketLabels(node.pk, node.pool) for node in nodes)
     for some in batches(nodes):
         for ticket in tickets().filter(node__in=some, stage__in=OPEN):
             transaction.move(ticket, ticket.node, ticket.pool)
@@ -70,7 +76,7 @@ def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
     # A pool that a node has left may have none to choose from any more.
     if nodes and transaction.source.gate.chooses_node:
         nodeless = Ticket.objects.filter(source=transaction.source, stage=Stage.WAITING, node=None)
-        transaction.freed_places.update(nodeless.values_list("node", "pool").distinct())
+        transaction.freed_places.update(TicketLabels(*row) for row in nodeless.values_list("node", "pool").distinct())
 
 
 def lapse_overdue() -> None:

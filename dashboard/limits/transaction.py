@@ -17,8 +17,19 @@ from dashboard.ledger import bulk, sources, writer
 from dashboard.ledger.models import NodeRecord, Source
 from dashboard.limits import dispatching
 from dashboard.limits.caps import SlotScope, within
-from dashboard.limits.models import DAY, GRANTED, START_TIMEOUT, LimitKind, Per, Stage, Ticket, TicketEnding
+from dashboard.limits.models import (
+    DAY,
+    GRANTED,
+    START_TIMEOUT,
+    LimitKind,
+    Per,
+    Stage,
+    Ticket,
+    TicketEnding,
+    TicketLabels,
+)
 from dashboard.limits.slot_usage import SlotUsage
+from dashboard.limits.turns import Turns
 
 PLACE_KEPT = 60  # A waiter keeps its place for this many seconds after its last request.
 LEASE = 300  # Where grants are leases, one lasts this many seconds unless its request gives a ttl.
@@ -43,7 +54,7 @@ class GateTransaction:
         self.now = time.time()
         self.changed: dict[int, Ticket] = {}
         self.holds: list[facts.Hold] = []
-        self.freed_places: set[tuple[int | None, str]] = set()  # These nodes and pools may have room now.
+        self.freed_places: set[TicketLabels] = set()  # These nodes, pools and jobs may have room now.
         self.freed_everywhere = False
         self.nodes_to_recount: set[int | None] = set()
 
@@ -76,7 +87,9 @@ class GateTransaction:
         self.holds.append(facts.Hold(ticket.work.key, ticket.allocation, self.now, holding, node, ticket.pool))
 
     def note_freed(self, ticket: Ticket) -> None:
-        self.freed_places.add((ticket.node_id, ticket.pool))
+        self.freed_places.add(ticket.labels)
+        if ticket.node and ticket.node.pool != ticket.pool:
+            self.freed_places.add(ticket.labels._replace(pool=ticket.node.pool))
         self.nodes_to_recount.add(ticket.node_id)
         self.changed[ticket.pk] = ticket
 
@@ -97,13 +110,24 @@ class GateTransaction:
             self.note_freed(ticket)
 
     def move(self, ticket: Ticket, node: NodeRecord | None, pool: str) -> None:
-        pool = (node and node.pool) or pool
+        """Moves the ticket to a node. It stays in the pool that it is counted in, even if its node leaves that."""
+        if node and node.pool:
+            pool = (node.pk == ticket.node_id and ticket.pool) or node.pool
         if (node and node.pk, pool) != (ticket.node_id, ticket.pool):
             self.note_freed(ticket)
             ticket.node, ticket.pool = node, pool
             if ticket.stage == Stage.WAITING:
                 self.hold(ticket)
                 self.note_freed(ticket)
+
+    def follow_work(self, ticket: Ticket) -> None:
+        """Brings the ticket's job and priority up to date. Its work may be described only after it has asked."""
+        labels, priority = ticket.labels, ticket.priority
+        ticket.copy_from_work()
+        if ticket.labels != labels:
+            self.freed_places |= {labels, ticket.labels}
+        if (ticket.labels, ticket.priority) != (labels, priority):
+            self.changed[ticket.pk] = ticket
 
     def lease_end(self, ticket: Ticket) -> float | None:
         """Returns when the ticket's grant lapses unless it is renewed, or None if it does not lapse."""
@@ -123,10 +147,24 @@ class GateTransaction:
             # The slot is granted between two of the client's requests. The client must ask again within a minute of
             # its last one, or it loses the slot.
             ticket.expires_at = min(place_ends, lease_ends or place_ends)
+        self.time_start(ticket, usage)
+
+    def time_start(self, ticket: Ticket, usage: SlotUsage) -> None:
         if self.source.gate.sees_starts:
-            caps = usage.caps(node, ticket.pool)
+            caps = usage.caps(ticket.node, ticket)
             timeouts = [cap.limit.start_timeout for cap in caps if cap.limit and cap.kind == LimitKind.STARTING]
-            ticket.start_by = self.now + min(timeouts, default=START_TIMEOUT)
+            ticket.start_by = (ticket.granted_at or self.now) + min(timeouts, default=START_TIMEOUT)
+
+    def follow_limits(self) -> None:
+        """Applies limits that have just changed, to the line and to the start timeouts of existing grants."""
+        self.freed_everywhere, usage = True, SlotUsage(self.source)
+        for ticket in tickets().filter(source=self.source, stage=Stage.STARTING):
+            before = ticket.start_by
+            self.time_start(ticket, usage)
+            if ticket.start_by != before:
+                self.changed[ticket.pk] = ticket
+        self.flush()
+        self.lapse()
 
     def admit(self, ticket: Ticket, node: NodeRecord | None, usage: SlotUsage) -> None:
         """Takes a waiter out of the line, grants it and wakes its request."""
@@ -137,20 +175,28 @@ class GateTransaction:
         self.changed[ticket.pk] = ticket
 
     def advance(self) -> None:
-        """Grants the oldest waiters that can be granted."""
+        """Grants, in order, every waiter that can be granted."""
         self.flush()
         if not self.freed_places and not self.freed_everywhere:
             return
         usage = SlotUsage(self.source)
-        line = rest = tickets().filter(source=self.source, stage=Stage.WAITING).order_by("id")
+        line = tickets().filter(source=self.source, stage=Stage.WAITING).order_by("id")
         freed_scopes = {SlotScope(Per.SOURCE)}
         if not self.freed_everywhere:
             shared = {limit.per for limit in usage.limits} | {Per.NODE.value}
-            freed_scopes = {SlotScope.of(per, node, pool) for node, pool in self.freed_places for per in shared}
-            line = rest = line.filter(
-                within(freed_scopes) | Q(node=None, pool__in={pool for _, pool in self.freed_places})
-            )
+            freed_scopes = {SlotScope.of(per, labels) for labels in self.freed_places for per in shared}
+            line = line.filter(within(freed_scopes) | Q(node=None, pool__in={each.pool for each in self.freed_places}))
         self.freed_places, self.freed_everywhere = set(), False
+        if usage.ordered or any(limit.selects_work for limit in usage.limits):
+            for turn in Turns(usage, line, self.flush):
+                self.admit(turn.ticket, turn.node, usage)
+            self.flush()
+        else:
+            self.admit_oldest(line, freed_scopes, usage)
+
+    def admit_oldest(self, line: QuerySet[Ticket], freed_scopes: set[SlotScope], usage: SlotUsage) -> None:
+        """Grants in the order of ids. With limits only on nodes, pools and the source, this is cheaper than `Turns`."""
+        rest = line
         full: set[SlotScope] = set()
         nodeless: set[str] = set()
         size = 1  # Usually one slot is free and the first in line takes it, so the rest need not be read.
@@ -164,7 +210,7 @@ class GateTransaction:
                     self.admit(ticket, opening.node, usage)
                 elif ticket.node_id is None:
                     nodeless.add(ticket.pool)
-                full.update(cap.scope for cap in usage.full(ticket.node, ticket.pool))
+                full.update(cap.scope for cap in usage.full(ticket.node, ticket))
             self.flush()
             if len(some) < size or freed_scopes <= full or SlotScope(Per.SOURCE) in full:
                 return

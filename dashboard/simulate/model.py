@@ -15,13 +15,19 @@ class Host(NamedTuple):
 
 
 class SlotLimit(NamedTuple):
-    """A slot limit holds placed copies at the gate while `most` others have a slot."""
+    """A slot limit holds placed copies at the gate while `most` others have a slot.
+
+    Of a copy's limits that have an order, a fair one overrules one by priority, and else a later one an earlier one.
+    """
 
     most: int
     until_started: bool = False  # A copy frees its slot when it has started, rather than when it ends.
     per_host: bool = False
     hosts: frozenset[int] | None = None  # If this is set, the limit covers only copies on these hosts.
     by_priority: bool = False  # Otherwise the copy that reached the gate first is granted first.
+    fair: bool = False  # The namespace that holds the fewest of its slots goes first, and then the highest priority.
+    per_namespace: bool = False
+    per_job: bool = False
 
 
 class Requirement(Struct, frozen=True, cache_hash=True):
@@ -30,7 +36,9 @@ class Requirement(Struct, frozen=True, cache_hash=True):
     room: tuple[float, ...] = ()  # A copy that needs no room is given no host, and goes straight to the gate.
     priority: int = 0  # Higher goes first.
     hosts: frozenset[int] | None = None  # None allows any host.
-    limits: tuple[int, ...] = ()
+    limits: tuple[int, ...] = ()  # A limit with a filter is listed only by the copies that it matches.
+    namespace: str = ""
+    job: str = ""
 
 
 class Copy(NamedTuple):

@@ -363,6 +363,15 @@ def test_many_crowded_nodes_make_no_storm(source, hook):
         ({"kind": "starting", "per": "node", "max": 2}, []),
         ({"kind": "starting", "per": "node", "max": 1, "node": "n2"}, []),
         ({"kind": "starting", "per": "node", "max": 1, "mode": "enforce"}, []),
+        ({"kind": "starting", "per": "node", "max": 1, "namespace": "other"}, []),
+        (
+            {"kind": "starting", "per": "node", "max": 1, "namespace": "def*"},
+            ["2 starting on node n1, over the limit of 1 starting per node for matching namespaces"],
+        ),
+        (
+            {"kind": "starting", "per": "namespace", "max": 2},
+            ["3 starting in namespace default, over the limit of 2 starting per namespace"],
+        ),
     ],
 )
 def test_passing_a_watch_limit_fires_below_the_threshold(source, hook, limit, titles):

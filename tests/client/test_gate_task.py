@@ -82,7 +82,7 @@ def test_it_opens_when_whywait_keeps_failing(gate, shell, answer):
 @pytest.mark.parametrize("answer", [202, HANG])
 def test_it_opens_at_its_deadline(gate, shell, answer):
     assert shell(answer, max_wait=2, retry_for=3600).wait(60) == 0
-    assert {path for path, _ in gate.asked} <= {"/gate/?wait=2", "/gate/?wait=1"}
+    assert {path for path, _ in gate.asked} <= {"/gate/?wait=2&max_wait=2", "/gate/?wait=1&max_wait=1"}
 
 
 def test_it_opens_without_curl(gate, shell, tmp_path):

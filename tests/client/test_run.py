@@ -187,6 +187,20 @@ def test_it_says_why_it_waits_while_the_holder_renews_and_then_runs(machine):
     assert {ticket["stage"] for ticket in machine.rows("gate/tickets")} == {"closed"}
 
 
+def test_with_ready_it_holds_a_starting_slot_until_that_command_succeeds(machine):
+    limit = {"source": "farm", "kind": "starting", "per": "node", "node": machine.name, "max": 1}
+    machine.product.api.post("limits/", json=limit).raise_for_status()
+    first = machine.start("--ready", "test -e up", "--", "sh", "-c", "echo spawned; cat")
+    first.stdout.readline()
+    second = machine.start("--ready", "sleep 600", "--priority", "7", "--", "true")
+
+    assert b"is at its limit of 1 starting" in second.stderr.readline()
+    assert [ticket["priority"] for ticket in machine.rows("gate/tickets", stage="waiting")] == [7]
+    (machine.folder / "up").touch()
+    assert second.wait(60) == 0
+    assert sorted(row["phase"] for row in machine.rows("allocations")) == ["ended", "running"]
+
+
 def test_a_signal_in_line_gives_up_the_place_and_runs_nothing(machine):
     machine.occupy()
     waiter = machine.start("--", "touch", "ran")

@@ -294,6 +294,14 @@ def test_webhooks_that_share_a_name_are_told_apart(apply, whywait, api):
     assert (rule.webhooks.get().url, Webhook.objects.count()) == ("https://example.com/b", 2)
 
 
+def test_limits_are_told_apart_by_their_namespace_and_keep_their_order(apply, source):
+    limits = "limits: [{source: ci, kind: active, per: job, max: 1, namespace: 'a*', job: j, order: %s}, %s]"
+    apply(limits % ("fair", "{source: ci, kind: active, per: job, max: 1}"))
+    first = Limit.objects.values_list("id", "namespace", "job", "order").get(order="fair")
+    apply(limits % ("priority", ""), "--prune")
+    assert Limit.objects.values_list("id", "namespace", "job", "order").get() == (first[0], "a*", "j", "priority")
+
+
 def test_nobody_is_let_through_between_two_changes_of_limits(apply, api, source):
     apply("limits: [{source: ci, kind: active, per: node, max: 1}]")
     for number in range(4):

@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from unittest.mock import patch
 
+import pytest
 from django.db import transaction
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -12,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from dashboard.ingest import ingest
 from dashboard.ledger.models import HoldRecord, NodeRecord, Source, WaitRecord
-from dashboard.limits import gate, operator_actions, reconcile
+from dashboard.limits import gate, operator_actions, reconcile, turns
 from dashboard.limits.models import Limit, Ticket
 from tests.support.facts import allocation, key, node
 
@@ -26,8 +28,15 @@ WHERE = [
     ("pool", "x", ""),
     ("source", "", ""),
 ]
-LIMITS = st.tuples(st.sampled_from(["starting", "active"]), st.sampled_from(WHERE), st.integers(1, 3))
-ARRIVALS = st.tuples(NODES, st.booleans())
+SHARED = [("namespace", "", ""), ("namespace", "x", ""), ("job", "", ""), *WHERE]
+WORK = [("", ""), ("", ""), ("red", ""), ("r*", ""), ("", "b*d"), ("*e*", "test")]
+WIDEST_FIRST = ["source", "pool", "namespace", "job", "node"]
+KINDS, SIZES = st.sampled_from(["starting", "active"]), st.integers(1, 3)
+PLAIN_LIMITS = st.tuples(KINDS, st.sampled_from(WHERE), SIZES, st.just(("", "")), st.just("oldest"))
+ORDERS = st.sampled_from(["fair", "priority", "oldest"])
+ALL_LIMITS = st.tuples(KINDS, st.sampled_from(SHARED), SIZES, st.sampled_from(WORK), ORDERS)
+TEAMS, JOBS = st.sampled_from(["red", "rose", "blue"]), st.sampled_from(["build", "test"])
+ARRIVALS = st.tuples(NODES, st.booleans(), TEAMS, JOBS, st.integers(-1, 2))
 SOMEONE = st.integers(0, 11)
 TTL, START_TIMEOUT = 200, 130
 
@@ -37,12 +46,40 @@ class Entry:
     node: str | None
     pool: str
     expires: float
+    namespace: str
+    job: str
+    priority: int
+    number: int
     stage: str = "waiting"
+    placed: bool = False
+    granted_at: float = 0
     start_by: float | None = None
+
+    @property
+    def work(self):
+        return key(self.job, namespace=self.namespace)
+
+
+def covers(limit, entry, node):
+    named = fnmatchcase(entry.namespace, limit.namespace or "*") and fnmatchcase(entry.job, limit.job or "*")
+    return named and limit.pool in ("", entry.pool) and (limit.per != "node" or (node and limit.node in ("", node)))
+
+
+def shares(limit, entry, node, other):
+    """Says whether `other` has the same slots under the limit as `entry` would have on this node."""
+    same = {"node": other.node == node, "pool": other.pool == entry.pool, "source": True}
+    same["namespace"] = other.namespace == entry.namespace
+    same["job"] = same["namespace"] and other.job == entry.job
+    return same[limit.per] and covers(limit, other, node)
+
+
+def holds(entry, kind):
+    return entry.stage == "starting" or (entry.stage == "active" == kind)
 
 
 class Gate(RuleBasedStateMachine):
     tried = Counter()
+    limit_choices = PLAIN_LIMITS
 
     def __init__(self):
         super().__init__()
@@ -59,38 +96,66 @@ class Gate(RuleBasedStateMachine):
         self.clock.stop()
         transaction.savepoint_rollback(self.savepoint)
 
-    def caps(self, node, pool):
-        """Each cap on that place: its kind, its size and who shares it."""
-        if node and self.own[node]:
-            yield "active", self.own[node], lambda entry: entry.node == node
-        for limit in self.limits:
-            if limit.pool in ("", pool) and (limit.per != "node" or (node and limit.node in ("", node))):
-                shares = {"node": lambda e: e.node == node, "pool": lambda e: e.pool == pool, "source": lambda e: True}
-                yield limit.kind, limit.max, shares[limit.per]
-
-    def has_room(self, node, pool):
-        stages = {"starting": ["starting"], "active": ["starting", "active"]}
+    def has_room(self, entry, node):
+        others = self.entries.values()
+        if self.own[node] and sum(other.node == node and holds(other, "active") for other in others) >= self.own[node]:
+            return False
         return all(
-            sum(shares(entry) and entry.stage in stages[kind] for entry in self.entries.values()) < most
-            for kind, most, shares in self.caps(node, pool)
+            sum(holds(other, limit.kind) and shares(limit, entry, node, other) for other in others) < limit.max
+            for limit in self.limits
+            if covers(limit, entry, node)
         )
 
+    def node_for(self, entry):
+        """Returns the least busy node on which the entry has room, if there is one."""
+
+        def load(name):
+            here = [other for other in self.entries.values() if other.node == name and other.stage != "waiting"]
+            running = NodeRecord.objects.get(name=name).active
+            return running + sum(not other.placed for other in here), sum(o.stage == "starting" for o in here), name
+
+        nodes = [entry.node] if entry.node else [n for n in POOLS if POOLS[n] == entry.pool and self.ready[n]]
+        free = [node for node in nodes if self.has_room(entry, node)]
+        return min(free, key=load) if len(free) > 1 else next(iter(free), None)
+
+    def next_turn(self):
+        """Follows the rule as the manual states it."""
+        waiting = [entry for entry in self.entries.values() if entry.stage == "waiting"]
+        able = [entry for entry in waiting if self.node_for(entry)]
+        self.tried["held"] += len(waiting) - len(able)
+        if not able:
+            return None
+        turn = able[0]
+        ordered = [limit for limit in self.limits if limit.order != "oldest"]
+        for limit in sorted(ordered, key=lambda limit: (limit.order == "fair", WIDEST_FIRST.index(limit.per))):
+            if covers(limit, turn, node := self.node_for(turn)):
+                turn = self.first_under(limit, turn, node, able)
+        self.tried["passed"] += turn is not able[0]
+        return turn
+
+    def first_under(self, limit, turn, node, able):
+        def in_pool(other):
+            return limit.per == "node" and other.pool == turn.pool and covers(limit, other, node)
+
+        line = [other for other in able if shares(limit, turn, node, other) or (in_pool(other) and not other.node)]
+        held = Counter(
+            other.namespace
+            for other in self.entries.values()
+            if limit.order == "fair" and holds(other, limit.kind)
+            if shares(limit, turn, node, other) or (in_pool(other) and not turn.node)
+        )
+        return min(line, key=lambda other: (held[other.namespace], -other.priority, other.number))
+
     @invariant()
-    def the_oldest_that_can_go_have_gone_and_nobody_else(self):
+    def those_whose_turn_it_is_have_gone_and_nobody_else(self):
         tickets = {t.allocation: t for t in Ticket.objects.filter(closed_at=None).select_related("node")}
-        for name, entry in self.entries.items():
-            if entry.stage != "waiting":
-                continue
-            nodes = [entry.node] if entry.node else [n for n in POOLS if POOLS[n] == entry.pool and self.ready[n]]
-            free = [node for node in nodes if self.has_room(node, entry.pool)]
-            self.tried["granted" if free else "held"] += 1
-            if free:
-                assert str(tickets[name].node) in free
-                entry.node, entry.stage = tickets[name].node.name, "starting"
-                timed = any(kind == "starting" for kind, _, _ in self.caps(entry.node, entry.pool))
-                entry.start_by = self.now + (START_TIMEOUT if timed else 600)
-                if entry.expires == self.now + 60:
-                    entry.expires = self.now + TTL
+        while entry := self.next_turn():
+            self.tried["granted"] += 1
+            entry.node, entry.stage, entry.granted_at = self.node_for(entry), "starting", self.now
+            assert str(tickets[f"a{entry.number}"].node) == entry.node
+            self.time_starts()
+            if entry.expires == self.now + 60:
+                entry.expires = self.now + TTL
         assert {n: t.stage for n, t in tickets.items()} == {n: entry.stage for n, entry in self.entries.items()}
         grants = Counter(entry.node for entry in self.entries.values() if entry.stage != "waiting")
         assert Counter(dict(NodeRecord.objects.values_list("name", "granted"))) == grants
@@ -102,24 +167,33 @@ class Gate(RuleBasedStateMachine):
         return list(self.entries)[number % len(self.entries)] if self.entries else None
 
     def ask(self, name, node="", pool=""):
-        gate.acquire(self.source.pk, gate.Ask(key(job=name[-1]), name, node, pool, TTL))
+        entry = self.entries[name]
+        gate.acquire(self.source.pk, gate.Ask(entry.work, name, node, pool, TTL, priority=entry.priority))
 
-    @initialize(limits=st.lists(LIMITS, min_size=1, max_size=3), crowd=st.lists(ARRIVALS, min_size=6, max_size=6))
-    def begin(self, limits, crowd):
+    @initialize(data=st.data(), limits=st.integers(1, 3), crowd=st.lists(ARRIVALS, min_size=6, max_size=6))
+    def begin(self, data, limits, crowd):
         """Hypothesis turns rules off at random, so each run begins with a line that moves."""
-        for limit in limits:
-            self.add_limit(limit)
+        for _ in range(limits):
+            self.add_limit(data)
         self.arrive(crowd)
         for _ in range(3):
             self.release(0)
-            self.the_oldest_that_can_go_have_gone_and_nobody_else()
+            self.those_whose_turn_it_is_have_gone_and_nobody_else()
 
-    @rule(limit=LIMITS)
-    def add_limit(self, limit):
-        kind, (per, pool, node), most = limit
-        self.limits.append(Limit(source=self.source, kind=kind, per=per, pool=pool, node=node, max=most))
-        self.limits[-1].start_timeout = START_TIMEOUT
+    @rule(data=st.data())
+    def add_limit(self, data):
+        kind, (per, pool, node), most, (namespace, job), order = data.draw(self.limit_choices)
+        terms = {"namespace": namespace, "job": job, "order": order, "start_timeout": START_TIMEOUT}
+        self.limits.append(Limit(source=self.source, kind=kind, per=per, pool=pool, node=node, max=most, **terms))
         operator_actions.save_limit(self.limits[-1], "test")
+        self.time_starts()
+
+    def time_starts(self):
+        for entry in self.entries.values():
+            if entry.stage == "starting":
+                timed = any(limit.kind == "starting" and covers(limit, entry, entry.node) for limit in self.limits)
+                entry.start_by = entry.granted_at + (START_TIMEOUT if timed else 600)
+                entry.stage = "starting" if entry.start_by > self.now else "active"
 
     @rule(number=SOMEONE, most=st.integers(0, 5))
     def change_limit(self, number, most):
@@ -129,14 +203,16 @@ class Gate(RuleBasedStateMachine):
             operator_actions.save_limit(limit, "test")
         elif self.limits:
             operator_actions.delete_limit(self.limits.pop(number % len(self.limits)), "test")
+        self.time_starts()
 
     @rule(crowd=st.lists(ARRIVALS, min_size=1, max_size=6))
     def arrive(self, crowd):
-        for name, only_pool in crowd:
+        for name, only_pool, *work in crowd:
             self.made += 1
-            self.entries[f"a{self.made}"] = Entry(None if only_pool else name, POOLS[name], self.now + 60)
+            entry = Entry(None if only_pool else name, POOLS[name], self.now + 60, *work, self.made)
+            self.entries[f"a{self.made}"] = entry
             self.ask(f"a{self.made}", *(("", POOLS[name]) if only_pool else (name,)))
-            self.the_oldest_that_can_go_have_gone_and_nobody_else()
+            self.those_whose_turn_it_is_have_gone_and_nobody_else()
 
     @rule(number=SOMEONE)
     def ask_again(self, number):
@@ -156,11 +232,11 @@ class Gate(RuleBasedStateMachine):
         for name, ended in {self.pick(number): ended for number, ended in news.items() if self.entries}.items():
             entry, end = self.entries[name], {"ended": 2, "outcome": "succeeded"} if ended else {}
             where = entry.node or {"x": "n1", "y": "n3"}[entry.pool]
-            told.append(allocation(name, 2, None, node=where, work=key(job=name[-1]), started=1, **end))
+            told.append(allocation(name, 2, None, node=where, work=entry.work, started=1, **end))
             if ended or entry.stage == "waiting":
                 del self.entries[name]
             else:
-                entry.stage = "active"
+                entry.stage, entry.placed = "active", True
         ingest(self.source.pk, told)
 
     @rule(name=NODES, cap=CAPS, ready=st.booleans())
@@ -178,6 +254,15 @@ class Gate(RuleBasedStateMachine):
         reconcile.lapse_overdue()
 
 
-def test_no_cap_is_exceeded_no_slot_leaks_and_nobody_waits_needlessly(db):
-    run_state_machine_as_test(Gate, settings=settings(max_examples=30, stateful_step_count=25))
-    assert min(Gate.tried["granted"], Gate.tried["held"]) > 100
+@pytest.mark.parametrize(
+    ("limits", "lookups"),
+    [(PLAIN_LIMITS, turns.MOST_LOOKUPS), (ALL_LIMITS, turns.MOST_LOOKUPS), (ALL_LIMITS, 0)],
+    ids=["oldest", "looked up", "loaded"],
+)
+def test_no_cap_is_exceeded_no_slot_is_idle_and_the_order_is_kept(db, monkeypatch, limits, lookups):
+    monkeypatch.setattr(turns, "MOST_LOOKUPS", lookups)
+    monkeypatch.setattr(Gate, "limit_choices", limits)
+    monkeypatch.setattr(Gate, "tried", Counter())
+    run_state_machine_as_test(Gate, settings=settings(max_examples=15, stateful_step_count=25))
+    assert min(Gate.tried["granted"], Gate.tried["held"]) > 50
+    assert (Gate.tried["passed"] > 0) == (limits is ALL_LIMITS)

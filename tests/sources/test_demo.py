@@ -1,5 +1,5 @@
 from dashboard.ledger import sources
-from dashboard.limits.usage import advertised_in
+from dashboard.limits.loads import advertised_in, slotless_in
 from tests.support.following import following, rows, state_of
 from tests.support.programs import eventually
 
@@ -12,6 +12,6 @@ def test_the_demo_has_something_for_every_page(transactional_db, api):
     assert {"too_large", "constraint", "port", "template", "no_nodes", "rollout", "limit"} <= reasons
     assert not reasons & {"scheduler", "unknown"}
     assert rows(api, "failures")
-    assert [caps.mode for caps in advertised_in(source)] == ["enforce", "enforce"]
+    assert [caps.mode for caps in advertised_in(source, slotless_in([source.pk]))] == ["enforce", "enforce"]
     line = rows(api, "gate/tickets", node="deploy-1")
     assert [ticket["stage"] in ("starting", "active") for ticket in line].count(True) <= 1 < len(line)

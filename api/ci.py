@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from django.http import HttpResponseBase
 from django.urls import path
 from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework import exceptions, serializers
@@ -12,6 +13,7 @@ from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
 from api.common.base import TimeField, read_only_text, valid
+from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.selection import name_parameter, sources_for
 from api.estimates import EstimateSerializer
 from api.failures import FailureSerializer
@@ -115,11 +117,15 @@ class SubmissionList(APIView):
 
     per_source = True
 
-    @extend_schema(operation_id="submissions_list", parameters=[SubmissionQuery], responses=SubmissionPageSerializer)
-    def get(self, request: Request) -> Response:
+    @extend_schema(
+        operation_id="submissions_list", parameters=[SubmissionQuery, FORMAT], responses=SubmissionPageSerializer
+    )
+    def get(self, request: Request) -> HttpResponseBase:
         asked = valid(SubmissionQuery, request.query_params)
         sources_for(request, asked.get("source", ""))
         reports, doubts = find_submissions(viewer_of(request), asked)
+        if wants_csv(request):
+            return csv_response(request, SubmissionSerializer(context={"request": request}), [reports])
         page = {"results": reports, "next": None, "doubts": doubts}
         return Response(SubmissionPageSerializer(page, context={"request": request}).data)
 

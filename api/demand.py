@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.http import HttpResponseBase
 from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -10,6 +11,7 @@ from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
 from api.common.base import valid
+from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.pagination import PageQuery, page_response
 from api.common.selection import name_parameter, sources_for
 from dashboard.delays.queries.demand import Demand, demand_of
@@ -41,10 +43,10 @@ class DemandList(APIView):
 
     @extend_schema(
         operation_id="demand_list",
-        parameters=[DemandQuery],
+        parameters=[DemandQuery, FORMAT],
         responses={200: DemandPageSerializer, 503: OpenApiResponse(description="A selected source is stale.")},
     )
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> HttpResponseBase:
         asked = valid(DemandQuery, request.query_params)
         sources, pool = sources_for(request, asked.get("source", "")), asked.get("pool", "")
         if stale := [f"{source.name} is {source.state}. {source.detail}".strip() for source in sources if source.stale]:
@@ -52,6 +54,8 @@ class DemandList(APIView):
         rows = [row for source in sources for row in demand_of(viewer_of(request), source) if pool in ("", row.pool)]
         if pool and not rows:
             rows = [Demand(source.name, pool) for source in sources]
+        if wants_csv(request):
+            return csv_response(request, DemandSerializer(), [rows])
         first = asked["cursor"] or 0
         last = first + asked["limit"]
         return page_response(

@@ -1,5 +1,6 @@
 """Serves sources, nodes, work and allocations."""
 
+from django.http import HttpResponseBase
 from django.urls import reverse
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
@@ -7,7 +8,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from api.common.base import TimeField, absolute, read_only_text
-from api.common.filters import ChoiceFilter, JobFilters, SearchFilter, SourceFilters, TextFilter, WorkAndNodeFilters
+from api.common.filters import (
+    ChoiceFilter,
+    JobFilters,
+    SearchFilter,
+    SourceFilters,
+    TextFilter,
+    WindowFilters,
+    WorkAndNodeFilters,
+)
 from api.common.viewsets import ReadableResource
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Phase, Source, SourceState, WorkRecord
 from dashboard.ledger.queries import nodes, sources, work
@@ -111,9 +120,13 @@ class Works(ReadableResource):
     serializer_class = WorkSerializer
     filters = WorkFilters
 
-    def list(self, request: Request) -> Response:
+    def list(self, request: Request) -> HttpResponseBase:
         response = super().list(request)
-        if not response.data["results"] and (problem := url_problem(self.given_filters().get("q", ""))):
+        if (
+            isinstance(response, Response)
+            and not response.data["results"]
+            and (problem := url_problem(self.given_filters().get("q", "")))
+        ):
             response.data["problem"] = problem
         return response
 
@@ -139,7 +152,7 @@ class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
         ]
 
 
-class AllocationFilters(WorkAndNodeFilters):
+class AllocationFilters(WorkAndNodeFilters, WindowFilters):
     key = TextFilter("The scheduler's id for it.")
     phase = ChoiceFilter(Phase)
 

@@ -13,7 +13,7 @@ router.register("allocations", ledger.Allocations, basename="allocations")
 
 FEATURES = (
     *("events", "failures", "delays", "estimates", "limits", "gate.views", "boosts", "alerts", "ci"),
-    *("teams", "configuration.views"),
+    *("teams", "history", "configuration.views"),
 )
 
 urlpatterns = [

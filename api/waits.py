@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.http import HttpResponseBase
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -9,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
 from api.common.base import TimeField, absolute, read_only_text, valid
-from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WorkAndNodeFilters
+from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WindowFilters, WorkAndNodeFilters
 from api.common.viewsets import ReadableResource
 from api.estimates import EstimateSerializer
 from dashboard.facts import Reason, Verdict
@@ -32,6 +33,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
     last_attempt_at = TimeField(allow_null=True)
     ended_at = TimeField(allow_null=True)
     stale = serializers.BooleanField(source="source.stale", read_only=True, help_text="Its source has gone silent.")
+    approximate = serializers.BooleanField(read_only=True, help_text="For some of its time only a mean count is kept.")
     estimate = EstimateSerializer(allow_null=True, read_only=True)
     no_estimate = serializers.CharField(allow_null=True, read_only=True, help_text="Why an open wait has no estimate.")
     url = serializers.SerializerMethodField()
@@ -41,7 +43,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "node", "pool", "reason", "verdict", "summary"),
             *("advice", "count", "since", "waiting_since", "at_least", "last_attempt_at", "ended_at", "stale", "url"),
-            *("estimate", "no_estimate", "parent"),
+            *("estimate", "no_estimate", "approximate", "parent"),
         ]
 
     def get_url(self, wait: WaitRecord) -> str:
@@ -98,7 +100,7 @@ class NodesOffset(serializers.Serializer[None]):
     nodes_offset = serializers.IntegerField(min_value=0, max_value=10**9, default=0)
 
 
-class WaitFilters(WorkAndNodeFilters):
+class WaitFilters(WorkAndNodeFilters, WindowFilters):
     reason = ChoiceFilter(Reason)
     verdict = ChoiceFilter(Verdict)
     pool = TextFilter()
@@ -113,7 +115,7 @@ class Waits(ReadableResource):
     serializer_class = WaitSerializer
     filters = WaitFilters
 
-    def list(self, request: Request) -> Response:
+    def list(self, request: Request) -> HttpResponseBase:
         response = super().list(request)
         if stale := [source.name for source in all_sources(self.viewer) if source.stale]:
             response["Whywait-Stale-Sources"] = ", ".join(stale)

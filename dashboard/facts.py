@@ -205,6 +205,20 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     reserved_on_address: dict[str, tuple[tuple[int, int], ...]] = {}
 
 
+class NodeSetup(NamedTuple):
+    """Describes a node as it was before the time `until`."""
+
+    until: float
+    pool: str
+    cpu: int
+    memory: int
+
+
+class NodeHistory(Struct, frozen=True, omit_defaults=True):
+    first_seen_at: float | None = None
+    earlier: tuple[NodeSetup, ...] = ()  # The oldest comes first.
+
+
 class Node(Struct, frozen=True):
     key: str
     name: str
@@ -216,6 +230,14 @@ class Node(Struct, frozen=True):
     max_active: int | None = None
     booted_at: float | None = None
     notes: tuple[Evidence, ...] = ()  # These are shown on the node's page, and beside work that waits for it.
+    # Only a source whose reports arrive in any order gives this. Otherwise the ledger notes each change as it arrives.
+    history: NodeHistory | None = None
+
+
+class JobVersion(NamedTuple):
+    number: int
+    time: float
+    scaled: tuple[tuple[str, int, int], ...] = ()  # Each item is a work's name, and its copies before and after.
 
 
 class Work(Struct, frozen=True, gc=False):
@@ -231,6 +253,7 @@ class Work(Struct, frozen=True, gc=False):
     priority: int | None = None  # Higher goes first.
     room: Room | None = None  # One copy needs this much. A wait's diagnosis, if it has one, is more exact.
     url: str | None = None  # This is the work's page in the scheduler, and must be an http or https URL.
+    version: JobVersion | None = None  # This is the latest version of the work's job.
 
 
 class JobAlias(Struct, frozen=True, gc=False):

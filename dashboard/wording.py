@@ -37,6 +37,17 @@ def duration(seconds: float) -> str:
     return f"{whole} s"
 
 
+def precise(seconds: float | None) -> str:
+    if seconds is None:
+        return "\N{EN DASH}"
+    return f"{round(seconds, 2 if seconds < 1 else 1):g} s" if seconds < 59.95 else duration(round(seconds))
+
+
+def hours(seconds: float) -> str:
+    """Formats time that is summed over copies, for which days would mislead."""
+    return precise(seconds) if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
 def roughly(seconds: float) -> str:
     """Returns a duration with no more precision than an estimate has, as in `40 s`, `4 min` or `2 h 10 min`."""
     steps = (20, 1), (120, 5), (3600, 60), (5 * 3600, 600), (3 * 86400, 3600)

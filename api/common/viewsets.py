@@ -1,9 +1,10 @@
 """Holds the base classes of the API's resources, which read through query functions rather than querysets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from django.http import HttpResponseBase
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.utils import OpenApiParameter
 from rest_framework import exceptions, serializers, status, viewsets
@@ -12,12 +13,15 @@ from rest_framework.response import Response
 
 from api.common.authentication import viewer_of
 from api.common.base import valid
+from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.filters import NoFilters
 from api.common.pagination import PageQuery, page_response
 from dashboard.common.ids import ID_PATTERN
 from dashboard.common.paging import Cursor, CursorPage
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.editing import editing
+
+ROWS_AT_ONCE = 500  # A download reads this many rows at a time.
 
 
 class ResourceSchema(AutoSchema):
@@ -26,7 +30,7 @@ class ResourceSchema(AutoSchema):
     def get_override_parameters(self) -> list[Any]:
         view: Any = self.view
         if view.action == "list":
-            return [] if view.filters is NoFilters else [view.filters]
+            return [FORMAT] if view.filters is NoFilters else [view.filters, FORMAT]
         return [OpenApiParameter("id", int, OpenApiParameter.PATH)] if "{id}" in self.path else []
 
 
@@ -46,9 +50,18 @@ class ListResource(viewsets.GenericViewSet[Any]):
     def given_filters(self) -> dict[str, Any]:
         return {name: value for name, value in valid(self.filters, self.request.query_params).items() if value != ""}
 
-    def list(self, request: Request) -> Response:
-        filters, bounds = self.given_filters(), valid(PageQuery, request.query_params)
-        page = self.list_query(self.viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
+    def every_page(self, viewer: Viewer, filters: dict[str, Any], page: CursorPage[Any]) -> Iterator[Any]:
+        yield page.rows
+        while page.next_cursor is not None:
+            page = self.list_query(viewer, filters, Cursor(ROWS_AT_ONCE, page.next_cursor))
+            yield page.rows
+
+    def list(self, request: Request) -> HttpResponseBase:
+        viewer, filters, bounds = self.viewer, self.given_filters(), valid(PageQuery, request.query_params)
+        if wants_csv(request):
+            first = self.list_query(viewer, filters, Cursor(ROWS_AT_ONCE))  # Any refusal comes before the reply begins.
+            return csv_response(request, self.get_serializer(), self.every_page(viewer, filters, first))
+        page = self.list_query(viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
         return page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
 
 

@@ -10,14 +10,13 @@ import msgspec
 
 from dashboard.delays.models import KEPT_FOR, Depth, Loss
 from dashboard.delays.samples import horizon
-from dashboard.ledger import bulk, sampling
+from dashboard.ledger import bulk, counts, sampling
 from dashboard.ledger.models import Source, WaitRecord
 
 PRESENT = 0  # A `Depth` row with this span holds the number of copies that are waiting now.
 # Such a row has this start, which is after any window's, so one index range finds it together with the changes.
 LAST = 2**62
-SHORTEST_WAIT = 0.001  # Dividing by fewer seconds than this would magnify the rounding of Unix times.
-NEEDED = ("pool", "reason", "since", "counted_at", "ended_at", "count", "lost")
+NEEDED = ("pool", "reason", *counts.COLUMNS)
 OF_WORK = ("work__namespace", "work__job", "work__parent")
 Names = tuple[str, str, str, str]  # The parts are a pool, a reason, a namespace and a job.
 
@@ -49,13 +48,20 @@ def loss_of(source: Source, wait: Any) -> Loss:
         since=min(wait.since, now),
         until=min(wait.counted_at, now),
         lost=wait.lost,
+        counts_json=wait.counts_json,
         copies=wait.count if wait.ended_at is None else 0,
     )
 
 
 def steps(loss: Loss) -> Iterator[tuple[float, float]]:
-    """Yields each time at which the number waiting changed, and the change. The ledger keeps only a mean count."""
-    if loss.until - loss.since >= SHORTEST_WAIT:
+    """Yields each time at which the number waiting changed, and the change."""
+    if loss.counts_json:
+        start = loss.since
+        for until, copies in counts.decode(loss.counts_json):
+            end = min(until, loss.until)
+            yield from ((start, copies), (end, -copies))
+            start = end
+    elif loss.until - loss.since >= counts.SHORTEST_WAIT:
         mean = loss.lost / (loss.until - loss.since)
         yield from ((loss.since, mean), (loss.until, -mean))
     if loss.copies:
@@ -76,19 +82,29 @@ def catch_up(source: Source) -> None:
     save(source, [(loss, -1) for loss in withdrawn] + [(loss, 1) for loss in new])
 
 
+def net_steps(signed: list[tuple[Loss, int]]) -> dict[Names, defaultdict[float, float]]:
+    """Sums the changes at each time, so that those which a wait had before cancel. `LAST` has the present number."""
+    sums: dict[Names, defaultdict[float, float]] = defaultdict(lambda: defaultdict(float))
+    for loss, sign in signed:
+        net = sums[loss.pool, loss.reason, loss.namespace, loss.job]
+        for when, step in (*steps(loss), (LAST, loss.copies)):
+            net[when] += sign * step
+    return sums
+
+
 def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
     changes: defaultdict[tuple[bool, Names], dict[tuple[int, int], tuple[float, float]]] = defaultdict(dict)
     oldest = [(span, source.now - seconds) for span, seconds in KEPT_FOR.items()]
-    for loss, sign in signed:
-        deltas: list[tuple[tuple[int, int], float, float]] = [((PRESENT, LAST), sign * loss.copies, 0)]
+    for names, net in net_steps(signed).items():
+        deltas: list[tuple[tuple[int, int], float, float]] = [((PRESENT, LAST), net.pop(LAST), 0)]
         deltas += [
-            ((span, int(when // span * span)), sign * step, sign * step * (when % span))
-            for when, step in steps(loss)
+            ((span, int(when // span * span)), step, step * (when % span))
+            for when, step in net.items()
+            if step
             for span, first in oldest
             if when >= first
         ]
-        of_all, of_job = (loss.pool, loss.reason, "", ""), (loss.pool, loss.reason, loss.namespace, loss.job)
-        for rows in (changes[False, of_all], changes[True, of_job]):
+        for rows in (changes[False, (*names[:2], "", "")], changes[True, names]):
             for period, change, weighted_change in deltas:
                 before = rows.get(period, (0, 0))
                 rows[period] = before[0] + change, before[1] + weighted_change

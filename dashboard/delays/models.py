@@ -95,6 +95,7 @@ class Loss(models.Model):
     since = models.FloatField()
     until = models.FloatField()
     lost = models.FloatField()  # This is copies times seconds, up to `until`.
+    counts_json = models.TextField(null=True)  # noqa: DJ001 - This is a copy of the wait's.
     copies = models.IntegerField()  # This many copies went on waiting after `until`.
 
     class Meta:

@@ -4,7 +4,7 @@ NumPy is large, so this module is imported only when somebody asks for a figure.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -81,11 +81,11 @@ def from_blocks(selection: Selection, since: float | None, until: float | None) 
 
 
 def spread(selection: Selection, window: Window) -> DelayDistribution:
-    return (from_samples if selection.names_work else from_rollups)(selection, window)
+    return from_samples(selection, window.edges) if selection.names_work else from_rollups(selection, window)
 
 
-def from_samples(selection: Selection, window: Window) -> DelayDistribution:
-    bounds = [*window.starts, window.starts[-1] + window.step]
+def from_samples(selection: Selection, bounds: Sequence[float]) -> DelayDistribution:
+    """Summarises the starts from the first of the bounds to the last, and those between each two neighbours."""
     table = columns(selection.samples(bounds[0], bounds[-1]), "started_at", "crowd", *PHASES)
     table = table[table["started_at"].argsort()]
     steps = [table[first:last] for first, last in pairwise(table["started_at"].searchsorted(bounds))]
@@ -101,7 +101,7 @@ def from_samples(selection: Selection, window: Window) -> DelayDistribution:
 def from_rollups(selection: Selection, window: Window) -> DelayDistribution:
     rows = Rollup.objects.filter(selection.in_pool, source__in=selection.sources, span=window.span)
     packed = defaultdict(list)
-    for start, blob in rows.filter(start__range=(window.start, window.end)).values_list("start", "cells"):
+    for start, blob in rows.filter(start__range=(window.start, window.edges[-1] - 1)).values_list("start", "cells"):
         packed[start // window.step * window.step].append(blob)
     whole = np.zeros((2, SERIES, BUCKETS))
     steps = []

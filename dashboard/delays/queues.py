@@ -31,9 +31,14 @@ def rows_of(source: Source, selection: Selection, window: Window, *, by_job: boo
     rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
     rows = selection.viewer.visible(rows)
     if selection.job:
-        starts = [*range(window.start, int(window.end) + 2 * window.span, window.span), LAST]
+        starts = [*range(window.start, int(max(source.now, window.end)) + 2 * window.span, window.span), LAST]
         return rows.filter(start__in=starts, digest__range=digests_of(selection.job), **names)
     return rows.filter(start__gte=window.start, **names)
+
+
+def later_from(source: Source, window: Window) -> float:
+    """Returns the time from which changes lie after the window. One that ends in the past ends on a whole step."""
+    return window.end if window.past and window.end < source.now else LAST
 
 
 def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, list[float]]:
@@ -42,10 +47,11 @@ def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, 
     levels: defaultdict[str, float] = defaultdict(float)
     changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
     weighted_changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    cutoff = later_from(source, window)
     sums = rows.values_list("reason", "start").annotate(Sum("change"), Sum("moment"))
     for reason, start, change, weighted_change in sums:
-        if start == LAST:
-            levels[reason] = change
+        if start == LAST or start >= cutoff:
+            levels[reason] += change if start == LAST else -change
             continue
         step = min(start // window.step * window.step, window.starts[-1])
         changes[reason][step] += change
@@ -66,8 +72,10 @@ def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window
     It counts the copies that wait now as if they had waited throughout, and subtracts the time before each change.
     """
     rows = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
+    length = min(source.now, window.end) - window.start
     lost = Case(
-        When(span=PRESENT, then=F("change") * (min(source.now, window.end) - window.start)),
+        When(span=PRESENT, then=F("change") * length),
+        When(start__gte=later_from(source, window), then=-F("change") * length),
         default=-F("moment") - F("change") * (F("start") - window.start),
         output_field=FloatField(),
     )

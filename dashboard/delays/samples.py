@@ -10,10 +10,11 @@ from django.db.models import Q
 
 from dashboard.delays import blocks, concurrent_starts, phases, rollups, totals
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS, Sample
-from dashboard.ledger import bulk, sampling
+from dashboard.ledger import bulk, node_history, sampling
 from dashboard.ledger.models import AllocationRecord, Source, WaitRecord
 
-NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "node__pool", "work__namespace")
+NODE_POOLS = ("node__pool", "node__earlier_json")
+NEEDED = ("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "held", "work__namespace", *NODE_POOLS)
 
 
 def horizon(source: Source) -> float:
@@ -24,9 +25,14 @@ def horizon(source: Source) -> float:
     return source.now - SAMPLE_DAYS * DAY
 
 
+def pool_then(allocation: Any) -> str:
+    earlier = node_history.setups_in(allocation.node__earlier_json)
+    return node_history.pool_at(earlier, allocation.node__pool, allocation.started_at)
+
+
 def pools_wanted(allocations: list[Any]) -> dict[int, str]:
     """Maps each allocation on a node with no pool to the pool that its work was waiting for when it was placed."""
-    without_pool = [row for row in allocations if not row.node__pool and row.wanted_at is not None]
+    without_pool = [row for row in allocations if not pool_then(row) and row.wanted_at is not None]
     if not without_pool:
         return {}
     times = [row.placed_at for row in without_pool]
@@ -56,7 +62,7 @@ def measure(source: Source, allocations: list[Any]) -> list[Sample]:
             work_id=row.work_id,
             node_id=row.node_id,
             namespace=row.work__namespace,
-            pool=pools.get(row.id, row.node__pool),
+            pool=pool_then(row) or pools.get(row.id, ""),
             started_at=row.started_at,
             block=row.id // blocks.SIZE,
             **phases.split(row, holds[row.key], row.started_at)._asdict(),

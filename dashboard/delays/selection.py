@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from django.db.models import F, Q, QuerySet
 
 from dashboard.common.viewer import READER, Viewer
-from dashboard.delays.models import DAY, HOUR, MINUTE, Sample
+from dashboard.delays.models import DAY, HOUR, KEPT_FOR, MINUTE, Sample
 from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.ledger.querysets import of_job, unindexed
 
@@ -72,6 +72,7 @@ class Window(NamedTuple):
     step: int
     span: int  # Roll-ups of this span serve the window. It divides the step.
     length: int = 0  # This length was asked for, before the start was rounded back to a whole step.
+    past: bool = False  # The window ends before the present, on a whole step.
 
     @classmethod
     def ending(cls, end: float, length: int, step: int, span: int) -> "Window":
@@ -79,7 +80,11 @@ class Window(NamedTuple):
 
     @property
     def starts(self) -> range:
-        return range(self.start, int(self.end) + 1, self.step)
+        return range(self.start, int(self.end) + (not self.past), self.step)
+
+    @property
+    def edges(self) -> list[int]:
+        return [*self.starts, self.starts[-1] + self.step]
 
 
 class Range(NamedTuple):
@@ -101,3 +106,14 @@ RANGES = {
     "90d": Range("90 days", 90 * DAY, DAY, DAY),
     "1y": Range("1 year", 365 * DAY, 5 * DAY, DAY),
 }
+
+
+def rolled_up(since: float, until: float, now: float) -> Window:
+    """Returns the smallest window that holds the given one, in the finest steps that roll-ups still have for it."""
+    chosen = next((each for each in RANGES.values() if now - since <= each.length + 1), RANGES["1y"])
+    if until >= now and abs(now - since - chosen.length) <= 1:
+        return chosen.ending(now)
+    step = chosen.step if until - since > 90 * DAY else chosen.span
+    start = int(max(since, min(until, now - KEPT_FOR[DAY]) - 1) // step * step)
+    end = int(-(-until // step) * step)
+    return Window(start, min(end, now), step, chosen.span, past=end < now)

@@ -22,7 +22,9 @@ class StartingSeries(NamedTuple):
 def starts_on(viewer: Viewer, node: NodeRecord, window: Window) -> StartingSeries:
     """Reads allocations rather than samples, so it also counts those that never ran or are starting now."""
     rows = viewer.visible(node.allocations.only(*NEEDED))
-    recent = list(rows.filter(placed_at__gte=window.start - DAY).order_by("-placed_at")[:MOST_ALLOCATIONS])
+    recent = list(
+        rows.filter(placed_at__range=(window.start - DAY, window.edges[-1])).order_by("-placed_at")[:MOST_ALLOCATIONS]
+    )
     known_from = recent[-1].placed_at if len(recent) == MOST_ALLOCATIONS else window.start
     still_starting = rows.filter(ended_at=None, started_at=None)[:MOST_ALLOCATIONS]
     allocations = list({*recent, *still_starting})

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from django.db.models import Q, QuerySet
 
 from dashboard.common import live
+from dashboard.ledger import changes
 from dashboard.ledger.bulk import storable
 from dashboard.ledger.models import Source, SourceState
 from dashboard.ledger.transactions import write_transaction
@@ -49,6 +50,9 @@ def release(follower: str | None = None) -> None:
 def report(source_id: int, follower: str, state: SourceState, detail: str, *, changed: bool) -> None:
     heard = {"last_heard_at": time.time()} if state is SourceState.LIVE else {}
     row = Source.objects.filter(pk=source_id, follower=follower)
-    update(row, reported_state=state, reported_detail=storable(detail), **heard)
+    with write_transaction(urgent=True):
+        if heard and (source := row.first()):
+            changes.end_silence(source)
+        row.update(reported_state=state, reported_detail=storable(detail), **heard)
     if changed:
         live.publish("sources")

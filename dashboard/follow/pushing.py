@@ -17,7 +17,7 @@ from django.db import InterfaceError, OperationalError
 from dashboard import ingest
 from dashboard.common import live
 from dashboard.facts import WorkKey
-from dashboard.ledger import bulk, sources
+from dashboard.ledger import bulk, changes, sources
 from dashboard.ledger.models import Source
 from dashboard.ledger.transactions import bulk_batch
 from dashboard.sources.pushed.events import Ended, Push, WorkEvent
@@ -83,6 +83,7 @@ def apply(source: Source, push: Push) -> None:
 def note_heard(source: Source) -> None:
     if source.stale or source.last_heard_at is None:
         live.publish("ledger")
+    changes.end_silence(source)
     Source.objects.filter(pk=source.pk).update(last_heard_at=time.time())
 
 

@@ -14,13 +14,13 @@ from dashboard.ledger.models import (
     NodeChange,
     NodeRecord,
     Source,
+    SourceChange,
     Tally,
     WaitRecord,
     WorkRecord,
 )
 
 KEEP_HISTORY = 30 * 86400
-KEEP_UNUSED_DIAGNOSIS = 3600
 KEEP_UNUSED_ALIAS = 86400
 
 
@@ -33,7 +33,10 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
         yield "allocations", AllocationRecord.objects.filter(source=source, ended_at__lt=cutoff)
         yield "holds", HoldRecord.objects.filter(source=source, ended_at__lt=cutoff)
         yield "node changes", NodeChange.objects.filter(node__source=source, time__lt=cutoff)
-        diagnoses = DiagnosisRecord.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_DIAGNOSIS)
+        changes = SourceChange.objects.filter(source=source, time__lt=cutoff)
+        yield "job versions and stale times", changes.exclude(until__gte=cutoff)
+        # The need in a diagnosis tells which work was in the way of a wait that has ended.
+        diagnoses = DiagnosisRecord.objects.filter(source=source, time__lt=cutoff)
         yield "diagnoses", diagnoses.exclude(Exists(Tally.objects.filter(source=source, diagnosis_key=OuterRef("key"))))
         aliases = JobAliasRecord.objects.filter(source=source, time__lt=clock - KEEP_UNUSED_ALIAS)
         of_its_job = WorkRecord.objects.filter(job=OuterRef("job")).filter(

@@ -7,6 +7,7 @@ from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, Q, Qu
 
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import Source, Tally, WaitRecord
+from dashboard.ledger.models.work import LONG, lasted_long
 
 M = TypeVar("M", bound=Model)
 Filters = Mapping[str, Any]  # This maps the name of each filter that is set to its value.
@@ -25,6 +26,26 @@ def filtered(rows: QuerySet[M], filters: Filters, **columns: str) -> QuerySet[M]
         # With a subquery rather than a join, the planner uses the indexes that begin with the source.
         filters = {**filters, "source": Source.objects.filter(name=filters["source"]).values("pk")[:1]}
     return rows.filter(**{columns.get(name, name): value for name, value in filters.items()})
+
+
+def open_during(rows: QuerySet[M], start: str, since: float | None, until: float | None) -> QuerySet[M]:
+    """Selects the rows that were open at some time from `since` up to `until`. They begin at the column `start`."""
+    if since is not None:
+        # A row that began and ended in the same instant counts as open at that instant.
+        rows = rows.filter(Q(ended_at=None) | Q(ended_at__gt=since) | Q((f"{start}__gte", since)))
+    if until is not None:
+        rows = rows.filter(Q((f"{start}__lte" if since == until else f"{start}__lt", until)))
+    return rows
+
+
+def parts_open_during(rows: QuerySet[M], start: str, since: float, until: float) -> list[QuerySet[M]]:
+    """Selects one source's rows of a window in three parts, each with an index that spares it the rest of history."""
+    begun = rows.filter(Q((f"{start}__lt", until)))
+    return [
+        begun.filter(ended_at=None),
+        begun.filter(ended_at__gt=since, ended_at__lte=until + LONG),
+        begun.filter(lasted_long(start), ended_at__gt=until + LONG),
+    ]
 
 
 def unindexed(column: str) -> ExpressionWrapper[Any]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import Explanation, Reason, Verdict
+from dashboard.ledger import counts
 from dashboard.ledger.bulk import Table, encoded, storable
 from dashboard.ledger.models import AllocationRecord, HoldRecord, Phase, WaitRecord, WorkRecord
 
@@ -137,13 +138,13 @@ class Timeline:
             self.waits.add(wait)
         wait.since = wait.counted_at = since
         wait.waiting_since, wait.at_least = work.waiting_since, work.at_least
-        wait.count, wait.lost = 0, 0.0
+        wait.count, wait.lost, wait.counts_json = 0, 0.0, None
         self.open[wait_key] = wait
         return wait
 
     def end(self, wait_key: WaitKey, time: float) -> None:
         wait = self.open.pop(wait_key)
-        self.accrue(wait, time)
+        self.accrue(wait, time, ending=True)
         wait.ended_at = wait.counted_at
         self.work.waited_until = max(wait.ended_at, self.work.waited_until or 0)
 
@@ -163,8 +164,10 @@ class Timeline:
             self.accrue(wait, time)
         wait.count = count
 
-    def accrue(self, wait: WaitRecord, time: float) -> None:
+    def accrue(self, wait: WaitRecord, time: float, *, ending: bool = False) -> None:
         """Adds the time that the wait's copies have lost since it was last counted."""
         if time > wait.counted_at:
+            if not ending or wait.counted_at > wait.since:
+                wait.counts_json = counts.with_step(wait, time)
             wait.lost += wait.count * (time - wait.counted_at)
             wait.counted_at = time

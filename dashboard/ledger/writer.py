@@ -9,7 +9,7 @@ from django.db.models import F, QuerySet
 from dashboard import facts
 from dashboard.common import live
 from dashboard.facts import Fact, Outcome, Reason, WorkKey
-from dashboard.ledger import autoscaling, bulk, group_tallies, tallies
+from dashboard.ledger import autoscaling, bulk, changes, group_tallies, node_history, tallies
 from dashboard.ledger.models import (
     AllocationRecord,
     DiagnosisRecord,
@@ -28,7 +28,7 @@ from dashboard.ledger.timeline import Timeline, wait_key_of
 WorkFact = facts.Work | facts.Queue | facts.Allocation | facts.Hold | facts.History
 Row = TypeVar("Row", WaitRecord, AllocationRecord, HoldRecord)
 TIMES = attrgetter("wanted_at", "placed_at", "started_at", "held", "node_id")
-SPAN = attrgetter("pool", "since", "counted_at", "ended_at", "count", "lost")
+SPAN = attrgetter("pool", "since", "counted_at", "ended_at", "count", "lost", "counts_json")
 LIMIT = Reason.LIMIT.value
 NO_CLAIM = facts.Claim()
 
@@ -46,6 +46,7 @@ def write(source: Source, incoming: Sequence[Fact]) -> LedgerChanges:
     nodes = write_nodes(source, [fact for fact in incoming if isinstance(fact, facts.Node)])
     write_diagnoses(source, {fact.key: fact for fact in incoming if isinstance(fact, facts.Diagnosis)})
     write_aliases(source, [fact for fact in incoming if isinstance(fact, facts.JobAlias)])
+    changes.write_versions(source, [fact for fact in incoming if isinstance(fact, facts.Work)])
     about_work = [fact for fact in incoming if isinstance(fact, WorkFact)]
     batch = Batch(source, about_work)
     for fact in about_work:
@@ -109,6 +110,7 @@ class Batch:
         self.holds = bulk.Table(HoldRecord, fixed=("source_id", "work_id", "allocation"))
         flat = [inner for fact in incoming for inner in (fact.facts if isinstance(fact, facts.History) else (fact,))]
         self.pools: dict[int, str] = {}
+        self.moved: dict[int, list[facts.NodeSetup]] = {}
         self.node_ids: dict[str, int] = {}
         self.load_nodes(flat)
         self.timelines = self.load_works({fact.work: 0.0 for fact in incoming} | {f.work: f.time for f in flat})
@@ -130,8 +132,10 @@ class Batch:
     def load_nodes(self, flat: Sequence[WorkFact]) -> None:
         keys = {fact.node for fact in flat if isinstance(fact, facts.Allocation | facts.Hold)}
         keys.update(wait.node for fact in flat if isinstance(fact, facts.Queue) for wait in fact.waits)
-        for key, (pk, pool) in ensure_nodes(self.source, keys - {""}).items():
+        for key, (pk, pool, earlier_json) in ensure_nodes(self.source, keys - {""}).items():
             self.node_ids[key], self.pools[pk] = pk, pool
+            if earlier_json:
+                self.moved[pk] = node_history.setups_in(earlier_json)
 
     def load_works(self, times: dict[WorkKey, float]) -> dict[WorkKey, Timeline]:
         keys = {digest_of(key): key for key in times}
@@ -294,6 +298,14 @@ class Batch:
         for key, before in self.times_before.items():
             if TIMES(self.by_key[key]) != before:
                 self.by_key[key].sampled = False
+        for wait in self.waits.rows() if self.moved else ():
+            if (
+                wait.derived
+                and wait.ended_at is not None
+                and wait.node_id
+                and (earlier := self.moved.get(wait.node_id))
+            ):
+                wait.pool = node_history.pool_of_wait(earlier, self.pools[wait.node_id], wait.ended_at) or wait.pool
         for wait, span in self.spans_before:
             wait.sampled = SPAN(wait) == span
         autoscaling.apply_to(self.source, self.waits.rows())

@@ -1,11 +1,13 @@
 """Writes failures, under their source's lock and with a fixed number of queries."""
 
 from collections.abc import Collection, Iterable, Sequence
+from math import inf
 from operator import attrgetter
+from typing import NamedTuple
 
 from dashboard import facts
 from dashboard.facts import TaskEvent, WorkKey
-from dashboard.ledger import bulk
+from dashboard.ledger import bulk, node_history
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
 from dashboard.ledger.models.work import digest_of
 from dashboard.retention.likeness import likeness_of
@@ -86,16 +88,28 @@ def describe(source: Source, rows: Collection[FailureRecord]) -> None:
     placed = AllocationRecord.objects.filter(source=source, key__in=[row.allocation for row in rows])
     began = {key: min(at, wanted or at) for key, wanted, at in placed.values_list("key", "wanted_at", "placed_at")}
     for row in rows:
-        row.node, row.pool = nodes.get(row.node_key) or (row.node or row.node_key, row.pool)
+        node = nodes.get(row.node_key)
+        row.node, row.pool = node.at(row.failed_at) if node else (row.node or row.node_key, row.pool)
         row.parent = truncated(parents.get(row.work_digest) or row.parent)
         row.likeness = likeness_of(row)
         if not row.circumstances_json:
             row.began_at = min(began.get(row.allocation, row.failed_at), row.failed_at)
 
 
-def names_of(source: Source, keys: Collection[str]) -> dict[str, tuple[str, str]]:
-    nodes = NodeRecord.objects.filter(source=source, key__in=keys).values_list("key", "name", "pool")
-    return {key: (truncated(name), truncated(pool)) for key, name, pool in nodes}
+class NodeNames(NamedTuple):
+    name: str
+    pool: str
+    earlier_json: str | None
+
+    def at(self, time: float) -> tuple[str, str]:
+        """Returns the node's name, and the pool that it had at that time."""
+        pool = node_history.pool_at(node_history.setups_in(self.earlier_json), self.pool, time)
+        return truncated(self.name), truncated(pool)
+
+
+def names_of(source: Source, keys: Collection[str]) -> dict[str, NodeNames]:
+    nodes = NodeRecord.objects.filter(source=source, key__in=keys).values_list("key", *NodeNames._fields)
+    return {key: NodeNames._make(names) for key, *names in nodes}
 
 
 def follow_nodes(source: Source, keys: Collection[str]) -> bool:
@@ -103,9 +117,14 @@ def follow_nodes(source: Source, keys: Collection[str]) -> bool:
     on_them = FailureRecord.objects.filter(source=source, node_key__in=keys)
     copied = list(on_them.values_list("node_key", "node", "pool").distinct())
     nodes = names_of(source, {key for key, _, _ in copied})
-    outdated = sorted({key for key, name, pool in copied if nodes.get(key, (name, pool)) != (name, pool)})
-    statement = f"UPDATE {FailureRecord._meta.db_table} SET node = %s, pool = %s WHERE source_id = %s AND node_key = %s"
-    bulk.execute(statement, [(*nodes[key], source.pk, key) for key in outdated])
+    changed = {
+        key
+        for key, name, pool in copied
+        if key in nodes and (nodes[key].earlier_json or nodes[key].at(inf) != (name, pool))
+    }
+    rows = on_them.filter(node_key__in=changed).values_list("id", "node_key", "failed_at", "node", "pool")
+    outdated = [(*names, pk) for pk, key, time, name, pool in rows if (names := nodes[key].at(time)) != (name, pool)]
+    bulk.update(FailureRecord, ["node", "pool"], outdated)
     return bool(outdated)
 
 

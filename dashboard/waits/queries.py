@@ -1,15 +1,18 @@
 """Reads waits for a viewer. Every wait that is returned has its current summary and advice."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from django.shortcuts import get_object_or_404
 
+from dashboard.common.ids import ID_PATTERN
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage
 from dashboard.common.viewer import Viewer
 from dashboard.estimates.queries import add_estimates
 from dashboard.explain.others import name_others
+from dashboard.facts import Reason
 from dashboard.ledger import autoscaling, querysets, wait_details
 from dashboard.ledger.models import DiagnosisRecord, WaitRecord, WorkRecord
 from dashboard.ledger.old_sentences import without_names
@@ -69,7 +72,8 @@ def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord
 def list_waits(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[WaitRecord]:
     exact = dict(filters)
     search = exact.pop("q", "")
-    rows = filtered(viewer.visible(querysets.waits()), exact, **WORK_COLUMNS)
+    rows = querysets.open_during(querysets.waits(), "since", exact.pop("since", None), exact.pop("until", None))
+    rows = filtered(viewer.visible(rows), exact, **WORK_COLUMNS)
     if search:
         # The matches have to be sorted, so only their ids are. Other tables are then joined to one page of them.
         matches = cursor.window(rows.filter(work__in=find_work(viewer, search)))
@@ -86,17 +90,36 @@ def waits_by_id(viewer: Viewer, ids: Sequence[int]) -> list[WaitRecord]:
     return load(viewer, viewer.visible(querysets.waits()).filter(pk__in=ids).order_by("waiting_since", "id"))
 
 
-def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int) -> wait_details.WaitDetails:
-    """Returns a wait's evidence, the work that is in its way, and how well one page of the nodes fits it."""
+def details_of(
+    viewer: Viewer, wait: WaitRecord, offset: int, limit: int, at: float | None = None
+) -> wait_details.WaitDetails:
+    """Returns a wait's evidence, the work that is in its way, and how well one page of the nodes fits it.
+
+    An ended wait is described as it was at the time `at`, or halfway through if that is not within it.
+    """
     if not viewer.sees_source(wait.source_id):
         return wait_details.WaitDetails([], [], False, [])
-    return wait_details.details_of(wait, offset, limit, partial(viewer.sees, wait.source_id))
+    return wait_details.details_of(wait, offset, limit, partial(viewer.sees, wait.source_id), at)
 
 
 def open_waits_of(viewer: Viewer, work: WorkRecord, limit: int) -> NumberedPage[WaitRecord]:
     rows = viewer.visible(querysets.open_waits()).filter(work=work)
     found = list(rows.order_by("rank", "derived", "since", "id")[: limit + 1])
     return NumberedPage(load(viewer, found[:limit]), 1, len(found) > limit)
+
+
+def ended_wait_of(viewer: Viewer, work: WorkRecord, pk: str, *, latest: bool) -> WaitRecord | None:
+    """Returns the work's ended wait with that id or, if `latest` is set, its last one for any reason but starting."""
+    rows = viewer.visible(querysets.waits()).filter(work=work, ended_at__isnull=False)
+    if re.fullmatch(ID_PATTERN, pk):
+        rows = rows.filter(pk=pk)
+    elif latest:
+        newest = WaitRecord.objects.filter(work=work, ended_at__isnull=False).order_by("-ended_at")[:MOST_SPANS]
+        rows = querysets.waits().filter(pk__in=list(newest.values_list("pk", flat=True)))
+        rows = viewer.visible(rows).exclude(reason=Reason.STARTING).order_by("-ended_at", "since")
+    else:
+        return None
+    return next(iter(load(viewer, rows[:1])), None)
 
 
 def spans_of(viewer: Viewer, work: WorkRecord) -> list[WaitSpan]:

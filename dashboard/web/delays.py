@@ -1,119 +1,179 @@
-"""Serves the Delays page. `charts.js` draws its charts from the data that is given here."""
+"""Serves the Delays page. It reads a window in detail from the ledger, and a long or large one from roll-ups."""
 
-import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from django.http import Http404, HttpRequest, HttpResponseBadRequest, QueryDict
+from django.template.loader import render_to_string
 from django.urls import path
 
+from dashboard.common.moments import read_moment
+from dashboard.common.spreadsheets import download
 from dashboard.common.viewer import Viewer
-from dashboard.delays.models import CROWD_CLASSES, DAY, HOUR, PHASES, SAMPLE_DAYS
+from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS
 from dashboard.delays.queries import history
-from dashboard.delays.queues import MOST_ROWS
-from dashboard.delays.selection import RANGES, Selection
+from dashboard.delays.selection import RANGES, Selection, Window, rolled_up
 from dashboard.estimates.queries import record_of
-from dashboard.ledger.bulk import encoded
+from dashboard.history import queries
+from dashboard.history.periods import Period
+from dashboard.history.rows import MOST_ROWS, WindowTooLarge
 from dashboard.ledger.queries.nodes import pool_names
-from dashboard.web import node_chart, plotly_script
-from dashboard.web.formats import reason_label
-from dashboard.web.pages import Context, PageRequest, live_page
-from dashboard.wording import duration
+from dashboard.web import charts, node_chart, plotly_script, review
+from dashboard.web.charts import Chart, Clock
+from dashboard.web.pages import Context, LivePage, PageRequest, viewer_of
+from dashboard.web.time_window import PRESETS, TimeWindowForm
+from dashboard.wording import hours, precise
 
 if TYPE_CHECKING:
-    from dashboard.delays.percentiles import Summary
+    from dashboard.delays.percentiles import DelayDistribution, Summary
 
-
+FILTERS = ("pool", "namespace", "job", "node")
 MOST_POOL_CHOICES = 200
+MOST_ROWS_LIVE = 5000  # A page that is rendered every few seconds reads at most this many waits, and allocations.
 MEANINGS = {
     "queued": "wanted, not yet placed",
     "held": "at the gate, or stuck on a node",
     "starting": "pulling, preparing",
     "total": "until it ran",
 }
-CROWD_LABELS = [
-    *(
-        f"{most}" if most == fewer + 1 else f"{fewer + 1}-{most}"
-        for fewer, most in zip((0, *CROWD_CLASSES), CROWD_CLASSES, strict=False)
-    ),
-    f"{CROWD_CLASSES[-1] + 1}+",
-]
 
 
-def precise(seconds: float | None) -> str:
-    if seconds is None:
-        return "\N{EN DASH}"
-    return f"{round(seconds, 2 if seconds < 1 else 1):g} s" if seconds < 59.95 else duration(round(seconds))
-
-
-def hours(seconds: float) -> str:
-    return precise(seconds) if seconds < HOUR else f"{seconds / HOUR:,.1f} h"
+class LostBy(NamedTuple):
+    title: str
+    chart: Chart
+    rows: list[tuple[str, str, str]]  # Each item is a label, the time lost, and the time lost in the window before.
 
 
 def figures(summary: "Summary") -> dict[str, Any]:
     return {"count": summary.size, "times": [precise(value) for value in summary[1:]]}
 
 
-def series(summaries: "list[Summary]") -> dict[str, list[Any]]:
-    return {name: [getattr(summary, name) for summary in summaries] for name in ("size", "p50", "p95", "p99")}
+def is_fixed(query: QueryDict) -> bool:
+    """Says whether the URL names an end or a moment. Such a page may be costly, and is rendered only once."""
+    return bool(query.get("until", "").strip() or query.get("at", "").strip())
 
 
-def ranking(title: str, rows: list[tuple[str, float]], **more: Any) -> Context:
-    labels, texts = [label for label, _ in rows], [hours(seconds) for _, seconds in rows]
-    data = {"labels": labels, "seconds": [seconds for _, seconds in rows], "texts": texts, **more}
-    return {"title": title, "rows": list(zip(labels, texts, strict=True)), "data": encoded(data)}
-
-
-def pool_choices(viewer: Viewer) -> Context:
-    return {"pools": pool_names(viewer, MOST_POOL_CHOICES)}
-
-
-@live_page("delays", "delays", frame=pool_choices, filters=("source", "job", "namespace", "pool"))
 def delays(request: PageRequest) -> Context:
-    selection = Selection(request.chosen_sources, request.text("pool"), request.text("namespace"), request.text("job"))
-    selection = selection.visible_to(request.viewer)
-    range_name = (
-        request.text("range") if request.text("range") in RANGES else history.default_range(request.viewer, selection)
-    )
-    phase = request.text("phase") if request.text("phase") in PHASES else "total"
-    chosen = RANGES[range_name]
-    end = max((source.now for source in selection.sources), default=time.time())
-    window = chosen.ending(end)
+    pool, namespace, job, node = map(request.text, FILTERS)
+    selection = Selection(request.chosen_sources, pool, namespace, job, node).visible_to(request.viewer)
+    now = queries.present_of(selection)
+    form = TimeWindowForm(request.query, now)
+    form.presets = PRESETS | {"now-90d": "90 days", "now-365d": "Year"}
+    context = {"time_window": form, "fixed": is_fixed(request.query), "charts": {}}
+    if not form.is_valid():
+        return context
+    name = request.text("range")
+    if not form.bounds and name not in RANGES:
+        name = history.default_range(request.viewer, selection)
+    until = min(form.bounds.get("until", now), now)
+    period = Period(form.bounds.get("since", max(until - (DAY if form.bounds else RANGES[name].length), 0)), until)
+    if period.length <= 0:
+        return context | {"problem": "The window has no length, or lies in the future. Choose an earlier start."}
+    kept_since = queries.kept_since(selection)
+    if selection.node and period.since < kept_since < until:
+        period = Period(kept_since, until)
+        context["note"] = f"Figures for a node reach back {SAMPLE_DAYS} days."
+    if (form.bounds or selection.node or context["fixed"]) and period.since >= kept_since - 1:
+        try:
+            return context | in_detail(request, selection, period, now)
+        except WindowTooLarge as error:
+            live = "This window is too large to keep up to date in detail."
+            context["note"] = str(error) if context["fixed"] else live
+    elif form.bounds:
+        context["note"] = f"Details are kept for {SAMPLE_DAYS} days, so this window is shown from daily roll-ups."
+    if not context["fixed"] and until > kept_since:
+        context["detailed"] = window_link(Period(max(period.since, kept_since + 600), until))
+    if selection.node:
+        return context | {"problem": "Roll-ups do not tell nodes apart, so there is nothing to show for this node."}
+    window = rolled_up(*period, now) if form.bounds else RANGES[name].ending(now)
+    return context | {"range": name} | from_rollups(request, selection, window, now)
+
+
+def window_link(period: Period) -> dict[str, str]:
+    return {"since": charts.stamp(period.since), "until": charts.stamp(period.until)}
+
+
+def in_detail(request: PageRequest, selection: Selection, period: Period, now: float) -> Context:
+    most = MOST_ROWS if is_fixed(request.query) else MOST_ROWS_LIVE
+    found = queries.review_of(request.viewer, selection, period, most, **review.stacking(request))
+    waiting, clock, at = found.waiting, review.clock_of(found), read_moment(request.text("at"))
+    if at is not None:
+        clock["at"] = at
+    depth = charts.depth(clock, waiting.depth, [peak.copies for peak in waiting.peaks])
+    before = found.before.waiting.lost if found.before else None
+    shared = either_way(request, selection, period, now, clock, found.spread, depth, waiting.lost, before)
+    own = review.review_context(request, found, clock)
+    moment = {} if at is None else review.moment_context(request, selection, at)
+    unread = {"note": "The moment in the address cannot be read."} if at is None and request.text("at") else {}
+    behind = history.is_behind(request.viewer, selection)
+    return shared | own | moment | unread | {"charts": shared["charts"] | own["charts"], "behind": behind}
+
+
+def from_rollups(request: PageRequest, selection: Selection, window: Window, now: float) -> Context:
     spread, waited, behind = history.delay_history(request.viewer, selection, window)
-    clock = {"times": list(window.starts), "step": window.step}
-    crowds = [(label, summary) for label, summary in zip(CROWD_LABELS, spread.crowds, strict=True) if summary.size]
-    depth = [
-        {"reason": reason, "label": reason_label(reason), "copies": [round(mean, 3) for mean in means]}
-        for reason, means in waited.depth.items()
-    ]
-    jobs = [(job_label(names, waited.jobs), seconds) for names, seconds in waited.jobs]
-    reasons = waited.reasons[:MOST_ROWS]
+    clock, period = {"times": list(window.starts), "step": window.step}, Period(window.start, window.end)
+    lost = {
+        "reason": waited.reasons,
+        "job": [(job_label(names, waited.jobs), seconds) for names, seconds in waited.jobs],
+        "pool": waited.pools,
+        "node": queries.lost_by_node(request.viewer, selection, period, MOST_ROWS_LIVE) or [],
+    }
+    return either_way(request, selection, period, now, clock, spread, charts.depth(clock, waited.depth), lost, None) | {
+        "ranked_at": waited.ranked_at,
+        "out_of_reach": selection.names_work and window.start + window.step < now - SAMPLE_DAYS * DAY,
+        "behind": behind,
+    }
+
+
+def either_way(
+    request: PageRequest,
+    selection: Selection,
+    period: Period,
+    now: float,
+    clock: Clock,
+    spread: "DelayDistribution",
+    depth: Chart,
+    lost: dict[str, list[tuple[str, float]]],
+    lost_before: dict[str, list[tuple[str, float]]] | None,
+) -> Context:
+    """Returns the parts of the page that look the same whether they come from the ledger or from roll-ups."""
+    phase = request.text("phase") if request.text("phase") in PHASES else "total"
+    crowds = [(label, each) for label, each in zip(charts.CROWD_LABELS, spread.crowds, strict=True) if each.size]
+    rankings = [lost_by(title, rows, dict(lost_before[title]) if lost_before else None) for title, rows in lost.items()]
+    named = request.filters("pool", "namespace", "job")
     return {
-        "ranges": RANGES,
-        "range": range_name,
-        "window": window,
+        "period": period,
+        "bounds": window_link(period),
+        "step": clock["step"],
         "phase": phase,
         "phases": [{"name": name, "meaning": MEANINGS[name], **figures(spread.phases[name])} for name in PHASES],
         "started": spread.phases["total"].size,
         "measured": spread.phases[phase].size,
         "exact": spread.exact,
-        "percentiles": encoded(clock | series(spread.steps[phase])),
-        "depth": encoded(clock | {"reasons": depth}) if depth else "",
-        "lost": hours(sum(seconds for _, seconds in waited.reasons)),
-        "rankings": [
-            ranking("reason", [(reason_label(r), lost) for r, lost in reasons], reasons=[r for r, _ in reasons]),
-            ranking("job", jobs) | {"made_at": waited.ranked_at},
-            ranking("pool", [(pool or "no pool", lost) for pool, lost in waited.pools]),
-        ],
+        "lost": hours(sum(seconds for _, seconds in lost["reason"])),
+        "rankings": [ranking for ranking in rankings if ranking.rows],
         "crowds": [{"label": label, **figures(summary)} for label, summary in crowds],
-        "crowding": encoded({"labels": [label for label, _ in crowds], **series([summary for _, summary in crowds])}),
-        "out_of_reach": selection.names_work and chosen.length > SAMPLE_DAYS * DAY,
-        "earlier": [source for source in selection.sources if source.now <= window.start],
+        "charts": {
+            "depth": depth,
+            "percentiles": charts.percentiles(clock, spread.steps[phase]),
+            "crowding": charts.crowding(crowds),
+            **{f"lost-by-{ranking.title}": ranking.chart for ranking in rankings},
+        },
+        "earlier": [source for source in selection.sources if source.now <= period.since],
         "unsure": any(source.stale for source in selection.sources),
-        "behind": behind,
-        "estimates": record_of(
-            request.viewer, selection.sources, window.start, None, **request.filters("pool", "namespace", "job")
-        ),
-        **history.still_waiting(request.viewer, selection)._asdict(),
+        "estimates": None
+        if selection.node
+        else record_of(request.viewer, selection.sources, period.since, period.until, **named),
+        **(history.still_waiting(request.viewer, selection)._asdict() if period.until >= now else {}),
     }
+
+
+def lost_by(title: str, rows: list[tuple[str, float]], before: dict[str, float] | None) -> LostBy:
+    shown = [
+        (charts.label_of(title, name), hours(seconds), "" if before is None else hours(before.get(name, 0)))
+        for name, seconds in rows[: charts.MOST_BARS]
+    ]
+    return LostBy(title, charts.ranking(title, rows), shown)
 
 
 def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str], float]]) -> str:
@@ -123,8 +183,31 @@ def job_label(names: tuple[str, str, str], shown: list[tuple[tuple[str, str, str
     return f"{names[2]} ({', '.join(telling)})" if telling else names[2]
 
 
+def pool_choices(viewer: Viewer) -> Context:
+    return {"pools": pool_names(viewer, MOST_POOL_CHOICES)}
+
+
+class DelaysPage(LivePage):
+    def __call__(self, request: HttpRequest, **arguments: Any) -> Any:
+        viewer = viewer_of(request.user)
+        if viewer is None or request.method != "GET" or request.GET.get("format") != "csv":
+            return super().__call__(request, **arguments)
+        context, name = self.context(request.GET, viewer, arguments), request.GET.get("chart", "depth")
+        if problems := [*context["time_window"].problems, *filter(None, [context.get("problem")])]:
+            return HttpResponseBadRequest(" ".join(problems), content_type="text/plain; charset=utf-8")
+        if (chart := context["charts"].get(name)) is None:
+            raise Http404
+        return download(request, name, chart.header, [chart.rows])
+
+    def fragments(self, query: QueryDict, viewer: Viewer, arguments: dict[str, Any]) -> dict[str, str]:
+        if not is_fixed(query):
+            return super().fragments(query, viewer, arguments)
+        context = replace(self, build=lambda request: {}).context(query, viewer, arguments)
+        return {"status": render_to_string("parts/status.html", context)}
+
+
 urlpatterns = [
-    path("delays/", delays, name="delays"),
+    path("delays/", DelaysPage("delays", delays, ("delays",), pool_choices, ("source", *FILTERS)), name="delays"),
     path(plotly_script.ROUTE, plotly_script.script, name="plotly"),
     path("nodes/<id:pk>/starts/", node_chart.starts, name="node-starts"),
 ]

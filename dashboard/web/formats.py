@@ -14,6 +14,7 @@ from dashboard.ledger.models import Source
 
 register = template.Library()
 register.filter("duration", wording.duration)
+register.filter("hours", wording.hours)
 register.filter("counted", wording.counted)
 
 VERDICTS = {
@@ -45,6 +46,12 @@ def sentence(summary: str) -> SafeString:
     headline, colon, rest = escape(summary).partition(": ")
     marked = f"<b>{headline}</b>{colon}{rest}" if len(headline) <= 90 else f"{headline}{colon}{rest}"
     return mark_safe(CLOCK_TIME.sub(r'<time datetime="\1T\2Z">\g<0></time>', marked))
+
+
+@register.filter
+def with_zoned_times(text: str) -> SafeString:
+    """Marks up times to be shown with their date and zone, for text that will be read elsewhere and later."""
+    return mark_safe(CLOCK_TIME.sub(r'<time data-zoned datetime="\1T\2Z">\g<0></time>', escape(text)))
 
 
 @register.filter

@@ -8,6 +8,7 @@ from dashboard.limits.queries import gate_of, lowest_caps
 from dashboard.steering.queries import busy_mark_of
 from dashboard.web.formats import percent
 from dashboard.web.pages import Context, PageRequest, live_page
+from dashboard.web.time_window import TimeWindowForm
 
 
 class Meter(NamedTuple):
@@ -60,6 +61,7 @@ def node(request: PageRequest, pk: int) -> Context:
     node = queries.get_node(viewer, pk)
     return {
         "node": node,
+        "time_window": TimeWindowForm(request.query, node.source.now),
         "meters": meters(queries.reservations(viewer, [node]).get(node.pk)),
         "allocations": queries.allocations_on(viewer, node, request.page()),
         "other_teams": queries.other_teams_on(viewer, node),

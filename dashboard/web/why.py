@@ -1,19 +1,24 @@
 """Serves the page that explains why one piece of work waits."""
 
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 from dashboard.boosts.models import Boost
 from dashboard.boosts.queries import boosts_of
+from dashboard.common.moments import read_moment
 from dashboard.common.paging import ROWS, NumberedPage
 from dashboard.common.viewer import Viewer
-from dashboard.ledger.models import WorkRecord
+from dashboard.ledger.models import WaitRecord, WorkRecord
 from dashboard.ledger.queries.work import latest_allocations
+from dashboard.ledger.wait_details import NodeFit, WaitDetails
 from dashboard.retention.queries.failures import latest_failures_of
 from dashboard.waits import queries
 from dashboard.waits.standing import get_work
+from dashboard.web.charts import stamp
 from dashboard.web.pages import Context, PageRequest, live_page
 
 MOST_CARDS = 8
+MARGIN = 300  # The review of an ended wait begins and ends this many seconds beyond it.
 
 
 class TimelineBar(NamedTuple):
@@ -24,23 +29,37 @@ class TimelineBar(NamedTuple):
 
 @live_page("why", "ledger", "estimates", "failures", "boosts")
 def work(request: PageRequest, pk: int) -> Context:
-    viewer, page = request.viewer, request.page()
+    viewer = request.viewer
     work = get_work(viewer, pk)
     waits = queries.open_waits_of(viewer, work, MOST_CARDS)
-    cards = []
-    for wait in waits.rows:
-        details = queries.details_of(viewer, wait, (page - 1) * ROWS, ROWS)
-        cards.append((wait, details, NumberedPage(details.nodes, page, details.more_nodes)))
+    cards = [card(request, wait) for wait in waits.rows]
+    ended = queries.ended_wait_of(viewer, work, request.text("wait"), latest=not cards)
+    ended_cards = [card(request, ended)] if ended else []
     return {
         "work": work,
         "cards": cards,
+        "ended_cards": ended_cards,
+        "around": review_link(ended) if ended else "",
         "more_cards": waits.more,
         # The cards share one page number, which is past the end only if it is so for all of them.
-        "most_nodes": max((nodes for _, _, nodes in cards), key=lambda nodes: len(nodes.rows), default=None),
+        "most_nodes": max(
+            (nodes for _, _, nodes in cards + ended_cards), key=lambda nodes: len(nodes.rows), default=None
+        ),
         "allocations": latest_allocations(viewer, work),
         "latest_failures": latest_failures_of(viewer, work),
         **timeline(viewer, work),
     }
+
+
+def card(request: PageRequest, wait: WaitRecord) -> tuple[WaitRecord, WaitDetails, NumberedPage[NodeFit]]:
+    page = request.page()
+    details = queries.details_of(request.viewer, wait, (page - 1) * ROWS, ROWS, read_moment(request.text("at")))
+    return wait, details, NumberedPage(details.nodes, page, details.more_nodes)
+
+
+def review_link(wait: WaitRecord) -> str:
+    since, until = int(wait.since) - MARGIN, int(wait.counted_at) + MARGIN
+    return "?" + urlencode({"source": wait.source.name, "since": stamp(since), "until": stamp(until)})
 
 
 def timeline(viewer: Viewer, work: WorkRecord) -> Context:

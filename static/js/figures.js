@@ -10,6 +10,7 @@ const REASON_COLOURS = {
   node_unreachable: "#cc6f2e", unhealthy: "#e06c8a", gave_up: "#8c4a5e", overlap: "#5bb5a2", rejected: "#a0489c",
   image: "#c4a484", config: "#b5892a", unknown: "#8b93a1",
 };
+const HOLDER_COLOURS = ["#e0823d", "#4c78dd", "#3fa882", "#9a6fd8", "#d4a72c", "#c95f9b"];
 
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -20,27 +21,43 @@ const clipped = (text, most) => ([...text].length > most ? `${[...text].slice(0,
 // Plotly knows no zones: it shows the wall-clock time that it is given.
 function local(seconds) {
   const date = new Date(seconds * 1000);
-  return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, 19);
+  return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, 23);
 }
 
 const unitFor = (seconds) => UNITS.find(([, size]) => seconds >= 2 * size) ?? UNITS.at(-1);
 
-// This matches `precise` in dashboard/web/delays.py, so that a value reads the same in a chart and in its table.
+// This matches `precise` in dashboard/wording.py, so that a value reads the same in a chart and in its table.
 function formatDuration(seconds) {
   if (seconds === null) return "";
   return seconds < 59.95 ? `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))} s` : duration(Math.round(seconds));
 }
 
-function timeAxis({ times, step }) {
+function timeAxis({ times, step, end }) {
   return {
     type: "date",
-    range: [local(times[0]), local(times.at(-1) + step)],
+    range: [local(times[0]), local(end ?? times.at(-1) + step)],
     hoverformat: step >= 86400 ? "%e %b %Y" : step >= 60 ? "%e %b, %H:%M" : "%H:%M:%S",
     showgrid: false,
   };
 }
 
 const middles = ({ times, step }) => times.map((time) => local(time + step / 2));
+
+// Each change is a numbered line, and its number is that of the page's list. A stale time is shaded.
+function timeLayout(data) {
+  const upright = (time, line) => ({ type: "line", x0: local(time), x1: local(time), yref: "paper", y0: 0, y1: 1, line });
+  const changes = data.changes ?? [];
+  const shapes = changes.map(({ time, until }) => ({
+    ...upright(time, { color: colour("muted"), dash: "dot", width: 1 }),
+    ...(until && { type: "rect", x1: local(until), fillcolor: colour("muted"), opacity: 0.2 }),
+  }));
+  if (data.at) shapes.push(upright(data.at, { color: colour("accent"), width: 2 }));
+  const annotations = changes.map(({ time, number, text }, index) => ({
+    x: local(time), yref: "paper", y: 1, yanchor: "top", yshift: -17 * (index % 3), showarrow: false, text: `${number}`,
+    hovertext: escaped(clipped(text, 120)), font: { size: 10 }, bgcolor: colour("card"), bordercolor: colour("line"),
+  }));
+  return { xaxis: timeAxis(data), shapes, annotations };
+}
 
 function durations(data, styles) {
   const [unit, size] = unitFor(Math.max(...Object.keys(styles).flatMap((name) => data[name])));
@@ -60,7 +77,7 @@ function percentiles(data) {
   });
   const styles = { p50: line("accent", "solid", "circle"), p95: line("unsure", "dash", "diamond"), p99: line("bad", "dot", "x") };
   const [traces, yaxis] = durations(data, styles);
-  return [traces, { xaxis: timeAxis(data), yaxis }];
+  return [traces, { ...timeLayout(data), yaxis }];
 }
 
 function depth(data) {
@@ -73,7 +90,30 @@ function depth(data) {
     marker: { color: REASON_COLOURS[reason] },
     hovertemplate: "%{y:,.3~r}",
   }));
-  return [traces, { xaxis: timeAxis(data), barmode: "stack" }];
+  if (data.peaks) {
+    const line = { shape: "hvh", color: colour("text"), width: 1 };
+    traces.push({ name: "Most at once", x: middles(data), y: data.peaks, mode: "lines", line, hovertemplate: "%{y:,.0f}" });
+  }
+  return [traces, { ...timeLayout(data), barmode: "stack" }];
+}
+
+function reserved(data) {
+  const x = middles(data), hovertemplate = `%{y:,.0f} ${data.unit}`;
+  const traces = data.holders.map(({ name, amounts }, index) => ({
+    type: "bar", name: escaped(clipped(name ?? "other work", 40)), x, y: amounts.map((amount) => amount || null),
+    width: data.step * 1000, marker: { color: name === null ? REASON_COLOURS.unknown : HOLDER_COLOURS[index] }, hovertemplate,
+  }));
+  if (data.capacity) {
+    const line = { shape: "hvh", color: colour("text"), dash: "dash", width: 1.5 };
+    traces.push({ name: "Capacity", x, y: data.capacity, mode: "lines", line, hovertemplate });
+  }
+  return [traces, { ...timeLayout(data), barmode: "stack", yaxis: { tickformat: ",", ticksuffix: ` ${data.unit}` } }];
+}
+
+function failures(data) {
+  const y = data.counts.map((count) => count || null);
+  const trace = { type: "bar", name: "Failures", x: middles(data), y, width: data.step * 900, marker: { color: colour("bad") } };
+  return [[trace], { ...timeLayout(data), showlegend: false, yaxis: { dtick: Math.max(...data.counts) < 6 ? 1 : undefined } }];
 }
 
 function ranking({ labels, seconds, reasons, texts: lost }) {
@@ -133,4 +173,4 @@ function starts(data) {
   return [traces, { xaxis: timeAxis(data), yaxis: { range: [0, top * 1.15], dtick: top < 8 ? 1 : undefined }, shapes }];
 }
 
-export const FIGURES = { percentiles, depth, ranking, crowding, starts };
+export const FIGURES = { percentiles, depth, reserved, failures, ranking, crowding, starts };

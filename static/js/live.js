@@ -71,6 +71,7 @@ async function reconnect(event) {
 }
 
 // A filter acts as it is typed, and leaves alone the parts of the URL that its form does not have.
+// With data-filters="on-submit" it waits for its button.
 function filteredUrl(form) {
   const query = new URLSearchParams(location.search);
   // These two are places in the list as it was, and would hide matches of the new filter.
@@ -88,7 +89,7 @@ function applyFilters(form) {
 // Typing never leaves the page, because more keys may follow. A pasted search opens its only match.
 let typing, pasted;
 document.addEventListener("input", ({ target, inputType, data }) => {
-  if (!target.form?.matches("[data-filters]")) return;
+  if (!target.form?.matches('[data-filters=""]')) return;
   clearTimeout(typing);
   pasted = null;
   if (target.matches("select")) return applyFilters(target.form);

@@ -3,7 +3,7 @@ const form = document.getElementById("time-control");
 
 export function showWindow(since, until) {
   const query = new URLSearchParams(location.search);
-  for (const name of ["page", "from"]) query.delete(name);
+  for (const name of ["page", "from", "range", "at"]) query.delete(name);
   for (const [name, value] of Object.entries({ since, until })) value ? query.set(name, value) : query.delete(name);
   location.assign(location.pathname + (query.size ? `?${query}` : ""));
 }

@@ -15,7 +15,8 @@ export function duration(seconds) {
   return `${Math.floor(whole / size)} ${unit}` + (rest ? ` ${rest} ${smallUnit}` : "");
 }
 
-function local(date) {
+function local(date, zoned) {
+  if (zoned) return date.toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
   const today = date.toDateString() === new Date().toDateString();
   return date.toLocaleString([], { dateStyle: today ? undefined : "medium", timeStyle: "medium" });
 }
@@ -24,7 +25,7 @@ export function showTimes(root, selector = "time") {
   const now = Date.now() / 1000 + skew;
   for (const element of root.querySelectorAll(selector)) {
     const { since } = element.dataset;
-    const text = since ? duration(now - since) : local(new Date(element.dateTime));
+    const text = since ? duration(now - since) : local(new Date(element.dateTime), "zoned" in element.dataset);
     if (element.firstChild && element.firstChild.data !== text) element.firstChild.data = text;
     if (!since) element.title = element.dateTime;
   }

@@ -12,6 +12,7 @@ NAMES = [
     "gate",
     "gate_load",
     "delays",
+    "history",
     "estimates",
     "concourse",
     "pushed",

@@ -30,7 +30,7 @@ def hold(name, since, until):
 
 def both_ways(source, length=7 * DAY, span=6 * HOUR, **names):
     selection, window = Selection([source], **names), Window.ending(time.time(), length, span, span)
-    return percentiles.from_rollups(selection, window), percentiles.from_samples(selection, window)
+    return percentiles.from_rollups(selection, window), percentiles.from_samples(selection, window.edges)
 
 
 def assert_rollups_match_samples(source, **names):

@@ -84,9 +84,9 @@ def test_an_old_work_with_recent_history_stays(source, skip_days):
     assert sweep() == {"waits": 1}
 
 
-def test_a_diagnosis_stays_while_it_is_used_and_for_an_hour(source):
+def test_a_diagnosis_stays_while_it_is_used_and_as_long_as_ended_waits(source):
     words = usual(facts.Reason.CAPACITY)
-    times = {"used": T - DAY, "unused": T - DAY, "fresh": time.time() - 1800}
+    times = {"used": T - 31 * DAY, "unused": T - 31 * DAY, "fresh": T - 29 * DAY}
     stated = [facts.Diagnosis(name, at, facts.Need(), words) for name, at in times.items()]
     ingest(source.pk, [*stated, queue(0, diagnosis="used")])
     assert sweep() == {"diagnoses": 1}

@@ -4,6 +4,7 @@ import re
 import time
 from datetime import datetime
 from html import unescape
+from urllib.parse import parse_qs, urlsplit
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -178,10 +179,31 @@ def test_pushed_events_reach_the_charts_of_an_open_page(product, browser):
 
     page.get_by_placeholder("Job").fill("another")
     expect(page.locator("#no-starts")).to_be_visible()
+    page.goto(f"{product.url}/delays/?since={now - 200}&until={now}")
+    area = page.locator("#depth .nsewdrag")
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.3, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.55, box["y"] + 100, steps=4)
+    page.mouse.up()
+    expect(page.locator("#summary")).to_contain_text(
+        re.compile(r"In the 5\d s from .*5:45, the queue peaked at 1 copy")
+    )
+    since = datetime.fromisoformat(parse_qs(urlsplit(page.url).query)["since"][0]).timestamp()
+    assert abs(since - (now - 140)) <= 2
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 100)
+    expect(page.locator("#depth .hoverlayer > *").first).to_be_attached()
+    page.mouse.click(box["x"] + box["width"] * 0.4, box["y"] + 100)
+    expect(page.locator("#moment")).to_contain_text("1 copy waited")
+    page.goto(f"{product.url}/delays/?job=another")
+    expect(page.locator("#no-starts")).to_be_visible()
     page.goto(f"{product.url}/nodes/")
     page.get_by_role("link", name="n1").click()
     expect(page.locator("#starts")).to_contain_text("Most starting at once")
-    page.get_by_label("Range").select_option("7d")
+    page.get_by_role("button", name="Week").click()
+    expect(page).to_have_url(re.compile("since=now-7d"))
     eventually(lambda: len(page.locator("#starts .js-plotly-plot").evaluate("plot => plot.data[0].x")) == 169)
     assert page.errors == []
     assert "Traceback" not in product.log.read_text()

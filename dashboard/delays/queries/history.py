@@ -43,9 +43,12 @@ def delay_history(viewer: Viewer, selection: Selection, window: Window) -> Delay
     from dashboard.delays import percentiles
 
     selection = selection.visible_to(viewer)
+    return DelayHistory(percentiles.spread(selection, window), queues(selection, window), is_behind(viewer, selection))
+
+
+def is_behind(viewer: Viewer, selection: Selection) -> bool:
     unmeasured = viewer.visible(AllocationRecord.objects.filter(source__in=selection.sources, sampled=False))
-    behind = unmeasured.filter(started_at__lt=time.time() - OVERDUE).exists()
-    return DelayHistory(percentiles.spread(selection, window), queues(selection, window), behind)
+    return unmeasured.filter(started_at__lt=time.time() - OVERDUE).exists()
 
 
 def default_range(viewer: Viewer, selection: Selection) -> str:
@@ -62,7 +65,7 @@ def default_range(viewer: Viewer, selection: Selection) -> str:
 def still_waiting(viewer: Viewer, selection: Selection) -> StillWaiting:
     """Returns the work that has not started. It is in no percentile yet, and may have waited longest of all."""
     selection = selection.visible_to(viewer)
-    if selection.names_work:
+    if selection.names_work or selection.node:
         waits = selection.among(WaitRecord.objects.filter(ended_at=None))
         copies = waits.aggregate(copies=Sum("count"))["copies"]
         ids = list(waits.order_by("waiting_since", "id").values_list("id", flat=True)[:MOST_OLDEST])

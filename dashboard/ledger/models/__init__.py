@@ -1,4 +1,5 @@
 from dashboard.ledger.models.aliases import JobAliasRecord
+from dashboard.ledger.models.changes import SourceChange
 from dashboard.ledger.models.groups import GroupTally
 from dashboard.ledger.models.nodes import NodeChange, NodeRecord
 from dashboard.ledger.models.pools import AutoscaledPool
@@ -17,6 +18,7 @@ __all__ = [
     "NodeRecord",
     "Phase",
     "Source",
+    "SourceChange",
     "SourceState",
     "Tally",
     "WaitRecord",

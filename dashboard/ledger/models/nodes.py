@@ -30,6 +30,8 @@ class NodeRecord(models.Model):
     booted_at = models.FloatField(null=True)
     stated_at = models.FloatField(null=True)  # This is null while the node is known only from its allocations.
     heard_at = models.FloatField(null=True)  # This is the time of a pushed node's last report, to within an hour.
+    first_seen_at = models.FloatField(null=True)
+    earlier_json = models.TextField(null=True)  # noqa: DJ001 - This lists a `NodeSetup` for each pool or size it had.
     # These count the node's unfinished allocations, and are updated in the transaction that changes those.
     starting = models.IntegerField(default=0)
     held = models.IntegerField(default=0)

@@ -10,9 +10,10 @@ from django.db.models import Q
 
 from dashboard import facts
 from dashboard.explain.reasons import USUAL
+from dashboard.ledger import counts
 from dashboard.ledger.models.nodes import NodeRecord
 from dashboard.ledger.models.sources import Source
-from dashboard.ledger.models.work import WorkRecord
+from dashboard.ledger.models.work import WorkRecord, lasted_long
 
 OPEN = Q(ended_at=None)
 IN_LIST_ORDER = ["family", "rank", "waiting_since", "id"]
@@ -47,6 +48,7 @@ class DiagnosisRecord(models.Model):
     class Meta:
         db_table = "ledger_diagnosis"
         constraints = [models.UniqueConstraint(fields=["source", "key"], name="diagnosis_key")]
+        indexes = [models.Index(fields=["source", "time"], name="diagnosis_time")]
 
     def __str__(self) -> str:
         return self.key
@@ -84,6 +86,8 @@ class WaitRecord(models.Model):
     count = models.IntegerField()  # This many copies wait. An ended wait keeps its last count.
     counted_at = models.FloatField()
     lost = models.FloatField(default=0)  # This is copies times seconds, up to `counted_at`.
+    # `dashboard.ledger.counts` describes this. It is nullable so that SQLite can add it in place.
+    counts_json = models.TextField(null=True)  # noqa: DJ001
     since = models.FloatField()
     waiting_since = models.FloatField()
     at_least = models.BooleanField(default=False)
@@ -106,6 +110,7 @@ class WaitRecord(models.Model):
             models.Index(fields=["source", "id"], name="wait_newest"),
             models.Index(fields=["work", "ended_at"], name="wait_work"),
             models.Index(fields=["source", "ended_at"], name="wait_ended"),
+            models.Index(fields=["source", "ended_at", "since"], name="wait_long", condition=lasted_long("since")),
             models.Index(fields=["id"], name="wait_open", condition=OPEN),
             models.Index(fields=IN_LIST_ORDER, name="wait_listed", condition=OPEN),
             models.Index(fields=["source", *IN_LIST_ORDER], name="wait_listed_source", condition=OPEN),
@@ -122,6 +127,15 @@ class WaitRecord(models.Model):
     @property
     def label(self) -> str:
         return USUAL[facts.Reason(self.reason)].label
+
+    @property
+    def approximate(self) -> bool:
+        """Says whether only a mean count is known for some of the wait's time."""
+        return any(isinstance(copies, float) for _, copies in counts.steps_of(self))
+
+    @property
+    def most_copies(self) -> int:
+        return round(max([self.count, *(copies for _, copies in counts.steps_of(self))]))
 
     @property
     def others(self) -> tuple[facts.OtherWork, ...]:

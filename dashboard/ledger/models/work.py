@@ -5,11 +5,17 @@ from hashlib import blake2b
 
 import msgspec
 from django.db import models
-from django.db.models import Q
+from django.db.models import F, Q
 
 from dashboard import facts
 from dashboard.ledger.models.nodes import NodeRecord
 from dashboard.ledger.models.sources import Source
+
+LONG = 3600.0  # Waits and allocations that lasted more seconds than this have an index of their own.
+
+
+def lasted_long(start: str) -> Q:
+    return Q(ended_at__gt=F(start) + LONG)
 
 
 def digest_of(key: facts.WorkKey) -> int:
@@ -119,6 +125,9 @@ class AllocationRecord(models.Model):
             models.Index(fields=["node", "placed_at"], name="allocation_node"),
             models.Index(fields=["node"], name="allocation_open", condition=Q(ended_at=None)),
             models.Index(fields=["source", "ended_at"], name="allocation_ended"),
+            models.Index(
+                fields=["source", "ended_at", "placed_at"], name="allocation_long", condition=lasted_long("placed_at")
+            ),
             models.Index(fields=["source"], name="allocation_unsampled", condition=Q(sampled=False)),
         ]
 

@@ -93,7 +93,10 @@ def other_teams_on(viewer: Viewer, node: NodeRecord) -> Room | None:
     return Room(sum(room.cpu for room in rooms), sum(room.memory for room in rooms)) if rooms else None
 
 
-def state_changes(viewer: Viewer, node: NodeRecord, since: float = 0, limit: int = MOST_CHANGES) -> list[NodeChange]:
+def state_changes(
+    viewer: Viewer, node: NodeRecord, since: float = 0, limit: int = MOST_CHANGES, until: float | None = None
+) -> list[NodeChange]:
     """Returns the node's latest changes of state, newest first."""
     changes = viewer.shared(node.changes.all(), "node__source")
+    changes = changes if until is None else changes.filter(time__lte=until)
     return list((changes.filter(time__gte=since) if since else changes).order_by("-time")[:limit])

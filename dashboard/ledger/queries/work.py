@@ -6,7 +6,7 @@ from django.shortcuts import get_object_or_404
 from dashboard.common.paging import Cursor, CursorPage
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import AllocationRecord, Source, WorkRecord
-from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
+from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered, open_during
 from dashboard.ledger.search import find_work
 
 MOST_SHOWN = 20
@@ -31,7 +31,9 @@ def get_work(viewer: Viewer, pk: int) -> WorkRecord:
 
 
 def list_allocations(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[AllocationRecord]:
-    return cursor.page(filtered(_allocations(viewer), filters, **WORK_COLUMNS))
+    exact = dict(filters)
+    rows = open_during(_allocations(viewer), "placed_at", exact.pop("since", None), exact.pop("until", None))
+    return cursor.page(filtered(rows, exact, **WORK_COLUMNS))
 
 
 def get_allocation(viewer: Viewer, pk: int) -> AllocationRecord:

@@ -12,6 +12,7 @@ from dashboard.sources.nomad.job_requests import read_job
 
 HISTORY = 3 * 3600  # The first run simulates this many past seconds.
 SERVICES_WITHIN = 2 * 3600  # The services are deployed over this many of the last ones.
+INCIDENT_AFTER = 5000  # The incident begins when this many of them have passed, shortly before a node is drained.
 INITIAL_BUILDS = 14
 RELEASE_EVERY = 600  # Past releases give the line at the gate the run times for its estimates.
 
@@ -26,6 +27,8 @@ async def follow(settings: Settings, feed: Feed) -> None:
         simulation.after(delay, partial(simulation.deploy, spec))
     for delay in range(0, history, RELEASE_EVERY):
         simulation.after(delay, partial(simulation.submit_build, sample_cluster.RELEASE))
+    if history:
+        simulation.after(INCIDENT_AFTER, simulation.cause_incident)
     for _ in range(INITIAL_BUILDS):
         simulation.after(max(history - 45, 0), simulation.submit_build)
     while simulation.now < time.time() - 1:

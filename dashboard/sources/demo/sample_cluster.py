@@ -30,6 +30,7 @@ BUILDS = (
     SampleBuild("lint", 1000, 1024, 40, 0.0, ""),
 )
 RELEASE = SampleBuild("release", 500, 512, 70, 0.0, "")
+REINDEX = SampleBuild("reindex", 2000, 3072, 700, 0.0, "")
 CAPPED = {"whywait.max_starting": "2"}
 CRASH = SampleBuild(
     "payments-sync", 200, 256, 25, 1.0, "connecting to ledger-db:5432\n\x1b[31mfatal\x1b[0m: connection refused\n"
@@ -76,6 +77,20 @@ def dispatched(build: SampleBuild, suffix: str) -> wire.Job:
     pool = "releases" if build is RELEASE else "builds"
     return job(
         f"{build.job}/dispatch-{suffix}", build.cpu, build.memory, Type="batch", NodePool=pool, ParentID=build.job
+    )
+
+
+def reindex(submitted_at: int) -> wire.Job:
+    """Returns the batch job that fills the build pool during the demo's incident."""
+    return job(
+        REINDEX.job,
+        REINDEX.cpu,
+        REINDEX.memory,
+        16,
+        Type="batch",
+        NodePool="builds",
+        Version=7,
+        SubmitTime=submitted_at,
     )
 
 

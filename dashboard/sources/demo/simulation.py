@@ -25,6 +25,7 @@ WAVE_PERIOD = 900
 DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
 RELEASES = 4
+BURST, BURST_AFTER = 40, 180
 
 
 @dataclass
@@ -95,6 +96,12 @@ class Simulation:
     def submit_build(self, build: SampleBuild | None = None) -> None:
         build = build or self.random.choice(sample_cluster.BUILDS)
         self.submit(sample_cluster.dispatched(build, f"{int(self.now)}-{self.new_id()[:8]}"), build)
+
+    def cause_incident(self) -> None:
+        """Fills the build pool with a batch job, and then dispatches a burst of tests into it."""
+        self.submit(sample_cluster.reindex(self.nanos), sample_cluster.REINDEX)
+        for number in range(BURST):
+            self.after(BURST_AFTER + number / 2, partial(self.submit_build, sample_cluster.BUILDS[0]))
 
     def use_gate(self) -> None:
         """Makes later builds wait at the gate. It works only in real time, so the past is simulated without it."""

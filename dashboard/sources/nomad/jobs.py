@@ -99,10 +99,20 @@ class GroupState:
             self.since.append((time, -surplus))
 
 
+def version_of(spec: wire.Job, old: wire.Job | None) -> facts.JobVersion | None:
+    """Describes a job's new version. A dispatch or launch has none worth recording, and neither has a stop."""
+    if spec.ParentID or spec.Stop or not spec.SubmitTime:
+        return None
+    before = {group.Name: group.Count for group in old.TaskGroups or ()} if old and not old.Stop else {}
+    counts = ((group.Name, before.get(group.Name, group.Count), group.Count) for group in spec.TaskGroups or ())
+    return facts.JobVersion(spec.Version, spec.SubmitTime * NANO, tuple(each for each in counts if each[1] != each[2]))
+
+
 class JobState:
     def __init__(self, namespace: str, name: str) -> None:
         self.key = namespace, name
         self.spec: wire.Job | None = None
+        self.version: facts.JobVersion | None = None
         self.parent = ""
         self.type = ""
         self.priority: int | None = None
@@ -193,11 +203,12 @@ class JobState:
             return
         self.abandoned = self.unattended = False
         self.failed_evaluations.clear()
+        version, self.version = self.version, version_of(spec, old)
         for group in self.groups.values():
             group.spec = group.need = None
             if old:
                 group.finished.clear()
-                group.work_reported &= old.Priority == spec.Priority
+                group.work_reported &= old.Priority == spec.Priority and version == self.version
         if not launches_others(spec):
             for described in spec.TaskGroups or ():
                 self.group(described.Name).spec = described

@@ -290,7 +290,7 @@ class RegionState:
     def report_work(self, job: JobState, group: GroupState) -> None:
         if not group.work_reported and (job.parent or group.spec):
             group.work_reported = True
-            self.unsent.append(facts.Work(group.work, self.now, job.parent, priority=job.priority))
+            self.unsent.append(facts.Work(group.work, self.now, job.parent, priority=job.priority, version=job.version))
 
     def report_allocation(self, placed: AllocationState) -> None:
         """Sends an allocation's fact if it has changed, and forgets an allocation that has ended."""

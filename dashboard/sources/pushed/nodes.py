@@ -1,8 +1,10 @@
 """Works out a node's status and outages from its sightings, which may come in any order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 from math import inf
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 from msgspec import UNSET, Struct
 
@@ -11,6 +13,8 @@ from dashboard.sources.pushed.events import Seen
 from dashboard.sources.pushed.wire import STATES
 
 DOWN = "down"
+RECENT_REPORTS, MOST_REPORTS = 8, 40
+V = TypeVar("V", str, int)
 Cap = tuple[float, int | None]
 
 
@@ -29,8 +33,20 @@ class NodeStatus(Struct):
     max_active: Cap = (0, None)
     cpu: tuple[float, int] = (0, 0)
     memory: tuple[float, int] = (0, 0)
+    first_seen_at: float | None = None
+    pools: list[tuple[float, str]] = []  # These three hold earlier reports too, in order of time.
+    cpus: list[tuple[float, int]] = []
+    memories: list[tuple[float, int]] = []
 
     def update(self, seen: Seen) -> None:
+        if self.first_seen_at is not None or not self.seen_at:
+            self.first_seen_at = min(seen.time, self.first_seen_at or inf)
+        if seen.pool is not UNSET:
+            self.pools = with_report(self.pools, self.pool, (seen.time, seen.pool))
+        if seen.cpu is not None:
+            self.cpus = with_report(self.cpus, self.cpu, (seen.time, seen.cpu))
+        if seen.memory is not None:
+            self.memories = with_report(self.memories, self.memory, (seen.time, seen.memory))
         self.seen_at = max(self.seen_at, seen.time)
         if seen.pool is not UNSET:
             self.pool = max(self.pool, (seen.time, seen.pool))
@@ -58,7 +74,29 @@ class NodeStatus(Struct):
             facts.Shape(room=facts.Room(self.cpu[1], self.memory[1])),
             max_starting=self.max_starting[1],
             max_active=self.max_active[1],
+            history=facts.NodeHistory(self.first_seen_at, tuple(self.earlier_setups())),
         )
+
+    def earlier_setups(self) -> Iterator[facts.NodeSetup]:
+        lists = self.pools, self.cpus, self.memories
+        for time in sorted({new[0] for reports in lists for old, new in pairwise(reports) if old[1] != new[1]}):
+            sizes = value_before(self.cpus, time, self.cpu[1]), value_before(self.memories, time, self.memory[1])
+            yield facts.NodeSetup(time, value_before(self.pools, time, self.pool[1]), *sizes)
+
+
+def with_report(reports: list[tuple[float, V]], latest: tuple[float, V], new: tuple[float, V]) -> list[tuple[float, V]]:
+    """Adds a report. Of the older ones, only those next to a change of value are kept."""
+    ordered: list[tuple[float, V]] = sorted({new, latest if latest[0] else new}.union(reports))
+    if len(ordered) > RECENT_REPORTS + 2:
+        older = ordered[:-RECENT_REPORTS]
+        runs = (list(run) for _, run in groupby(older, key=itemgetter(1)))
+        ordered[: len(older)] = sorted({report for run in runs for report in (run[0], run[-1])})
+    return ordered[-MOST_REPORTS:]
+
+
+def value_before(reports: list[tuple[float, V]], time: float, present: V) -> V:
+    """The first report also holds for the time before it."""
+    return next((value for at, value in reversed(reports) if at < time), reports[0][1] if reports else present)
 
 
 def later_then_lower(cap: Cap) -> tuple[float, float]:

@@ -262,7 +262,7 @@ def test_tls_checks_the_name_and_a_dead_address_gives_way_to_the_next(db, receiv
 
 
 def test_the_documented_receiver_accepts_only_signed_messages(db, receiver):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/alerts.md").read_text(), re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/webhooks.md").read_text(), re.S)[1]
     port = free_port()
     known, unknown = (webhook(f"http://127.0.0.1:{port}/") for _ in range(2))
 

@@ -49,7 +49,7 @@ def test_the_documented_payload_has_the_fields_that_are_sent(source, hook):
     ingest(source.pk, [queue(0)])
     evaluate()
     real = json.loads(Delivery.objects.get().body)
-    shown = json.loads(re.search(r"```json\n(.*?)```", (ROOT / "docs/alerts.md").read_text(), re.S)[1])
+    shown = json.loads(re.search(r"```json\n(.*?)```", (ROOT / "docs/webhooks.md").read_text(), re.S)[1])
     assert list(shown) == list(real)
     assert list(shown["data"]) == list(real["data"])
     assert list(shown["data"]["examples"][0]) == list(real["data"]["examples"][0])

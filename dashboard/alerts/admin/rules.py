@@ -1,0 +1,55 @@
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils import timezone
+
+from dashboard.alerts.admin.authored import AuthoredAdmin
+from dashboard.alerts.models import AlertRule, Silence, Webhook
+from dashboard.alerts.models.rules import TERMS
+
+FILTERS: Any = ("Filters", {"fields": ["source", *TERMS], "description": "Exact names. An empty one matches any."})
+
+
+class AlertRuleForm(forms.ModelForm[AlertRule]):
+    webhooks = forms.ModelMultipleChoiceField(
+        Webhook.objects.all(), widget=forms.CheckboxSelectMultiple, required=False
+    )
+
+
+@admin.register(AlertRule)
+class AlertRuleAdmin(AuthoredAdmin[AlertRule]):
+    form = AlertRuleForm
+    list_display = ["name", "condition", "filters", "tells", "enabled"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[AlertRule]:
+        return super().get_queryset(request).select_related("source").prefetch_related("webhooks")
+
+    def get_fieldsets(self, request: HttpRequest, obj: AlertRule | None = None) -> Any:
+        """Django's checks refuse `webhooks` in the attribute `fieldsets`, because its link is a model."""
+        return [
+            (None, {"fields": ["name", "kind", "threshold", "window", "hold_for", "enabled"]}),
+            ("Notifying", {"fields": ["webhooks", "repeat_every"]}),
+            FILTERS,
+            (None, {"fields": ["changed_by"]}),
+        ]
+
+    def tells(self, rule: AlertRule) -> str:
+        return ", ".join(webhook.name for webhook in rule.webhooks.all()) or "Nobody"
+
+
+@admin.register(Silence)
+class SilenceAdmin(AuthoredAdmin[Silence]):
+    fieldsets = [(None, {"fields": ["expires_at", "comment", "rule"]}), FILTERS, (None, {"fields": ["changed_by"]})]
+    list_display = ["__str__", "comment", "expires_at", "in_force", "changed_by"]
+    list_select_related = ["rule", "source"]
+
+    @admin.display(boolean=True)
+    def in_force(self, silence: Silence) -> bool:
+        return silence.active
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        return {**super().get_changeform_initial_data(request), "expires_at": timezone.now() + timedelta(hours=1)}

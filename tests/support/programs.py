@@ -14,7 +14,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PORTS = range(10_000, 20_000)  # Below those that Nomad gives to tasks, and the system to outgoing connections.
-HOW_TO_GET = {
+KUBERNETES = "micromamba create -p .tools/kubernetes -c conda-forge kubernetes-server kubernetes-client etcd"
+HOW_TO_GET = dict.fromkeys(("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"), KUBERNETES) | {
     "nomad": "micromamba create -p .tools/nomad -c conda-forge nomad",
     "node": "micromamba create -p .tools/node -c conda-forge nodejs=22",
     "chromium": "apt-get install chromium",
@@ -32,7 +33,7 @@ def missing(what):
 
 def program(name):
     """Its path. Without it the test is skipped, or fails under CI=true."""
-    folders = [ROOT / ".tools/node/bin", os.environ["PATH"], ROOT / ".tools/nomad/bin"]
+    folders = [ROOT / ".tools/node/bin", ROOT / ".tools/kubernetes/bin", os.environ["PATH"], ROOT / ".tools/nomad/bin"]
     folders += Path("/usr/lib/postgresql").glob("*/bin")
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     return found or missing(f"{name} is not installed. Get it with: {HOW_TO_GET.get(name, f'apt-get install {name}')}")

@@ -13,7 +13,7 @@ router.register("allocations", ledger.Allocations, basename="allocations")
 
 FEATURES = (
     *("events", "failures", "delays", "estimates", "limits", "gate.views", "boosts", "alerts", "ci"),
-    *("teams", "history", "configuration.views"),
+    *("teams", "history", "whatif", "configuration.views"),
 )
 
 urlpatterns = [

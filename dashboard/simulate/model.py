@@ -50,6 +50,7 @@ class Copy(NamedTuple):
     starts_in: float = 0
     host: int | None = None  # If this is set, the copy is put there on arrival whether it fits or not.
     granted: bool = False  # It takes its slots on arrival whether they are free or not.
+    preferred: int | None = None  # If the copy need not wait, it takes this host rather than the fullest.
 
 
 class Timetable(NamedTuple):

@@ -33,7 +33,15 @@ class FreeRoom:
             column[host] += sign * amount
             self.slack[host] += sign * amount * weight
 
-    def fullest_fitting(self, requirement: Requirement) -> int | None:
+    def fits(self, requirement: Requirement, host: int) -> bool:
+        allowed = self.accepting[host] and (requirement.hosts is None or host in requirement.hosts)
+        amounts = zip(self.free, requirement.room, strict=False)
+        return allowed and all(free[host] >= amount for free, amount in amounts if amount)
+
+    def choose(self, requirement: Requirement, preferred: int | None) -> int | None:
+        """Returns the preferred host if it has room, or else the fullest one that has."""
+        if preferred is not None and self.fits(requirement, preferred):
+            return preferred
         fits = self.accepting
         if (allowed := requirement.hosts) is not None:
             if allowed not in self.masks:
@@ -52,14 +60,14 @@ class InOrderQueue:
 
     def __init__(self, room: FreeRoom) -> None:
         self.room = room
-        self.heap: list[tuple[int, int, Requirement]] = []
+        self.heap: list[tuple[int, int, Requirement, int | None]] = []
 
-    def arrive(self, copy: int, requirement: Requirement) -> Iterable[Placement]:
-        heappush(self.heap, (-requirement.priority, copy, requirement))
+    def arrive(self, copy: int, requirement: Requirement, preferred: int | None) -> Iterable[Placement]:
+        heappush(self.heap, (-requirement.priority, copy, requirement, preferred))
         return self.offer(0) if self.heap[0][1] == copy else ()
 
     def offer(self, host: int) -> Iterator[Placement]:
-        while self.heap and (found := self.room.fullest_fitting(self.heap[0][2])) is not None:
+        while self.heap and (found := self.room.choose(*self.heap[0][2:])) is not None:
             yield heappop(self.heap)[1], found
 
 
@@ -98,9 +106,9 @@ class OvertakingQueue:
             for free, lines in zip(room.free, by_amount, strict=True)
         ]
 
-    def arrive(self, copy: int, requirement: Requirement) -> Iterable[Placement]:
+    def arrive(self, copy: int, requirement: Requirement, preferred: int | None) -> Iterable[Placement]:
         number = self.numbers[requirement]
-        if not self.lines[number] and (host := self.room.fullest_fitting(requirement)) is not None:
+        if not self.lines[number] and (host := self.room.choose(requirement, preferred)) is not None:
             return ((copy, host),)
         self.lines[number].append(copy)
         self.ranks[number] = self.offsets[number] + self.lines[number][0]

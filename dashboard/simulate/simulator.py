@@ -52,7 +52,7 @@ class QueueSimulation:
                 break
             self.now = copy.arrives_at
             if copy.host is None and copy.requirement.room:
-                self.place_all(self.queue.arrive(number, copy.requirement))
+                self.place_all(self.queue.arrive(number, copy.requirement, copy.preferred))
             else:
                 self.place(number, copy.host)
         self.advance(inf)

@@ -18,6 +18,7 @@ SMALL_PUSH = 32 * 1024
 # These may wait for a scheduler, so they have a queue of their own.
 ASK_SCHEDULER, ASKING_AT_ONCE = ("/check/", "/api/v1/check/", "/api/v1/submissions/"), 3
 SIGN_ON, SIGN_ONS_AT_ONCE = "/login/sso/", 4  # Anyone can start one, and it waits for the identity provider.
+REPLAY, REPLAYS_AT_ONCE = "/api/v1/what-if/", 2  # Each takes seconds, in a process of its own.
 NEVER_QUEUED = ("/healthz", "/readyz", "/static/")
 
 
@@ -56,12 +57,15 @@ class ConcurrencyLimit:
         self.reads = asyncio.Semaphore(READS_AT_ONCE)
         self.asking = asyncio.Semaphore(ASKING_AT_ONCE)
         self.sign_ons = asyncio.Semaphore(SIGN_ONS_AT_ONCE)
+        self.replays = asyncio.Semaphore(REPLAYS_AT_ONCE)
         self.small_pushes = asyncio.Semaphore(SMALL_PUSHES_AT_ONCE)
         self.large_pushes = asyncio.Semaphore(LARGE_PUSHES_AT_ONCE)
 
     def queue_for(self, method: str, path: str, size: int) -> asyncio.Semaphore | None:
         if path in ASK_SCHEDULER:
             return self.asking
+        if path == REPLAY:
+            return self.replays
         if path.startswith(SIGN_ON):
             return self.sign_ons
         if method in ("GET", "HEAD"):

@@ -3,7 +3,7 @@ from django.urls import include, path
 
 from dashboard.web import accounts, nodes, sign_on, tokens, waiting, why
 
-FEATURES = ("failures", "delays", "limits", "alerts", "check")
+FEATURES = ("failures", "delays", "limits", "alerts", "check", "capacity")
 
 urlpatterns = [
     path("", waiting.waiting, name="waiting"),

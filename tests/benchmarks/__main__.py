@@ -14,6 +14,8 @@ NAMES = [
     "delays",
     "history",
     "estimates",
+    "what_if",
+    "what_if_nomad",
     "concourse",
     "pushed",
     "failures",

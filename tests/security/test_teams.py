@@ -42,7 +42,7 @@ def everybodys(model):
 
 WORK, FAILURES = split(WorkRecord, namespace="shop"), split(FailureRecord, namespace="shop")
 ALERTS, SILENCES = split(Alert, parts__namespace="shop"), split(Silence, namespace="shop")
-# A question needs input, and is open to every reader whatever its method. tests/ci/ asks each one as a team.
+# A question needs input, and is open to every reader whatever its method. Its own tests ask it as a team.
 READ, WRITE, QUESTION, REFUSED, NO_DATA = "read", "write", "question", "refused", "no data"
 # Each route has what a team member may do there. One with an id also has the team's rows and the others.
 ROUTES = {
@@ -74,6 +74,8 @@ ROUTES = {
     **dict.fromkeys([f"{API}/silences/", "/tokens/"], (WRITE, None)),
     "/tokens/ID/revoke/": (WRITE, nobodys(Token)),
     **dict.fromkeys(["/check/", f"{API}/check/", f"{API}/submissions/"], (QUESTION, None)),
+    "/capacity/": (READ, None),
+    **dict.fromkeys(["/capacity/replay/", "/limits/replay/", f"{API}/what-if/"], (QUESTION, None)),
     **dict.fromkeys(["/login/sso/", "/login/sso/callback/"], (NO_DATA, None)),
     "/failures/ID/delete-logs/": (REFUSED, FAILURES),
     **{f"/limits/tickets/ID/{verb}/": (REFUSED, nobodys(Ticket)) for verb in ("free", "let-through", "remove")},

@@ -1,0 +1,140 @@
+"""Answers a question by replaying its window twice, without the change and with it."""
+
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from dashboard.delays.percentiles import Summary, of_values
+from dashboard.limits.models import Limit, LimitKind, Mode, Per
+from dashboard.whatif.cluster import PastSizes, ReplayedCluster
+from dashboard.whatif.crowding import Floats, Slowdown, crowds, measure_slowdown
+from dashboard.whatif.gate import ReplayedGate
+from dashboard.whatif.past import Past
+from dashboard.whatif.questions import Comparison, GateHolds, Question, ReplayProgress, Unanswerable
+from dashboard.whatif.replay import Replay, ReplayedTimes
+from dashboard.wording import counted
+
+TOLERANCE = 0.25  # The replay is trusted if it comes within this share of what happened, or within `SLACK` seconds.
+SLACK = 1
+SHORTEST_HOLD = 0.05
+FEW_STARTS = 20
+MOST_HOSTS = 10_000  # With more, placing is not simulated.
+MOST_ROUNDS = 3
+
+
+def compare(question: Question, size: int) -> Iterator[ReplayProgress | Comparison]:
+    """Yields its progress, and last the answer. The window has about `size` allocations."""
+    yield ReplayProgress(0.05, "Reading the history")
+    past = Past(question)
+    for read in past.read():
+        yield ReplayProgress(0.05 + 0.35 * min(read / max(size, 1), 1), "Reading the history")
+    if not any(copy.counted for copy in past.copies):
+        nothing = Summary(), Summary(), Summary()
+        yield Comparison(*nothing, False, GateHolds(), GateHolds(), 0, None, ["Nothing started in this window."])
+        return
+    yield from Experiment(past).steps()
+
+
+def is_close(actual: Summary, replayed: Summary) -> bool:
+    """A median may be near zero, so it may also be off by a small part of the p95."""
+    slack = max(SLACK, (actual.p95 or 0) * TOLERANCE / 2)
+    pairs = (actual.p95 or 0, replayed.p95 or 0), (actual.p50 or 0, replayed.p50 or 0)
+    return all(abs(real - simulated) <= max(real * TOLERANCE, slack) for real, simulated in pairs)
+
+
+class Experiment:
+    def __init__(self, past: Past) -> None:
+        self.past, self.question = past, past.question
+        copies = past.copies
+        self.counted = np.array([copy.counted for copy in copies])
+        self.actual = np.array([copy.total for copy in copies])
+        self.starting = np.array([copy.starting for copy in copies])
+        self.saved = list(Limit.objects.filter(source=past.source, mode=Mode.ENFORCE))
+        self.sizes = PastSizes(past)
+        self.cluster = ReplayedCluster(past, self.sizes)
+        simulable = len(self.cluster.hosts) <= MOST_HOSTS
+        if self.question.nodes and not simulable:
+            raise Unanswerable("since", f"This window has over {MOST_HOSTS:,} nodes. Choose a shorter one.")
+        self.places = bool(self.question.nodes) or (simulable and past.source.gate.asks_per_allocation)
+        self.in_order = False
+        nodes = np.unique([copy.node for copy in copies], return_inverse=True)[1]
+        self.crowds = crowds(nodes, np.array([copy.granted_at for copy in copies]), self.starting)
+
+    def steps(self) -> Iterator[ReplayProgress | Comparison]:
+        question = self.question
+        cluster = ReplayedCluster(self.past, self.sizes, question.nodes) if question.nodes else self.cluster
+        yield ReplayProgress(0.45, "Replaying the past as it was")
+        replayed = self.replay_unchanged()
+        yield ReplayProgress(0.65, "Replaying it with the change")
+        gate = ReplayedGate(cluster, self.saved, question.limit)
+        replay, slowdown = Replay(gate, places=self.places), self.slowdown() if question.limit else None
+        if slowdown and gate.proposed:
+            changed = yield from self.with_thinner_crowds(replay, slowdown, replayed)
+        else:
+            changed = replay.run(self.starting, in_order=self.in_order)
+        actual, before, after = (of_values(t[self.counted]) for t in (self.actual, replayed.total, changed.total))
+        yield Comparison(
+            *(actual, before, after, is_close(actual, before), self.holds(replayed), self.holds(changed)),
+            unstarted=int((self.counted & ~changed.started).sum()),
+            crowding=slowdown.effect if slowdown else None,
+            notes=[*cluster.notes, *self.notes(replay)],
+        )
+
+    def replay_unchanged(self) -> ReplayedTimes:
+        """Tries a pushed source's scheduler both with and without overtaking, and keeps whichever fits the past."""
+        replay = Replay(ReplayedGate(self.cluster, self.saved), places=self.places)
+        overtaking = replay.run(self.starting, in_order=False)
+        error = np.abs(overtaking.total - self.actual).mean()
+        if self.places and self.past.source.pushed and error > self.actual.mean() / 100:
+            in_order = replay.run(self.starting, in_order=True)
+            if np.abs(in_order.total - self.actual).mean() < error:
+                self.in_order = True
+                return in_order
+        return overtaking
+
+    def slowdown(self) -> Slowdown | None:
+        numbers: dict[tuple[str, str], int] = {}
+        jobs = np.array([numbers.setdefault(copy.job[:2], len(numbers)) for copy in self.past.copies])
+        return measure_slowdown(jobs[self.counted], self.crowds[self.counted], self.starting[self.counted])
+
+    def with_thinner_crowds(
+        self, replay: Replay, slowdown: Slowdown, unchanged: ReplayedTimes
+    ) -> Generator[ReplayProgress, None, ReplayedTimes]:
+        """The crowds decide how long starts take, which decides the crowds. A few rounds bring the two together."""
+        # Crowds are compared with the replay's own, so that a limit that holds nothing changes nothing.
+        before = crowds(unchanged.hosts, unchanged.granted_at, self.starting)
+        alone, limit = self.starting / slowdown.at(before), replay.gate.proposed
+        starting: Floats = self.starting
+        if limit and limit.kind == LimitKind.STARTING and limit.per == Per.NODE and not limit.selects_work:
+            covered = [limit.pool in ("", node.pool) and limit.node in ("", node.name) for node in self.cluster.nodes]
+            starting = alone * slowdown.at(np.minimum(before, np.where(covered, limit.max, np.inf)[unchanged.hosts]))
+        for number in range(1, MOST_ROUNDS + 1):
+            times = replay.run(starting, in_order=self.in_order)
+            tried, starting = starting, alone * slowdown.at(crowds(times.hosts, times.granted_at, starting))
+            if np.abs(starting - tried).sum() <= tried.sum() / 20:
+                break
+            yield ReplayProgress(0.65 + 0.1 * number, "Counting the gain from smaller crowds")
+        return times
+
+    def holds(self, times: ReplayedTimes) -> GateHolds:
+        held = times.at_gate[self.counted & (times.at_gate >= SHORTEST_HOLD)]
+        return GateHolds(len(held), round(float(held.sum()), 3), round(float(held.max(initial=0)), 3))
+
+    def notes(self, replay: Replay) -> Iterator[str]:
+        past, question = self.past, self.question
+        own = [copy for copy in past.copies if copy.counted]
+        if len(own) < FEW_STARTS:
+            yield f"The window has only {counted(len(own), 'start')}, so its figures say little about other times."
+        if question.limit and not replay.gate.proposed:
+            yield "A watched limit holds nothing. Enforce it to see what it would hold."
+        elif question.limit and (ungated := sum(not copy.job.gated for copy in own)):
+            yield (
+                f"A limit holds only work that asks the gate. The jobs of {counted(ungated, 'start')} "
+                "have not been asking, and the replay assumes that they would."
+            )
+        if kept := int((replay.kept_holds[self.counted] > 0).sum()):
+            yield f"The time that {counted(kept, 'start')} spent at the gate is kept as it was, and is not replayed."
+        if self.places and self.sizes.guessed_pools & {past.nodes[copy.node].pool for copy in own}:
+            yield "Without sizes, a node is taken to hold as many copies as it ever did at once in this window."
+        if question.viewer.visible(past.waits.filter(ended_at=None, reason="capacity")).exists():
+            yield "Work that is still waiting to be placed is left out."

@@ -17,6 +17,7 @@ class Webhook(models.Model):
     class Format(models.TextChoices):
         STANDARD = "standard", "Standard Webhooks"
         SLACK = "slack", "Slack or Mattermost"
+        ALERTMANAGER = "alertmanager", "Alertmanager"
 
     name = models.CharField(max_length=100)
     # Whoever knows a Slack URL can post to it, so only the origin is kept in the clear.
@@ -25,6 +26,7 @@ class Webhook(models.Model):
     format = models.CharField(max_length=16, choices=Format, default=Format.STANDARD.value)
     enabled = models.BooleanField(default=True, help_text="While it is off, nothing is sent to it.")
     gone_at = models.FloatField(null=True)  # A reply of 410 turned the webhook off at this time.
+    sealed_headers = models.TextField(blank=True, default="")
     sealed_secrets = models.TextField()
     rotated_at = models.FloatField(null=True)
     changed_by = models.CharField(max_length=200, blank=True)
@@ -46,8 +48,22 @@ class Webhook(models.Model):
 
     @url.setter
     def url(self, url: str) -> None:
-        parts = httpx.URL(url)
-        self.sealed_url, self.origin = encryption.encrypt({"url": url}), f"{parts.scheme}://{parts.netloc.decode()}"
+        # Encrypting gives other bytes each time, and other bytes are taken for another URL.
+        if url != self.url:
+            self.sealed_url, self.origin = encryption.encrypt({"url": url}), origin_of(url)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Returns the extra headers, or none if they were encrypted with another secret key."""
+        return decrypt_or_empty(self.sealed_headers)
+
+    @headers.setter
+    def headers(self, headers: dict[str, str]) -> None:
+        self.sealed_headers = encryption.encrypt(headers)
+
+    @property
+    def header_names(self) -> list[str]:
+        return list(self.headers)
 
     @property
     def secrets(self) -> list[str]:
@@ -66,6 +82,11 @@ class Webhook(models.Model):
         self.sealed_secrets = encryption.encrypt({"current": secret, **previous})
         self.rotated_at = time.time() if previous else None
         return secret
+
+
+def origin_of(url: str) -> str:
+    parts = httpx.URL(url)
+    return f"{parts.scheme}://{parts.netloc.decode()}"
 
 
 def decrypt_or_empty(sealed: str) -> dict[str, str]:
@@ -99,6 +120,8 @@ class Delivery(models.Model):
     give_up_at = models.FloatField()
     claimed_until = models.FloatField(default=0)  # No value is used twice, so this also identifies a claim.
     attempts = models.IntegerField(default=0)
+    holds_line = models.BooleanField(default=False)  # Later messages to the webhook wait for this one.
+    keep_alive = models.BooleanField(default=False)  # It tells Alertmanager of no trouble that it has not heard of.
     # The remaining fields describe the latest attempt.
     attempted_at = models.FloatField(null=True)
     status = models.IntegerField(null=True)
@@ -110,6 +133,8 @@ class Delivery(models.Model):
         indexes = [
             models.Index(fields=["state", "id"], name="delivery_state"),
             models.Index(fields=["alert", "webhook", "id"], name="delivery_line", condition=Q(state="pending")),
+            models.Index(fields=["webhook", "id"], name="delivery_ahead", condition=Q(holds_line=True)),
+            models.Index(fields=["webhook", "attempted_at"], name="delivery_attempted"),
         ]
 
     def __str__(self) -> str:

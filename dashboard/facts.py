@@ -76,12 +76,19 @@ class Evidence(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Room(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Room is an amount of a node's resources: CPU in MHz, memory and disk in MB, and whole cores."""
+    """Room is an amount of a node's resources: CPU in MHz, memory and disk in MB of 2**20 bytes, and whole cores.
+
+    A scheduler that shares out CPU by the core gives `millicores` and leaves `cpu` at 0. It also gives its exact
+    numbers of bytes, which decide whether work fits, while reports add up the rounded `memory` and `disk`.
+    """
 
     cpu: int = 0
     memory: int = 0
     disk: int = 0
     cores: int = 0
+    millicores: int = 0
+    memory_bytes: int = 0
+    disk_bytes: int = 0
 
 
 OTHER_WORK = "other work"
@@ -113,13 +120,82 @@ class Explanation(Struct, frozen=True, gc=False):
 class Rule(Struct, frozen=True, omit_defaults=True):
     """A rule tests a node, and either side may be `${attribute}`.
 
-    If `meaning` is set, it replaces the usual sentence about a node that fails the test.
+    The source's `Dialect` defines the operators. If `meaning` is set, it replaces the usual sentence about a node
+    that fails the test.
     """
 
     left: str
     operator: str
     right: str = ""
     meaning: str = ""
+
+
+class Alternatives(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A node must meet every rule of at least one of these terms."""
+
+    terms: tuple[tuple[Rule, ...], ...]
+    origin: str = ""  # This phrase says what asks for them, if the work itself does not.
+
+
+class Blocker(Struct, frozen=True, omit_defaults=True):
+    """A blocker keeps work off every node alike, as a missing volume does."""
+
+    wanted: str
+    actual: str
+    advice: str
+    verdict: Verdict = Verdict.NEEDS_ACTION
+
+
+class NodeTaint(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A taint keeps all work off a node that does not tolerate it."""
+
+    key: str
+    value: str = ""
+    effect: str = ""
+    state: str = ""  # If this is set, the taint says that the node is out of service, and this says how.
+    implied: bool = False  # The node does not list it, so a spread that honours taints ignores it.
+
+
+class TaintToleration(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Names taints that do not keep work away. An empty key or effect matches any, as does a value of None."""
+
+    key: str = ""
+    value: str | None = None
+    effect: str = ""
+
+
+class LabelTest(NamedTuple):
+    key: str
+    values: tuple[str, ...] | None = None  # The label has one of these values, or any value if this is None.
+    negated: bool = False
+
+
+Labels = tuple[tuple[str, str], ...]
+
+
+class PeerRelation(StrEnum):
+    NEAR = "near"  # The node's domain must have an allocation that all of a need's rules of this relation select.
+    APART = "apart"  # The node's domain must have no selected allocation.
+    SPREAD = "spread"  # The node's domain may have at most `max_skew` more than the emptiest domain has.
+    REPELS = "repels"  # This is a claim's rule, which keeps selected work out of its domain.
+
+
+class PeerRule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Relates work to the allocations that it selects by their labels.
+
+    A domain is all the nodes that share a value of `attribute`.
+    """
+
+    relation: PeerRelation
+    attribute: str
+    labels: tuple[LabelTest, ...] | None  # None selects nothing.
+    namespaces: tuple[str, ...] = ()
+    # This also selects the namespaces whose labels pass. In a need it is None, or empty for all namespaces.
+    namespace_labels: tuple[LabelTest, ...] | None = None
+    max_skew: int = 1  # This and the rest apply only to a spread.
+    min_domains: int = 1  # With fewer domains than this, the emptiest counts as having none.
+    only_matching: bool = True  # Only the nodes that meet the need's own rules count.
+    only_tolerated: bool = False  # Only the nodes whose taints the need tolerates count.
 
 
 class Port(NamedTuple):
@@ -136,9 +212,12 @@ class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
 
     room: Room = Room()
     ports: tuple[tuple[str, int], ...] = ()  # Each pair is an address and a port.
-    devices: tuple[tuple[str, int], ...] = ()  # Each pair is a vendor/type/model and a count.
+    devices: tuple[tuple[str, int], ...] = ()  # Each pair is a name from `Shape.devices` and a count.
     kind: str = ""  # This is `BATCH` or `SERVICE`, or empty if it is not known.
     priority: int | None = None
+    labels: Labels = ()
+    repels: tuple[PeerRule, ...] = ()
+    leaving: bool = False  # It is being deleted, so no spread counts it.
 
 
 class Distinct(Struct, frozen=True):
@@ -185,6 +264,15 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     # This many copies of a service wait, and all need room at once. It is 0 for work whose copies can take turns.
     service_copies: int = 0
     service_count: int = 0  # The service wants this many copies in all, if wanting fewer would end its wait.
+    alternatives: tuple[Alternatives, ...] = ()
+    blockers: tuple[Blocker, ...] = ()
+    tolerations: tuple[TaintToleration, ...] = ()
+    peers: tuple[PeerRule, ...] = ()
+    # Peer rules select the work by these three. Labels that no rule mentions may be left out.
+    namespace: str = ""
+    labels: Labels = ()
+    namespace_labels: Labels = ()
+    unchecked: tuple[str, ...] = ()  # Each phrase names a requirement that whywait cannot evaluate.
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):
@@ -194,7 +282,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     attributes: dict[str, str] = {}  # A rule's `${...}` refers to these.
     drivers: dict[str, str] = {}  # Each name maps to what is wrong with the driver, or to "" if it is healthy.
     volumes: dict[str, bool] = {}  # Each name maps to whether the volume is writable.
-    devices: dict[str, int] = {}  # Each vendor/type/model maps to its number of healthy devices.
+    devices: dict[str, int] = {}  # Each model of device maps to its number of healthy devices.
     network_modes: tuple[str, ...] = ()
     addresses: dict[str, tuple[str, ...]] = {}  # Each host network maps to its addresses.
     reserved_ports: tuple[tuple[int, int], ...] = ()  # The ranges include both ends.
@@ -203,6 +291,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     max_allocations: int = 0
     # Each address maps to the ranges that are reserved on it alone, on whichever host network it is used.
     reserved_on_address: dict[str, tuple[tuple[int, int], ...]] = {}
+    taints: tuple[NodeTaint, ...] = ()
 
 
 class NodeSetup(NamedTuple):

@@ -218,6 +218,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
     labels: Labels = ()
     repels: tuple[PeerRule, ...] = ()
     leaving: bool = False  # It is being deleted, so no spread counts it.
+    overdue: bool = False  # It is batch work that has run for far longer than is usual.
 
 
 class Distinct(Struct, frozen=True):

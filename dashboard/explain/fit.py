@@ -75,7 +75,6 @@ class PlacedAllocation(NamedTuple):
     parent: str = ""  # Its job was dispatched or launched from the job named here.
     wanted_at: float | None = None
     stuck: tuple[Reason, Verdict] | None = None  # It waits itself, with a verdict other than `clears`.
-    overdue: bool = False  # It is batch work that has run for far longer than is usual.
 
     @property
     def lifetime(self) -> Lifetime:
@@ -85,7 +84,7 @@ class PlacedAllocation(NamedTuple):
             return Lifetime.STAYS
         if self.stuck:
             return Lifetime.STUCK if self.stuck[1] is Verdict.NEEDS_ACTION else Lifetime.UNSURE
-        return Lifetime.ENDS if self.claim.kind == BATCH and not self.overdue else Lifetime.UNSURE
+        return Lifetime.ENDS if self.claim.kind == BATCH and not self.claim.overdue else Lifetime.UNSURE
 
 
 class Machine:

@@ -30,7 +30,7 @@ def largest_holders(
 
 def total_of(namespace: str, job: str, copies: list[PlacedAllocation], lacking: Collection[str]) -> OtherWork:
     stuck = copies[0].stuck[0] if copies[0].stuck and all(each.stuck for each in copies) else None
-    overdue = all(each.overdue and not each.stopping for each in copies)
+    overdue = all(each.claim.overdue and not each.stopping for each in copies)
     return OtherWork(namespace, job, len(copies), room_of(copies, lacking), copies[0].claim.kind, stuck, overdue)
 
 

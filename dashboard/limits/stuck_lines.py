@@ -25,6 +25,7 @@ from dashboard.limits.slot_usage import SlotUsage
 from dashboard.wording import counted
 
 IS_SERVICE = Q(claim_json__contains=f'"kind":"{SERVICE}"')
+IS_OVERDUE = Q(claim_json__contains='"overdue":true')
 
 
 class Standstill(NamedTuple):
@@ -66,12 +67,13 @@ class LastingHolders:
         return AllocationRecord.objects.filter(source=self.source, key__in=tickets.values("allocation"), ended_at=None)
 
     def stuck_grants(self, grants: QuerySet[Ticket]) -> Iterator[tuple[TicketLabels, Verdict]]:
-        """Yields the labels and verdict of each holder that is no service, and waits itself without clearing."""
+        """Yields the labels and verdict of each holder that is no service, and is overdue or waits without clearing."""
         found: dict[object, Verdict]
         if self.source.gate.asks_per_allocation:
-            waiting = self.allocations(grants).exclude(IS_SERVICE).exclude(waiting_json="")
+            doubtful = self.allocations(grants).exclude(IS_SERVICE).filter(IS_OVERDUE | ~Q(waiting_json=""))
             decode = msgspec.json.Decoder(Explanation).decode
-            found = {key: decode(text).verdict for key, text in waiting.values_list("key", "waiting_json")}
+            states = doubtful.values_list("key", "waiting_json")
+            found = {key: decode(text).verdict if text else Verdict.UNKNOWN for key, text in states}
             column = "allocation"
         else:
             waits = WaitRecord.objects.filter(work__in=grants.values("work"), ended_at=None).order_by("-rank")
@@ -109,7 +111,8 @@ class LastingHolders:
             advice = "Services in the line will take every slot that is freed, and keep it. Raise the limit."
             yield Standstill(Verdict.NEEDS_ACTION, advice, self.behind_services(cap.scope, spare))
         if 0 < spare <= unsure:
-            yield Standstill(Verdict.UNKNOWN, "Its holders wait themselves, and whywait cannot say that they will end.")
+            advice = "Its holders wait themselves or have run for unusually long, so they are not sure to end."
+            yield Standstill(Verdict.UNKNOWN, advice)
 
 
 def pool_standstills(usage: SlotUsage, pool: str, limits: Collection[Limit]) -> Iterator[Standstill]:

@@ -31,8 +31,8 @@ SHAPE = Shape(room=Room(6000, 2048, 1000, 2), core_speed=2445, addresses={"defau
 BLOCKED = Reason.TEMPLATE, Verdict.NEEDS_ACTION
 
 
-def holder(job, memory, kind, *, priority=50, cores=0, ports=(), **more):
-    claim = Claim(Room(20 + 2445 * cores, memory, 10, cores), ports, kind=kind, priority=priority)
+def holder(job, memory, kind, *, priority=50, cores=0, ports=(), overdue=False, **more):
+    claim = Claim(Room(20 + 2445 * cores, memory, 10, cores), ports, kind=kind, priority=priority, overdue=overdue)
     return PlacedAllocation(WorkKey("default", job, "g"), claim, **more)
 
 

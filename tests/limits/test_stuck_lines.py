@@ -59,6 +59,15 @@ def test_the_verdict_comes_back_when_the_holder_is_no_longer_stuck(gate, api, so
     assert verdicts(api) == {"second": "clears"}
 
 
+def test_nothing_is_promised_behind_an_overdue_holder(gate, api, source):
+    gate.limit(kind="active", max=1)
+    ask(gate, source, "first", BATCH, None)
+    ask(gate, source, "second", BATCH)
+    running = allocation("first", 2, None, work=key("first"), started=2)
+    ingest(source.pk, [replace(running, claim=Claim(kind=BATCH, overdue=True))])
+    assert verdicts(api) == {"second": "unknown"}
+
+
 def test_nothing_clears_behind_a_service_that_will_take_the_last_slot(gate, api, source):
     gate.limit(kind="active", max=1)
     for name, kind in (("holder", BATCH), ("ahead", BATCH), ("service", SERVICE), ("behind", BATCH)):

@@ -151,13 +151,13 @@ class Cluster:
         else:
             self.awaiting_node.setdefault(node, {})[key] = allocation
 
-    def note_waiting(self, key: str, waiting: facts.Explanation | None, *, overdue: bool = False) -> None:
+    def note_waiting(self, key: str, waiting: facts.Explanation | None, claim: facts.Claim) -> None:
         """Records whether an allocation is stuck or overdue, and so cannot be expected to give up its room."""
         if (row := self.table.allocation_rows.get(key)) is not None:
             allocation = self.table.machines[row].allocations[key]
             stuck = (waiting.reason, waiting.verdict) if waiting and waiting.verdict != facts.Verdict.CLEARS else None
-            if (stuck, overdue) != (allocation.stuck, allocation.overdue):
-                self.table.add(self.table.keys[row], key, allocation._replace(stuck=stuck, overdue=overdue))
+            if (stuck, claim) != (allocation.stuck, allocation.claim):
+                self.table.add(self.table.keys[row], key, allocation._replace(stuck=stuck, claim=claim))
 
     def remove(self, node: str, key: str) -> None:
         self.table.remove(key)

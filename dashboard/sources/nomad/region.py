@@ -302,7 +302,10 @@ class RegionState:
             fact = unfinished_fact(placed, mains, *self.placed_waits.explain(placed, mains, self.now))
         placed.unreachable = allocation.ClientStatus == "unknown"
         self.batch_runs.update(placed, fact, self.now)
-        self.cluster.note_waiting(allocation.ID, fact.waiting, overdue=allocation.ID in self.batch_runs.overdue)
+        if (allocation.ID in self.batch_runs.overdue) != placed.claim.overdue:
+            placed.claim = replace(placed.claim, overdue=not placed.claim.overdue)
+            fact = replace(fact, claim=placed.claim)
+        self.cluster.note_waiting(allocation.ID, fact.waiting, placed.claim)
         reported = fact.waiting, fact.started_at, fact.outcome, fact.claim
         if reported != placed.reported:
             if fact.started_at and not placed.start_reported:

@@ -193,6 +193,7 @@ def test_room_is_not_promised_behind_batch_work_that_has_far_outlasted_its_usual
     found = played.after(200).of(name)["capacity"]
     summary = name_others(found.summary, found.others, holder.group.work, lambda _: True)
     assert (found.verdict, "running for unusually long" in summary) == ("unknown", True)
+    assert [f for f in played.facts if isinstance(f, facts.Allocation) and f.key == holder.latest.ID][-1].claim.overdue
 
 
 def test_a_predecessor_of_another_namespace_is_not_named():

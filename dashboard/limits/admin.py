@@ -29,6 +29,12 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
     def formfield_for_choice_field(self, db_field: Any, request: HttpRequest, **options: Any) -> Any:
         return super().formfield_for_choice_field(db_field, request, required=db_field.name != "order", **options)
 
+    def get_form(self, request: HttpRequest, obj: Limit | None = None, change: bool = False, **options: Any) -> Any:
+        form = super().get_form(request, obj, change, **options)
+        if kind := form.base_fields.get("kind"):
+            kind.help_text += f" {cautions.KEEPS_ROOM_ON_NOMAD}"
+        return form
+
     def get_readonly_fields(self, request: HttpRequest, obj: Limit | None = None) -> list[str]:
         return ["source"] if obj else []
 
@@ -38,6 +44,8 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
         others, starts = Limit.objects.filter(source=obj.source), shares.observed_starts(READER, obj.source)
         for caution in cautions.cautions_for(obj, others, starts):
             messages.warning(request, caution)
+        if cautions.reserves_room(obj):
+            messages.warning(request, cautions.KEEPS_ROOM)
         if obj.source.pushed and (obj.kind, obj.mode) == (LimitKind.STARTING, Mode.ENFORCE) and not starts:
             messages.warning(request, cautions.USE_READY)
 

@@ -8,6 +8,13 @@ from dashboard.limits.models import OPEN, Limit, LimitKind, Mode, Ticket
 from dashboard.limits.shares import ObservedStart, covered_by
 
 USE_READY = "A whywait run has started as soon as it is spawned. Give it --ready, or limit what is active."
+KEEPS_ROOM_ON_NOMAD = (
+    "On Nomad, held work keeps its reservation of CPU and memory, so the line of an active limit can block other work."
+)
+KEEPS_ROOM = (
+    "Work that this limit holds is placed already, and keeps its reservation of CPU and memory while it waits. "
+    "A long line can keep other work off the nodes."
+)
 
 
 def cautions_for(limit: Limit, others: Iterable[Limit], starts: Iterable[ObservedStart]) -> Iterator[str]:
@@ -29,6 +36,12 @@ def cautions_for(limit: Limit, others: Iterable[Limit], starts: Iterable[Observe
                 f"It cannot hold work that starts at once, as {instant:,} of the last {len(asked):,} that asked did. "
                 + USE_READY
             )
+
+
+def reserves_room(limit: Limit) -> bool:
+    """Says whether the limit keeps placed work waiting for as long as other work runs."""
+    placed_first = limit.source.gate.asks_per_allocation and not limit.source.pushed
+    return placed_first and (limit.kind, limit.mode) == (LimitKind.ACTIVE, Mode.ENFORCE)
 
 
 def terms_of(limit: Limit) -> tuple[object, ...]:

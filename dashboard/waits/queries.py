@@ -18,6 +18,7 @@ from dashboard.ledger.models import DiagnosisRecord, WaitRecord, WorkRecord
 from dashboard.ledger.old_sentences import without_names
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
 from dashboard.ledger.search import find_work
+from dashboard.limits.held_room import explain_blocked_waits
 from dashboard.limits.queue_positions import explain_gated_waits
 
 MOST_SPANS = 30
@@ -62,6 +63,7 @@ def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord
         if others:
             wait.summary = name_others(wait.summary, others, wait.work.key, partial(viewer.sees, wait.source_id))
     explain_gated_waits(waits)
+    explain_blocked_waits(waits, reader)
     for wait in waits:
         if wait.ended_at is None:
             wait.advice = autoscaling.advice_for(wait)

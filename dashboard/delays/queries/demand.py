@@ -15,6 +15,7 @@ from dashboard.facts import RELIEVABLE, Need, Room
 from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source
 from dashboard.ledger.querysets import unindexed, waiting_copies
 from dashboard.limits import autoscaling
+from dashboard.limits.held_room import ABOUT_ROOM, HeldRoom
 
 NO_ROOM = Room()
 
@@ -75,12 +76,18 @@ def _queued(viewer: Viewer, source: Source) -> defaultdict[str, list[DemandPart]
     tallies = tallies.annotate(fact=Subquery(diagnoses.values("fact_json")))
     decode = msgspec.json.Decoder(DiagnosedRoom).decode
     pools = defaultdict(list)
-    for pool, reason, copies, fact in tallies.values_list("pool", "reason", "total", "fact"):
+    held = HeldRoom(source)
+    bound_for_the_line = held.bound_for_the_line(viewer)
+    columns = "pool", "reason", "diagnosis_key", "total", "fact"
+    for pool, reason, key, copies, fact in tallies.order_by("pool", "diagnosis_key").values_list(*columns):
         if fact is None:
             if reason in RELIEVABLE:
                 pools[pool].append(DemandPart(copies))
         elif (diagnosis := decode(fact)).relievable:
-            pools[pool].append(DemandPart(copies, diagnosis.need.room, diagnosis.copies_per_node, fact))
+            if held.tickets and reason in ABOUT_ROOM and (copies := copies - bound_for_the_line[pool, key]) > 0:
+                copies -= held.take(msgspec.json.decode(fact, type=DiagnosedNeed).need, copies)
+            if copies > 0:
+                pools[pool].append(DemandPart(copies, diagnosis.need.room, diagnosis.copies_per_node, fact))
     return pools
 
 

@@ -1,0 +1,96 @@
+"""Work that is held on Nomad keeps its reservation, which can block other work."""
+
+import pytest
+from msgspec.structs import replace
+
+from dashboard import facts
+from dashboard.explain.reasons import usual
+from dashboard.facts import BATCH, SERVICE, Claim, Need, Reason, Room, Shape
+from dashboard.ingest import ingest
+from dashboard.ledger.models import Source
+from dashboard.limits.models import Limit
+from dashboard.limits.tasks import review_stuck_lines
+from tests.limits.support import Caller
+from tests.support.facts import T, allocation, key, node, queue
+from tests.support.following import rows
+
+
+@pytest.fixture
+def source(db):
+    return Source.objects.create(
+        name="nomad", kind="nomad", address="http://127.0.0.1:1", reported_state="live", lease_until=2 * T
+    )
+
+
+@pytest.fixture
+def gate(api, source):
+    Source.objects.update(last_heard_at=2 * T)
+    return Caller(api, source)
+
+
+def fill(gate, kind=BATCH, **limit):
+    """Fills a node with four copies of 500 MB, of which three are held."""
+    gate.limit(max=1, **limit)
+    ingest(gate.source.pk, [node(pool="a", shape=Shape(room=Room(cpu=4000, memory=2000)))])
+    for name in "abcd":
+        placed = replace(allocation(name, 0, work=key("crunch")), claim=Claim(Room(memory=500), kind=kind))
+        ingest(gate.source.pk, [placed])
+        gate.ask(name, "n1", job="crunch")
+
+
+def block(gate, job, memory, count=1):
+    need = Need(pool="a", room=Room(memory=memory))
+    diagnosis = facts.Diagnosis(job, T, need, usual(Reason.CAPACITY), relievable=True, copies_per_node=2000 // memory)
+    ingest(gate.source.pk, [diagnosis, queue(0, count, work=key(job), pool="a", diagnosis=job)])
+
+
+def blocked(api):
+    return {wait["job"]: wait for wait in rows(api, "waits", open="true", reason="capacity")}
+
+
+def demand(api):
+    return [(row["waiting"], row["memory"], row["nodes_wanted"]) for row in rows(api, "demand")]
+
+
+def test_only_work_that_held_reservations_block_names_the_limit_and_asks_for_no_node(gate, api):
+    fill(gate)
+    block(gate, "small", 1000)
+    assert blocked(api)["small"]["summary"].endswith("held at whywait's own limit of 1 active per node.")
+    assert demand(api) == []
+    block(gate, "large", 1800)
+    assert "whywait" not in blocked(api)["large"]["summary"]
+    assert demand(api) == [(1, 1800, 1)]
+
+    assert api.delete(f"/api/v1/limits/{Limit.objects.get().pk}/").status_code == 204
+    assert "whywait" not in blocked(api)["small"]["summary"]
+    assert demand(api) == [(2, 2800, 2)]
+
+
+def test_held_room_is_set_against_demand_only_once(gate, api):
+    fill(gate)
+    block(gate, "one", 500, count=2)
+    block(gate, "two", 500, count=6)
+    assert demand(api) == [(5, 2500, 2)]
+
+
+@pytest.mark.parametrize(("per", "wanted"), [("source", []), ("job", []), ("node", [(5, 2500, 2)])])
+def test_copies_that_would_only_join_their_jobs_line_ask_for_no_node(gate, api, per, wanted):
+    fill(gate, per=per)
+    block(gate, "crunch", 500, count=8)
+    assert demand(api) == wanted
+
+
+def test_the_advice_says_when_the_line_in_the_way_is_stuck(gate, api):
+    fill(gate, SERVICE)
+    block(gate, "small", 1000)
+    review_stuck_lines()
+    assert "will not move by itself" in blocked(api)["small"]["advice"]
+
+
+@pytest.mark.parametrize(("kind", "mode", "warned"), [("active", "enforce", True), ("active", "watch", False)])
+def test_the_form_warns_of_an_active_limit(operator, source, kind, mode, warned):
+    assert "keeps its reservation" in operator.get("/admin/limits/limit/add/").text
+    fields = {"source": source.pk, "kind": kind, "per": "node", "max": 1, "mode": mode, "start_timeout": 600}
+    saved = operator.post("/admin/limits/limit/add/", fields, follow=True)
+    assert saved.redirect_chain == [("/limits/", 302)]
+    assert ("keeps its reservation" in saved.text) is warned

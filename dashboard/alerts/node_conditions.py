@@ -172,8 +172,7 @@ def matches_for(scope: RuleScope, overloads: list[Overload], must_last: float = 
 def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
     waits = scope.waits().filter(reason=overload.reason)
     if overload.work:
-        labels = {"namespace": F("work__namespace"), "job": limits.FAMILY}
-        waits = waits.alias(**labels).filter(overload.work)
+        waits = waits.alias(job=limits.FAMILY).filter(overload.work)
     if overload.node_id:
         return waits.filter(node=overload.node_id)
     if overload.reason == Reason.LIMIT:

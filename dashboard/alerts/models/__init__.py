@@ -1,4 +1,4 @@
-from dashboard.alerts.models.alerts import Alert, AlertDetails, AlertExample, AlertPart, Resolution
+from dashboard.alerts.models.alerts import Alert, AlertDetails, AlertExample, AlertPart, Announcement, Resolution
 from dashboard.alerts.models.rules import AlertRule, Filters, RuleKind, Silence
 from dashboard.alerts.models.webhooks import Delivery, Webhook
 
@@ -8,6 +8,7 @@ __all__ = [
     "AlertExample",
     "AlertPart",
     "AlertRule",
+    "Announcement",
     "Delivery",
     "Filters",
     "Resolution",

@@ -5,10 +5,12 @@ from django.db import models
 from django.db.models import Q
 
 from dashboard.alerts.models.rules import AlertRule, RuleKind
+from dashboard.alerts.models.webhooks import Webhook
 from dashboard.ledger.models import Source
 from dashboard.wording import duration
 
 OPEN = Q(resolved_at=None)
+LABELS = ("reason", "pool", "node", "namespace", "job")
 
 
 class AlertExample(msgspec.Struct, frozen=True):
@@ -36,6 +38,7 @@ class AlertDetails(msgspec.Struct, frozen=True):
     count: int  # The examples were taken from this many waits or failures.
     examples: tuple[AlertExample, ...] = ()
     verdict: str | None = None
+    joined: int = 0  # In a message, this much of the work has joined since the webhook was last told.
 
     @property
     def others(self) -> int:
@@ -46,12 +49,14 @@ class Resolution(StrEnum):
     CLEARED = "cleared"
     RULE_REMOVED = "rule_removed"
     SOURCE_REMOVED = "source_removed"
+    REGROUPED = "regrouped"
 
 
 ENDINGS = {
     Resolution.CLEARED: "Cleared after {}.",
-    Resolution.RULE_REMOVED: "Its rule was changed, turned off or deleted after {}. It may not have cleared.",
-    Resolution.SOURCE_REMOVED: "Its source was removed after {}. It may not have cleared.",
+    Resolution.RULE_REMOVED: "Its rule or limit was changed, turned off or deleted after {}. It may not have cleared.",
+    Resolution.SOURCE_REMOVED: "Its source was changed, turned off or removed after {}. It may not have cleared.",
+    Resolution.REGROUPED: "What remained of it after {} has alerts of its own.",
 }
 
 
@@ -68,10 +73,15 @@ class Alert(models.Model):
     source_name = models.TextField()
     kind = models.CharField(max_length=32, choices=RuleKind)
     threshold = models.FloatField()
-    # These three are set if the whole group has them in common.
+    # These three are set if the whole group has them in common, and the next two if its rule groups by them.
     reason = models.CharField(max_length=32, blank=True)
     pool = models.TextField(blank=True)
     node = models.TextField(blank=True)
+    namespace = models.TextField(blank=True, default="")
+    job = models.TextField(blank=True, default="")
+    # These hash the settings under which its condition was last true, and the silences that then applied to it.
+    settings_digest = models.BigIntegerField(null=True)
+    silences_digest = models.BigIntegerField(null=True)
     details_json = models.TextField(blank=True)  # This is empty until the alert fires.
     described_at = models.FloatField(default=0)
     silenced = models.BooleanField(default=False)
@@ -81,6 +91,8 @@ class Alert(models.Model):
     fired_at = models.FloatField(null=True)
     resolved_at = models.FloatField(null=True, db_index=True)
     resolution = models.CharField(max_length=16, blank=True)
+
+    covers: list[tuple[int | None, str | None]] | None = None  # In a copy for a team, this is `Delivery.covers`.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["rule", "source", "key"], name="alert_open", condition=OPEN)]
@@ -102,7 +114,7 @@ class Alert(models.Model):
 
     @property
     def labels(self) -> dict[str, str]:
-        return {name: value for name in ("reason", "pool", "node") if (value := getattr(self, name))}
+        return {name: value for name in LABELS if (value := getattr(self, name))}
 
     @property
     def stale(self) -> bool:
@@ -136,3 +148,20 @@ class AlertPart(models.Model):
     @property
     def example(self) -> AlertExample:
         return msgspec.json.decode(self.example_json, type=AlertExample)
+
+
+class Announcement(models.Model):
+    """Records what a webhook was last told of an alert, if it is a team's or if the rule announces work that joins."""
+
+    alert = models.ForeignKey(Alert, models.CASCADE, related_name="+", db_index=False)
+    webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="+")
+    details_json = models.TextField()
+    since = models.FloatField()
+    covers = models.JSONField(null=True)  # This is the message's `Delivery.covers`.
+    work = models.JSONField(null=True)  # This lists a number for each work that is not news to the webhook.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["alert", "webhook"], name="announcement_key")]
+
+    def __str__(self) -> str:
+        return f"{self.alert} to {self.webhook}"

@@ -15,6 +15,7 @@ from dashboard.wording import counted, duration, listed
 LARGEST = MaxValueValidator(10**9)
 LONGEST_SILENCE = 36525 * 86400
 TERMS = ("namespace", "job", "pool", "node", "reason", "verdict")
+GROUPINGS = ("namespace", "job")
 
 
 def is_number(value: float) -> None:
@@ -42,7 +43,7 @@ TERMS_OF: Mapping[str, tuple[str, ...]] = {
 
 
 class Filters(models.Model):
-    """Holds the filters that rules and silences share. Each is an exact name, or is empty to match any."""
+    """Holds the filters that rules and silences share. Each is a name or a pattern, or is empty to match any."""
 
     source = models.ForeignKey(Source, models.CASCADE, related_name="+", null=True, blank=True)
     namespace = models.CharField(max_length=500, blank=True)
@@ -96,6 +97,13 @@ class AlertRule(Filters):
         validators=[MinValueValidator(1), LARGEST],
         help_text="Seconds between reminders while it fires. Leave empty for none.",
     )
+    group_by = models.JSONField(default=list, blank=True)
+    announce_every = models.PositiveIntegerField(
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), LARGEST],
+        help_text="Least seconds between messages about work that joins a firing alert. Leave empty for none.",
+    )
     webhooks = models.ManyToManyField(Webhook, related_name="rules", blank=True, through="RuleWebhook")
     enabled = models.BooleanField(default=True, help_text="Turning it off resolves its alerts.")
     # Each edit and each evaluation that writes updates this, so a worker can tell that what it read is out of date.
@@ -111,6 +119,11 @@ class AlertRule(Filters):
 
     def clean(self) -> None:
         self.check_terms(self.kind)
+        complaint = "A source_stale alert is about a whole source, so it has no work to {}."
+        if self.kind == RuleKind.SOURCE_STALE and self.group_by:
+            raise ValidationError({"group_by": complaint.format("group")})
+        if self.kind == RuleKind.SOURCE_STALE and self.announce_every:
+            raise ValidationError({"announce_every": complaint.format("announce")})
 
     @property
     def condition(self) -> str:
@@ -123,7 +136,8 @@ class AlertRule(Filters):
             RuleKind.FAILURES: f"More than {counted(count, 'failure')} in {duration(self.window)}",
             RuleKind.SOURCE_STALE: f"A source is stale for more than {time}",
         }
-        return sentences[self.kind] + (f", held for {duration(self.hold_for)}" if self.hold_for else "")
+        held = f", held for {duration(self.hold_for)}" if self.hold_for else ""
+        return sentences[self.kind] + held + (f", for each {listed(self.group_by)}" if self.group_by else "")
 
 
 class RuleWebhook(models.Model):
@@ -144,6 +158,8 @@ class Silence(Filters):
     rule = models.ForeignKey(AlertRule, models.CASCADE, null=True, blank=True, help_text="Leave empty for every rule.")
     comment = models.CharField(max_length=500, blank=True)
     expires_at = models.DateTimeField(db_index=True, help_text="In UTC.")
+    exact = models.BooleanField(default=False, help_text="A * in its filters is then part of the name.")
+    saved_at = models.DateTimeField(auto_now=True, null=True)
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.rule.name if self.rule else "", self.filters])) or "Every alert"

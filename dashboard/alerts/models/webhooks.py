@@ -7,6 +7,7 @@ import httpx
 from django.db import models
 from django.db.models import Q
 
+from dashboard.access.models import Team
 from dashboard.ledger import encryption
 from dashboard.sources.base import Refused
 
@@ -24,6 +25,14 @@ class Webhook(models.Model):
     sealed_url = models.TextField()
     origin = models.TextField()
     format = models.CharField(max_length=16, choices=Format, default=Format.STANDARD.value)
+    # Without its team the webhook would hear of everyone's work, so it is deleted too.
+    team = models.ForeignKey(
+        Team,
+        models.CASCADE,
+        null=True,
+        blank=True,
+        help_text="It then hears only of the work that this team is granted.",
+    )
     enabled = models.BooleanField(default=True, help_text="While it is off, nothing is sent to it.")
     gone_at = models.FloatField(null=True)  # A reply of 410 turned the webhook off at this time.
     sealed_headers = models.TextField(blank=True, default="")
@@ -107,6 +116,7 @@ class Delivery(models.Model):
         PENDING = "pending"
         DELIVERED = "delivered"
         FAILED = "failed"
+        WITHHELD = "withheld"
 
     webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="deliveries")
     alert = models.ForeignKey("Alert", models.SET_NULL, related_name="deliveries", null=True)
@@ -114,6 +124,8 @@ class Delivery(models.Model):
     type = models.CharField(max_length=32)
     title = models.TextField()
     body = models.TextField()
+    # A message that was worded for a team lists each source id and namespace that it tells of.
+    covers = models.JSONField(null=True)
     created_at = models.FloatField(default=time.time, db_index=True)
     state = models.CharField(max_length=16, choices=State, default=State.PENDING.value)
     due_at = models.FloatField(default=time.time)

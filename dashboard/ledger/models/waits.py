@@ -118,6 +118,9 @@ class WaitRecord(models.Model):
             models.Index(fields=["reason", *IN_LIST_ORDER], name="wait_listed_reason", condition=OPEN),
             models.Index(fields=["source", "rank", "waiting_since", "id"], name="wait_urgent_of", condition=OPEN),
             models.Index(fields=["source", "reason", "rank", "waiting_since"], name="wait_oldest", condition=OPEN),
+            models.Index(
+                fields=["source", "reason", "rank", "namespace", "waiting_since"], name="wait_oldest_in", condition=OPEN
+            ),
             models.Index(fields=["source"], name="wait_unsampled", condition=Q(sampled=False)),
         ]
 

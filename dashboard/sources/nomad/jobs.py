@@ -53,6 +53,11 @@ class AllocationState:
     def start_reported(self) -> bool:
         return self.reported is not None and self.reported[1] is not None
 
+    @property
+    def family(self) -> tuple[str, str, str]:
+        namespace, job, name = self.group.work
+        return namespace, self.job.parent or job, name
+
 
 class GroupState:
     """Tracks the placed and the waiting copies of one task group."""

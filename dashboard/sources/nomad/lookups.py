@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from dashboard.sources.nomad import parsing
-from dashboard.sources.nomad.timers import TimerKey
+from dashboard.sources.timers import TimerKey
 
 ROUND_EVERY = 2.0
 PER_ROUND = 8

@@ -1,14 +1,14 @@
 """Works out why an allocation that has been placed is not running, or is not healthy."""
 
 from dashboard.facts import Explanation, Reason
+from dashboard.sources.durations import RecentDurations
 from dashboard.sources.nomad import health, predecessors, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES
 from dashboard.sources.nomad.cluster import Cluster
-from dashboard.sources.nomad.durations import RecentDurations
 from dashboard.sources.nomad.jobs import AllocationState
 from dashboard.sources.nomad.lookups import Lookups
-from dashboard.sources.nomad.timers import Timers
 from dashboard.sources.nomad.wire import NANO
+from dashboard.sources.timers import Timers
 
 # A finding is an explanation if the allocation waits, the time from which it applies, and when to check again.
 Finding = tuple[Explanation | None, float, float | None]

@@ -12,19 +12,19 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain.fit import PlacedAllocation
 from dashboard.facts import Fact
+from dashboard.sources.durations import BatchRuns
 from dashboard.sources.nomad import failures, launches, parsing, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES, ended_fact, unfinished_fact
 from dashboard.sources.nomad.cluster import Cluster
-from dashboard.sources.nomad.durations import BatchRuns
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
 from dashboard.sources.nomad.lookups import LookupAnswer, Lookups
 from dashboard.sources.nomad.needs import claim_of
 from dashboard.sources.nomad.nodes import node_fact
 from dashboard.sources.nomad.placed import PlacedWaits
-from dashboard.sources.nomad.timers import TimerKey, Timers
 from dashboard.sources.nomad.volumes import VolumeIndex
 from dashboard.sources.nomad.waits import PENDING_GRACE, WaitResolver
 from dashboard.sources.nomad.wire import NANO
+from dashboard.sources.timers import TimerKey, Timers
 
 
 class RegionState:

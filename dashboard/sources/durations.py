@@ -1,9 +1,9 @@
 """Remembers how long each job's copies take, in order to tell when one has taken far longer than is usual."""
 
 import math
+from typing import Protocol
 
 from dashboard import facts
-from dashboard.sources.nomad.jobs import AllocationState
 
 MOST_GROUPS = 20_000
 FADING = 0.9  # Each later duration shortens the remembered longest one to this share.
@@ -14,26 +14,26 @@ OVERDUE_WITHOUT_HISTORY = 3 * 3600
 CHECK_EVERY = 60
 
 
-def group_of(placed: AllocationState) -> tuple[str, str, str]:
-    """Returns the task group whose history applies. All dispatches and launches of a job share one."""
-    namespace, job, name = placed.group.work
-    return namespace, placed.job.parent or job, name
+class TimedCopy(Protocol):
+    @property
+    def family(self) -> tuple[str, str, str]:
+        """Returns the work whose history applies. All dispatches and launches of a job share one."""
 
 
 class RecentDurations:
-    """Keeps the longest recent duration of one step for each task group."""
+    """Keeps the longest recent duration of one step for each family of work."""
 
     def __init__(self) -> None:
         self.seconds: dict[tuple[str, str, str], float] = {}
 
-    def add(self, placed: AllocationState, seconds: float) -> None:
-        group = group_of(placed)
+    def add(self, placed: TimedCopy, seconds: float) -> None:
+        group = placed.family
         self.seconds[group] = max(seconds, self.seconds.pop(group, 0) * FADING)
         if len(self.seconds) > MOST_GROUPS:
             self.seconds = dict(list(self.seconds.items())[MOST_GROUPS // 2 :])
 
-    def longest(self, placed: AllocationState) -> float | None:
-        return self.seconds.get(group_of(placed))
+    def longest(self, placed: TimedCopy) -> float | None:
+        return self.seconds.get(placed.family)
 
 
 class BatchRuns:
@@ -41,11 +41,11 @@ class BatchRuns:
 
     def __init__(self) -> None:
         self.successes = RecentDurations()
-        self.running: dict[str, tuple[AllocationState, float]] = {}  # Each copy comes with the time that it started.
+        self.running: dict[str, tuple[TimedCopy, float]] = {}  # Each copy comes with the time that it started.
         self.overdue: set[str] = set()
         self.checked_at = -math.inf
 
-    def update(self, placed: AllocationState, fact: facts.Allocation, now: float) -> None:
+    def update(self, placed: TimedCopy, fact: facts.Allocation, now: float) -> None:
         if fact.claim.kind != facts.BATCH or fact.started_at is None:
             return
         if fact.ended_at is None:
@@ -58,7 +58,7 @@ class BatchRuns:
         self.running.pop(key, None)
         self.overdue.discard(key)
 
-    def is_overdue(self, placed: AllocationState, seconds: float) -> bool:
+    def is_overdue(self, placed: TimedCopy, seconds: float) -> bool:
         usual = self.successes.longest(placed)
         return seconds > (OVERDUE_WITHOUT_HISTORY if usual is None else max(OVERDUE_FACTOR * usual, SHORTEST_OVERDUE))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.core.exceptions import ValidationError
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, status
 from rest_framework.decorators import action
@@ -12,8 +13,9 @@ from api.common.authentication import viewer_of
 from api.common.base import TimeField, with_changes
 from api.common.filters import ChoiceFilter, IdFilter
 from api.common.viewsets import EditableResource, ReadableResource
-from dashboard.alerts import addresses, operator_actions, outbox, queries
+from dashboard.alerts import addresses, headers, operator_actions, outbox, queries
 from dashboard.alerts.models import Delivery, Webhook
+from dashboard.alerts.models.webhooks import WebhookHealth
 
 
 class AlertSettingResource(EditableResource):
@@ -37,16 +39,49 @@ def is_admin(serializer: serializers.BaseSerializer[Any]) -> bool:
 class WebhookSerializer(serializers.ModelSerializer[Webhook]):
     url = serializers.CharField(
         max_length=addresses.LONGEST_URL,
-        validators=[addresses.valid_url],
         help_text="Without the admin scope, only its scheme, host and port are shown.",
     )
+    headers = serializers.DictField(
+        child=serializers.CharField(),
+        write_only=True,
+        required=False,
+        allow_null=True,
+        help_text="Sent with every message, and stored encrypted. They replace the stored ones, so {} removes those.",
+    )
+    health = serializers.ChoiceField(WebhookHealth.choices, read_only=True)
+    error = serializers.CharField(source="record.error", read_only=True, help_text="If the latest attempt failed.")
+    waiting = serializers.IntegerField(source="record.waiting", read_only=True, help_text="Undelivered messages.")
     gone_at = TimeField(allow_null=True, help_text="When a 410 turned it off.")
     rotated_at = TimeField(allow_null=True)
 
     class Meta:
         model = Webhook
-        fields = ["id", "name", "url", "format", "enabled", "gone_at", "rotated_at", "changed_by"]
+        fields = [
+            *("id", "name", "url", "format", "headers", "enabled"),
+            *("health", "error", "waiting", "gone_at", "rotated_at", "changed_by"),
+        ]
         read_only_fields = ["changed_by"]
+
+    @property
+    def stored(self) -> Webhook:
+        return self.instance if isinstance(self.instance, Webhook) else Webhook()
+
+    def validate_url(self, url: str) -> str:
+        """A stored URL is not checked again, so that a webhook at a forbidden address can still be turned off."""
+        if url != self.stored.url:
+            addresses.valid_url(url)
+        return url
+
+    def validate_headers(self, given: dict[str, str] | None) -> dict[str, str]:
+        headers.check((given or {}).items())
+        return given or {}
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            headers.check_change(self.stored, attrs.get("url", self.stored.url), attrs.get("headers"))
+        except ValidationError as error:
+            raise serializers.ValidationError({"headers": error.messages}) from None
+        return attrs
 
     def to_representation(self, instance: Webhook) -> dict[str, Any]:
         shown = super().to_representation(instance)
@@ -83,6 +118,11 @@ class Webhooks(AlertSettingResource):
     list_query = staticmethod(queries.list_webhooks)
     get_query = staticmethod(queries.get_webhook)
     serializer_class = WebhookSerializer
+
+    def store(self, instance: Webhook, changes: dict[str, Any]) -> Webhook:
+        webhook = with_changes(instance, changes)
+        operator_actions.save_webhook(webhook, self.viewer.name)
+        return webhook
 
     @extend_schema(responses={201: WebhookWithSecretSerializer})
     def create(self, request: Request) -> Response:

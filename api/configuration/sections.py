@@ -362,7 +362,7 @@ class WebhookSection(ApiSection):
         webhook = with_changes(instance or Webhook(), changes)
         if secret != webhook.current_secret or not secret:
             webhook.new_secret(secret)
-        alert_actions.save(webhook, self.viewer.name)
+        alert_actions.save_webhook(webhook, self.viewer.name)
         return webhook
 
 

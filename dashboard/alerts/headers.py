@@ -1,10 +1,12 @@
 """Checks the extra headers of a webhook. No message repeats a value, because values are secrets."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import httpx
 from django.core.exceptions import ValidationError
+
+from dashboard.alerts.models.webhooks import Webhook, origin_of
 
 MOST_HEADERS, LONGEST_NAME, LONGEST_VALUE = 20, 100, 8000
 NAME = re.compile(rf"[A-Za-z0-9!#$%&'*+.^_`|~-]{{1,{LONGEST_NAME}}}")
@@ -48,7 +50,12 @@ def parse(text: str) -> dict[str, str]:
     return dict(headers)
 
 
-def check_use(names: Collection[str], url: str) -> None:
-    """Refuses a header that the URL's user and password would replace without a word."""
-    if httpx.URL(url).userinfo and "authorization" in map(str.lower, names):
+def check_change(webhook: Webhook, url: str, given: Mapping[str, str] | None) -> None:
+    """Checks that a webhook may have this URL with the given headers or, if they are None, with its stored ones."""
+    if not url:
+        return
+    # Otherwise whoever may edit the webhook could read its headers at a server of their own.
+    if given is None and webhook.sealed_headers and origin_of(url) != webhook.origin:
+        raise ValidationError("Give the headers again, or remove them, because the URL's scheme, host or port changes.")
+    if httpx.URL(url).userinfo and "authorization" in map(str.lower, webhook.headers if given is None else given):
         raise ValidationError("Give either an Authorization header, or a user and password in the URL.")

@@ -6,11 +6,13 @@ from datetime import timedelta
 from django.db.models import prefetch_related_objects
 from django.utils import timezone
 
+from dashboard.alerts import outbox
 from dashboard.alerts.models import Alert, AlertPart, AlertRule, Silence, Webhook
 from dashboard.common import live
 from dashboard.ledger.transactions import write_transaction
 
 LONGEST_AUTHOR, LONGEST_FILTER = 200, 500  # These are the lengths of the columns.
+MENDING = ("url", "headers", "format", "enabled")  # A change to one of these may let a webhook's messages through.
 AlertSetting = AlertRule | Silence | Webhook
 
 
@@ -27,6 +29,15 @@ def save_rule(rule: AlertRule, webhooks: Sequence[Webhook] | None, author: str) 
         rule.webhooks.set(webhooks)
         live.publish("alerts")
     prefetch_related_objects([rule], "webhooks")
+
+
+def save_webhook(webhook: Webhook, author: str) -> None:
+    """Saves a webhook. If it was turned on or may have been mended, its backlog is tried at once."""
+    with write_transaction():
+        before = Webhook.objects.filter(pk=webhook.pk).first()
+        save(webhook, author)
+        if before and webhook.enabled and any(getattr(before, name) != getattr(webhook, name) for name in MENDING):
+            outbox.retry_backlog(webhook)
 
 
 def save_with_new_secret(webhook: Webhook, author: str) -> str:

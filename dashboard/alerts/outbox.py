@@ -1,7 +1,8 @@
 """Keeps webhook messages in the database until their receivers have accepted them.
 
 An attempt claims its row for a little longer than it can take. If its worker dies the claim runs out, and the same
-message is sent again. A message waits for the earlier ones of its alert to the same webhook, and for nothing else.
+message is sent again. A message waits for the earlier ones of its alert to the same webhook, and for those that hold
+the line. A backlog holds it for one attempt at each message, so a message that is always refused blocks no others.
 """
 
 import random
@@ -76,10 +77,22 @@ def resend(delivery: Delivery) -> None:
     live.publish("alerts")
 
 
+def retry_backlog(webhook: Webhook) -> None:
+    """Has the webhook's waiting messages tried now, one at a time, before any newer one."""
+    now, waiting = time.time(), pending().filter(webhook=webhook)
+    waiting.filter(alert__isnull=False).update(give_up_at=now + KEEP_TRYING)
+    # An attempt that is under way goes to the old address, and no longer counts.
+    waiting.update(due_at=now, attempts=0, holds_line=True, claimed_until=F("claimed_until") + 0.001)
+
+
 def next_in_line(until: float) -> QuerySet[Delivery]:
     """Selects the messages that are due by `until` and have no earlier message to wait for."""
     earlier = pending().filter(alert=OuterRef("alert"), webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
-    return pending().filter(~Exists(earlier), webhook__enabled=True, due_at__lte=until, claimed_until__lte=until)
+    firsts = pending().filter(~Exists(earlier))
+    ahead = firsts.filter(holds_line=True, webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
+    return firsts.filter(
+        Q(alert=None) | ~Exists(ahead), webhook__enabled=True, due_at__lte=until, claimed_until__lte=until
+    )
 
 
 def claim(under_way: Counter[int]) -> list[Delivery]:
@@ -125,6 +138,7 @@ def record(delivery: Delivery, answer: AttemptResult) -> None:
             attempted_at=now,
             due_at=now + pause_after(attempts, answer.retry_after),
             claimed_until=now,
+            holds_line=False,
             status=answer.status,
             reply=answer.reply,
             error=answer.error,

@@ -10,7 +10,7 @@ from django.http import Http404
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 
-from dashboard.alerts import outbox, team_parts
+from dashboard.alerts import health, outbox, team_parts
 from dashboard.alerts.evaluation import HEARTBEAT
 from dashboard.alerts.models import Alert, AlertPart, AlertRule, Delivery, RuleKind, Silence, Webhook
 from dashboard.common.paging import ROWS, Cursor, CursorPage, NumberedPage, numbered_page
@@ -32,7 +32,7 @@ class AlertsOverview(NamedTuple):
     silences: list[Silence]
     deliveries: list[Delivery]
     rules: list[AlertRule]
-    gone: list[Webhook]  # These were turned off because they answered 410.
+    webhooks: list[Webhook]
     tells_nobody: bool
     not_run_since: float | None  # This is set if no worker has checked the rules lately.
 
@@ -136,11 +136,12 @@ def get_silence(viewer: Viewer, pk: int) -> Silence:
 
 
 def list_webhooks(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[Webhook]:
-    return cursor.page(filtered(_webhooks(viewer), filters))
+    page = cursor.page(filtered(_webhooks(viewer), filters))
+    return page._replace(rows=health.with_records(page.rows))
 
 
 def get_webhook(viewer: Viewer, pk: int) -> Webhook:
-    return get_object_or_404(_webhooks(viewer), pk=pk)
+    return health.with_records([get_object_or_404(_webhooks(viewer), pk=pk)])[0]
 
 
 def list_deliveries(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[Delivery]:
@@ -168,7 +169,7 @@ def alerts_overview(viewer: Viewer, sources: Sequence[Source] | None, page: int)
         silences=list(_silences(viewer).filter(expires_at__gt=timezone.now()).order_by("expires_at")[:ROWS]),
         deliveries=list(_deliveries(viewer).defer("body", "reply").order_by("-pk")[:MOST_RECENT]),
         rules=rules,
-        gone=list(_webhooks(viewer).filter(gone_at__isnull=False)),
+        webhooks=health.with_records(_webhooks(viewer)),
         tells_nobody=not viewer.restricted
         and not any(webhook.enabled for rule in enabled for webhook in rule.webhooks.all()),
         not_run_since=last_run if time.time() > last_run + 3 * HEARTBEAT else None,

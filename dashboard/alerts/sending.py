@@ -23,6 +23,7 @@ DEADLINE = 10  # An attempt may take this many seconds, from the DNS look-up to 
 STEP_TIMEOUT = 3  # Reading the reply may take this long, and so may connecting while another address is left.
 REPLY_BYTES = 2048
 UNREADABLE = "Its URL and secret were encrypted with another secret key. Enter the URL again and rotate the secret."
+UNREADABLE_HEADERS = "Its headers were encrypted with another secret key. Enter them again."
 
 
 class AttemptResult(NamedTuple):
@@ -40,10 +41,15 @@ async def send(delivery: Delivery) -> AttemptResult:
     url, secrets = delivery.webhook.url, delivery.webhook.secrets
     if not url or not secrets:
         return AttemptResult(error=UNREADABLE)
+    extra = delivery.webhook.headers
+    if delivery.webhook.sealed_headers and not extra:
+        return AttemptResult(error=UNREADABLE_HEADERS)
+    headers = signed(delivery, secrets)
+    headers.update(extra)
     # The attempt must end before its claim does, however late it begins.
     deadline = asyncio.get_running_loop().time() + min(DEADLINE, delivery.claimed_until - time.time())
     try:
-        return await post(httpx.URL(url), signed(delivery, secrets), delivery.body.encode(), deadline)
+        return await post(httpx.URL(url), headers, delivery.body.encode(), deadline)
     except addresses.ForbiddenAddress as error:
         return AttemptResult(error=f"Refused: {error}")
     except TimeoutError:
@@ -52,17 +58,19 @@ async def send(delivery: Delivery) -> AttemptResult:
         return AttemptResult(error=cause_of(error))
 
 
-def signed(delivery: Delivery, secrets: list[str]) -> dict[str, str]:
+def signed(delivery: Delivery, secrets: list[str]) -> httpx.Headers:
     now = datetime.now(UTC).replace(microsecond=0)
     signatures = (standardwebhooks.Webhook(key).sign(delivery.message_id, now, delivery.body) for key in secrets)
-    return {
-        "Content-Type": "application/json",
-        "Accept-Encoding": "identity",
-        "User-Agent": "whywait",
-        "webhook-id": delivery.message_id,
-        "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": " ".join(signatures),
-    }
+    return httpx.Headers(
+        {
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",
+            "User-Agent": "whywait",
+            "webhook-id": delivery.message_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": " ".join(signatures),
+        }
+    )
 
 
 @cache
@@ -70,7 +78,7 @@ def tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: float) -> AttemptResult:
+async def post(url: httpx.URL, headers: httpx.Headers, body: bytes, deadline: float) -> AttemptResult:
     # With a transport of its own and no `trust_env`, the client uses no proxy.
     transport = httpx.AsyncHTTPTransport(verify=tls())
     async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
@@ -95,7 +103,7 @@ async def post(url: httpx.URL, headers: dict[str, str], body: bytes, deadline: f
 
 
 async def first_to_connect(
-    client: httpx.AsyncClient, url: httpx.URL, headers: dict[str, str], body: bytes
+    client: httpx.AsyncClient, url: httpx.URL, headers: httpx.Headers, body: bytes
 ) -> httpx.Response:
     """Posts to the first permitted address of the host that accepts a connection.
 
@@ -107,7 +115,7 @@ async def first_to_connect(
             "POST",
             url.copy_with(host=str(address)),
             content=body,
-            headers=headers | {"Host": url.netloc.decode()},
+            headers=[("Host", url.netloc.decode()), *headers.items()],
             timeout=httpx.Timeout(None, connect=connect_timeout),
             extensions={"sni_hostname": url.raw_host.decode()},
         )

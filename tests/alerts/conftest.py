@@ -2,9 +2,15 @@ from ipaddress import ip_network
 
 import pytest
 
+from dashboard.alerts import dispatcher
 from dashboard.alerts.models import AlertRule
 from tests.support.alerts import webhook
 from tests.support.receiver import Receiver
+
+
+@pytest.fixture(autouse=True)
+def no_lingering(monkeypatch):
+    monkeypatch.setattr(dispatcher, "STAY_FOR", 0)
 
 
 @pytest.fixture

@@ -5,14 +5,10 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from datetime import UTC, datetime
 from ipaddress import ip_address
 
 import pytest
 import standardwebhooks
-from cryptography import x509
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ed25519
 from django.utils.http import http_date
 
 from dashboard.alerts import addresses, dispatcher, outbox, sending
@@ -21,12 +17,7 @@ from dashboard.ingest import ingest
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.facts import key, queue
 from tests.support.programs import ROOT, eventually, free_port
-from tests.support.receiver import Receiver, answer, endless, hang
-
-
-@pytest.fixture(autouse=True)
-def no_lingering(monkeypatch):
-    monkeypatch.setattr(dispatcher, "STAY_FOR", 0)
+from tests.support.receiver import Receiver, answer, certificate_for, endless, hang
 
 
 @pytest.fixture
@@ -231,18 +222,6 @@ def test_a_url_may_carry_a_password_and_a_test_is_tried_once(db, receiver):
     assert carry().state == "failed"
     assert receiver.heard[0].headers["authorization"] == "Basic b3BzOnB3"
     assert receiver.heard[0].json["data"]["test"] is True
-
-
-def certificate_for(name, path):
-    private = ed25519.Ed25519PrivateKey.generate()
-    subject = x509.Name.from_rfc4514_string(f"CN={name}")
-    span = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
-    draft = x509.CertificateBuilder(subject, subject, private.public_key(), 1, *span)
-    signed = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False).sign(private, None)
-    pem = serialization.Encoding.PEM
-    secret = private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(secret + signed.public_bytes(pem))
-    return path
 
 
 def test_tls_checks_the_name_and_a_dead_address_gives_way_to_the_next(db, receiver, tmp_path, monkeypatch):

@@ -3,8 +3,13 @@
 import json
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ed25519
 
 
 class Message(NamedTuple):
@@ -56,6 +61,18 @@ def endless(start, piece, pause=0):
             handler.wfile.write(piece)
 
     return behave
+
+
+def certificate_for(name, path):
+    private = ed25519.Ed25519PrivateKey.generate()
+    subject = x509.Name.from_rfc4514_string(f"CN={name}")
+    span = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+    draft = x509.CertificateBuilder(subject, subject, private.public_key(), 1, *span)
+    signed = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False).sign(private, None)
+    pem = serialization.Encoding.PEM
+    secret = private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(secret + signed.public_bytes(pem))
+    return path
 
 
 class Receiver(ThreadingHTTPServer):

@@ -1,7 +1,7 @@
 import base64
 import secrets
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from django.db import models
@@ -10,8 +10,36 @@ from django.db.models import Q
 from dashboard.access.models import Team
 from dashboard.ledger import encryption
 from dashboard.sources.base import Refused
+from dashboard.wording import counted
 
 OVERLAP = 86400  # Messages are also signed with a replaced secret for this many seconds.
+
+
+class DeliveryRecord(NamedTuple):
+    """Sums up one webhook's delivery log."""
+
+    attempted_at: float | None = None
+    error: str = ""  # This is set if the latest attempt failed.
+    waiting: int = 0
+    given_up: int = 0
+
+    @property
+    def cause(self) -> str:
+        return self.error and self.error.rstrip(".") + "."
+
+    @property
+    def backlog(self) -> str:
+        waiting = f"{counted(self.waiting, 'message waits', 'messages wait')}." if self.waiting else ""
+        given_up = f"{counted(self.given_up, 'message was', 'messages were')} given up." if self.given_up else ""
+        return f"{waiting} {given_up}".strip()
+
+
+class WebhookHealth(models.TextChoices):
+    UNTRIED = "untried"
+    WORKING = "working"
+    FAILING = "failing"
+    GONE = "gone"
+    OFF = "off"
 
 
 class Webhook(models.Model):
@@ -40,6 +68,8 @@ class Webhook(models.Model):
     rotated_at = models.FloatField(null=True)
     changed_by = models.CharField(max_length=200, blank=True)
 
+    record = DeliveryRecord()  # `health.with_records` reads this from the log.
+
     class Meta:
         ordering = ["name", "id"]
 
@@ -49,6 +79,14 @@ class Webhook(models.Model):
     def save(self, *args: Any, **kwargs: Any) -> None:
         self.gone_at = None if self.enabled else self.gone_at
         super().save(*args, **kwargs)
+
+    @property
+    def health(self) -> str:
+        if not self.enabled:
+            return WebhookHealth.GONE if self.gone_at else WebhookHealth.OFF
+        if self.record.attempted_at is None:
+            return WebhookHealth.UNTRIED
+        return WebhookHealth.FAILING if self.record.error else WebhookHealth.WORKING
 
     @property
     def url(self) -> str:
@@ -69,10 +107,6 @@ class Webhook(models.Model):
     @headers.setter
     def headers(self, headers: dict[str, str]) -> None:
         self.sealed_headers = encryption.encrypt(headers)
-
-    @property
-    def header_names(self) -> list[str]:
-        return list(self.headers)
 
     @property
     def secrets(self) -> list[str]:

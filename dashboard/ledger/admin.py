@@ -45,12 +45,13 @@ class SourceAdmin(admin.ModelAdmin[Source]):
     def get_readonly_fields(self, request: HttpRequest, obj: Source | None = None) -> list[str]:
         if obj is None:
             return []
-        return ["state", "detail", *(["address", "from_environment"] if obj.from_environment else [])]
+        if obj.from_environment:
+            return ["state", "detail", "address", "from_environment"]
+        return ["state", "detail", *(["address"] if obj.connector.address_of else [])]
 
     def save_model(self, request: HttpRequest, obj: Source, form: SourceForm, change: bool) -> None:
         obj.kind = self.kind_of(request, obj if change else None).name
-        # The follower writes the other columns meanwhile.
-        obj.save(update_fields=["sealed_options", *(form._meta.fields or ())] if change else None)
+        obj.save(update_fields=form.columns if change else None)
         live.publish("sources")
         if not obj.enabled and (held := HoldRecord.objects.filter(source=obj, ended_at=None).count()):
             messages.warning(request, f"{counted(held, 'copy waits', 'copies wait')} at its gate. {LINE_FREEZES}")

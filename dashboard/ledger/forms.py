@@ -8,7 +8,7 @@ from django import forms
 
 from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
-from dashboard.sources.base import Kind, Option, Refused
+from dashboard.sources.base import Kind, Option, Refused, SourceError
 
 LINE_FREEZES = (
     "While it is off, whywait sees no work start or end, so the line at its gate stops moving. "
@@ -17,6 +17,7 @@ LINE_FREEZES = (
 
 
 class SourceForm(forms.ModelForm[Source]):
+    kind: Kind
     options: tuple[Option, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -29,11 +30,17 @@ class SourceForm(forms.ModelForm[Source]):
                 self.initial[option.name] = self.stored.get(option.name, "")
             elif option.name in self.stored:
                 self.fields[option.name].widget.attrs["placeholder"] = "Stored. Leave empty to keep it."
-        if "enabled" in self.fields:
+        if "enabled" in self.fields and self.kind.uses_gate:
             self.fields["enabled"].help_text += f" {LINE_FREEZES}"
         if "address" in self.fields:
             self.fields["address"].required = True
             self.fields["address"].help_text = "With its scheme and port, as in https://scheduler.example.com:4646"
+
+    @property
+    def columns(self) -> list[str]:
+        """Names the columns to save. The follower writes the others meanwhile."""
+        derived = ["address"] if self.options and self.kind.address_of else []
+        return ["sealed_options", *derived, *(self._meta.fields or ())]
 
     def clean_address(self) -> str:
         address: str = self.cleaned_data["address"].rstrip("/")
@@ -63,6 +70,11 @@ class SourceForm(forms.ModelForm[Source]):
                     self.add_error(option.name, "Enter it again for the new address, or forget the stored secrets.")
             if value:
                 values[option.name] = str(value)
+        if self.kind.address_of and not self.errors:
+            try:
+                self.instance.address = Source._meta.get_field("address").clean(self.kind.address_of(values), None)
+            except SourceError as error:
+                raise forms.ValidationError(str(error)) from None
         self.instance.sealed_options = encryption.encrypt(values)
 
 
@@ -91,11 +103,11 @@ def form_for(kind: Kind, source: Source | None) -> type[SourceForm]:
     from_environment = bool(source and source.from_environment)
     connects = followed and not from_environment and not kind.simulated
     options = kind.options if connects else ()
-    columns = {"name": not from_environment, "address": connects, "enabled": followed, "keep_logs": True}
-    columns["stale_after"] = kind.pushed
+    columns = {"name": not from_environment, "address": connects and not kind.address_of, "enabled": followed}
+    columns |= {"keep_logs": True, "stale_after": kind.pushed}
     declared: dict[str, Any] = {option.name: field_for(option) for option in options}
     if source and any(option.secret for option in options):
         declared["forget_secrets"] = forms.BooleanField(label="Forget the stored secrets", required=False)
     names = [name for name, shown in columns.items() if shown]
     meta = type("Meta", (), {"model": Source, "fields": names})
-    return type("SourceForm", (SourceForm,), {**declared, "Meta": meta, "options": options})
+    return type("SourceForm", (SourceForm,), {**declared, "Meta": meta, "kind": kind, "options": options})

@@ -39,7 +39,6 @@ def save(source: Source, given: Mapping[str, Any]) -> Source:
     form = form_class(source)({**given, "forget_secrets": True}, instance=source)
     if not form.is_valid():
         raise ValidationError({name: list(errors) for name, errors in form.errors.as_data().items()})
-    # The follower writes the other columns meanwhile.
-    source.save(update_fields=["sealed_options", *(form._meta.fields or ())] if source.pk else None)
+    source.save(update_fields=form.columns if source.pk else None)
     live.publish("sources")
     return source

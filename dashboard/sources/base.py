@@ -157,11 +157,13 @@ class GatePolicy:
     chooses_node: bool
     # A grant lapses unless its holder renews it. Otherwise it lasts until the scheduler reports the holder's end.
     grants_leases: bool
+    # Work can ask the gate at all. Otherwise every request is refused, and limits can only be watched.
+    applies: bool = True
 
     @property
     def enforces_node_limits(self) -> bool:
         """Says whether a limit per node, or a cap that a node advertises, can hold work back and not just be shown."""
-        return self.knows_node
+        return self.applies and self.knows_node
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,10 @@ class Kind:
     submissions: Callable[[Settings, Locator], list[Submission]] | None = None
     # A pool named `NAMESPACE:REST` is that namespace's own, so other teams see neither it nor its nodes.
     team_pools: bool = False
+    # If this is set, the source's form asks for no address. This checks the form's options and returns the address
+    # that they name, or raises a SourceError. It must not connect.
+    address_of: Callable[[Mapping[str, str]], str] | None = None
+    uses_gate: bool = True  # Otherwise no work can ask the gate, so limits are only watched and nothing is boosted.
 
     @property
     def pushed(self) -> bool:
@@ -206,11 +212,12 @@ class Kind:
 
     @cached_property
     def gate(self) -> GatePolicy:
-        """Derives the gate's policy from the two fields that a connector sets."""
+        """Derives the gate's policy from the fields that a connector sets."""
         return GatePolicy(
             asks_per_allocation=self.places_before_gate,
             knows_node=self.places_before_gate,
             sees_starts=self.places_before_gate,
             chooses_node=self.takes_events,
             grants_leases=self.takes_events,
+            applies=self.uses_gate,
         )

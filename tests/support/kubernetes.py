@@ -4,6 +4,7 @@ There is no kubelet. Tests create Node objects through the API, and write the st
 `python -m tests.support.kubernetes FOLDER` runs one until Ctrl-C, and a second run on that folder resumes its cluster.
 """
 
+import base64
 import json
 import secrets
 import signal
@@ -18,7 +19,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.support.programs import eventually, free_port, program
+from tests.support.programs import ROOT, eventually, free_port, program
 
 # The node lifecycle controller is left out, because it would mark nodes with no kubelet as not ready.
 CONTROLLERS = (
@@ -104,6 +105,7 @@ class ControlPlane:
             self.start("kube-scheduler", *quiet)
             self.start("kube-controller-manager", *quiet, f"--controllers={CONTROLLERS}")
             self.wait_for("/api/v1/namespaces/default/serviceaccounts/default")
+            self.install_role()
         except BaseException:
             self.close()
             raise
@@ -116,6 +118,27 @@ class ControlPlane:
         # This certificate is its own authority, and signs in as the user `client`, who has no rights at first.
         openssl(self.folder, f"{request} -subj /CN=client -keyout client.key -out client.crt")
         (self.folder / "tokens.csv").write_text(f"{secrets.token_hex(16)},admin,admin,system:masters\n")
+
+    def install_role(self):
+        """Applies the shipped role. `reader_kubeconfig` signs in with it, and is what tests give to whywait."""
+        for thing in yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()):
+            reply = self.http.post(self.collection(thing), json=thing)
+            assert reply.status_code in (201, 409), reply.text
+        self.reader_kubeconfig = self.folder / "whywait.kubeconfig"
+        self.reader_token = self.token_of("whywait", "whywait")
+        self.reader_kubeconfig.write_text(self.kubeconfig_for({"token": self.reader_token}))
+        headers = {"Authorization": f"Bearer {self.reader_token}"}
+        eventually(lambda: self.http.get("/api/v1/nodes", headers=headers).is_success)
+
+    def token_of(self, namespace, account, **spec):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        return self.call("POST", path, {"spec": {"expirationSeconds": 86400} | spec})["status"]["token"]
+
+    def pasted_kubeconfig(self, token=None):
+        """A kubeconfig that names no file, as a form takes it."""
+        authority = base64.b64encode(self.certificate.read_bytes()).decode()
+        embedded = {"certificate-authority": "", "certificate-authority-data": authority}
+        return self.kubeconfig_for({"token": token or self.reader_token}, **embedded)
 
     def kubeconfig_for(self, user, **cluster):
         cluster = {"server": self.url, "certificate-authority": str(self.certificate)} | cluster
@@ -298,7 +321,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     lab = ControlPlane(sys.argv[1])
     try:
-        print(f"export KUBECONFIG={lab.kubeconfig}", flush=True)
+        print(f"export KUBECONFIG={lab.kubeconfig} WHYWAIT_KUBECONFIG={lab.reader_kubeconfig}", flush=True)
         with suppress(KeyboardInterrupt):
             signal.pause()
     finally:

@@ -1,5 +1,6 @@
 """Manages people, teams and API tokens in the admin, and lists the changes that were made there."""
 
+from datetime import datetime
 from typing import Any, TypeVar
 
 from django import forms
@@ -10,14 +11,15 @@ from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.forms import AdminUserCreationForm, UserChangeForm
 from django.contrib.auth.models import Group, Permission, User
 from django.core.exceptions import PermissionDenied
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.utils import timezone
 
 from dashboard.access import history, rights, setup
-from dashboard.access.models import MOST_GRANTS, Grant, Team, TeamMember, Token
+from dashboard.access.models import GROUP_PLACEHOLDER, MOST_GRANTS, Grant, Team, TeamMember, Token
 from dashboard.common import live
 from dashboard.common.read_only_admin import ReadOnlyAdmin
+from dashboard.common.secret_page import secret_page
 from dashboard.common.viewer import TokenScope
 from dashboard.wording import listed
 
@@ -112,6 +114,7 @@ class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
     list_display = ["username", "role", "is_active", "last_login"]
     list_filter = ["is_active", "teams"]
     list_select_related = ["team_member"]
+    deleted_history = "Their role and their way of signing in. The history of their changes is kept."
 
     def role(self, user: User) -> str:
         return role_of(user)
@@ -125,7 +128,7 @@ class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
         return ", ".join(user.team_member.groups)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
-        return super().get_queryset(request).exclude(history.TOKEN_AUTHORS)
+        return super().get_queryset(request).exclude(history.STAND_INS)
 
     def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> list[str]:
         return ["known_as", "latest_groups", "role"] if signs_on(obj) else []
@@ -163,8 +166,21 @@ class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
         obj.teams.set(form.cleaned_data["teams"])
         if role == TEAM_MEMBER:
             TeamMember.objects.get_or_create(user=obj)
+            if not form.cleaned_data["teams"]:
+                messages.warning(request, f"{obj} is in no team, and will see no work until added to one.")
         elif role != OPERATOR:
             TeamMember.objects.filter(user=obj).delete()
+            if form.cleaned_data["teams"]:
+                messages.warning(request, f"{obj} will see all work, whatever their teams, as a {role}.")
+
+    def delete_model(self, request: HttpRequest, obj: User) -> None:
+        history.keep_changes_of(obj)
+        super().delete_model(request, obj)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[User]) -> None:
+        for person in queryset:
+            history.keep_changes_of(person)
+        super().delete_queryset(request, queryset)
 
 
 class LinesField(forms.CharField):
@@ -208,6 +224,11 @@ class TeamAdmin(RightsAdmin[Team]):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Team]:
         return super().get_queryset(request).prefetch_related("grants__source")
 
+    def formfield_for_manytomany(self, db_field: Any, request: HttpRequest, **options: Any) -> Any:
+        if db_field.name == "members":
+            options["queryset"] = User.objects.exclude(history.STAND_INS).order_by("username")
+        return super().formfield_for_manytomany(db_field, request, **options)
+
     def granted(self, team: Team) -> str:
         return listed([str(grant) for grant in team.grants.all()], 10) or "Nothing yet"
 
@@ -218,10 +239,21 @@ class TeamAdmin(RightsAdmin[Team]):
         super().save_related(request, form, formsets, change)
         if names := [person.username for person in form.instance.members.filter(team_member=None, is_superuser=False)]:
             messages.warning(request, f"{listed(names)} will see all work until given the role {TEAM_MEMBER}.")
+        if not (grants := form.instance.grants).exists():
+            messages.warning(request, f"{form.instance} is granted no namespace, so it sees no work yet.")
+        elif not form.instance.groups and grants.filter(namespace__contains=GROUP_PLACEHOLDER).exists():
+            messages.warning(request, f"{GROUP_PLACEHOLDER} grants nothing until the team lists a group.")
 
 
 class TokenForm(forms.ModelForm[Token]):
     scopes = forms.MultipleChoiceField(choices=TokenScope.choices, widget=forms.CheckboxSelectMultiple)
+
+    def clean_expires_at(self) -> datetime | None:
+        """An existing token may be given a past time, which is how it is ended without being deleted."""
+        expires_at: datetime | None = self.cleaned_data["expires_at"]
+        if self.instance.pk is None and expires_at and expires_at <= timezone.now():
+            raise forms.ValidationError(f"This is in the past. It is now {timezone.now():%Y-%m-%d %H:%M} UTC.")
+        return expires_at
 
     def clean(self) -> None:
         super().clean()
@@ -233,7 +265,14 @@ class TokenForm(forms.ModelForm[Token]):
 @admin.register(Token)
 class TokenAdmin(admin.ModelAdmin[Token]):
     form = TokenForm
-    list_display = ["name", "may", "source", "team", "owner", "last_used_at", "expires_at"]
+    list_display = ["name", "may", "source", "team", "owner", "last_used_at", "expires"]
+    list_select_related = ["source", "team", "owner"]
+
+    @admin.display(ordering="expires_at")
+    def expires(self, token: Token) -> str:
+        if token.expires_at is None:
+            return "Never"
+        return f"{'Expired ' if token.expires_at <= timezone.now() else ''}{token.expires_at:%Y-%m-%d %H:%M} UTC"
 
     def may(self, token: Token) -> str:
         return ", ".join(token.scopes)
@@ -243,11 +282,15 @@ class TokenAdmin(admin.ModelAdmin[Token]):
             obj.save()
         else:
             request.META["whywait.secret"] = rights.mint(obj)
+        if obj.expires_at and obj.expires_at <= timezone.now():
+            messages.warning(request, f"{obj} has expired, so requests with it are refused.")
+        elif obj.team:
+            usable = obj.team.grants.exclude(namespace__contains=GROUP_PLACEHOLDER)
+            if not (usable.filter(Q(source=None) | Q(source=obj.source)) if obj.source else usable).exists():
+                messages.warning(request, f"{obj} sees no work yet, because no grant of {obj.team} applies to it.")
 
     def response_add(self, request: HttpRequest, obj: Token, post_url_continue: str | None = None) -> HttpResponse:
-        # The secret is not shown as a Django message, because those pass through a cookie or the database.
-        context = {"title": f"Token {obj}", "secret": request.META["whywait.secret"], "back": "../"}
-        return render(request, "admin/secret.html", self.admin_site.each_context(request) | context)
+        return secret_page(self, request, obj, f"Token {obj}", request.META["whywait.secret"])
 
 
 @admin.register(LogEntry)

@@ -1,4 +1,4 @@
-"""Records in the admin's history what `whywait apply` changes."""
+"""Records in the admin's history what `whywait apply` changes, and keeps the history of deleted people."""
 
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.contrib.auth.hashers import make_password
@@ -7,8 +7,19 @@ from django.contrib.contenttypes.models import ContentType
 from django.db.models import Model, Q
 
 ACTIONS = {"add": (ADDITION, "Added"), "change": (CHANGE, "Changed"), "remove": (DELETION, "Removed")}
-# Django's history needs a user, so a token gets one that cannot sign in. No person's name can have a space.
-TOKEN_AUTHORS = Q(is_active=False, username__startswith="token ")
+# Django's history needs a user, so a token or a deleted person gets one that cannot sign in.
+# No person's name can have a space.
+STAND_INS = Q(is_active=False) & (Q(username__startswith="token ") | Q(username__endswith=" (deleted)"))
+
+
+def stand_in(name: str) -> User:
+    return User.objects.get_or_create(username=name, defaults={"is_active": False, "password": make_password(None)})[0]
+
+
+def keep_changes_of(person: User) -> None:
+    """Moves a person's entries to a stand-in, since deleting the person would delete them."""
+    if (entries := LogEntry.objects.filter(user=person)).exists():
+        entries.update(user=stand_in(f"{person.username[:140]} (deleted)"))
 
 
 class ApplyLog:
@@ -32,11 +43,7 @@ class ApplyLog:
     def save(self) -> None:
         if not self.entries:
             return
-        user = self.user
-        if not isinstance(user, User):
-            user, _ = User.objects.get_or_create(
-                username=self.author[:150], defaults={"is_active": False, "password": make_password(None)}
-            )
+        user = self.user if isinstance(self.user, User) else stand_in(self.author[:150])
         for entry in self.entries:
             entry.user = user
         LogEntry.objects.bulk_create(self.entries)

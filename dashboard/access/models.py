@@ -114,3 +114,19 @@ class Token(models.Model):
             raise ValidationError(
                 {"team": f"A team's token cannot have the {refused[0]} scope, which covers all work."}
             )
+
+
+class SentForm(models.Model):
+    """Remembers that a page's form was sent, by keyed digests, and where that led."""
+
+    page = models.CharField(max_length=64)
+    values = models.CharField(max_length=64)
+    sent_at = models.DateTimeField(auto_now_add=True)
+    status = models.PositiveSmallIntegerField(null=True)
+    location = models.TextField(blank=True)  # This is empty while the form is being carried out.
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["page", "values"], name="sent_form")]
+
+    def __str__(self) -> str:
+        return self.page

@@ -5,6 +5,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.contrib import admin, messages
+from django.contrib.admin.options import IS_POPUP_VAR
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
@@ -26,6 +27,7 @@ from dashboard.wording import counted
 class SourceAdmin(admin.ModelAdmin[Source]):
     list_display = ["name", "kind", "address", "state", "detail"]
     actions = ["test_connection"]
+    deleted_history = "All its history: nodes, work, waits, delays, and failures with their logs, even pinned ones"
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
         if not self.has_add_permission(request):
@@ -34,6 +36,7 @@ class SourceAdmin(admin.ModelAdmin[Source]):
             return super().add_view(request, form_url, extra_context)
         kinds = [kind for kind in KINDS.values() if not kind.simulated]
         context = {**self.admin_site.each_context(request), "title": "Add source", "kinds": kinds}
+        context["is_popup"] = IS_POPUP_VAR in request.GET
         return render(request, "admin/ledger/source/choose_kind.html", context)
 
     def kind_of(self, request: HttpRequest, source: Source | None) -> Kind:
@@ -88,10 +91,6 @@ class SourceAdmin(admin.ModelAdmin[Source]):
                 messages.success(request, f"{source}: {async_to_sync(source.connector.probe)(source.settings)}")
             except SourceError as error:
                 messages.error(request, f"{source}: {error}")
-
-    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
-        """Summarises what will be deleted, since Django would list every row of the source's history."""
-        return [f"{source}, with all its history, failures, limits and tokens" for source in objs], {}, set(), []
 
     def delete_model(self, request: HttpRequest, obj: Source) -> None:
         deletion.delete_source(obj.pk)

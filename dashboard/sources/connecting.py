@@ -1,5 +1,6 @@
 """Parses a scheduler's address and builds the TLS and proxy settings that all connectors use."""
 
+import re
 import ssl
 import tempfile
 from typing import Any
@@ -8,6 +9,9 @@ from urllib.parse import SplitResult, urlsplit
 from dashboard.sources.base import Refused, Settings, SourceError
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
+WANTS_HTTPS = "It speaks only HTTPS, so its address must have https:// and not http."
+# OpenSSL 3.2 and later say "record layer failure" when the answer is not TLS.
+NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "record layer failure")
 
 
 def split_address(text: str, error_message: str) -> tuple[str, SplitResult]:
@@ -24,6 +28,22 @@ def split_address(text: str, error_message: str) -> tuple[str, SplitResult]:
 def socket_path(address: str) -> str:
     """Returns the path in an address such as `unix:///run/api.sock`, or "" for any other address."""
     return address.removeprefix("unix://") if address.startswith("unix:///") else ""
+
+
+def describe_failure(error: Exception) -> str:
+    """Returns the text of a network error, with the usual mistakes about TLS in plain words. It may be empty."""
+    text = str(error)
+    if any(sign in text for sign in NOT_TLS):
+        return "it speaks plain HTTP, so its address must have http:// and not https"
+    if found := re.search(r"(certificate verify failed: .*?)\.? \(_ssl", text):
+        advice = "Use the name on its certificate" if "mismatch" in found[1] else "Give the certificate of its CA"
+        return f"its certificate is not trusted ({found[1]}). {'Renew it' if 'expired' in found[1] else advice}"
+    return text
+
+
+def wants_https(reply_text: str) -> bool:
+    """Recognises what Go's servers and nginx answer, with status 400, to plain HTTP on a port for HTTPS."""
+    return "HTTP request to an HTTPS server" in reply_text or "plain HTTP request was sent to HTTPS" in reply_text
 
 
 def transport_options(settings: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Signs people in, creates the first operator, and adds or removes the demo."""
+"""Signs people in, changes passwords, creates the first operator, and adds or removes the demo."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -6,16 +6,18 @@ from typing import Any
 
 from django.conf import settings
 from django.contrib import auth, messages
-from django.contrib.auth.forms import UserCreationForm
+from django.contrib.auth.forms import PasswordChangeForm, UserCreationForm
 from django.contrib.auth.models import User
-from django.contrib.auth.views import LoginView, redirect_to_login
+from django.contrib.auth.views import LoginView, PasswordChangeView, redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import redirect, render
 from django.urls import reverse
+from django.utils.decorators import method_decorator
 from django.views.decorators.http import require_POST
 
 from dashboard.access import setup
+from dashboard.access.sent_forms import once
 from dashboard.common.viewer import Viewer
 from dashboard.ledger import deletion, sources
 from dashboard.ledger.queries.sources import all_sources
@@ -27,10 +29,25 @@ View = Callable[..., HttpResponse]
 class SignIn(LoginView):
     template_name = "access/login.html"
 
+    def get(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if not request.user.is_authenticated:
+            return super().get(request, *args, **kwargs)
+        return HttpResponseRedirect(self.get_success_url())
+
     def get_context_data(self, **context: Any) -> dict[str, Any]:
         # Sign-on must begin at the public address, because the session's cookie has to reach the callback there.
         sign_on_url = settings.PUBLIC_URL + reverse("sign-on") if settings.OIDC.issuer else ""
         return super().get_context_data(has_operator=setup.has_operator(), sign_on_url=sign_on_url, **context)
+
+
+@method_decorator(once, "post")
+class ChangePassword(PasswordChangeView):
+    template_name = "access/password.html"
+    success_url = "/"
+
+    def form_valid(self, form: PasswordChangeForm) -> HttpResponse:
+        messages.success(self.request, "Your password is changed, and your other browsers are signed out.")
+        return super().form_valid(form)
 
 
 def button_action(view: View, allowed: Callable[[Viewer], bool]) -> View:

@@ -1,4 +1,4 @@
-from django.contrib.auth.views import LogoutView, PasswordChangeView
+from django.contrib.auth.views import LogoutView
 from django.urls import include, path
 
 from dashboard.web import accounts, nodes, sign_on, tokens, waiting, why
@@ -15,9 +15,7 @@ urlpatterns = [
     *sign_on.urlpatterns,
     *tokens.urlpatterns,
     path("logout/", LogoutView.as_view(), name="logout"),
-    path(
-        "password/", PasswordChangeView.as_view(template_name="access/password.html", success_url="/"), name="password"
-    ),
+    path("password/", accounts.ChangePassword.as_view(), name="password"),
     path("setup/<str:key>/", accounts.first_operator, name="setup"),
     path("demo/add/", accounts.add_demo, name="add-demo"),
     path("demo/remove/", accounts.remove_demo, name="remove-demo"),

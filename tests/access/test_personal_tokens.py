@@ -11,7 +11,11 @@ from tests.support.people import client_of
 
 
 def filled_form(client, **fields):
-    return {"token_form": client.get("/tokens/").context["form_key"], "name": "laptop", "days": 7} | fields
+    return {
+        "csrfmiddlewaretoken": str(client.get("/tokens/").context["csrf_token"]),
+        "name": "laptop",
+        "days": 7,
+    } | fields
 
 
 def make(client, **fields):
@@ -43,7 +47,7 @@ def test_sending_the_form_again_makes_no_second_token_even_after_a_revocation(vi
     form = filled_form(viewer)
     secret = viewer.post("/tokens/", form).context["secret"]
     again = viewer.post("/tokens/", form, follow=True)
-    assert "no new token was made" in again.text
+    assert "carried out once" in again.text
     assert secret not in again.text + str(dict(viewer.session))
     viewer.post(f"/tokens/{Token.objects.get().pk}/revoke/")
     viewer.post("/tokens/", form)

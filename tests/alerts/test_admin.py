@@ -7,7 +7,7 @@ ADMIN = "/admin/alerts"
 
 
 def secret_in(response):
-    return re.search(r"whsec_[^\"]+", response.text)[0]
+    return re.search(r"whsec_[^<]+", response.text)[0]
 
 
 def test_a_secret_is_shown_once_and_can_be_rotated(operator):
@@ -56,4 +56,4 @@ def test_rules_and_silences_are_made_in_the_admin(operator, hook):
 
 def test_a_viewer_cannot_use_the_buttons(viewer, hook):
     for action in ("test", "rotate"):
-        assert "login" in viewer.post(f"{ADMIN}/webhook/{hook.pk}/{action}/").url
+        assert viewer.post(f"{ADMIN}/webhook/{hook.pk}/{action}/").status_code == 403

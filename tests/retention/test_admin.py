@@ -59,7 +59,7 @@ def test_the_size_for_logs_can_be_seen_and_set(operator, source):
 
 
 def test_a_viewer_gets_no_preview(viewer):
-    assert viewer.post(f"{RULES}add/", {"amount": 1, "unit": "days", "_preview": "1"}).status_code == 302
+    assert viewer.post(f"{RULES}add/", {"amount": 1, "unit": "days", "_preview": "1"}).status_code == 403
 
 
 def test_a_preview_lists_the_failures_that_would_go(operator, source):

@@ -5,14 +5,15 @@ from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect, render
-from django.urls import URLPattern, reverse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import URLPattern
 from django.utils.html import format_html
 
 from dashboard.alerts import addresses, headers, health, operator_actions, outbox
 from dashboard.alerts.admin.authored import AuthoredAdmin
 from dashboard.alerts.models import AlertRule, Webhook
 from dashboard.common.admin_buttons import button_route
+from dashboard.common.secret_page import secret_page
 from dashboard.ledger.editing import editing
 from dashboard.wording import clock_time
 
@@ -87,6 +88,7 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
     readonly_fields = ["state", "changed_by"]
     list_display = ["name", "origin", "format", "state", "used_by"]
     actions = ["send_a_test"]
+    deleted_history = "Its log, and any messages that are not yet delivered"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Webhook]:
         return super().get_queryset(request).prefetch_related("rules")
@@ -129,17 +131,12 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
         obj.rules.set(form.cleaned_data["rules"])
 
     def response_add(self, request: HttpRequest, obj: Webhook, post_url_continue: str | None = None) -> HttpResponse:
-        if "_popup" in request.POST:  # The window closes at once.
-            messages.info(request, f"To get a signing secret for {obj}, open it and rotate its secret.")
-            return super().response_add(request, obj, post_url_continue)
-        if not obj.rules.exists():
+        if not obj.rules.exists() and "_popup" not in request.POST:  # A rule's form ticks the one that it adds.
             messages.warning(request, "No alert is sent to it until you tick a rule.")
         return self.show_secret(request, obj, request.META["whywait.secret"])
 
     def show_secret(self, request: HttpRequest, webhook: Webhook, secret: str) -> HttpResponse:
-        back = reverse("admin:alerts_webhook_change", args=[webhook.pk])
-        context = {"title": f"Signing secret of {webhook}", "secret": secret, "back": back}
-        return render(request, "admin/secret.html", self.admin_site.each_context(request) | context)
+        return secret_page(self, request, webhook, f"Signing secret of {webhook}", secret)
 
     def get_urls(self) -> list[URLPattern]:
         return [
@@ -169,7 +166,3 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
             super().save_model(request, webhook, None, True)
         messages.info(request, "For one day, messages are also signed with the secret that this replaces.")
         return self.show_secret(request, webhook, secret)
-
-    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> tuple[Any, dict[str, int], set[str], list[str]]:
-        """Summarises what will be deleted. Django would list every delivery in the log."""
-        return [f"{webhook}, with its log and any messages not yet delivered" for webhook in objs], {}, set(), []

@@ -15,7 +15,7 @@ import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
 from dashboard.sources.concourse import wire
-from dashboard.sources.connecting import transport_options
+from dashboard.sources.connecting import WANTS_HTTPS, describe_failure, transport_options, wants_https
 
 T = TypeVar("T")
 FLY = ("fly", "Zmx5")  # This OAuth client is built into every copy of fly.
@@ -191,6 +191,8 @@ class ConcourseApi:
         path = "/sky/issuer/token"
         form = {"grant_type": "password", "username": self.username, "password": self.password, "scope": SCOPE}
         async with self.calls.stream("POST", path, data=form, auth=FLY) as response:
+            if response.status_code == 400 and wants_https(await beginning_of(response)):
+                raise Unreachable(f"Concourse cannot be reached. {WANTS_HTTPS}")
             if response.status_code in (400, 401, 403):
                 self.session.back_off()
                 if response.status_code == 401:
@@ -200,6 +202,10 @@ class ConcourseApi:
                 raise Unreachable(f"There is no {path} at this address: is it Concourse's web node?")
             self.accept(response, path)
             return await decoded(response, wire.AccessToken)
+
+
+async def beginning_of(response: httpx.Response) -> str:
+    return (await anext(response.aiter_bytes(1000), b"")).decode(errors="replace")
 
 
 async def decoded(response: httpx.Response, shape: type[T]) -> T:
@@ -226,7 +232,9 @@ def event_of(line: bytearray) -> wire.BuildEvent | None:
 
 
 def describe_error(error: httpx.HTTPError) -> str:
-    return "it did not answer in time." if isinstance(error, httpx.TimeoutException) else str(error) or "it hung up."
+    if isinstance(error, httpx.TimeoutException):
+        return "it did not answer in time."
+    return describe_failure(error) or "it hung up."
 
 
 def path_of(*parts: str) -> str:

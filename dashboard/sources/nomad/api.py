@@ -13,6 +13,7 @@ import httpx
 import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
+from dashboard.sources.connecting import WANTS_HTTPS, describe_failure, wants_https
 from dashboard.sources.nomad import arrays, parsing, wire
 from dashboard.sources.scrub import scrubbed
 
@@ -37,7 +38,8 @@ def connection_errors(address: str) -> Iterator[None]:
     try:
         yield
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        cause = str(error) or ("timed out" if isinstance(error, httpx.TimeoutException) else type(error).__name__)
+        timed_out = isinstance(error, httpx.TimeoutException)
+        cause = describe_failure(error) or ("timed out" if timed_out else type(error).__name__)
         hint = " If it wants a client certificate, give one." if "certificate required" in cause.lower() else ""
         raise Unreachable(f"Cannot reach Nomad at {address}: {scrubbed(cause).rstrip('.')}.{hint}") from None
 
@@ -86,6 +88,8 @@ class NomadApi:
         if reply.status_code == 403:
             default_permission = f"read-job on {self.scope}" if path == "event/stream" else "read-job"
             raise await self.permission_error(PERMISSIONS.get(path.partition("/")[0], default_permission))
+        if reply.status_code == 400 and wants_https(reply.text):
+            raise Unreachable(f"Cannot reach Nomad at {self.settings.address}. {WANTS_HTTPS}")
         if not reply.is_success:
             message = f"Nomad answered {reply.status_code} to /v1/{path}: {scrubbed(reply.text)[:200].strip()}"
             raise Refused(message) if "No path to region" in reply.text else Unreachable(message)
@@ -182,6 +186,11 @@ class NomadApi:
     async def namespaces(self) -> set[str]:
         rows = await self.get_object("namespaces", list[dict[str, Any]])
         return {str(row.get("Name")) for row in rows or ()}
+
+    async def lacks_its_namespace(self) -> bool:
+        """Nomad answers every list of a namespace that does not exist, with no rows. A proxy may hide this route."""
+        rows = None if self.namespace == "*" else await self.get_object("namespaces", list[dict[str, Any]])
+        return rows is not None and all(row.get("Name") != self.namespace for row in rows)
 
     async def server_versions(self) -> set[str]:
         """Returns the versions of the region's servers, or none if a proxy keeps that route shut."""

@@ -77,6 +77,7 @@ class Connection:
     def __init__(self, api: NomadApi, feed: Feed, worker: Executor, lag: LagMonitor) -> None:
         self.api, self.feed, self.worker, self.lag = api, feed, worker, lag
         self.complete_view = api.namespace == "*"
+        self.namespace_missing = False
         self.intake = Intake(complete_view=self.complete_view)
         self.inbox: asyncio.Queue[tuple[float, Item]] = asyncio.Queue(BACKLOG)  # Each item has its time of arrival.
         self.tasks = asyncio.TaskGroup()
@@ -89,6 +90,7 @@ class Connection:
     async def run(self, specs: dict[JobKey, wire.Job]) -> None:
         await self.api.indexes()
         namespaces = await self.api.namespaces()
+        self.namespace_missing = await self.api.lacks_its_namespace()
         for version in await self.api.server_versions():
             self.intake.region.cluster.note_version(version)
         # The stream opens first, so that nothing falls between it and the lists.
@@ -168,6 +170,8 @@ class Connection:
     def detail(self) -> str:
         skipped = self.intake.region.skipped + self.api.skipped
         notes = [] if self.complete_view else [f"Only the namespace {self.api.namespace} is followed."]
+        if self.namespace_missing:
+            notes.append("Nomad has no such namespace.")
         return " ".join([*notes, *([f"{counted(skipped, 'malformed event')} skipped."] if skipped else [])])
 
     async def relist(self) -> None:
@@ -187,6 +191,7 @@ class Connection:
         while True:
             await asyncio.sleep(WATCH_EVERY)
             indexes = await self.api.indexes()
+            self.namespace_missing = self.namespace_missing and await self.api.lacks_its_namespace()
             if self.complete_view and await self.api.namespaces() - namespaces:
                 raise Reconnect
             if time.monotonic() > repair_after:

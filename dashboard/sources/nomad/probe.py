@@ -4,7 +4,7 @@ from dashboard.sources.base import Refused, Settings
 from dashboard.sources.nomad import logs, wire
 from dashboard.sources.nomad.api import NomadApi
 from dashboard.sources.nomad.http import connect
-from dashboard.wording import counted
+from dashboard.wording import counted, listed
 
 
 async def visible_namespaces(api: NomadApi) -> str:
@@ -12,6 +12,9 @@ async def visible_namespaces(api: NomadApi) -> str:
 
     Only a policy for the namespace "*" lets a token read a namespace that does not exist.
     """
+    if await api.lacks_its_namespace():
+        visible = listed(sorted(await api.namespaces()), 10) or "none"
+        raise Refused(f"Nomad has no namespace {api.namespace}. Those that whywait may see: {visible}.")
     if api.namespace != "*":
         return f"the namespace {api.namespace}"
     try:

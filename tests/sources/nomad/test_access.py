@@ -52,6 +52,12 @@ def test_the_documented_policy_is_enough_and_each_part_is_needed(lab, transactio
         "1.7.7": "Connected. It sees 1 node and the 1 namespace that its token may read.",
     }[version] in with_policy("e", LEAST.replace("*", "default"))
     assert with_policy("least", LEAST) == "Connected. It sees 1 node and every namespace."
+    least = {"token": nomad.token_for("least", LEAST)["SecretID"]}
+    assert verdict(Settings(nomad.url, least | {"namespace": "other"})).startswith("Connected")
+    assert "no namespace othr. Those that whywait may see: default and other" in verdict(
+        Settings(nomad.url, least | {"namespace": "othr"})
+    )
+    assert "must have http://" in verdict(Settings(nomad.url.replace("http:", "https:")))
 
     narrow = add_source("narrow", nomad.url, token=nomad.token_for("e", LEAST.replace("*", "default"))["SecretID"])
     with following():
@@ -104,5 +110,6 @@ def test_mutual_tls_by_the_variables_of_nomads_own_command(lab, tmp_path):
     assert "mismatch" in with_variables(**client, NOMAD_CACERT=ca, NOMAD_TLS_SERVER_NAME="another.name")
     assert "certificate verify failed" in with_variables(**client)
     assert with_variables(NOMAD_ADDR=nomad.url, NOMAD_CACERT=ca).startswith("Unreachable")
+    assert "must have https://" in with_variables(NOMAD_ADDR=nomad.url.replace("https:", "http:"))
     with pytest.raises(SourceError, match="NOMAD_CACERT: cannot read"):
         with_variables(NOMAD_ADDR=nomad.url, NOMAD_CACERT=f"{ca}.missing")

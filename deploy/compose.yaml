@@ -1,4 +1,5 @@
 # whywait scaled out. Put WHYWAIT_SECRET_KEY, POSTGRES_PASSWORD and any NOMAD_* or CONCOURSE_* variables in .env.
+# There, put single quotes around a value that has a $ or a #.
 name: whywait
 
 x-whywait: &whywait
@@ -6,7 +7,8 @@ x-whywait: &whywait
   restart: unless-stopped
   env_file: .env
   environment:
-    DATABASE_URL: postgres://whywait:${POSTGRES_PASSWORD:?}@postgres/whywait
+    DATABASE_URL: postgres://whywait@postgres/whywait
+    PGPASSWORD: ${POSTGRES_PASSWORD:?} # In the URL, a password would have to be escaped.
     REDIS_URL: redis://redis
     WHYWAIT_SECRET_KEY: ${WHYWAIT_SECRET_KEY:?}
     WHYWAIT_URL: ${WHYWAIT_URL:-http://localhost:8000}

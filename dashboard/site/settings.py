@@ -6,7 +6,7 @@ from typing import Any
 import django_stubs_ext
 from django.forms import BaseModelForm
 
-from dashboard.site import environment
+from dashboard.site import environment, redis_settings
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # In a wheel, templates/ and static/ lie inside the package; in a checkout, beside it.
@@ -112,17 +112,17 @@ AXES_DISABLE_ACCESS_LOG = True
 AXES_ENABLE_ADMIN = AXES_VERBOSE = False
 AXES_LOCKOUT_TEMPLATE = "access/locked.html"
 
-redis_url = environment.url("REDIS_URL", "redis", "rediss", "unix")
-REDIS_URL = environment.text("REDIS_URL") if redis_url else ""
+REDIS = redis_settings.from_environment()
 CHANNEL_LAYERS: dict[str, dict[str, Any]] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 CELERY_BROKER_URL = "memory://localhost/"
 CELERY_BROKER_TRANSPORT_OPTIONS = {"polling_interval": 0.5}
-if REDIS_URL:
+if REDIS:
     CHANNEL_LAYERS["default"] = {
         "BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer",
-        "CONFIG": {"hosts": [REDIS_URL], "prefix": "whywait"},
+        "CONFIG": {"hosts": [REDIS.layer_host], "prefix": "whywait"},
     }
-    CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://")
+    CELERY_BROKER_URL = REDIS.broker_url
+    CELERY_BROKER_USE_SSL = REDIS.tls or None
     CELERY_BROKER_TRANSPORT_OPTIONS = {}
 if DATABASES["default"]["ENGINE"].endswith(".sqlite3"):
     CELERY_DB_REUSE_MAX = 1000  # Reading the schema anew would cost an idle task more than its queries do.

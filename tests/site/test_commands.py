@@ -79,6 +79,7 @@ def test_a_file_that_is_not_a_stream_gets_one_line_and_stores_nothing(product, t
         ("DATABASE_URL", "mysql://db/whywait"),
         ("DATABASE_URL", "nonsense"),
         ("REDIS_URL", "localhost:6379"),
+        ("REDIS_URL", "redis://127.0.0.1:1?db=one"),
         ("WHYWAIT_URL", "whywait.example.com"),
         ("WHYWAIT_URL", "https://example.com/whywait"),
         ("WHYWAIT_PUBLIC", "maybe"),

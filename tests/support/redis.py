@@ -11,7 +11,8 @@ from tests.support.programs import eventually, free_port, program
 class Redis:
     """Use it in a `with`. It saves nothing, so it comes back empty after `stop` and `start`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
+        self.options = options
         self.folder = folder
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
@@ -26,7 +27,7 @@ class Redis:
 
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--logfile", "redis.log"]
-        self.process = subprocess.Popen([program("redis-server"), *options], cwd=self.folder)
+        self.process = subprocess.Popen([program("redis-server"), *options, *self.options], cwd=self.folder)
         eventually(self.answers)
 
     def answers(self):

@@ -1,63 +1,20 @@
 """Serves alert rules, silences and alerts."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from django.http import Http404
 from django.utils import timezone
-from drf_spectacular.utils import extend_schema_field
 from rest_framework import exceptions, serializers
 from rest_framework.routers import SimpleRouter
 
-from api.common.authentication import viewer_of
 from api.common.base import StrictSerializer, TimeField, absolute, read_only_text, with_changes
 from api.common.filters import ChoiceFilter, FlagFilter, IdFilter, SourceFilters
+from api.common.relations import RelatedById, SourceName
 from api.common.viewsets import ReadableResource
 from api.webhooks import AlertSettingResource, Deliveries, Webhooks
 from dashboard.alerts import operator_actions, queries
 from dashboard.alerts.models import Alert, AlertExample, AlertRule, RuleKind, Silence
-from dashboard.alerts.models.rules import LONGEST_SILENCE, TERMS
-from dashboard.common.ids import LARGEST_ID
-from dashboard.common.viewer import Viewer
-from dashboard.ledger.models import Source
-from dashboard.ledger.queries.sources import find_source
-
-
-class QueriedRelation(serializers.RelatedField[Any, Any, Any]):
-    """Refers to another object, which is looked up with a query function rather than in a queryset."""
-
-    def get_queryset(self) -> Any:
-        return None
-
-
-@extend_schema_field(str)
-class SourceName(QueriedRelation):
-    def to_internal_value(self, data: Any) -> Source:
-        name = serializers.CharField(max_length=64).run_validation(data)
-        if source := find_source(viewer_of(self.context["request"]), name):
-            return source
-        raise serializers.ValidationError(f"There is no source named {name}.")
-
-    def to_representation(self, value: Any) -> str:
-        return str(value.name)
-
-
-@extend_schema_field(int)
-class RelatedById(QueriedRelation):
-    def __init__(self, get_query: Callable[[Viewer, int], Any], **options: Any) -> None:
-        super().__init__(**options)
-        self.get_query = get_query
-
-    def to_internal_value(self, data: Any) -> Any:
-        pk = serializers.IntegerField(min_value=1, max_value=LARGEST_ID).run_validation(data)
-        try:
-            return self.get_query(viewer_of(self.context["request"]), pk)
-        except Http404:
-            raise serializers.ValidationError(f"There is none with the id {pk}.") from None
-
-    def to_representation(self, value: Any) -> Any:
-        return value.pk
+from dashboard.alerts.models.rules import GROUPINGS, LONGEST_SILENCE, TERMS
 
 
 class FiltersSerializer(StrictSerializer[Any]):
@@ -77,13 +34,28 @@ class FiltersSerializer(StrictSerializer[Any]):
 
 class AlertRuleSerializer(FiltersSerializer):
     webhooks = RelatedById(get_query=queries.get_webhook, many=True, required=False)
+    group_by = serializers.ListField(
+        child=serializers.ChoiceField(GROUPINGS, error_messages={"invalid_choice": "Give namespace or job."}),
+        required=False,
+        allow_null=True,
+        max_length=10,
+        help_text="The rule is checked, and alerts, separately for each of these.",
+    )
 
     class Meta(FiltersSerializer.Meta):
         model = AlertRule
         fields = [
             *("id", "name", "kind", "threshold", "window", "hold_for", "repeat_every", "webhooks", "enabled"),
-            *("source", *TERMS, "changed_by"),
+            *("group_by", "announce_every", "source", *TERMS, "changed_by"),
         ]
+
+    def validate_group_by(self, names: list[str] | None) -> list[str]:
+        return [name for name in GROUPINGS if name in (names or ())]
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # A program that knows nothing of these fields may still give a rule this kind.
+        unused: dict[str, Any] = {"group_by": [], "announce_every": None}
+        return super().validate(unused | attrs if attrs.get("kind") == RuleKind.SOURCE_STALE else attrs)
 
 
 class AlertRules(AlertSettingResource):
@@ -114,7 +86,7 @@ class SilenceSerializer(FiltersSerializer):
 
     class Meta(FiltersSerializer.Meta):
         model = Silence
-        fields = ["id", "rule", "source", *TERMS, "comment", "expires_at", "duration", "active", "changed_by"]
+        fields = ["id", "rule", "source", *TERMS, "exact", "comment", "expires_at", "duration", "active", "changed_by"]
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         given = attrs.keys() & {"expires_at", "duration"}
@@ -168,6 +140,8 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
     reason = read_only_text("labels.reason", allow_null=True)
     pool = read_only_text("labels.pool", allow_null=True)
     node = read_only_text("labels.node", allow_null=True)
+    namespace = read_only_text("labels.namespace", allow_null=True)
+    job = read_only_text("labels.job", allow_null=True)
     verdict = read_only_text("details.verdict", allow_null=True)
     title = read_only_text("details.title")
     summary = read_only_text("details.summary")
@@ -186,7 +160,7 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
         fields = [
             *("id", "state", "silenced", "stale", "rule", "rule_name", "kind", "threshold", "value", "source"),
             *("reason", "verdict", "pool", "node", "title", "summary", "advice", "url", "count", "examples"),
-            *("since", "fired_at", "resolved_at", "resolution"),
+            *("namespace", "job", "since", "fired_at", "resolved_at", "resolution"),
         ]
 
     def get_url(self, alert: Alert) -> str:

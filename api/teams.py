@@ -8,9 +8,9 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.routers import SimpleRouter
 
-from api.alerts import SourceName
 from api.common.authentication import viewer_of
 from api.common.base import StrictSerializer, with_changes
+from api.common.relations import SourceName
 from api.common.viewsets import EditableResource
 from dashboard.access import queries, teams
 from dashboard.access.models import LONGEST_NAME, MOST_GRANTS, Grant, Team, are_group_names

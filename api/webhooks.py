@@ -12,7 +12,9 @@ from rest_framework.response import Response
 from api.common.authentication import viewer_of
 from api.common.base import TimeField, with_changes
 from api.common.filters import ChoiceFilter, IdFilter
+from api.common.relations import RelatedById
 from api.common.viewsets import EditableResource, ReadableResource
+from dashboard.access.queries import get_team
 from dashboard.alerts import addresses, headers, operator_actions, outbox, queries
 from dashboard.alerts.models import Delivery, Webhook
 from dashboard.alerts.models.webhooks import WebhookHealth
@@ -48,6 +50,9 @@ class WebhookSerializer(serializers.ModelSerializer[Webhook]):
         allow_null=True,
         help_text="Sent with every message, and stored encrypted. They replace the stored ones, so {} removes those.",
     )
+    team = RelatedById(
+        get_query=get_team, required=False, allow_null=True, help_text="It then hears only of this team's work."
+    )
     health = serializers.ChoiceField(WebhookHealth.choices, read_only=True)
     error = serializers.CharField(source="record.error", read_only=True, help_text="If the latest attempt failed.")
     waiting = serializers.IntegerField(source="record.waiting", read_only=True, help_text="Undelivered messages.")
@@ -57,7 +62,7 @@ class WebhookSerializer(serializers.ModelSerializer[Webhook]):
     class Meta:
         model = Webhook
         fields = [
-            *("id", "name", "url", "format", "headers", "enabled"),
+            *("id", "name", "url", "format", "team", "headers", "enabled"),
             *("health", "error", "waiting", "gone_at", "rotated_at", "changed_by"),
         ]
         read_only_fields = ["changed_by"]

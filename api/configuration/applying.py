@@ -22,6 +22,7 @@ from api.configuration.sections import (
     RetentionSection,
     Section,
     SourceSection,
+    TeamSection,
     no_such_field,
     references,
 )
@@ -94,8 +95,8 @@ class Applier:
                 continue
             for surplus in self.to_remove(section, matching.pair(section, entries, stored)):
                 self.ids[section.key].pop(surplus.name, None)
-                # A source's deletion would take along the rules that the file moves to another source.
-                if isinstance(section, SourceSection):
+                # Its deletion would take along the rules or webhooks that the file moves to another source or team.
+                if isinstance(section, SourceSection | TeamSection):
                     last.append((section, surplus))
                 else:
                     self.remove(section, surplus)

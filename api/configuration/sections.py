@@ -11,9 +11,10 @@ from django.db.models import Field as Column
 from rest_framework import serializers
 from rest_framework.request import Request
 
-from api.alerts import AlertRules, RelatedById, SourceName
+from api.alerts import AlertRules
 from api.common.authentication import viewer_of
 from api.common.base import StrictSerializer, with_changes
+from api.common.relations import RelatedById, SourceName
 from api.common.viewsets import EditableResource
 from api.limits import Limits
 from api.retention import RetentionRules
@@ -292,7 +293,7 @@ def unknown_fields(field: Any, value: Any) -> dict[Any, Any]:
 
 class TeamSection(ApiSection):
     key, noun, resource = "teams", "team", Teams
-    removed_with = "with its tokens"
+    removed_with = "with its tokens and webhooks"
 
     def reloaded(self, instance: Any) -> Any:
         return instance  # A team is loaded again as it is saved, and the gate may be waiting for the lock.

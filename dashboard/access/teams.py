@@ -30,6 +30,6 @@ def save_team(team: Team, grants: Sequence[Grant] | None, members: Sequence[User
 
 
 def delete_team(team: Team) -> None:
-    """Deletes a team together with its tokens."""
+    """Deletes a team together with its tokens and webhooks."""
     team.delete()
     live.publish(RIGHTS_TOPIC)

@@ -6,61 +6,88 @@ A condition is a function that takes a `RuleScope` and yields a `RuleMatch` for 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from django.db.models import Q, QuerySet
+from django.db.models import Count, Min, OuterRef, Q, QuerySet, Subquery, Sum
 
-from dashboard.alerts import node_conditions
+from dashboard.alerts import groups, node_conditions
+from dashboard.alerts.groups import WorkGroup
 from dashboard.alerts.models import AlertDetails, RuleKind
 from dashboard.alerts.rule_scope import (
     EXAMPLES,
     FAILURE_ADVICE,
     LONGEST_TEXT,
+    URGENT_FIRST,
     QueueSize,
     RuleMatch,
     RuleScope,
     example_of_failure,
-    matching,
+    in_group,
     of_waits,
     size_of,
 )
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger.models import WaitRecord
+from dashboard.ledger.models import GroupTally, WaitRecord
 from dashboard.ledger.timeline import RANKS
 from dashboard.retention.models import FailureRecord
 from dashboard.wording import clipped, counted, duration
 
-URGENT_FIRST = ("rank", "waiting_since")  # A rank is a verdict as a number, and the most urgent is the lowest.
-
 
 def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
-    """Matches once for each reason for which some work has waited longer than the threshold."""
+    """Matches once for each reason, in each group, for which some work has waited longer than the threshold."""
+    if not scope.rule.group_by:
+        for reason in sorted({tally.reason for tally in scope.tallies}):
+            old = old_waits(scope, reason)
+            if (since := old.order_by(*URGENT_FIRST).values_list("waiting_since", flat=True).first()) is not None:
+                yield match_of_age(scope, reason, since, old)
+        return
+    separate, rest = groups.split(scope, sorted(old_groups(scope), key=lambda group: group.since))
+    for group in separate:
+        own = scope.within(group.names)
+        yield match_of_age(own, group.reason, group.since, old_waits(own, group.reason))
+    if rest:
+        others = (~in_group(WaitRecord, {**group.names, "reason": group.reason}) for group in separate)
+        yield groups.match_of_rest(scope, rest, old_waits(scope).filter(*others))
+
+
+def too_old(scope: RuleScope) -> Q:
+    """Work that has only just begun to start must not raise a new alert, however long it was queued."""
     cutoff = scope.now - scope.rule.threshold
-    for reason in sorted({tally.reason for tally in scope.tallies}):
-        ranks = {RANKS[Verdict(tally.verdict)] for tally in scope.tallies if tally.reason == reason}
-        # Naming the ranks lets the index skip every wait that is too young.
-        old = scope.waits().filter(reason=reason, rank__in=ranks, waiting_since__lt=cutoff)
-        if reason == Reason.STARTING:
-            old = old.filter(since__lt=cutoff)  # Work that has only just begun to start must not raise a new alert.
-        if (since := first_since(old)) is not None:
-            unsilenced = scope.unsilenced(old, reason=reason)
-            silenced = bool(scope.silences(reason=reason)) and not unsilenced.exists()
-            describe = partial(describe_age, scope, old if silenced else unsilenced, Reason(reason))
-            yield RuleMatch(
-                reason,
-                since,
-                silenced,
-                describe,
-                {"reason": reason},
-                moved_since=since + scope.rule.threshold,
-                work=old,
-            )
+    return Q(~Q(reason=Reason.STARTING) | Q(since__lt=cutoff), waiting_since__lt=cutoff)
 
 
-def first_since(waits: QuerySet[WaitRecord]) -> float | None:
-    return waits.order_by(*URGENT_FIRST).values_list("waiting_since", flat=True).first()
+def old_waits(scope: RuleScope, reason: str = "") -> QuerySet[WaitRecord]:
+    """Naming the reasons and ranks lets the index skip every wait that is too young."""
+    tallies = [tally for tally in scope.tallies if reason in ("", tally.reason)]
+    reasons, ranks = {tally.reason for tally in tallies}, {RANKS[Verdict(tally.verdict)] for tally in tallies}
+    return scope.waits().filter(too_old(scope), reason__in=reasons, rank__in=ranks)
 
 
-def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) -> AlertDetails:
+def old_groups(scope: RuleScope) -> list[WorkGroup]:
+    """By namespace, this costs one look-up in an index for each namespace and reason, however long the queue is."""
+    if (tallies := groups.tallies_of(scope)) is None:
+        found = groups.figures(scope, old_waits(scope), Min("waiting_since"), "reason")
+        return [WorkGroup(names, scope.now - since, since, reason) for names, since, (reason,) in found]
+    oldest: dict[tuple[str, str], float] = {}
+    for verdict in {tally.verdict for tally in scope.tallies}:
+        own = scope.waits().filter(too_old(scope), reason=OuterRef("reason"), namespace=OuterRef("namespace"))
+        first = own.filter(rank=RANKS[Verdict(verdict)]).order_by("waiting_since").values("waiting_since")[:1]
+        one_each = tallies.filter(verdict=verdict).values("namespace", "reason").annotate(one=Min("pk")).values("one")
+        pairs = GroupTally.objects.filter(pk__in=one_each).values_list("namespace", "reason", Subquery(first))
+        for namespace, reason, since in pairs:
+            if since is not None:
+                oldest[namespace, reason] = min(since, oldest.get((namespace, reason), since))
+    return [WorkGroup({"namespace": name}, scope.now - at, at, reason) for (name, reason), at in oldest.items()]
+
+
+def match_of_age(scope: RuleScope, reason: str, since: float, old: QuerySet[WaitRecord]) -> RuleMatch:
+    unsilenced = scope.unsilenced(old, reason=reason)
+    silenced = bool(scope.silences(reason=reason)) and not unsilenced.exists()
+    describe = partial(describe_age, scope, old if silenced else unsilenced, Reason(reason))
+    key, labels = reason + groups.key_of(scope.group), {"reason": reason, **scope.group}
+    return RuleMatch(key, since, silenced, describe, labels, moved_since=since + scope.rule.threshold, work=old)
+
+
+def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) -> AlertDetails | None:
     first = list(old.order_by(*URGENT_FIRST)[:EXAMPLES])
     size = size_of(old)
     who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
@@ -72,52 +99,81 @@ def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) ->
 def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
     """Matches when too many copies wait. Copies that are starting count only if the rule names that reason."""
     rule = scope.rule
-    reasons = {tally.reason for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING}
-    tallies = [tally for tally in scope.tallies if tally.reason in reasons]
+    tallies = [tally for tally in scope.tallies if rule.reason or tally.reason != Reason.STARTING]
     size = QueueSize(sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies))
-    queue = scope.waits().filter(reason__in=reasons)
-    if size.copies > rule.threshold and rule.terms.keys() & {"namespace", "job", "node"}:
-        size = size_of(queue)
     if size.copies <= rule.threshold:
         return
-    unsilenced = scope.unsilenced(queue)
-    unsilenced_size = size_of(unsilenced) if scope.silences() else size
-    silenced = unsilenced_size.copies <= rule.threshold
-    shown, (waits, copies) = (queue, size) if silenced else (unsilenced, unsilenced_size)
+    copies_for = {tally.reason: sum(t.copies for t in tallies if t.reason == tally.reason) for tally in tallies}
+    reasons = sorted(copies_for, key=lambda reason: (-copies_for[reason], reason))
+    queue = scope.waits().filter(reason__in=reasons)
+    if rule.group_by:
+        sums = groups.tallies_of(scope)
+        rows, column = (queue, "count") if sums is None else (sums.filter(reason__in=reasons), "copies")
+        found = groups.figures(scope, rows, Sum(column), above=rule.threshold)
+        deep = [WorkGroup(names, copies, scope.now) for names, copies, _ in found]
+        yield from groups.matches_above(scope, deep, queue, lambda own, _: match_of_depth(own, reasons))
+        return
+    if rule.terms.keys() & {"namespace", "job", "node"}:
+        size = size_of(queue)
+    if size.copies > rule.threshold:
+        yield match_of_depth(scope, reasons, size)
 
-    def describe() -> AlertDetails:
-        """Takes the examples from the reason for which the most copies wait."""
-        for reason in sorted(reasons, key=lambda r: (-sum(t.copies for t in tallies if t.reason == r), r)):
-            if first := list(shown.filter(reason=reason).order_by(*URGENT_FIRST)[:EXAMPLES]):
-                break
-        title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(rule.threshold):,}"
-        return of_waits(scope, title, copies, waits, first)
 
-    yield RuleMatch("", scope.now, silenced, describe, work=queue)
+def match_of_depth(scope: RuleScope, reasons: list[str], size: QueueSize | None = None) -> RuleMatch:
+    """The examples come from the first of the reasons for which any of the work waits."""
+    threshold, queue = scope.rule.threshold, scope.waits().filter(reason__in=reasons)
+    shown, silenced = queue, False
+    if scope.silences():
+        unsilenced = scope.unsilenced(queue)
+        remaining = size_of(unsilenced)
+        if not (silenced := remaining.copies <= threshold):
+            shown, size = unsilenced, remaining
+
+    def describe() -> AlertDetails | None:
+        waits, copies = size or size_of(shown)
+        firsts = (list(shown.filter(reason=reason).order_by(*URGENT_FIRST)[:EXAMPLES]) for reason in reasons)
+        title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(threshold):,}"
+        return of_waits(scope, title, copies, waits, next(filter(None, firsts), [])) if copies > threshold else None
+
+    return RuleMatch(groups.key_of(scope.group), scope.now, silenced, describe, scope.group, work=queue)
 
 
 def failures(scope: RuleScope) -> Iterator[RuleMatch]:
     """Matches when the rule's window holds more failures than its threshold."""
-    rule = scope.rule
-    in_window = Q(source=scope.source, failed_at__gt=scope.now - rule.window)
-    recent = FailureRecord.objects.filter(in_window, matching(FailureRecord, rule.terms)).order_by()
-
-    def too_many(rows: QuerySet[FailureRecord]) -> bool:
-        return rows[int(rule.threshold) :].exists()
-
-    if too_many(recent):
-        unsilenced = scope.unsilenced(recent)
-        silenced = bool(scope.silences()) and not too_many(unsilenced)
-        describe = partial(describe_failures, scope, recent if silenced else unsilenced)
-        yield RuleMatch("", scope.now, silenced, describe, work=recent)
+    recent = recent_failures(scope)
+    if not too_many(scope, recent):
+        return
+    if scope.rule.group_by:
+        found = groups.figures(scope, recent, Count("*"), above=int(scope.rule.threshold))
+        failing = [WorkGroup(names, count, scope.now) for names, count, _ in found]
+        yield from groups.matches_above(scope, failing, recent, lambda own, _: match_of_failures(own))
+    else:
+        yield match_of_failures(scope)
 
 
-def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> AlertDetails:
+def recent_failures(scope: RuleScope) -> QuerySet[FailureRecord]:
+    return scope.narrowed(FailureRecord.objects.filter(failed_at__gt=scope.now - scope.rule.window)).order_by()
+
+
+def too_many(scope: RuleScope, rows: QuerySet[FailureRecord]) -> bool:
+    return rows[int(scope.rule.threshold) :].exists()
+
+
+def match_of_failures(scope: RuleScope) -> RuleMatch:
+    recent = recent_failures(scope)
+    unsilenced = scope.unsilenced(recent)
+    silenced = bool(scope.silences()) and not too_many(scope, unsilenced)
+    describe = partial(describe_failures, scope, recent if silenced else unsilenced)
+    return RuleMatch(groups.key_of(scope.group), scope.now, silenced, describe, scope.group, work=recent)
+
+
+def describe_failures(scope: RuleScope, recent: QuerySet[FailureRecord]) -> AlertDetails | None:
     examples = tuple(map(example_of_failure, recent.order_by("-failed_at")[:EXAMPLES]))
     count = recent.count()
-    title = f"{counted(count, 'failure')} in {duration(scope.rule.window)}"
-    summary, path = (f"The latest: {examples[0].summary}", examples[0].path) if examples else ("", "/failures/")
-    return AlertDetails(title, summary, FAILURE_ADVICE, path, count, count, examples)
+    if not examples or count <= scope.rule.threshold:
+        return None
+    title, latest = f"{counted(count, 'failure')} in {duration(scope.rule.window)}", examples[0]
+    return AlertDetails(title, f"The latest: {latest.summary}", FAILURE_ADVICE, latest.path, count, count, examples)
 
 
 def source_stale(scope: RuleScope) -> Iterator[RuleMatch]:

@@ -6,20 +6,29 @@ and only if nobody has edited or written that rule meanwhile. So any number of w
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
+import msgspec
 from django.db import IntegrityError, InterfaceError, OperationalError
 from django.db.models import Q
 from django.utils import timezone
 
-from dashboard.alerts import outbox, team_parts
+from dashboard.alerts import audience, groups, team_parts
+from dashboard.alerts.audience import Audience, Notice
 from dashboard.alerts.conditions import CONDITIONS
 from dashboard.alerts.models import Alert, AlertPart, AlertRule, Resolution, RuleKind, Silence, Webhook
+from dashboard.alerts.models.alerts import LABELS
 from dashboard.alerts.rule_scope import RuleMatch, RuleScope
 from dashboard.common import live
+from dashboard.ledger.group_tallies import hashed
 from dashboard.ledger.models import Source, Tally
 from dashboard.ledger.transactions import write_transaction
+from dashboard.limits.models import Limit, Mode
+from dashboard.wording import clipped
 
 log = logging.getLogger(__name__)
 HEARTBEAT = 60  # A rule's row is updated at least this often, so that the page can tell if no worker runs.
@@ -29,14 +38,15 @@ REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
 
 class AlertChange(NamedTuple):
     alert: Alert
-    notify: Sequence[Webhook] = ()  # These webhooks are to be told that the alert fires.
+    notices: Sequence[Notice] = ()
     parts: Sequence[AlertPart] | None = None  # Unless this is None, it replaces the alert's stored parts.
 
 
-def evaluate(now: float | None = None) -> None:
+def evaluate(now: float | None = None, only: Collection[int] | None = None) -> None:
+    """Checks every rule, or those with the given ids."""
     now = time.time() if now is None else now
     # The rules are read first, so that `commit` notices any write that comes after one of these reads.
-    rules = list(AlertRule.objects.filter(enabled=True))
+    rules = [rule for rule in AlertRule.objects.filter(enabled=True) if only is None or rule.pk in only]
     alerts = list(Alert.objects.filter(resolved_at=None))
     sources = list(Source.objects.filter(frozen_at=None, deleting=False))
     tallies = list(Tally.objects.filter(source__frozen_at=None)) if sources else []
@@ -44,10 +54,11 @@ def evaluate(now: float | None = None) -> None:
     for rule in rules:
         changes: list[AlertChange] = []
         ours = [alert for alert in alerts if alert.rule_id == rule.pk]
+        told = Audience(rule)
         try:
             for source in sources:
                 known = {alert.key: alert for alert in ours if alert.source_id == source.pk}
-                changes += changes_in(RuleScope(rule, source, now, tallies, silences, frozenset(known)), known)
+                changes += changes_in(RuleScope(rule, source, now, tallies, silences, frozenset(known)), known, told)
             commit(rule, changes)
         except IntegrityError:
             log.debug("A source or webhook of %s was deleted meanwhile. The next pass does without it.", rule)
@@ -59,60 +70,137 @@ def evaluate(now: float | None = None) -> None:
         resolve_orphans(now)
 
 
-def changes_in(scope: RuleScope, known: dict[str, Alert]) -> Iterator[AlertChange]:
+def changes_in(scope: RuleScope, known: dict[str, Alert], told: Audience) -> Iterator[AlertChange]:
     """Compares what one rule matches in one source with its open alerts, which `known` holds by key."""
     rule, source = scope.rule, scope.source
     watched = rule.source_id in (None, source.pk)
     if watched and source.stale and rule.kind != RuleKind.SOURCE_STALE:
         # Stale data cannot show whether a condition holds, so firing alerts stay and pending ones start again.
         yield from (AlertChange(end(alert, scope.now)) for alert in known.values() if alert.fired_at is None)
+        yield from apply_silences(scope, [alert for alert in known.values() if alert.fired_at is not None], told)
         return
-    found = {f"{rule.kind}/{match.key}": match for match in CONDITIONS[rule.kind](scope)} if watched else {}
+    found = matches_in(scope) if watched else {}
+    if not (found or known):
+        return
+    settings = settings_digest(scope)
     gone = [alert for key, alert in known.items() if key not in found]
     for alert in gone:
-        checked = watched and alert.kind == rule.kind
-        yield AlertChange(end(alert, scope.now, Resolution.CLEARED if checked else Resolution.RULE_REMOVED))
-    # Time spent pending carries over when work moves to another group of the rule. Otherwise, work whose reason keeps
-    # changing would never reach `hold_for`.
-    held_since = min((a.seen_at for a in gone if a.fired_at is None and a.kind == rule.kind), default=scope.now)
-    webhooks = list(rule.webhooks.filter(enabled=True)) if found else []
+        moved = is_rest(alert) and bool(found.keys() - known.keys())
+        yield AlertChange(end(alert, scope.now, resolution_of(scope, alert, settings, moved)))
+    # Time spent pending carries over when work moves to another of the rule's alerts. Otherwise, work whose reason
+    # keeps changing would never reach `hold_for`.
+    origins = [a for a in known.values() if a.kind == rule.kind and (is_rest(a) or (a in gone and a.fired_at is None))]
     for key, match in found.items():
-        seen_at = scope.now if match.moved_since is None else max(held_since, match.moved_since)
-        alert = known.get(key) or Alert(rule=rule, source=source, key=key, since=match.since, seen_at=seen_at)
-        if change := advance(scope, alert, match, webhooks):
+        alert = known.get(key) or Alert(
+            rule=rule, source=source, key=key, since=match.since, seen_at=first_seen(scope, match, origins)
+        )
+        if change := advance(scope, alert, match, told, settings, found):
             yield change
 
 
-def advance(scope: RuleScope, alert: Alert, match: RuleMatch, webhooks: list[Webhook]) -> AlertChange | None:
+def matches_in(scope: RuleScope) -> dict[str, RuleMatch]:
+    return {f"{scope.rule.kind}/{match.key}": match for match in CONDITIONS[scope.rule.kind](scope)}
+
+
+def is_rest(alert: Alert) -> bool:
+    return alert.key == f"{alert.kind}/{groups.REST}"
+
+
+def first_seen(scope: RuleScope, match: RuleMatch, origins: Sequence[Alert]) -> float:
+    if match.moved_since is None:
+        return scope.now
+    group = match.labels.get("namespace", ""), match.labels.get("job", "")
+    held = (alert.seen_at for alert in origins if is_rest(alert) or (alert.namespace, alert.job) == group)
+    return max(min(held, default=scope.now), match.moved_since)
+
+
+def settings_digest(scope: RuleScope) -> int:
+    """Hashes every setting by which an operator could make the condition false while the trouble remains."""
+    rule, source = scope.rule, scope.source
+    if rule.kind == RuleKind.SOURCE_STALE:
+        return hashed(source.enabled, source.stale_after)
+    window = rule.window if rule.kind == RuleKind.FAILURES else None
+    watched = Limit.objects.filter(source=source, mode=Mode.WATCH).order_by("pk")
+    columns = ("kind", "per", "max", "pool", "node", "namespace", "job")
+    limits = list(watched.values_list(*columns)) if rule.kind == RuleKind.NODE_STARTING else []
+    return hashed(rule.threshold, rule.terms, rule.group_by, window, limits)
+
+
+def silences_digest(scope: RuleScope, alert: Alert) -> int:
+    return hashed(*sorted(map(repr, scope.silences(**alert.labels))))
+
+
+def resolution_of(scope: RuleScope, alert: Alert, settings: int, moved: bool) -> Resolution:
+    """Says why an alert, or a team's part in it, is over. It has cleared only if no setting has changed meanwhile."""
+    rule = scope.rule
+    if alert.kind != rule.kind or rule.source_id not in (None, scope.source.pk):
+        return Resolution.RULE_REMOVED
+    edited = alert.settings_digest not in (None, settings)
+    if rule.kind == RuleKind.SOURCE_STALE:
+        return Resolution.SOURCE_REMOVED if edited or scope.source.stale else Resolution.CLEARED
+    if edited or alert.threshold != rule.threshold:
+        return Resolution.RULE_REMOVED
+    return Resolution.REGROUPED if moved else Resolution.CLEARED
+
+
+def apply_silences(scope: RuleScope, firing: Sequence[Alert], told: Audience) -> Iterator[AlertChange]:
+    """Silences begin and end for a stale source's alerts too, going by the work that was last known."""
+    changed = [alert for alert in firing if alert.silences_digest != silences_digest(scope, alert)]
+    found = matches_in(scope) if changed else {}
+    for alert in changed:
+        match = found.get(alert.key)
+        alert.silenced = match.silenced if match else scope.covered(**alert.labels)
+        alert.silences_digest = silences_digest(scope, alert)
+        parts = team_parts.parts_of(scope, match) if match else None
+        yield AlertChange(alert, told.mutes(alert, parts or (), scope.now), parts)
+
+
+def advance(
+    scope: RuleScope, alert: Alert, match: RuleMatch, told: Audience, settings: int, found: Mapping[str, RuleMatch]
+) -> AlertChange | None:
     """Moves an alert whose condition is true towards firing. Returns None if there is nothing to write."""
-    rule, now = scope.rule, scope.now
+    rule, now, before = scope.rule, scope.now, copy(alert)
     alert.rule_name, alert.kind, alert.threshold = rule.name, rule.kind, rule.threshold
-    alert.source_name = scope.source.name
-    alert.reason, alert.pool, alert.node = (match.labels.get(name, "") for name in ("reason", "pool", "node"))
-    true_since = max(alert.seen_at, alert.since + match.must_last) if match.must_last else alert.seen_at
-    if alert.fired_at is None and now < true_since + rule.hold_for:
-        return None if alert.pk else AlertChange(alert)
-    notify = [] if match.silenced else [webhook for webhook in webhooks if needs_message(scope, alert, webhook)]
-    if alert.fired_at is not None and not notify and alert.silenced == match.silenced:
-        kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
-        if now < alert.described_at + kept_for:
-            return None
-    alert.fired_at, alert.silenced = alert.fired_at or now, match.silenced
-    alert.details, alert.described_at = match.describe(), now
-    return AlertChange(alert, notify, team_parts.parts_of(scope, match))
+    alert.source_name, alert.silenced = scope.source.name, match.silenced
+    alert.reason, alert.pool, alert.node, alert.namespace, alert.job = (match.labels.get(name, "") for name in LABELS)
+    alert.settings_digest, alert.silences_digest = settings, silences_digest(scope, alert)
+    if alert.fired_at is None:
+        true_since = max(alert.seen_at, alert.since + match.must_last) if match.must_last else alert.seen_at
+        if now < true_since + rule.hold_for:
+            return None if alert.pk else AlertChange(alert)
+    elif not (is_outdated(before, alert, now) or told.awaits_news(alert, now)):
+        return None
+    if (details := match.describe()) is None:
+        return None
+    parts = team_parts.parts_of(scope, match)
+    if details.examples and not parts:
+        return None  # Its work has gone since the description was read.
+    if before.silenced and before.silences_digest is None:  # An earlier release silenced it.
+        alert.told = dict.fromkeys(alert.told, audience.SILENCED_SINCE)
+    alert.details = msgspec.structs.replace(details, title=details.title + group_in_words(alert))
+    alert.fired_at, alert.described_at = alert.fired_at or now, now
+    ending = partial(ending_for_team, scope, before, settings, found)
+    return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending)), parts)
 
 
-def needs_message(scope: RuleScope, alert: Alert, webhook: Webhook) -> bool:
-    """Says whether the webhook should be told now that the alert fires.
-    parts: Sequence[AlertPart] | None = None  # Unless this is None, it replaces the alert's stored parts.
+def is_outdated(before: Alert, alert: Alert, now: float) -> bool:
+    basis = attrgetter("silenced", "settings_digest", "silences_digest")
+    kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
+    return basis(before) != basis(alert) or now >= alert.described_at + kept_for
 
-    It is told once, again when a silence ends, and at each reminder, but not while an earlier message is undelivered.
-    """
-    told_at, every = alert.told.get(str(webhook.pk)), scope.rule.repeat_every
-    if told_at is None:
-        return True
-    due = alert.silenced or (every is not None and scope.now >= told_at + every)
-    return due and not outbox.pending().filter(alert=alert, webhook=webhook).exists()
+
+def group_in_words(alert: Alert) -> str:
+    job = f" for job {clipped(alert.job, 80)}" if alert.job else ""
+    namespace = f" in namespace {clipped(alert.namespace, 80)}" if alert.namespace else ""
+    return f",{job}{namespace}" if job or namespace else ""
+
+
+def ending_for_team(
+    scope: RuleScope, alert: Alert, settings: int, found: Mapping[str, RuleMatch], namespaces: Sequence[str]
+) -> Resolution:
+    """Says why these namespaces have left an alert that goes on."""
+    moved = is_rest(alert) and any(match.labels.get("namespace") in namespaces for match in found.values())
+    return resolution_of(scope, alert, settings, moved)
 
 
 def end(alert: Alert, now: float, resolution: Resolution = Resolution.CLEARED) -> Alert:
@@ -132,19 +220,19 @@ def commit(rule: AlertRule, changes: list[AlertChange]) -> None:
 
 
 def write(change: AlertChange) -> None:
-    alert, notify, parts = change
+    alert, notices, parts = change
     live.publish("alerts")
     if alert.resolved_at is not None and alert.fired_at is None:
         alert.delete()
         return
-    repeats = {webhook.pk for webhook in notify if str(webhook.pk) in alert.told}
-    alert.told |= {str(webhook.pk): alert.described_at for webhook in notify}
     alert.save()
     if parts is not None:
         team_parts.store(alert, parts)
-    # Every webhook that was told of the alert is told that it resolved, even if it was silenced or detached since.
-    for webhook in notify if alert.resolved_at is None else Webhook.objects.filter(pk__in=alert.told):
-        outbox.post(alert, webhook, repeat=webhook.pk in repeats)
+    if alert.resolved_at is not None:
+        # Every webhook that was told of the alert is told that it resolved, even if it was silenced or detached since.
+        audience.tell_resolved(alert, list(Webhook.objects.filter(pk__in=alert.told)))
+    else:
+        audience.carry_out(alert, notices)
 
 
 def resolve_orphans(now: float) -> None:

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, F, Min, Q, QuerySet, Sum
 
+from dashboard.alerts import groups
+from dashboard.alerts.groups import LONGEST_KEY, MOST_SEPARATE_ALERTS
 from dashboard.alerts.models import AlertDetails, RuleKind
 from dashboard.alerts.rule_scope import EXAMPLES, RuleMatch, RuleScope, examples_of, of_waits, size_of
+from dashboard.common import patterns
 from dashboard.facts import Reason
 from dashboard.ledger.models import NodeRecord, WaitRecord
 from dashboard.limits import models as limits
@@ -16,13 +19,12 @@ from dashboard.limits.caps import SCOPE_COLUMNS, applying
 from dashboard.limits.loads import watched_allocations
 from dashboard.wording import clipped, counted, duration, listed
 
-MOST_SEPARATE_ALERTS = 20  # This is counted for each rule and source.
 LOAD: Mapping[str, Any] = {
     limits.LimitKind.STARTING: F("starting"),
     limits.LimitKind.ACTIVE: F("starting") + F("held") + F("running"),
 }
+HELD_AT = ("node", "node__name", "pool")
 LOCATED = (("node",), ("pool",))
-LONGEST_KEY = 500  # Even in four-byte characters, a key this long fits a PostgreSQL index entry.
 WATCH_LIMIT_ADVICE = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
 
 
@@ -39,10 +41,11 @@ class Overload(NamedTuple):
     node: str = ""
     most: int = 0  # Up to this many copies would not raise an alert.
     work: Q = Q()  # This narrows its waits to those that a limit on namespaces or jobs counts.
+    group: Mapping[str, str] = {}  # If the rule has a `group_by`, only this namespace or job is counted.
 
     @property
     def labels(self) -> dict[str, str]:
-        return {name: value for name in ("reason", "pool", "node") if (value := getattr(self, name))}
+        return {name: value for name in ("reason", "pool", "node") if (value := getattr(self, name))} | {**self.group}
 
 
 def node_starting(scope: RuleScope) -> Iterator[RuleMatch]:
@@ -57,22 +60,25 @@ def over_threshold(scope: RuleScope) -> Iterator[Overload]:
     if sum(tally.copies for tally in scope.tallies if tally.reason == Reason.STARTING) <= most:
         return
     busy = NodeRecord.objects.filter(source=scope.source, starting__gt=most)
-    sums = scope.waits().filter(reason=Reason.STARTING, node__in=busy).values_list("node", "node__name", "node__pool")
-    for pk, name, pool, count in sums.annotate(copies=Sum("count")).filter(copies__gt=most):
+    starting = scope.waits().filter(reason=Reason.STARTING, node__in=busy)
+    sums = groups.figures(scope, starting, Sum("count"), "node", "node__name", "node__pool", above=most)
+    for group, count, (pk, name, pool) in sums:
+        key = f"starting/node/{pk}{groups.key_of(group)}"
         title = f"{count:,} starting on node {name}, more than {most:,}"
-        yield Overload(f"starting/node/{pk}", title, count, scope.now, Reason.STARTING.value, pool, pk, name, most)
+        yield Overload(key, title, count, scope.now, Reason.STARTING.value, pool, pk, name, most, group=group)
 
 
 def over_watch_limits(scope: RuleScope) -> Iterator[Overload]:
     """Yields the watch limits that are exceeded.
 
-    A limit counts all work, so a rule that filters by job, namespace, reason or verdict ignores limits.
+    A limit counts all work, so a rule that filters by job, namespace, reason or verdict ignores limits. One that
+    groups by them does not.
     """
     rule = scope.rule
     if rule.terms.keys() - {"pool", "node"}:
         return
     watched = list(limits.Limit.objects.filter(source=scope.source, mode=limits.Mode.WATCH))
-    nodes = NodeRecord.objects.filter(located(rule.pool, rule.node), source=scope.source)
+    nodes = nodes_of(scope)
     for limit in watched:
         if limit.selects_work:
             yield from work_over(scope, limit)
@@ -99,7 +105,7 @@ def work_over(scope: RuleScope, limit: limits.Limit) -> Iterator[Overload]:
     rule, columns = scope.rule, SCOPE_COLUMNS[limit.per]
     if (rule.node and limit.per != limits.Per.NODE) or (rule.pool and not limit.pool and columns[:1] not in LOCATED):
         return
-    rows = watched_allocations(limit).filter(node__in=NodeRecord.objects.filter(located(rule.pool, rule.node)))
+    rows = watched_allocations(limit).filter(node__in=nodes_of(scope))
     names = ["node__name", "pool"] if limit.per == limits.Per.NODE else []
     for row in rows.values("source", *columns, *names).annotate(load=Count("id")).filter(load__gt=limit.max):
         found = limits.TicketLabels(**{column: row[column] for column in columns})
@@ -131,6 +137,11 @@ def nodes_over(scope: RuleScope, nodes: QuerySet[NodeRecord], watched: list[limi
                 )
 
 
+def nodes_of(scope: RuleScope) -> QuerySet[NodeRecord]:
+    filters = (("pool", scope.rule.pool), ("name", scope.rule.node))
+    return NodeRecord.objects.filter(*(patterns.matching(*pair) for pair in filters if pair[1]), source=scope.source)
+
+
 def located(pool: str, node: str) -> Q:
     return Q(**{column: value for column, value in (("pool", pool), ("name", node)) if value})
 
@@ -143,30 +154,43 @@ def node_limited(scope: RuleScope) -> Iterator[RuleMatch]:
     """Matches where work is held at a limit. Work that has no node yet counts for its pool."""
     overloads = {}
     if any(tally.reason == Reason.LIMIT for tally in scope.tallies):
-        held = scope.waits().filter(reason=Reason.LIMIT).values_list("node", "node__name", "pool")
-        for pk, name, pool, since in held.annotate(first=Min("since")).order_by("-first"):
+        held = groups.figures(scope, scope.waits().filter(reason=Reason.LIMIT), Min("since"), *HELD_AT)
+        for group, since, (pk, name, pool) in sorted(held, key=lambda row: -row[1]):
             where = f"Node {name}" if pk else f"Pool {pool}" if pool else scope.source.name
             title = f"{where} has held work at a limit for more than {duration(scope.rule.threshold)}"
-            key = f"node/{pk}" if pk else f"pool/{pool[:LONGEST_KEY]}"
-            overloads[key] = Overload(key, title, scope.now - since, since, Reason.LIMIT.value, pool, pk, name or "")
+            key = (f"node/{pk}" if pk else f"pool/{pool[:LONGEST_KEY]}") + groups.key_of(group)
+            age = scope.now - since
+            overloads[key] = Overload(key, title, age, since, Reason.LIMIT.value, pool, pk, name or "", group=group)
     return matches_for(scope, sorted(overloads.values(), key=lambda overload: overload.since), scope.rule.threshold)
 
 
 def matches_for(scope: RuleScope, overloads: list[Overload], must_last: float = 0) -> Iterator[RuleMatch]:
-    """Turns overloads, which come worst first, into matches. One that already has its own alert keeps it."""
-    overloads.sort(key=lambda overload: f"{scope.rule.kind}/{overload.key}" not in scope.open_keys)
-    for overload in overloads[:MOST_SEPARATE_ALERTS]:
-        waits = waits_of(scope, overload)
+    """Turns overloads, which come worst first, into matches."""
+    separate, rest = groups.split(scope, overloads)
+    for overload in separate:
+        own = scope.within(overload.group)
+        waits = waits_of(own, overload)
         unsilenced = scope.unsilenced(waits, **overload.labels)
         some_silenced = bool(overload.reason and scope.silences(**overload.labels))
         silenced = scope.covered(**overload.labels) or (some_silenced and size_of(unsilenced).copies <= overload.most)
-        describe = partial(describe_one, scope, overload, waits if silenced else unsilenced)
+        describe = partial(describe_one, own, overload, waits if silenced else unsilenced)
         yield RuleMatch(overload.key, overload.since, silenced, describe, overload.labels, must_last, work=waits)
     # A node without its own alert has no stored history, so only its open waits show how long it has been overloaded.
-    if rest := [overload for overload in overloads[MOST_SEPARATE_ALERTS:] if overload.since + must_last <= scope.now]:
+    if rest := [overload for overload in rest if overload.since + must_last <= scope.now]:
         uncovered = [overload for overload in rest if not scope.covered(**overload.labels)]
         since = min(overload.since for overload in rest)
-        yield RuleMatch("others", since, not uncovered, partial(describe_rest, scope, uncovered or rest))
+        describe_all = partial(describe_rest, scope, uncovered or rest)
+        yield RuleMatch(groups.REST, since, not uncovered, describe_all, work=waits_of_rest(scope, rest))
+
+
+def waits_of_rest(scope: RuleScope, rest: list[Overload]) -> QuerySet[WaitRecord]:
+    """Selects the waits at the overloaded nodes and pools, so that each team hears of its part."""
+    reason = Reason.LIMIT if scope.rule.kind == RuleKind.NODE_LIMITED else Reason.STARTING
+    rest = [overload for overload in rest if overload.reason == reason][: groups.MOST_SELECTED]
+    on_nodes = Q(node__in={overload.node_id for overload in rest if overload.node_id})
+    in_pools = Q(node=None, pool__in={overload.pool for overload in rest if not overload.node_id})
+    waits, names = scope.waits().filter(on_nodes | in_pools, reason=reason), [overload.group for overload in rest]
+    return groups.rows_of(scope, waits, names) if names and all(names) else waits
 
 
 def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
@@ -180,7 +204,7 @@ def waits_of(scope: RuleScope, overload: Overload) -> QuerySet[WaitRecord]:
     return waits.filter(located(overload.pool, ""))
 
 
-def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecord]) -> AlertDetails:
+def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecord]) -> AlertDetails | None:
     first = list(waits.order_by("since", "pk")[:EXAMPLES])
     if scope.rule.kind == RuleKind.NODE_LIMITED:
         return of_waits(scope, overload.title, round(overload.value, 1), waits.count(), first)
@@ -195,7 +219,8 @@ def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecor
 
 
 def describe_rest(scope: RuleScope, overloads: list[Overload]) -> AlertDetails:
-    names = listed([clipped(overload.node or overload.pool or scope.source.name, 80) for overload in overloads], 10)
-    title = f"{counted(len(overloads), 'more node')}: {scope.rule.condition}"
+    places = dict.fromkeys(overload.node or overload.pool or scope.source.name for overload in overloads)
+    names = listed([clipped(place, 80) for place in places], 10)
+    title = f"{counted(len(places), 'more node')}: {scope.rule.condition}"
     advice = f"Only {MOST_SEPARATE_ALERTS} nodes get an alert each. The Nodes page shows them all."
     return AlertDetails(title, f"Also affected: {names}.", advice, "/nodes/", round(overloads[0].value, 1), 0)

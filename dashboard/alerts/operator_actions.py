@@ -1,17 +1,15 @@
 """Makes an operator's changes to rules, silences and webhooks, and records their author."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 
 from django.db.models import prefetch_related_objects
-from django.utils import timezone
 
 from dashboard.alerts import outbox
-from dashboard.alerts.models import Alert, AlertPart, AlertRule, Silence, Webhook
+from dashboard.alerts.models import AlertRule, Silence, Webhook
 from dashboard.common import live
 from dashboard.ledger.transactions import write_transaction
 
-LONGEST_AUTHOR, LONGEST_FILTER = 200, 500  # These are the lengths of the columns.
+LONGEST_AUTHOR = 200  # This is the length of the column.
 MENDING = ("url", "headers", "format", "enabled")  # A change to one of these may let a webhook's messages through.
 AlertSetting = AlertRule | Silence | Webhook
 
@@ -49,24 +47,4 @@ def save_with_new_secret(webhook: Webhook, author: str) -> str:
 
 def delete(setting: AlertSetting) -> None:
     setting.delete()
-    live.publish("alerts")
-
-
-def silence_alert(alert: Alert, seconds: int, author: str, namespaces: Sequence[str] | None = None) -> None:
-    """Silences the whole alert or, if namespaces are given, only their parts in it."""
-    # Without its rule or source the silence would match far more, and the alert is about to resolve anyway.
-    if not (alert.rule_id and alert.source_id):
-        return
-    labels = {name: value for name, value in alert.labels.items() if len(value) <= LONGEST_FILTER}
-    terms = {"rule_id": alert.rule_id, "source_id": alert.source_id, **labels}
-    expires_at = timezone.now() + timedelta(seconds=seconds)
-    with write_transaction():
-        for namespace in [""] if namespaces is None else [n for n in namespaces if 0 < len(n) <= LONGEST_FILTER]:
-            save(Silence(namespace=namespace, expires_at=expires_at, **terms), author)
-            AlertPart.objects.filter(alert=alert.pk, namespace=namespace).update(silenced=True)
-
-
-def end_silence(pk: int, author: str) -> None:
-    now = timezone.now()
-    Silence.objects.filter(pk=pk, expires_at__gt=now).update(expires_at=now, changed_by=author[:LONGEST_AUTHOR])
     live.publish("alerts")

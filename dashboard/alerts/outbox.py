@@ -13,7 +13,7 @@ import msgspec
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
-from dashboard.alerts import payloads
+from dashboard.alerts import payloads, withholding
 from dashboard.alerts.models import Alert, AlertDetails, Delivery, RuleKind, Webhook
 from dashboard.alerts.sending import DEADLINE, AttemptResult
 from dashboard.common import live
@@ -46,6 +46,7 @@ def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
         type=payloads.type_of(alert),
         title=alert.details.title,
         body=msgspec.json.encode(render(alert, repeat)).decode(),
+        covers=alert.covers if alert.pk else [],
         give_up_at=time.time() + (KEEP_TRYING if alert.pk else 0),
     )
 
@@ -99,6 +100,7 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
     """Claims the messages that are due. `under_way` counts this process's open attempts by webhook."""
     most = AT_ONCE_PER_WEBHOOK if under_way.total() < MANY_ATTEMPTS else 1
     due = next_in_line(time.time()).exclude(webhook__in=[pk for pk, count in under_way.items() if count >= most])
+    due = withholding.without_those_in_doubt(due)
     due = due.annotate(place=Window(RowNumber(), partition_by="webhook", order_by=["due_at", "pk"]))
     firsts = due.filter(place__lte=most).values_list("pk", "webhook", "place", "claimed_until")
     chosen = [(pk, seen) for pk, webhook, place, seen in firsts if place + under_way[webhook] <= most]
@@ -110,7 +112,7 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
         won = [
             pk for pk, seen in sorted(chosen) if pending().filter(pk=pk, claimed_until=seen).update(claimed_until=until)
         ]
-        return list(Delivery.objects.filter(pk__in=won).select_related("webhook").order_by("pk"))
+        return withholding.sendable(list(Delivery.objects.filter(pk__in=won).select_related("webhook").order_by("pk")))
 
 
 def pause_after(attempts: int, retry_after: float) -> float:

@@ -44,6 +44,8 @@ def standard(alert: Alert, repeat: bool) -> dict[str, Any]:
         "verdict": details.verdict,
         "pool": alert.pool or None,
         "node": alert.node or None,
+        "namespace": alert.namespace or None,
+        "job": alert.job or None,
         "title": details.title,
         "summary": details.summary,
         "advice": details.advice,
@@ -55,6 +57,7 @@ def standard(alert: Alert, repeat: bool) -> dict[str, Any]:
         "resolved_at": stamp(alert.resolved_at),
         "resolution": alert.resolution or None,
         "repeat": repeat,
+        "joined": details.joined,
         "test": alert.pk is None,
     }
     return {"type": type_of(alert), "timestamp": stamp(alert.resolved_at or alert.described_at), "data": data}
@@ -79,6 +82,8 @@ def slack(alert: Alert, repeat: bool) -> dict[str, Any]:
         lines = [f":white_check_mark: Resolved: {heading}", alert.ending]
     else:
         lines = [f":rotating_light: {'Still firing' if repeat else 'Firing'}: {heading}"]
+        if details.joined:
+            lines.append(f"{details.joined:,} new since the last message:")
         lines += filter(None, [inert(details.summary), inert(details.advice)])
         for example in details.examples:
             where = f" on {inert(example.node, 80)}" if example.node else ""

@@ -71,10 +71,8 @@ def _as_seen_by(viewer: Viewer, stored: Iterable[Any]) -> list[Alert]:
         parts[part.alert_id].append(part)
     alerts = [alert for alert in alerts if parts[alert.pk] or alert.kind == RuleKind.SOURCE_STALE]
     for alert in alerts:
-        own = parts[alert.pk]
-        alert.details, alert.silenced = team_parts.details_from(alert, own), alert.quiet
-        if own and alert.kind in team_parts.TIMED_KINDS:
-            alert.since = min(part.since for part in own)
+        team_parts.reword(alert, parts[alert.pk])
+        alert.silenced = alert.quiet
     return alerts
 
 

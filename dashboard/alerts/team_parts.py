@@ -10,7 +10,7 @@ from django.db.models import Count, Max, Min, QuerySet, Sum
 
 from dashboard.alerts.models import Alert, AlertDetails, AlertPart, RuleKind
 from dashboard.alerts.rule_scope import EXAMPLES, RuleMatch, RuleScope, example_of_failure, example_of_wait
-from dashboard.common.viewer import namespace_column, reader_of
+from dashboard.common.viewer import reader_of
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason
 from dashboard.ledger import bulk, querysets
@@ -26,8 +26,8 @@ def parts_of(scope: RuleScope, match: RuleMatch) -> list[AlertPart]:
     if match.work is None:
         return []
     rows: QuerySet[Any] = match.work
-    failures, column = rows.model is FailureRecord, namespace_column(rows.model)
-    sums = rows.values_list(column).annotate(
+    failures = rows.model is FailureRecord
+    sums = rows.values_list("namespace").annotate(
         rows=Count("*"),
         copies=Count("*") if failures else Sum("count"),
         first=Min("failed_at" if failures else "waiting_since"),
@@ -41,7 +41,7 @@ def parts_of(scope: RuleScope, match: RuleMatch) -> list[AlertPart]:
         examples = {wait.pk: (example_of_wait(wait), wait.verdict) for wait in waits}
     unsilenced = {namespace for namespace, *_ in groups.values()}
     if scope.silences(**match.labels):
-        unsilenced = set(scope.unsilenced(rows, **match.labels).values_list(column, flat=True).distinct())
+        unsilenced = set(scope.unsilenced(rows, **match.labels).values_list("namespace", flat=True).distinct())
     return [
         AlertPart(
             namespace=namespace,
@@ -62,6 +62,14 @@ def store(alert: Alert, parts: Sequence[AlertPart]) -> None:
     for part in parts:
         part.alert = alert
     bulk.insert(AlertPart, parts)
+
+
+def reword(alert: Alert, parts: Sequence[AlertPart]) -> None:
+    """Changes an alert in memory so that it tells only of these parts. One on a single namespace already does."""
+    if not alert.namespace:
+        alert.details = details_from(alert, parts)
+    if parts and alert.kind in TIMED_KINDS and not alert.namespace:
+        alert.since = min(part.since for part in parts)
 
 
 def details_from(alert: Alert, parts: Sequence[AlertPart]) -> AlertDetails:

@@ -43,5 +43,9 @@ def update_schema(may_migrate: bool) -> None:
         if not may_migrate:
             raise click.ClickException("The database is not up to date. Run: whywait migrate")
         call_command("migrate", verbosity=0, interactive=False)
+        if not any(app == "alerts" for app, _ in executor.loader.applied_migrations):
+            from dashboard.alerts import new_install  # Models can be imported only once Django is set up.
+
+            new_install.group_default_rules()
     if connection.vendor == "postgresql":
         connection.close()

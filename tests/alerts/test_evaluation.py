@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard import facts
-from dashboard.alerts import conditions, evaluation, expiry, node_conditions, outbox
+from dashboard.alerts import conditions, evaluation, expiry, groups, outbox
 from dashboard.alerts.models import Alert, AlertRule, Delivery, Silence
 from dashboard.ingest import ingest
 from dashboard.ledger import deletion
@@ -346,7 +346,7 @@ def test_many_crowded_nodes_make_no_storm(source, hook):
     evaluate()
     ingest(source.pk, starting(9, "worst"))
     evaluate(20)
-    assert states() == ["firing"] * (node_conditions.MOST_SEPARATE_ALERTS + 1)
+    assert states() == ["firing"] * (groups.MOST_SEPARATE_ALERTS + 1)
     assert Alert.objects.latest("pk").details.title.startswith("11 more nodes")
 
 

@@ -8,16 +8,40 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from dashboard.alerts.admin.authored import AuthoredAdmin
-from dashboard.alerts.models import AlertRule, Silence, Webhook
-from dashboard.alerts.models.rules import TERMS
+from dashboard.alerts.models import AlertRule, RuleKind, Silence, Webhook
+from dashboard.alerts.models.rules import GROUPINGS, TERMS
 
-FILTERS: Any = ("Filters", {"fields": ["source", *TERMS], "description": "Exact names. An empty one matches any."})
+FILTERS: Any = (
+    "Filters",
+    {
+        "fields": ["source", *TERMS],
+        "description": "An empty one matches any. In a namespace, job, pool or node, * matches any text.",
+    },
+)
+NEW_RULES_GROUP_BY = ["namespace"]
 
 
 class AlertRuleForm(forms.ModelForm[AlertRule]):
     webhooks = forms.ModelMultipleChoiceField(
         Webhook.objects.all(), widget=forms.CheckboxSelectMultiple, required=False
     )
+    group_by = forms.MultipleChoiceField(
+        choices=[(name, name.capitalize()) for name in GROUPINGS],
+        widget=forms.CheckboxSelectMultiple,
+        required=False,
+        help_text="Each gets its own alert, and is compared with the threshold alone. A stale source is never grouped.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.pk is None:
+            self.initial["group_by"] = NEW_RULES_GROUP_BY
+
+    def clean_group_by(self) -> list[str]:
+        """The tick that the form began with is no mistake of the operator's, whatever kind they choose."""
+        if self.cleaned_data.get("kind") == RuleKind.SOURCE_STALE and "group_by" not in self.changed_data:
+            return []
+        return [name for name in GROUPINGS if name in self.cleaned_data["group_by"]]
 
 
 @admin.register(AlertRule)
@@ -31,8 +55,8 @@ class AlertRuleAdmin(AuthoredAdmin[AlertRule]):
     def get_fieldsets(self, request: HttpRequest, obj: AlertRule | None = None) -> Any:
         """Django's checks refuse `webhooks` in the attribute `fieldsets`, because its link is a model."""
         return [
-            (None, {"fields": ["name", "kind", "threshold", "window", "hold_for", "enabled"]}),
-            ("Notifying", {"fields": ["webhooks", "repeat_every"]}),
+            (None, {"fields": ["name", "kind", "threshold", "window", "hold_for", "group_by", "enabled"]}),
+            ("Notifying", {"fields": ["webhooks", "repeat_every", "announce_every"]}),
             FILTERS,
             (None, {"fields": ["changed_by"]}),
         ]
@@ -43,7 +67,11 @@ class AlertRuleAdmin(AuthoredAdmin[AlertRule]):
 
 @admin.register(Silence)
 class SilenceAdmin(AuthoredAdmin[Silence]):
-    fieldsets = [(None, {"fields": ["expires_at", "comment", "rule"]}), FILTERS, (None, {"fields": ["changed_by"]})]
+    fieldsets = [
+        (None, {"fields": ["expires_at", "comment", "rule"]}),
+        FILTERS,
+        (None, {"fields": ["exact", "changed_by"]}),
+    ]
     list_display = ["__str__", "comment", "expires_at", "in_force", "changed_by"]
     list_select_related = ["rule", "source"]
 

@@ -84,14 +84,14 @@ class WebhookList(ChangeList):
 @admin.register(Webhook)
 class WebhookAdmin(AuthoredAdmin[Webhook]):
     form = WebhookForm
-    fields = ["name", "url", "format", "headers", "remove_headers", "enabled", "state", "rules", "changed_by"]
+    fields = ["name", "url", "format", "team", "headers", "remove_headers", "enabled", "state", "rules", "changed_by"]
     readonly_fields = ["state", "changed_by"]
-    list_display = ["name", "origin", "format", "state", "used_by"]
+    list_display = ["name", "origin", "format", "team", "state", "used_by"]
     actions = ["send_a_test"]
     deleted_history = "Its log, and any messages that are not yet delivered"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Webhook]:
-        return super().get_queryset(request).prefetch_related("rules")
+        return super().get_queryset(request).select_related("team").prefetch_related("rules")
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return WebhookList

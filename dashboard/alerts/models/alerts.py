@@ -1,4 +1,6 @@
+import json
 from enum import StrEnum
+from typing import NamedTuple
 
 import msgspec
 from django.db import models
@@ -6,8 +8,10 @@ from django.db.models import Q
 
 from dashboard.alerts.models.rules import AlertRule, RuleKind
 from dashboard.alerts.models.webhooks import Webhook
+from dashboard.explain.reasons import USUAL
+from dashboard.facts import Reason
 from dashboard.ledger.models import Source
-from dashboard.wording import duration
+from dashboard.wording import clipped, duration
 
 OPEN = Q(resolved_at=None)
 LABELS = ("reason", "pool", "node", "namespace", "job")
@@ -43,6 +47,15 @@ class AlertDetails(msgspec.Struct, frozen=True):
     @property
     def others(self) -> int:
         return max(self.count - len(self.examples), 0)
+
+
+class NamedJob(NamedTuple):
+    namespace: str
+    job: str
+
+    @property
+    def as_json(self) -> str:
+        return json.dumps(self)
 
 
 class Resolution(StrEnum):
@@ -115,6 +128,26 @@ class Alert(models.Model):
     @property
     def labels(self) -> dict[str, str]:
         return {name: value for name in LABELS if (value := getattr(self, name))}
+
+    @property
+    def named_jobs(self) -> list[NamedJob]:
+        """Returns the alert's jobs, if it is about a few jobs and lists them all."""
+        details = self.details
+        if details.others or self.job or self.kind in (RuleKind.NODE_STARTING, RuleKind.NODE_LIMITED):
+            return []
+        jobs = list(dict.fromkeys(NamedJob(example.namespace, example.job) for example in details.examples))
+        return jobs if all(map(all, jobs)) else []
+
+    @property
+    def extent(self) -> str:
+        """Says what a silence with this alert's rule, source and labels covers."""
+        if self.kind == RuleKind.SOURCE_STALE:
+            return f"this rule for {self.source_name}"
+        what = f"every “{USUAL[Reason(self.reason)].label}” of this rule" if self.reason else "all of this rule"
+        pool = "" if self.node else self.pool
+        places = {"for job": self.job, "on node": self.node, "in pool": pool, "in namespace": self.namespace}
+        where = " ".join(f"{words} {clipped(name, 40)}" for words, name in places.items() if name)
+        return f"{what} {where or f'in {self.source_name}'}"
 
     @property
     def stale(self) -> bool:

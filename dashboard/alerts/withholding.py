@@ -1,0 +1,81 @@
+"""Keeps back queued messages that should no longer be sent, because of a silence or of a change in a team's grants."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db.models import F, Max, Q, QuerySet
+from django.utils import timezone
+
+from dashboard.alerts import team_webhooks
+from dashboard.alerts.models import Alert, Delivery, Silence
+from dashboard.alerts.payloads import FIRING, RESOLVED
+from dashboard.alerts.rule_scope import RuleScope
+from dashboard.common import live
+
+SILENCED = "Not sent, because its alert was silenced."
+NOT_GRANTED = "Not sent, because it tells of work that the webhook's team is not granted."
+APPLIED_WITHIN = 10  # The rules are checked against a new silence within this many seconds.
+# Keep-alives are no news, and a silence must not make Alertmanager think that the alert has resolved.
+NEWS_OF_FIRING = Q(type=FIRING, keep_alive=False, alert__isnull=False)
+
+
+def withhold(deliveries: QuerySet[Delivery], cause: str) -> None:
+    # An attempt that is under way no longer counts, or its failure would queue the message again.
+    deliveries.filter(state=Delivery.State.PENDING).update(
+        state=Delivery.State.WITHHELD, error=cause, claimed_until=F("claimed_until") + 0.001
+    )
+    live.publish("alerts")
+
+
+def withhold_firing(alert: Alert, webhook_id: int, cause: str) -> bool:
+    """Withholds the alert's queued news of firing, and says whether the webhook may have heard of it all the same."""
+    messages = Delivery.objects.filter(alert=alert.pk, webhook=webhook_id, type=FIRING)
+    unanswered = Q(attempts__gt=0, status=None) | Q(claimed_until__gt=time.time())
+    heard = messages.filter(Q(state=Delivery.State.DELIVERED) | unanswered).exists()
+    # The log may have expired while the alert went on firing.
+    heard = heard or not messages.exists()
+    withhold(messages.filter(NEWS_OF_FIRING), cause)
+    return heard
+
+
+def without_those_in_doubt(due: QuerySet[Delivery]) -> QuerySet[Delivery]:
+    """Delays older messages for a moment after a silence is saved, until it is known whether it covers them."""
+    lately = timezone.now() - timedelta(seconds=APPLIED_WITHIN)
+    saved = Silence.objects.filter(expires_at__gt=timezone.now(), saved_at__gt=lately).aggregate(at=Max("saved_at"))
+    if saved["at"] is None:
+        return due
+    return due.exclude(NEWS_OF_FIRING & Q(created_at__lt=saved["at"].timestamp(), due_at__gt=lately.timestamp()))
+
+
+def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
+    """Returns those of the claimed messages that may be sent now, and withholds the others."""
+    viewers = team_webhooks.viewers_of(delivery.webhook for delivery in claimed)
+    silenced = silenced_after_resolving(claimed)
+    allowed = []
+    for delivery in claimed:
+        row = Delivery.objects.filter(pk=delivery.pk)
+        if not team_webhooks.may_hear(viewers[delivery.webhook_id], delivery.covers):
+            withhold(row, NOT_GRANTED)
+        elif delivery.type == FIRING and (alert := silenced.get(delivery.alert_id)):
+            row.update(claimed_until=time.time())  # No attempt has begun under this claim.
+            if not withhold_firing(alert, delivery.webhook_id, SILENCED):
+                withhold(alert.deliveries.filter(webhook=delivery.webhook_id, type=RESOLVED), SILENCED)
+            withhold(row, SILENCED)
+        else:
+            allowed.append(delivery)
+    return allowed
+
+
+def silenced_after_resolving(claimed: Sequence[Delivery]) -> dict[int | None, Alert]:
+    """Finds the resolved alerts that a silence covers. Their work is gone, so what they last said decides."""
+    silences = list(Silence.objects.filter(expires_at__gt=timezone.now()))
+    ids = {delivery.alert_id for delivery in claimed if silences and delivery.alert_id}
+    found: dict[int | None, Alert] = {}
+    for alert in Alert.objects.filter(pk__in=ids, resolved_at__isnull=False).select_related("rule", "source"):
+        if alert.rule and alert.source:
+            scope = RuleScope(alert.rule, alert.source, time.time(), (), silences, frozenset())
+            named = [alert.labels | {"namespace": namespace, "job": job} for namespace, job in alert.named_jobs]
+            if scope.covered(**alert.labels) or (named and all(scope.covered(**labels) for labels in named)):
+                found[alert.pk] = alert
+    return found

@@ -1,7 +1,7 @@
 """Serves Prometheus metrics. Each scrape reads them from the database, so every web process gives the same answer."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -24,7 +24,7 @@ from dashboard.delays.queries.demand import Demand
 from dashboard.facts import Reason
 from dashboard.ledger.models import Source
 
-MOST_POOLS, MOST_NODES = 200, 500  # These bounds apply to each source.
+MOST_POOLS, MOST_NAMESPACES, MOST_NODES = 200, 200, 500  # These bounds apply to each source.
 GAUGES = {
     "source_up": ("1 while the source's data is current, 0 while it is stale.", ()),
     "source_last_heard_timestamp_seconds": ("When the source was last heard from.", ()),
@@ -34,6 +34,8 @@ GAUGES = {
     "ready_nodes": ("Nodes that take work.", ("pool",)),
     "demand_copies": ("Waiting copies that more nodes would let run.", ("pool",)),
     "demand_nodes": ("Additional nodes that would hold those copies. Absent if unknown.", ("pool",)),
+    "namespace_waiting_copies": ("Copies that are waiting in the namespace.", ("namespace", "reason")),
+    "namespace_oldest_wait_seconds": ("Age of the namespace's longest wait with this reason.", ("namespace", "reason")),
 }
 Reading = tuple[str, Sequence[str], float]  # This is a gauge, its labels after the source, and its value.
 
@@ -53,7 +55,7 @@ def current_load(viewer: Viewer, source: Source) -> Iterator[Reading]:
     named = set(pools[:MOST_POOLS])
 
     def label(pool: str) -> str:
-        return pool if pool in named else totals.OTHER_POOLS
+        return pool if pool in named else totals.OTHER
 
     wanted = {row.pool: row for row in load.demand}
     for pool in pools:
@@ -71,11 +73,30 @@ def current_load(viewer: Viewer, source: Source) -> Iterator[Reading]:
         yield "node_starting_allocations", (label(pool), name), starting
 
 
-def gauges(viewer: Viewer, sources: Sequence[Source]) -> Iterator[Metric]:
+def namespace_load(viewer: Viewer, source: Source, known: Iterable[str]) -> Iterator[Reading]:
+    """A known namespace reads zero when idle. Past the bound, those with the most waiting are the ones named."""
+    queues = queries.namespace_queues(viewer, source)
+    copies = Counter(dict.fromkeys(known, 0))
+    for queue in queues:
+        copies[queue.namespace] += queue.copies
+    named = set(sorted(copies, key=lambda name: (-copies[name], name))[:MOST_NAMESPACES])
+    oldest = {(namespace, Reason.CAPACITY.value): 0.0 for namespace in named}
+    for labels in oldest:
+        yield "namespace_waiting_copies", labels, 0
+    for queue in queues:
+        labels = queue.namespace if queue.namespace in named else totals.OTHER, queue.reason
+        oldest[labels] = max(oldest.get(labels, 0), queue.oldest_wait)
+        yield "namespace_waiting_copies", labels, queue.copies
+    for labels, age in oldest.items():
+        yield "namespace_oldest_wait_seconds", labels, age
+
+
+def gauges(readings: Mapping[str, Iterable[Reading]]) -> Iterator[Metric]:
+    """Takes the readings by the name of their source, and sums those that have the same labels."""
     sums: defaultdict[str, defaultdict[tuple[str, ...], float]] = defaultdict(lambda: defaultdict(float))
-    for source in sources:
-        for name, labels, value in (*freshness(source), *(() if source.stale else current_load(viewer, source))):
-            sums[name][source.name, *map(str, labels)] += value
+    for source, of_source in readings.items():
+        for name, labels, value in of_source:
+            sums[name][source, *map(str, labels)] += value
     for name, (meaning, label_names) in GAUGES.items():
         family = GaugeMetricFamily(f"whywait_{name}", meaning, labels=["source", *label_names])
         for labels, value in sorted(sums[name].items()):
@@ -83,19 +104,20 @@ def gauges(viewer: Viewer, sources: Sequence[Source]) -> Iterator[Metric]:
         yield family
 
 
-def delays(viewer: Viewer, sources: Sequence[Source]) -> Metric:
-    meaning = "Time that allocations spent in each phase before they ran."
-    family = HistogramMetricFamily("whywait_delay_seconds", meaning, labels=["source", "pool", "phase"])
-    for labels, histogram in queries.delay_histograms(viewer, sources).items():
-        buckets = zip(map(floatToGoString, totals.BOUNDS), accumulate(histogram.counts), strict=True)
-        family.add_metric(labels, list(buckets), histogram.seconds)
+def histogram(
+    name: str, meaning: str, label_names: Sequence[str], values: Mapping[tuple[str, ...], queries.DelayHistogram]
+) -> Metric:
+    family = HistogramMetricFamily(f"whywait_{name}", meaning, labels=["source", *label_names])
+    for labels, value in values.items():
+        buckets = zip(map(floatToGoString, totals.BOUNDS), accumulate(value.counts), strict=True)
+        family.add_metric(labels, list(buckets), value.seconds)
     return family
 
 
-def failures(viewer: Viewer, sources: Sequence[Source]) -> Metric:
-    family = CounterMetricFamily("whywait_failures", "Allocations that failed or were lost.", labels=["source"])
-    for name, count in queries.failure_counts(viewer, sources).items():
-        family.add_metric([name], count)
+def counter(name: str, meaning: str, label_names: Sequence[str], values: Mapping[tuple[str, ...], int]) -> Metric:
+    family = CounterMetricFamily(f"whywait_{name}", meaning, labels=["source", *label_names])
+    for labels, count in sorted(values.items()):
+        family.add_metric(labels, count)
     return family
 
 
@@ -103,12 +125,23 @@ class Scrape:
     def __init__(self, viewer: Viewer, sources: Sequence[Source]) -> None:
         self.viewer, self.sources = viewer, sources
 
-    def collect(self) -> list[Metric]:
-        return [
-            *gauges(self.viewer, self.sources),
-            delays(self.viewer, self.sources),
-            failures(self.viewer, self.sources),
-        ]
+    def collect(self) -> Iterator[Metric]:
+        viewer, sources = self.viewer, self.sources
+        namespace_failures = queries.namespace_failures(viewer, sources)
+        readings = {source.name: list(freshness(source)) for source in sources}
+        for source in (source for source in sources if not source.stale):
+            known = [namespace for name, namespace in namespace_failures if name == source.name]
+            readings[source.name] += [*current_load(viewer, source), *namespace_load(viewer, source, known)]
+        yield from gauges(readings)
+
+        meaning = "Time that allocations spent in each phase before they ran."
+        yield histogram("delay_seconds", meaning, ["pool", "phase"], queries.delay_histograms(viewer, sources))
+        meaning, delays = "Time until the namespace's allocations ran.", queries.namespace_histograms(viewer, sources)
+        yield histogram("namespace_delay_seconds", meaning, ["namespace"], delays)
+
+        meaning = "Allocations that failed or were lost."
+        yield counter("failures", meaning, [], queries.failure_counts(viewer, sources))
+        yield counter("namespace_failures", meaning, ["namespace"], namespace_failures)
 
 
 class IgnoreAcceptHeader(BaseContentNegotiation):

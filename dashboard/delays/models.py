@@ -177,3 +177,33 @@ class FailureTotal(models.Model):
 
     def __str__(self) -> str:
         return str(self.count)
+
+
+class NamespaceDelayTotal(models.Model):
+    """Holds one bucket of the histogram of a namespace's total delays. It never decreases."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    namespace = models.TextField()
+    bucket = models.SmallIntegerField()
+    count = models.BigIntegerField(default=0)
+    seconds = models.FloatField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "namespace", "bucket"], name="namespacedelay_key")]
+
+    def __str__(self) -> str:
+        return f"{self.count} in {self.namespace}"
+
+
+class NamespaceFailureTotal(models.Model):
+    """Counts a namespace's failures. Each namespace that has its own histogram has a row here too."""
+
+    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    namespace = models.TextField()
+    count = models.BigIntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "namespace"], name="namespacefailure_key")]
+
+    def __str__(self) -> str:
+        return f"{self.count} in {self.namespace}"

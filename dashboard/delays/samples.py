@@ -102,4 +102,4 @@ def catch_up(source: Source) -> None:
 
     seen = {(sample.allocation_id, phase) for sample in old for phase in PHASES if getattr(sample, phase) is not None}
     unseen = [(sample, phase) for sample in new for phase in PHASES if (sample.allocation_id, phase) not in seen]
-    totals.observe(source, [(s.pool, p, seconds) for s, p in unseen if (seconds := getattr(s, p)) is not None])
+    totals.observe(source, [(sample, phase) for sample, phase in unseen if getattr(sample, phase) is not None])

@@ -13,7 +13,9 @@ from dashboard.ledger.models import Source, WorkRecord
 from dashboard.retention.models import FailureRecord
 from tests.support.delays import measure, measured, ran
 from tests.support.facts import T, allocation, key, node, queue
+from tests.support.people import client_of
 from tests.support.programs import program
+from tests.support.teams import member_of
 
 AWKWARD = 'a "pool"\\\n} 1\nwhywait_forged 1 é'
 SCRAPER = {"Accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5"}
@@ -110,3 +112,48 @@ def test_a_scrape_writes_nothing_and_counts_failures_that_were_swept_before_it(v
     with CaptureQueriesContext(connection) as queries:
         assert series(viewer, "failures_total") == {("ci",): 2}
     assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
+
+
+def in_namespace(name, copies=1, since=0):
+    """Work that waits, an allocation that took 4 s to start, and a failure."""
+    work = key(namespace=name)
+    started = ran(f"{name}-a", 0, 4, work=key("done", namespace=name))
+    return queue(since, copies, work=work), started, facts.Failure(work, f"{name}-f", T, "Exit code 1")
+
+
+def test_namespaces_have_their_own_series_and_a_team_gets_only_its_own(api, source):
+    Source.objects.update(frozen_at=T + 100)
+    idle = ran("i", 0, 1, work=key(namespace="idle"))
+    measured(source, *in_namespace("pay", 3), *in_namespace(AWKWARD, 2, 60), idle)
+    measured(source, queue(70, 4, "port", work=key("web", namespace="pay")), *in_namespace("pay", 3))
+    pay = {
+        "namespace_waiting_copies": {("pay", "capacity", "ci"): 3, ("pay", "port", "ci"): 4},
+        "namespace_oldest_wait_seconds": {("pay", "capacity", "ci"): 100, ("pay", "port", "ci"): 30},
+        "namespace_delay_seconds_sum": {("pay", "ci"): 4},
+        "namespace_failures_total": {("pay", "ci"): 1},
+    }
+    member = client_of(member_of("pa*"))
+    assert {name: series(member, name) for name in pay} == pay
+    others = [
+        {(AWKWARD, "capacity", "ci"): 2, ("idle", "capacity", "ci"): 0},
+        {(AWKWARD, "capacity", "ci"): 40, ("idle", "capacity", "ci"): 0},
+        {(AWKWARD, "ci"): 4, ("idle", "ci"): 1},
+        {(AWKWARD, "ci"): 1, ("idle", "ci"): 0},
+    ]
+    assert [series(api, name) for name in pay] == [own | rest for own, rest in zip(pay.values(), others, strict=True)]
+
+
+def test_namespaces_are_bounded_and_no_team_sees_the_sum_of_the_rest(api, source, monkeypatch):
+    monkeypatch.setattr(metrics, "MOST_NAMESPACES", 2)
+    monkeypatch.setattr(totals, "MOST_NAMESPACES", 2)
+    Source.objects.update(frozen_at=T + 100)
+    for number in range(1, 6):
+        measured(source, *in_namespace(f"n{number}", number, since=10 * number))
+    labels = [(name, "capacity", "ci") for name in ("n5", "n4", "(other)")]
+    assert series(api, "namespace_waiting_copies") == dict(zip(labels, (5, 4, 6), strict=True))
+    assert series(api, "namespace_oldest_wait_seconds") == dict(zip(labels, (50, 60, 90), strict=True))
+    counts = {("n1", "ci"): 1, ("n2", "ci"): 1, ("(other)", "ci"): 3}
+    assert series(api, "namespace_failures_total") == series(api, "namespace_delay_seconds_count") == counts
+    member = client_of(member_of("n3", "*the*"))
+    assert series(member, "namespace_waiting_copies") == {("n3", "capacity", "ci"): 3}
+    assert series(member, "namespace_failures_total") == series(member, "namespace_delay_seconds_count") == {}

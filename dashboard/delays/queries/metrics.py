@@ -2,18 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db.models import Count
+from django.db.models import Count, F, Min, QuerySet, Sum
 
 from dashboard.common.viewer import Viewer
 from dashboard.delays import totals
-from dashboard.delays.models import DelayTotal, FailureTotal
+from dashboard.delays.models import DelayTotal, FailureTotal, NamespaceDelayTotal, NamespaceFailureTotal
 from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queries.demand import Demand, demand_of
 from dashboard.delays.selection import Selection
 from dashboard.facts import GONE, READY
-from dashboard.ledger.models import NodeRecord, Source
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord
 from dashboard.ledger.querysets import unindexed, waiting_copies
 
 
@@ -23,6 +23,13 @@ class SourceLoad(NamedTuple):
     demand: list[Demand]
     oldest_waits: dict[str, float]  # This maps each reason to the age of its oldest wait.
     busiest_nodes: list[tuple[str, str, int]]  # Each item is a pool, a node's name and the number starting there.
+
+
+class NamespaceQueue(NamedTuple):
+    namespace: str
+    reason: str
+    copies: int
+    oldest_wait: float
 
 
 class DelayHistogram(NamedTuple):
@@ -49,22 +56,50 @@ def load_of(viewer: Viewer, source: Source, most_nodes: int) -> SourceLoad:
     )
 
 
-def delay_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], DelayHistogram]:
-    """Returns a histogram for each source name, pool and phase."""
+def namespace_queues(viewer: Viewer, source: Source) -> list[NamespaceQueue]:
+    """Reads the whole queue once, because no sums are kept by namespace."""
+    # With a team, SQLite must not choose the index on the source, which narrows far less.
+    origin = unindexed("source") if viewer.restricted else F("source")
+    waits = viewer.visible(WaitRecord.objects.alias(origin=origin).filter(origin=source.pk, ended_at=None), "origin")
+    sums = waits.values_list("work__namespace", "reason").annotate(Sum("count"), Min("waiting_since")).order_by()
+    now = source.now
+    return [NamespaceQueue(name, reason, copies, max(now - since, 0)) for name, reason, copies, since in sums]
+
+
+def _histograms(rows: QuerySet[Any], *columns: str) -> dict[tuple[str, ...], DelayHistogram]:
     counts: defaultdict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(totals.BOUNDS))
     seconds: defaultdict[tuple[str, ...], float] = defaultdict(float)
-    rows = viewer.visible(DelayTotal.objects.filter(source__in=sources)).order_by("id")
-    for source, pool, phase, bucket, count, spent in rows.values_list(
-        "source__name", "pool", "phase", "bucket", "count", "seconds"
-    ):
-        counts[source, pool, phase][bucket] = count
-        seconds[source, pool, phase] += spent
+    for row in rows.order_by("id").values_list("source__name", *columns, "bucket", "count", "seconds"):
+        labels, (bucket, count, spent) = row[:-3], row[-3:]
+        counts[labels][bucket] = count
+        seconds[labels] += spent
     return {labels: DelayHistogram(counts[labels], seconds[labels]) for labels in sorted(counts)}
 
 
-def failure_counts(viewer: Viewer, sources: Sequence[Source]) -> dict[str, int]:
+def _by_namespace(viewer: Viewer, rows: QuerySet[Any]) -> QuerySet[Any]:
+    """Hides the sum of the other namespaces from a team, although one of its patterns may match that label."""
+    return viewer.visible(rows.exclude(namespace=totals.OTHER) if viewer.restricted else rows)
+
+
+def delay_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], DelayHistogram]:
+    """Returns a histogram for each source name, pool and phase."""
+    return _histograms(viewer.visible(DelayTotal.objects.filter(source__in=sources)), "pool", "phase")
+
+
+def namespace_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], DelayHistogram]:
+    """Returns a histogram of the total delay for each source name and namespace."""
+    return _histograms(_by_namespace(viewer, NamespaceDelayTotal.objects.filter(source__in=sources)), "namespace")
+
+
+def namespace_failures(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], int]:
+    """Returns a count for each source name and namespace in which something has started or failed."""
+    rows = _by_namespace(viewer, NamespaceFailureTotal.objects.filter(source__in=sources))
+    return {(source, name): count for source, name, count in rows.values_list("source__name", "namespace", "count")}
+
+
+def failure_counts(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], int]:
     """Returns how many failures each source has ever had, by its name. These totals are not kept for a team."""
     if viewer.restricted:
         return {}
     counts = dict(viewer.visible(FailureTotal.objects.filter(source__in=sources)).values_list("source", "count"))
-    return {source.name: counts.get(source.pk, 0) for source in sources}
+    return {(source.name,): counts.get(source.pk, 0) for source in sources}

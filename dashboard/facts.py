@@ -410,6 +410,7 @@ class Allocation(Struct, frozen=True, gc=False):
     claim: Claim = Claim()
     # It never ran and no longer waits to, because it is being stopped. It has no wait, and still counts as starting.
     stopping_unstarted: bool = False
+    gated: bool = False  # It has whywait's gate task, so it should have asked the gate before it started.
 
 
 class Hold(Struct, frozen=True):

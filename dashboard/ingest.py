@@ -8,7 +8,7 @@ from dashboard.facts import Census, Fact, Failure
 from dashboard.ledger import census, sources, writer
 from dashboard.ledger.bulk import BATCH, batches
 from dashboard.ledger.models import Source
-from dashboard.limits import reconcile
+from dashboard.limits import reconcile, unasked
 from dashboard.retention import ingestion
 
 FOLLOWER_BATCH = 250  # The gate and the renewal of the lease may be waiting for the lock.
@@ -44,3 +44,4 @@ def store(source: Source, facts: Sequence[Fact]) -> None:
     if any(isinstance(fact, Failure) for fact in facts):
         totals.count_failures(source)
     reconcile.follow_changes(source, changes)
+    unasked.record(source, facts, changes.allocations)

@@ -266,7 +266,7 @@ class TicketSerializer(serializers.ModelSerializer[Ticket]):
         model = Ticket
         fields = [
             *("id", "source", "namespace", "job", "name", "allocation", "node", "pool", "stage", "ending"),
-            *("priority", "asked_at", "granted_at", "expires_at", "closed_at", "gives_up_at"),
+            *("priority", "asked_at", "granted_at", "expires_at", "closed_at", "gives_up_at", "never_asked"),
         ]
 
 

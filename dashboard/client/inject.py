@@ -11,7 +11,7 @@ import httpx
 
 from dashboard.client import job_file, job_parts, server
 from dashboard.client.job_file import BadJob, JobBlock
-from dashboard.client.job_parts import GATE, KEEP_LOGS, SECOND
+from dashboard.client.job_parts import GATE, KEEP_LOGS, SECOND, TaskDriver
 from dashboard.wording import clipped, duration, listed, printable
 
 NOMAD_DEFAULTS = {"HealthyDeadline": 300, "ProgressDeadline": 600, "MinHealthyTime": 10}
@@ -31,7 +31,24 @@ SECONDS = click.IntRange(1, 365 * 86400)
     default=20,
     help="Open the gate once whywait has failed to answer for this long.  [default: 20]",
 )
-def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait: int | None, retry_for: int) -> None:
+@click.option(
+    "--driver", type=click.Choice(job_parts.DRIVERS), help="Run the added tasks with this driver.  [default: raw_exec]"
+)
+@click.option(
+    "--image",
+    metavar="IMAGE",
+    help=f"For docker and podman, an image that has /bin/sh and curl.  [default: {job_parts.IMAGE}]",
+)
+def inject(
+    gate: bool,
+    avoid_busy: bool,
+    keep_logs: bool,
+    source: str,
+    max_wait: int | None,
+    retry_for: int,
+    driver: str | None,
+    image: str | None,
+) -> None:
     """Add the gate, steering or log keeping to a Nomad job's JSON.
 
     \b
@@ -41,6 +58,9 @@ def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait:
     """
     if not (gate or avoid_busy or keep_logs):
         raise click.UsageError("Choose at least one of --gate, --avoid-busy and --keep-logs.")
+    if driver and not (gate or keep_logs):
+        raise click.UsageError("--driver is for the tasks of --gate and --keep-logs, and --avoid-busy adds none.")
+    task_driver = driver_of(driver, image)
     if sys.stdin.isatty():
         raise click.UsageError(f"Pipe a job's JSON in. {job_file.HINT}")
     url = gate_url(source) if gate else None
@@ -52,7 +72,7 @@ def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait:
         if avoid_busy:
             warnings += add_affinity(job)
         for group in job.blocks("TaskGroups") if gate or keep_logs else []:
-            group_warnings = add_tasks(job, group, url, max_wait, retry_for, keep_logs)
+            group_warnings = add_tasks(job, group, url, max_wait, retry_for, keep_logs, task_driver)
             warnings += [f'Group "{clipped(group.text("Name"), 100)}" {warning}' for warning in group_warnings]
         result = job_file.written(document)
     except BadJob as error:
@@ -60,6 +80,17 @@ def inject(gate: bool, avoid_busy: bool, keep_logs: bool, source: str, max_wait:
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(result)
+
+
+def driver_of(name: str | None, image: str | None) -> TaskDriver:
+    driver = TaskDriver(name) if name else TaskDriver()
+    if image is None:
+        return driver
+    if not driver.uses_container:
+        raise click.UsageError("--image needs --driver docker or --driver podman.")
+    if not re.fullmatch(r"[\w\[][\w.:/@\[\]-]*", image.strip(), re.ASCII):
+        raise click.BadParameter(f"It must be an image's name, such as {job_parts.IMAGE}.", param_hint="--image")
+    return driver._replace(image=image.strip())
 
 
 def gate_url(source: str) -> str:
@@ -86,15 +117,23 @@ def add_affinity(job: JobBlock) -> Iterator[str]:
 
 
 def add_tasks(
-    job: JobBlock, group: JobBlock, url: str | None, max_wait: int | None, retry_for: int, keep_logs: bool
+    job: JobBlock,
+    group: JobBlock,
+    url: str | None,
+    max_wait: int | None,
+    retry_for: int,
+    keep_logs: bool,
+    driver: TaskDriver,
 ) -> Iterator[str]:
     """Yields what the user should know about the group."""
     own = own_tasks(group)
     if on_windows(job, group, *own):
         yield "runs on Windows, which has no /bin/sh, so no task was added."
         return
-    if all(task.text("Driver") != "raw_exec" for task in own):
-        yield "can now be placed only on nodes that have the raw_exec driver enabled."
+    if all(task.text("Driver") != driver.name for task in own):
+        usable = [name for task in own if (name := task.text("Driver")) in job_parts.DRIVERS]
+        hint = f" To avoid that, use --driver {usable[0]}." if usable else ""
+        yield f"can now be placed only on nodes that have the {driver.name} driver enabled.{hint}"
     if url:
         safe = safe_wait(job, group)
         if safe and (not max_wait or safe < max_wait):
@@ -103,12 +142,12 @@ def add_tasks(
                 f"waits at most {duration(safe)} and then starts whatever the limit, since Nomad counts the wait "
                 "against its health deadlines. To let it wait longer, raise them in its update and migrate blocks."
             )
-        yield from gate_warnings(group, own, url)
-        group.put("Tasks", job_parts.gate_task(url, max_wait or 0, retry_for), identified_by="Name")
+        yield from gate_warnings(group, own, url, driver)
+        group.put("Tasks", job_parts.gate_task(url, max_wait or 0, retry_for, driver), identified_by="Name")
     if keep_logs:
         if silent := [task.text("Name") for task in own if task.block("LogConfig").fields.get("Disabled")]:
             yield f"has no logs to keep for {listed(silent)}: they are disabled."
-        group.put("Tasks", job_parts.keep_logs_task(), identified_by="Name")
+        group.put("Tasks", job_parts.keep_logs_task(driver), identified_by="Name")
 
 
 def hook(task: JobBlock) -> str:
@@ -157,12 +196,13 @@ def safe_wait(job: JobBlock, group: JobBlock) -> int | None:
     return max(int(min(spans) / 2), 1) if spans else None
 
 
-def gate_warnings(group: JobBlock, tasks: list[JobBlock], url: str) -> Iterator[str]:
+def gate_warnings(group: JobBlock, tasks: list[JobBlock], url: str, driver: TaskDriver) -> Iterator[str]:
     early = [task.text("Name") for task in tasks if hook(task) == "prestart"]
     if any(s.block("Connect").get("SidecarService", dict) is not None for s in group.blocks("Services")):
         early.append("the Connect proxy")
     if early:
         yield f"has prestart tasks that run beside the gate, so their downloads are not held: {listed(early)}."
     isolated = any(network.text("Mode") not in ("", "host") for network in group.blocks("Networks"))
-    if isolated and re.fullmatch(r"localhost|127\.[\d.]+|::1", httpx.URL(url).host):
-        yield "has a network of its own, from which it cannot reach whywait on loopback. Set WHYWAIT_URL."
+    if (isolated or driver.uses_container) and re.fullmatch(r"localhost|127\.[\d.]+|::1", httpx.URL(url).host):
+        where = "has a network of its own" if isolated else "runs the gate in a container"
+        yield f"{where}, from which it cannot reach whywait on loopback. Set WHYWAIT_URL."

@@ -90,7 +90,8 @@ def details_of(
                 by_work[allocation.work].append(rows[key])
         holders += [holder_of(node.name, copies) for copies in by_work.values()]
         lacking.update(str(each.subject) for each in found if kind is ObstacleKind.ROOM and each.subject in DIMENSIONS)
-        evidence += node.notes if kind > ObstacleKind.STATE and at is None else []
+        if kind > ObstacleKind.STATE and at is None:
+            evidence += [note for note in node.notes if note not in evidence]
     if wait.reason == facts.Reason.CAPACITY and need.priority is not None and at is None:
         matching = [each.node.pk for each in fits if each.matches]
         all_nodes = not offset and (len(nodes) <= limit or not fits[-1].matches)

@@ -246,6 +246,8 @@ class Ticket(models.Model):
     gives_up_at = models.FloatField(null=True)  # Its client has said that it will then start without a slot.
     # An operator has freed it. A request before this time is a renewal, and must not take the slot back.
     freed_until = models.FloatField(null=True)
+    # It is a bypass whose gate task ran without reaching the gate, so its `asked_at` is only when it started.
+    never_asked = models.BooleanField(db_default=False, default=False)
 
     class Meta:
         constraints = [

@@ -12,6 +12,7 @@ from dashboard.common.paging import ROWS, Cursor, CursorPage, NumberedPage, numb
 from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import NodeRecord, Source
+from dashboard.ledger.queries.nodes import OutdatedNodes, outdated_nodes
 from dashboard.ledger.querysets import WORK_COLUMNS, Filters, filtered
 from dashboard.ledger.search import MOST_WORDS, containing, read_search
 from dashboard.limits import caps, loads, shares
@@ -50,6 +51,8 @@ class GateOverview(NamedTuple):
     bypass_count: int  # This counts the work that started without a grant in the last day.
     bypasses: list[Ticket]
     changes: list[Change]
+    never_asked: list[tuple[str, int]]  # This counts, by source, the bypasses whose gate task never reached the gate.
+    outdated: list[OutdatedNodes]
 
 
 class NodeGate(NamedTuple):
@@ -107,7 +110,8 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
     starts = {source.pk: shares.observed_starts(viewer, source) for source in sources}
     limits = _limits(viewer).filter(source__in=sources).order_by("source__name", "id")
     bypassed = own.filter(ending=TicketEnding.BYPASSED, closed_at__gt=time.time() - DAY)
-    bypass_count = bypassed.count()
+    counts = bypassed.values_list("source__name", "never_asked").annotate(Count("id")).order_by("source__name")
+    bypass_count = sum(count for _, _, count in counts)
     bypasses = bypassed.select_related("work", "node").order_by("-closed_at")[:MOST_RECENT]
     changes = viewer.visible(Change.objects.filter(source__in=sources))
     slotless = loads.slotless_in({source.pk for source in sources})
@@ -130,6 +134,8 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
         bypass_count=bypass_count,
         bypasses=list(bypasses) if bypass_count else [],
         changes=list(changes.select_related("source").order_by("-id")[:MOST_RECENT]),
+        never_asked=[(source, count) for source, never_asked, count in counts if never_asked],
+        outdated=outdated_nodes(viewer, sources),
     )
 
 

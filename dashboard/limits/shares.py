@@ -40,8 +40,9 @@ def observed_starts(viewer: Viewer, source: Source, node: NodeRecord | None = No
     since = time.time() - DAY
     latest = (row for sample in samples for row in sample.values_list(*columns)[:STARTS_SAMPLED])
     ran = {row[0]: row[1:] for row in latest if (row[1] or 0) > since and viewer.sees(source.pk, row[4])}
-    tickets = Ticket.objects.filter(**{f"{field}__in": ran}).values_list("source", field, "granted_at")
-    grants = {name: granted_at for source_id, name, granted_at in tickets if source_id == source.pk}
+    tickets = Ticket.objects.filter(**{f"{field}__in": ran}, never_asked=False)
+    found = tickets.values_list("source", field, "granted_at")
+    grants = {name: granted_at for source_id, name, granted_at in found if source_id == source.pk}
     return [
         ObservedStart(name, TicketLabels(None, *labels), key in grants, started_at - (grants.get(key) or 0) < INSTANT)
         for key, (started_at, name, *labels) in ran.items()

@@ -34,7 +34,7 @@ from dashboard.limits.turns import Turns
 PLACE_KEPT = 60  # A waiter keeps its place for this many seconds after its last request.
 LEASE = 300  # Where grants are leases, one lasts this many seconds unless its request gives a ttl.
 LOST = ("down", "disconnected", facts.GONE)
-COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end"))
+COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end", "never_asked"))
 VALUES = attrgetter(*COLUMNS, "id")
 
 

@@ -1,20 +1,10 @@
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.support.boosting import asking, require_cgroups, set_maximum, start_agent, weight_of
-from tests.support.nomad import job, task
-from tests.support.programs import ROOT, eventually, missing
-
-# The exec driver copies these into each task's root: just enough for a shell.
-WITH_EXEC = """
-client {{
-  options = {{ "driver.allowlist" = "raw_exec,exec" }}
-  chroot_env {{ {files} }}
-}}
-"""
+from tests.support.nomad import job, task, with_exec
+from tests.support.programs import ROOT, eventually
 
 
 def running(cluster, name):
@@ -68,11 +58,8 @@ def test_the_weight_rises_at_each_start_and_returns_even_after_a_kill(lab, produ
 @pytest.mark.slow
 def test_an_exec_task_is_boosted_while_whywait_is_down(lab, product):
     require_cgroups()
-    needed = {"/bin/sleep", *re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/sleep"], text=True))}
-    files = "\n".join(f'"{Path(path).resolve()}" = "{path}"' for path in needed)
-    cluster = lab([WITH_EXEC.format(files=f"\n{files}\n")])
-    if not cluster.get(f"node/{cluster.node_id()}")["Drivers"].get("exec", {}).get("Healthy"):
-        missing("Nomad's exec driver does not work on this machine.")
+    cluster = lab([with_exec("/bin/sleep")])
+    cluster.require_exec()
     token = product.token("gate", source="nomad")
     set_maximum(product, 5, 600)
     product.start()

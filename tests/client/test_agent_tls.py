@@ -33,7 +33,7 @@ def test_the_agent_reaches_its_client_over_mutual_tls(lab, tmp_path, monkeypatch
     def node(**variables):
         async def ask(nomad):
             async with nomad.http:
-                return await nomad.node()
+                return (await nomad.node())[0]
 
         given = {"ADDR": cluster.client_url().replace("http:", "https:"), "CLIENT_CERT": cert, "CLIENT_KEY": key}
         with monkeypatch.context() as patch:

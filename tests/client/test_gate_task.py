@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from dashboard.client.inject import inject
-from dashboard.client.job_parts import gate_task
+from dashboard.client.job_parts import TaskDriver, gate_task
 from tests.support.nomad import job, task
 from tests.support.programs import eventually, program
 
@@ -54,7 +54,7 @@ def shell(gate, tmp_path):
 
     def start(*answers, max_wait=0, retry_for=60, **env):
         gate.answers = answers
-        spec = gate_task(f"{gate.url}/gate/", max_wait, retry_for)
+        spec = gate_task(f"{gate.url}/gate/", max_wait, retry_for, TaskDriver())
         (tmp_path / "nomad_whywait.jwt").write_text("a.b.c")
         folders = {"NOMAD_SECRETS_DIR": str(tmp_path), "NOMAD_TASK_DIR": str(tmp_path), "PATH": os.environ["PATH"]}
         command = [spec["Config"]["command"], *spec["Config"]["args"]]

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from dashboard.client import job_file
 from dashboard.client.inject import inject
+from dashboard.client.job_parts import GATE_SCRIPT
 from tests.support.nomad import job, task
 from tests.support.programs import ROOT, program
 
@@ -160,6 +161,43 @@ def test_an_address_that_cannot_go_into_a_job_is_refused(url):
     assert (result.exit_code, result.stdout) == (1, "")
     assert "WHYWAIT_URL" in result.stderr
     assert "secret" not in result.stderr
+
+
+@pytest.mark.parametrize("driver", ["raw_exec", "exec", "docker", "podman"])
+def test_both_tasks_use_the_driver_and_injecting_again_changes_it(driver):
+    before = run(job("j", task(Driver=driver)), *ALL, "--driver", "docker", "--image", "old").stdout
+    result = run(before, *ALL, "--driver", driver)
+    assert [each["Driver"] for each in tasks(result).values()] == [driver] * 3
+    assert (result.stderr, '"old"' in result.stdout) == ("", False)
+
+
+@pytest.mark.parametrize("driver", ["docker", "podman"])
+def test_a_container_runs_the_script_in_place_of_its_images_entrypoint(driver):
+    image = "example.com:5000/tools/curl@sha256:" + "0" * 64
+    result = run(job("j"), *ALL, "--driver", driver, "--image", image, url="http://localhost:8000")
+    gate = tasks(result)["whywait-gate"]
+    assert gate["Config"] == {"image": image, "entrypoint": ["/bin/sh", "-c"], "args": [GATE_SCRIPT]}
+    assert tasks(result)["whywait-keep-logs"]["Config"]["image"] == image
+    assert gate["LogConfig"].get("Disabled", False) is (driver == "docker")
+    assert "in a container, from which it cannot reach whywait on loopback" in result.stderr
+    assert "To avoid that, use --driver raw_exec." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gate", "--driver", "java"], "'java' is not one of"),
+        (["--gate", "--image", "curl"], "--image needs --driver docker"),
+        (["--gate", "--driver", "exec", "--image", "curl"], "--image needs --driver docker"),
+        (["--gate", "--driver", "docker", "--image", ""], "an image's name"),
+        (["--gate", "--driver", "docker", "--image", "${NOMAD_DC}"], "an image's name"),
+        (["--avoid-busy", "--driver", "exec"], "adds none"),
+    ],
+)
+def test_a_driver_or_image_that_would_not_be_used_is_refused(flags, words):
+    result = run(job("j"), *flags)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert words in result.stderr
 
 
 def test_it_asks_what_to_add():

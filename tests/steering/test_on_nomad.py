@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -8,7 +9,7 @@ from dashboard.client.job_parts import BUSY_KEY
 from dashboard.sources.base import Refused, Settings
 from dashboard.sources.nomad.steering import mark_busy
 from tests.support.nomad import job, task
-from tests.support.programs import eventually
+from tests.support.programs import ROOT, eventually
 
 ONLY_FIRST = [{"LTarget": "${node.unique.name}", "RTarget": "client-1", "Operand": "="}]
 TURN_ON = """
@@ -25,7 +26,8 @@ def test_placements_leave_a_node_with_a_line_unless_it_is_the_only_one(lab, prod
     cluster = lab(["", ""], acl=True)
     first, second = cluster.node_id("client-1"), cluster.node_id("client-2")
     writer = cluster.token_for("steer", 'node { policy = "write" }')["SecretID"]
-    reader = cluster.token_for("read", 'node { policy = "read" }')["SecretID"]
+    reader = cluster.token_for("read", re.search(r"```hcl\n(.*?)```", (ROOT / "docs/nomad.md").read_text(), re.S)[1])
+    reader = reader["SecretID"]
 
     def marked():
         return {node for node in (first, second) if BUSY_KEY in cluster.get(f"node/{node}")["Meta"]}
@@ -37,14 +39,14 @@ def test_placements_leave_a_node_with_a_line_unless_it_is_the_only_one(lab, prod
         cluster.run(spec)
         return {allocation["NodeName"] for allocation in eventually(lambda: cluster.allocations(spec["ID"]))}
 
-    settings = Settings(cluster.url, {"token": cluster.token})
+    settings = Settings(cluster.url, {"token": reader})
     with pytest.raises(Refused, match="node:write"):
         mark_busy(settings, reader, second, True)
     mark_busy(settings, writer, second, True)  # As if left by a whywait whose database is gone.
     placed(job("filler", task(cpu=900, memory=900), Constraints=ONLY_FIRST))
     eventually(lambda: marked() == {second})
 
-    product.start(NOMAD_ADDR=cluster.url, NOMAD_TOKEN=cluster.token)
+    product.start(NOMAD_ADDR=cluster.url, NOMAD_TOKEN=reader)
     eventually(lambda: product.state("nomad") == "live")
     assert placed(job("before"), "--avoid-busy") == {"client-1"}
     product.python(TURN_ON.format(token=writer))
@@ -60,5 +62,5 @@ def test_placements_leave_a_node_with_a_line_unless_it_is_the_only_one(lab, prod
 
     product.stop(kill=True)
     cluster.stop("gated")
-    product.start(NOMAD_ADDR=cluster.url, NOMAD_TOKEN=cluster.token)
+    product.start(NOMAD_ADDR=cluster.url, NOMAD_TOKEN=reader)
     eventually(lambda: marked() == set(), 150)

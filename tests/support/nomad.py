@@ -1,8 +1,10 @@
 """A real Nomad cluster on loopback: one server and some raw_exec clients."""
 
 import json
+import re
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -58,6 +60,13 @@ def job(name, *tasks, count=1, type="batch", group=None, **more):
         once["ReschedulePolicy"] = {"Attempts": 0, "Unlimited": False}
     groups = [{"Name": "g", "Count": count, "Tasks": list(tasks) or [task()]} | once | (group or {})]
     return {"ID": name, "Name": name, "Type": type, "Datacenters": ["*"], "TaskGroups": groups} | more
+
+
+def with_exec(*programs):
+    """Configures a client for the exec driver, with only these programs and their libraries in each task's root."""
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    files = "\n".join(f'"{Path(path).resolve()}" = "{path}"' for path in {*map(str, programs), *libraries})
+    return f'client {{\noptions = {{ "driver.allowlist" = "raw_exec,exec" }}\nchroot_env {{\n{files}\n}}\n}}\n'
 
 
 def older_nomad(version):
@@ -128,7 +137,7 @@ class Lab:
     def close(self):
         for name in list(self.agents):
             self.kill(name)
-        # Run as root, a client mounts each task's secrets folder.
+        # Run as root, a client mounts each task's secrets folder, and more in the root of an exec task.
         for mount in psutil.disk_partitions(all=True):
             if mount.mountpoint.startswith(f"{self.folder}/"):
                 subprocess.run(["umount", "-l", mount.mountpoint], check=False)
@@ -155,6 +164,10 @@ class Lab:
 
     def node_id(self, name="client-1"):
         return next(node["ID"] for node in self.get("nodes") if node["Name"] == name)
+
+    def require_exec(self):
+        if not self.get(f"node/{self.node_id()}")["Drivers"].get("exec", {}).get("Healthy"):
+            missing("Nomad's exec driver does not work on this machine.")
 
     def token_for(self, name, rules):
         self.put(f"acl/policy/{name}", {"Name": name, "Rules": rules})

@@ -15,6 +15,7 @@ from dashboard.client.boosting import docker
 from dashboard.client.boosting.booster import Booster
 from dashboard.client.boosting.nomad import LocalNomad, NomadError, requests_in
 from dashboard.client.boosting.task_meta import BoostableTask, BoostRequest, CpuSize
+from dashboard.client.nomad_versions import too_old
 from dashboard.wording import printable
 
 log = logging.getLogger(__name__)
@@ -63,14 +64,21 @@ async def apply_boosts(booster: Booster) -> None:
         await asyncio.sleep(TICK)
 
 
+def note_node(booster: Booster, node: str, version: str) -> None:
+    if node != booster.node:
+        booster.node, booster.report_due = node, True
+        log.info("Watching the tasks of node %s.", printable(node))
+        if note := too_old(version):
+            log.warning(note)
+
+
 async def follow_nomad(booster: Booster, nomad: LocalNomad) -> None:
     peer, index = Peer("Nomad"), "0"
     mistakes: set[str] = set()
     while True:
         with peer.attempt():
-            if index == "0" and (node := await nomad.node()) != booster.node:
-                booster.node, booster.report_due = node, True
-                log.info("Watching the tasks of node %s.", printable(node))
+            if index == "0":
+                note_node(booster, *await nomad.node())
             allocations, index = await nomad.allocations(booster.node, index)
             found: dict[BoostableTask, BoostRequest | Exception] = {
                 task: request for a in allocations for task, request in requests_in(a)

@@ -57,8 +57,17 @@ class LocalAllocation(Struct):
     TaskStates: dict[str, LocalTaskState] | None = None
 
 
+class AgentVersion(Struct):
+    Version: str = ""
+
+
+class AgentConfig(Struct):
+    Version: AgentVersion | None = None
+
+
 class AgentSelf(Struct):
     stats: dict[str, dict[str, str]]
+    config: AgentConfig | None = None
 
 
 def variable(name: str) -> str:
@@ -112,10 +121,11 @@ class LocalNomad:
             raise NomadError(f"it answered {reply.status_code}. {why}")
         return reply
 
-    async def node(self) -> str:
-        stats = msgspec.json.decode((await self.get("agent/self")).content, type=AgentSelf).stats
-        if node := stats.get("client", {}).get("node_id"):
-            return node
+    async def node(self) -> tuple[str, str]:
+        """Returns the client's node id and its version of Nomad."""
+        agent = msgspec.json.decode((await self.get("agent/self")).content, type=AgentSelf)
+        if node := agent.stats.get("client", {}).get("node_id"):
+            return node, agent.config.Version.Version if agent.config and agent.config.Version else ""
         raise NomadError("the agent at NOMAD_ADDR is not a client. Give the address of this machine's own.")
 
     async def allocations(self, node: str, after: str) -> tuple[list[LocalAllocation], str]:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Case, Q, QuerySet, When
+from django.db.models import Case, Count, Min, Q, QuerySet, When
 from django.shortcuts import get_object_or_404
 
+from dashboard.client.nomad_versions import TOO_OLD
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
 from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
-from dashboard.facts import GONE, Claim, Room
+from dashboard.facts import GONE, Claim, Evidence, Room
 from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Phase, Source
 from dashboard.ledger.querysets import Filters, filtered
 from dashboard.ledger.search import MOST_WORDS
@@ -29,12 +30,32 @@ class NodeSize(msgspec.Struct):
     room: Room = Room()
 
 
+class OutdatedNodes(NamedTuple):
+    """Counts a source's nodes that run one version of Nomad which is too old for the gate."""
+
+    source: str
+    note: str
+    nodes: int
+    example_id: int
+
+
 def _nodes(viewer: Viewer) -> QuerySet[NodeRecord]:
     return viewer.shared(NodeRecord.objects.select_related("source"))
 
 
 def list_nodes(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[NodeRecord]:
     return cursor.page(filtered(_nodes(viewer).exclude(state=GONE), filters))
+
+
+def outdated_nodes(viewer: Viewer, sources: Sequence[Source]) -> list[OutdatedNodes]:
+    on_nomad = [source for source in sources if source.connector.identify]
+    nodes = _nodes(viewer).filter(source__in=on_nomad, notes_json__contains=TOO_OLD).exclude(state=GONE)
+    groups = nodes.values_list("source__name", "notes_json").annotate(Count("id"), Min("id"))
+    return [
+        OutdatedNodes(source, note.text, count, example)
+        for source, notes, count, example in groups.order_by("source__name", "notes_json")
+        for note in msgspec.json.decode(notes, type=list[Evidence])
+    ]
 
 
 def get_node(viewer: Viewer, pk: int) -> NodeRecord:

@@ -1,6 +1,7 @@
 """Converts a Nomad allocation into an `Allocation` fact, and works out when its present state began."""
 
 from dashboard import facts
+from dashboard.client.job_parts import GATE
 from dashboard.facts import Outcome
 from dashboard.sources.nomad import failures, tasks, wire
 from dashboard.sources.nomad.jobs import AllocationState
@@ -76,4 +77,5 @@ def allocation_fact(
         label=allocation.ID[:8],
         claim=placed.claim,
         stopping_unstarted=not (waiting or started_at or ended_at),
+        gated=GATE in (allocation.TaskStates or ()),
     )

@@ -46,13 +46,15 @@ class Keyring:
         self.tried_at = time.monotonic()
 
 
-keyrings: dict[str, Keyring] = {}
+# Each region signs with keys of its own, and one address can serve several regions.
+keyrings: dict[tuple[str, str], Keyring] = {}
 
 
 async def identify(settings: Settings, token: str) -> Locator:
     try:
         name = jwt.get_unverified_header(token).get("kid")
-        key = await keyrings.setdefault(settings.address, Keyring()).key(settings, name)
+        keyring = keyrings.setdefault((settings.address, settings.options.get("region", "")), Keyring())
+        key = await keyring.key(settings, name)
         claims = jwt.decode(token, key, ALGORITHMS, {"require": list(CLAIMS)}, audience=AUDIENCE, leeway=CLOCK_SKEW)
     except jwt.PyJWTError as error:
         raise Refused(f"The token is not a workload identity with the audience {AUDIENCE}: {error}.") from None

@@ -4,6 +4,7 @@ import re
 from sys import intern
 
 from dashboard import facts
+from dashboard.client.nomad_versions import too_old
 from dashboard.sources.nomad import wire
 from dashboard.sources.scrub import scrubbed
 
@@ -23,7 +24,13 @@ def node_fact(node: wire.NomadNode, time: float) -> facts.Node:
         max_starting=parse_limit(meta.get("whywait.max_starting", "")),
         max_active=parse_limit(meta.get("whywait.max_active", "")),
         booted_at=boots[-1] if boots else None,
+        notes=version_notes((node.Attributes or {}).get("nomad.version", "")),
     )
+
+
+def version_notes(version: str) -> tuple[facts.Evidence, ...]:
+    """Says what a client is too old for. Servers are upgraded first, so an old server has only old clients."""
+    return (facts.Evidence("known", note),) if (note := too_old(version)) else ()
 
 
 def parse_limit(text: str) -> int | None:

@@ -10,8 +10,10 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from jwt.algorithms import RSAAlgorithm
 
 from dashboard.ingest import ingest
+from dashboard.ledger import encryption
 from dashboard.ledger.models import Source
 from dashboard.sources.nomad import identity
+from dashboard.sources.nomad.http import client_options
 from tests.support.facts import allocation, node
 
 KEY, OTHER_KEY = (rsa.generate_private_key(65537, 2048) for _ in range(2))
@@ -31,17 +33,23 @@ def nomad(db, monkeypatch, client):
 
     def publish(request):
         nomad.fetches += 1
-        keys = [RSAAlgorithm.to_jwk(key.public_key(), as_dict=True) | {"kid": kid} for kid, key in nomad.keys.items()]
+        own = {"west": OTHER_KEY} if request.url.params.get("region") == "west" else nomad.keys
+        keys = [RSAAlgorithm.to_jwk(key.public_key(), as_dict=True) | {"kid": kid} for kid, key in own.items()]
         return httpx.Response(nomad.status, json={"keys": keys})
 
     def ask(token, source="nomad"):
         return client.post(f"/api/v1/gate/nomad/{source}/?wait=0", headers={"Authorization": f"Bearer {token}"})
 
     def age(seconds):
-        identity.keyrings[source.address].tried_at -= seconds
+        identity.keyrings[source.address, ""].tried_at -= seconds
 
-    transport = httpx.MockTransport(publish)
-    monkeypatch.setattr(identity, "connect", lambda s: httpx.AsyncClient(base_url=s.address, transport=transport))
+    def connect(settings):
+        options = client_options(settings, httpx.AsyncHTTPTransport)
+        return httpx.AsyncClient(
+            base_url=settings.address, params=options["params"], transport=httpx.MockTransport(publish)
+        )
+
+    monkeypatch.setattr(identity, "connect", connect)
     monkeypatch.setattr(identity, "keyrings", {})
     monkeypatch.setattr(identity, "FETCH_AT_MOST_EVERY", 300)
     nomad.ask, nomad.age = ask, age
@@ -93,4 +101,16 @@ def test_known_keys_serve_while_nomad_does_not_answer(nomad):
     nomad.status = 500
     nomad.age(3600)
     assert {kid: nomad.ask(signed(kid=kid)).status_code for kid in ("one", "two")} == {"one": 200, "two": 503}
+    assert nomad.fetches == 2
+
+
+def test_two_regions_behind_one_address_keep_their_own_keys(nomad):
+    options = encryption.encrypt({"region": "west"})
+    west = Source.objects.create(name="west", kind="nomad", address="http://127.0.0.1:1", sealed_options=options)
+    ingest(west.pk, [node(), allocation("a", 0)])
+    tokens = {"nomad": signed(), "west": signed(OTHER_KEY, "west")}
+    for _ in range(2):
+        for source in tokens:
+            statuses = {signer: nomad.ask(token, source).status_code for signer, token in tokens.items()}
+            assert statuses == dict.fromkeys(tokens, 401) | {source: 200}
     assert nomad.fetches == 2

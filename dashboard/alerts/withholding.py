@@ -55,15 +55,15 @@ def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
     allowed = []
     for delivery in claimed:
         row = Delivery.objects.filter(pk=delivery.pk)
-        if not team_webhooks.may_hear(viewers[delivery.webhook_id], delivery.covers):
-            withhold(row, NOT_GRANTED)
-        elif delivery.type == FIRING and (alert := silenced.get(delivery.alert_id)):
-            row.update(claimed_until=time.time())  # No attempt has begun under this claim.
-            if not withhold_firing(alert, delivery.webhook_id, SILENCED):
-                withhold(alert.deliveries.filter(webhook=delivery.webhook_id, type=RESOLVED), SILENCED)
-            withhold(row, SILENCED)
-        else:
+        granted = team_webhooks.may_hear(viewers[delivery.webhook_id], delivery.covers)
+        alert = silenced.get(delivery.alert_id) if delivery.type == FIRING else None
+        if granted and not alert:
             allowed.append(delivery)
+            continue
+        row.update(claimed_until=time.time())  # No attempt has begun under this claim.
+        withhold(row, SILENCED if granted else NOT_GRANTED)
+        if alert and not withhold_firing(alert, delivery.webhook_id, SILENCED):
+            withhold(alert.deliveries.filter(webhook=delivery.webhook_id, type=RESOLVED), SILENCED)
     return allowed
 
 

@@ -1,7 +1,5 @@
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 from django.db import OperationalError, connection
@@ -15,7 +13,7 @@ from dashboard.ingest import ingest
 from dashboard.ledger import deletion
 from dashboard.ledger.models import Source
 from dashboard.limits.models import Limit
-from tests.support.alerts import evaluate, rule, webhook
+from tests.support.alerts import evaluate, rule, sent, silence, webhook
 from tests.support.facts import T, allocation, key, node, queue
 
 
@@ -24,16 +22,8 @@ def now():
     return time.time() - T
 
 
-def sent(**filters):
-    return [json.loads(row.body)["data"] for row in Delivery.objects.filter(**filters).order_by("pk")]
-
-
 def states():
     return [data["state"] for data in sent()]
-
-
-def silence(**filters):
-    return Silence.objects.create(expires_at=timezone.now() + timedelta(hours=1), **filters)
 
 
 def go_stale(source, stale=True):

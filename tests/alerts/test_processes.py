@@ -45,6 +45,7 @@ def test_every_alert_arrives_though_the_worker_is_killed_and_redis_emptied(produ
         product.start(role="web")
         defaults = product.rows("alert-rules")
         assert len({rule["kind"] for rule in defaults}) == 6
+        assert {rule["kind"] for rule in defaults if rule["group_by"]} == {"wait_age", "queue_depth", "failures"}
         assert not any(rule["webhooks"] for rule in defaults)
         worker = product.spawn("worker")
         product.spawn("beat")

@@ -1,5 +1,7 @@
 """What one pass over the default alert rules costs with a long queue, against one a tenth as long.
 
+The queue is spread over 200 namespaces, by which the rules of a new install group.
+
 python -m tests.benchmarks.alerts [WAITING]
 """
 
@@ -38,9 +40,8 @@ def measure(waiting):
 
     def queue(number):
         words, count = usual(variety.reason(), variety.sentence()), variety.skewed(range(1, 20))
-        return facts.Queue(
-            work(number), T + variety.uniform(0, 3000), (facts.Wait(words, count, variety.skewed(POOLS)),)
-        )
+        own = work(number)._replace(namespace=f"team-{variety.skewed(range(200))}")
+        return facts.Queue(own, T + variety.uniform(0, 3000), (facts.Wait(words, count, variety.skewed(POOLS)),))
 
     source, variety = Source.objects.create(name="ci", kind="pushed"), Variety()
     idle = best(evaluate)
@@ -57,6 +58,7 @@ def measure(waiting):
             f"{last:,} waiting, {firing} alerts firing: a pass takes {passes[-1] / idle:.1f}x idle,"
             f" and one that recounts every alert {best(describe_all) / idle:.1f}x"
         )
+    print(f"a pass: {passes[1] * 1000:.0f} ms")
     print(f"ten times the queue: {passes[1] / passes[0]:.2f}x")
 
 

@@ -170,6 +170,8 @@ def assert_data_is_kept(installation, recorded):
     families = text_string_to_metric_families(operator.get("/metrics").text)
     samples = [[sample.name, sample.labels, sample.value] for family in families for sample in family.samples]
     assert [sample for sample in recorded["metrics"] if sample not in samples] == []
+    rules = installation.api(recorded["tokens"]["admin"]).get("alert-rules/").json()["results"]
+    assert {(*rule["group_by"], rule["announce_every"]) for rule in rules} == {(None,)}
     assert_rights_are_kept(installation, recorded)
 
 

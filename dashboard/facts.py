@@ -274,6 +274,7 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     labels: Labels = ()
     namespace_labels: Labels = ()
     unchecked: tuple[str, ...] = ()  # Each phrase names a requirement that whywait cannot evaluate.
+    room_note: str = ""  # This sentence says why `room` is not simply what the work's main part asks for.
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""Groups all nodes by what stops one need from fitting, and summarises the groups for `sentences`."""
+"""Groups all nodes by what stops one need from fitting, and summarises the groups for the sentences."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,10 +8,10 @@ import numpy as np
 
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher, NodeCheck, group_by_obstacle
-from dashboard.explain.fit import Machine, Obstacle, ObstacleKind
+from dashboard.explain.fit import Machine, Obstacle, ObstacleKind, Subject
 from dashboard.explain.outlook import Outlook, outlook_of
 from dashboard.explain.table import Mask, Rows
-from dashboard.facts import Node, Rule
+from dashboard.facts import Node
 from dashboard.wording import listed
 
 NEAREST = 50  # A diagnosis lists at most this many of the nodes that come closest to fitting.
@@ -22,7 +22,7 @@ class Cause(NamedTuple):
     """A cause is one unmet requirement, with the number of nodes that fail it."""
 
     wanted: str
-    subject: Rule | str
+    subject: Subject
     nodes: int
 
 
@@ -34,6 +34,7 @@ class Assessment:
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher, self.need, self.table = matcher, matcher.need, matcher.table
+        self.dialect = matcher.dialect
         self.occupancy_checks: list[NodeCheck] = []
         self.usable_groups: dict[ObstacleKind, Mask] = {}
         self.sorted_rows: dict[ObstacleKind, Rows] = {}
@@ -162,9 +163,9 @@ class Assessment:
         """Returns the node that lacks the least among those that are too small or too full, and what it lacks."""
         if self.kind is ObstacleKind.ROOM:
             machine = self.occupancy.machine(self.nearest[0])
-            return machine, list(fit.capacity_obstacles(self.need, machine))
+            return machine, list(fit.capacity_obstacles(self.need, machine, self.dialect))
         checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
         machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
         return machine, [
-            found for found in fit.empty_node_obstacles(self.need, machine.node) if found.kind is self.kind
+            found for found in fit.empty_node_obstacles(self.need, machine.node, self.dialect) if found.kind is self.kind
         ]

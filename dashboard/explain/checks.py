@@ -4,17 +4,18 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dashboard.explain import devices, fit, occupancy, rules
-from dashboard.explain.fit import Lifetime, ObstacleKind
+from dashboard.explain import devices, fit, occupancy, peer_checks, peers, taints
+from dashboard.explain.node_tests import has_network, has_network_mode, port_test, property_test, requirements, state_test, taint_test, value_of
+from dashboard.explain.units import describe_amount
+from dashboard.explain.fit import Lifetime, ObstacleKind, Subject
 from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
 from dashboard.explain.table import Mask, NodeTable, Rows, ValueTest
-from dashboard.facts import READY, Need, Node, Port, Room, Rule
+from dashboard.facts import Need, Node, PeerRelation, PeerRule, Room
 
 
 class NodeCheck(NamedTuple):
@@ -23,7 +24,7 @@ class NodeCheck(NamedTuple):
     kind: ObstacleKind
     failing: Mask
     wanted: str | Callable[[Node], str]  # This is a function if the wording differs between nodes.
-    subject: Rule | str = ""
+    subject: Subject = ""
     amounts: Amounts | None = None  # For a check of a resource, this is how much of it each node has.
     variants: NDArray[Any] | None = None  # Nodes that are equal in this column get the same wording.
 
@@ -32,11 +33,11 @@ class Matcher:
     """A matcher tests one need against a table. It keeps its results, so only a changed node is tested again."""
 
     def __init__(self, need: Need, table: NodeTable) -> None:
-        self.need, self.table = need, table
+        self.need, self.table, self.dialect = need, table, table.dialect
         self.occupancy = Occupancy.of(table)
         self.tests = list(requirements(need, table))
         self.reserved = [table.cached(port_test, port) for port in need.ports]
-        self.devices = devices.demands_of(need.devices)
+        self.devices = devices.demands_of(need.devices, self.dialect)
         self.version = -1
         self._usable: Mask = table.present
         self._furthest = ObstacleKind.PLACE
@@ -68,20 +69,42 @@ class Matcher:
         """Returns those of these usable nodes that have room, given the allocations in `taken`, or None if none has."""
         return group_by_obstacle(among, self.occupancy_checks(taken)).get(ObstacleKind.NONE)
 
+    def with_room(self, among: Mask, taken: Occupancy) -> Mask | None:
+        """Returns those of these usable nodes that could take one of the waiting copies, now or after others."""
+        return group_by_obstacle(among, self.lasting_checks(taken)).get(ObstacleKind.NONE)
+
+    def lasting_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
+        """Yields the checks of occupancy, leaving out any spread that placing other waiting copies could satisfy."""
+        for check in self.occupancy_checks(taken):
+            is_spread = isinstance(check.subject, PeerRule) and check.subject.relation is PeerRelation.SPREAD
+            if not (is_spread and self.need.service_copies > 1):
+                yield check
+
     def empty_node_checks(self) -> Iterator[NodeCheck]:
         """Yields the checks that an empty node can fail."""
         for kind, test, wanted, subject in self.tests:
             yield NodeCheck(kind, test.failing(), wanted, subject)
         for demand in self.devices:
-            total = self.occupancy.column(Measure(occupancy.total_devices, (demand.kind, demand.earlier)))
+            total = self.occupancy.column(Measure(occupancy.total_devices, (demand.kind, demand.earlier, self.dialect)))
             short = total < as_float(demand.total)
             yield NodeCheck(ObstacleKind.RULE, short & (total == 0), demand.wanted)
             yield NodeCheck(ObstacleKind.SIZE, short & (total != 0), demand.wanted, amounts=total)
         for test, wanted in self.network_tests():
             yield NodeCheck(ObstacleKind.RULE, test.failing(), wanted)
+        tolerations = self.need.tolerations
+        if self.table.tainted:
+            test = self.table.cached(taint_test, taints.lasting_taints, tolerations)
+            yield NodeCheck(ObstacleKind.RULE, test.failing(), self.toleration_for, taints.TAINT, None, test.column.codes())
         yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
-        ready: ValueTest = self.table.cached(state_test)
-        yield NodeCheck(ObstacleKind.STATE, ready.failing(), state_of, variants=ready.column.codes())
+        ready: ValueTest = self.table.cached(state_test, tolerations)
+        yield NodeCheck(ObstacleKind.STATE, ready.failing(), self.state_of, variants=ready.column.codes())
+
+    def toleration_for(self, node: Node) -> str:
+        return taints.toleration_wanted(node, self.need.tolerations)
+
+    def state_of(self, node: Node) -> str:
+        """Returns how a node is out of service for this need."""
+        return taints.state_keeping_out(taints.service_of(node), self.need.tolerations, self.dialect) or ""
 
     def network_tests(self) -> Iterator[tuple[ValueTest, str]]:
         if mode := self.need.network_mode:
@@ -99,24 +122,42 @@ class Matcher:
                 counts = np.bincount(codes.take(rows), minlength=len(values.values)).take(codes)
             else:
                 counts = np.bincount(rows, minlength=len(self.table.present))
-            yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, fit.describe_distinct(distinct))
+            yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, self.dialect.describe_distinct(distinct))
+        yield from self.peer_checks(taken)
         for port, reserved in zip(self.need.ports, self.reserved, strict=True):
-            held = taken.column(Measure(fit.port_is_held, (port,), bool, tags=(port.number,)))
-            yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, f"port {port.number}")
+            held = taken.column(Measure(fit.port_is_held, (port, self.dialect), bool, tags=(port.number,)))
+            yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, self.dialect.describe_port(port))
         yield from self.room_checks(ObstacleKind.ROOM, taken, occupancy.FREE)
         for demand in self.devices:
-            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier)))
+            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier, self.dialect)))
             yield NodeCheck(ObstacleKind.ROOM, free < as_float(demand.total), demand.wanted, amounts=free)
-        yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), "an allocation slot")
+        yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), self.dialect.slot)
+
+    def peer_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
+        need = self.need
+        rules = (*need.peers, *self.table.rules_repelling(need))
+        if rules:
+            near = [self.domains_of(rule, taken) for rule in rules if rule.relation is PeerRelation.NEAR]
+            away = iter(peer_checks.failing_near(near, need))
+            for rule in rules:
+                is_near = rule.relation is PeerRelation.NEAR
+                failing = next(away) if is_near else peer_checks.failing(self.domains_of(rule, taken), need)
+                yield NodeCheck(ObstacleKind.DISTINCT, failing, self.dialect.describe_peer_rule(rule), rule)
+
+    def domains_of(self, rule: PeerRule, taken: Occupancy) -> peer_checks.Domains:
+        # The allocations that a need must be near are not waited out, so they count whatever `taken` leaves out.
+        view = self.current_occupancy() if rule.relation is PeerRelation.NEAR else taken
+        return peer_checks.domains_of(rule, self.need, view)
 
     def room_checks(self, kind: ObstacleKind, taken: Occupancy, measures: dict[str, Measure]) -> Iterator[NodeCheck]:
-        for name, measure in measures.items():
+        for name in self.dialect.scale.names:
+            measure = measures[name]
             if name == "cpu" and self.need.room.cores:
                 has, requested = taken.column(measure), self.cpu_with_cores(self.need.room)
                 yield NodeCheck(kind, (has < requested) & (requested != 0), self.cpu_wanted_of, name, has, requested)
             elif amount := getattr(self.need.room, name):
                 has = taken.column(measure)
-                yield NodeCheck(kind, has < as_float(amount), fit.describe_amount(name, amount), name, has)
+                yield NodeCheck(kind, has < as_float(amount), describe_amount(name, amount), name, has)
 
     def cpu_with_cores(self, room: Room) -> Amounts:
         """Returns the CPU needed on each node. Reserved cores add their speed, on a node that has enough cores."""
@@ -130,7 +171,8 @@ class Matcher:
     def copies_within(self, rows: Rows, taken: Occupancy, measures: dict[str, Measure], room: Room) -> Amounts:
         """Returns how many times `room` goes into each row's measured resources, and into its ports and rules."""
         held = np.full(len(rows), np.inf)
-        for name, measure in measures.items():
+        for name in self.dialect.scale.names:
+            measure = measures[name]
             if name == "cpu" and room.cores:
                 requested, unbounded = self.cpu_with_cores(room).take(rows), np.full(len(rows), np.inf)
                 has = taken.column(measure).take(rows)
@@ -148,9 +190,9 @@ class Matcher:
         """Returns the most copies that one of these nodes takes when it is empty, or None if nothing bounds that."""
         column = self.occupancy.column
         held = self.copies_within(rows, self.occupancy, occupancy.TOTAL, self.need.room)
-        held = np.minimum(held, column(occupancy.TOTAL_SLOTS).take(rows))
+        held = np.minimum(held, 1 if peers.keeps_apart(self.need) else column(occupancy.TOTAL_SLOTS).take(rows))
         for demand in self.devices:
-            usable = column(Measure(occupancy.usable_devices, (demand.kind, demand.smallest)))
+            usable = column(Measure(occupancy.usable_devices, (demand.kind, demand.smallest, self.dialect)))
             held = np.minimum(held, usable.take(rows) / as_float(demand.total))
         most = max(set(np.floor(held).tolist()) - {0, np.inf}, default=None)
         return None if most is None else int(most)
@@ -160,7 +202,7 @@ class Matcher:
         held = self.copies_within(rows, taken, occupancy.FREE, room or self.need.room)
         held = np.minimum(held, taken.column(occupancy.FREE_SLOTS).take(rows))
         for demand in self.devices:
-            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier)))
+            free = taken.column(Measure(occupancy.free_devices, (demand.kind, demand.earlier, self.dialect)))
             held = np.minimum(held, free.take(rows) / as_float(demand.total))
         held = np.floor(np.minimum(held, 2**31))
         total = held.sum()
@@ -169,6 +211,8 @@ class Matcher:
             codes, size = values.codes(), len(values.values)
             allowed = distinct.allowed - np.bincount(codes.take(taken.copies(distinct)), minlength=size)
             total = min(total, np.minimum(np.bincount(codes.take(rows), held, size), allowed.clip(0)).sum())
+        for rule in self.need.peers:
+            total = min(total, peer_checks.copies_allowed(self.domains_of(rule, taken), self.need, rows, held))
         return int(total)
 
 
@@ -184,117 +228,3 @@ def group_by_obstacle(among: Mask, checks: Iterable[NodeCheck]) -> dict[Obstacle
     if left:
         groups[ObstacleKind.NONE] = among
     return groups
-
-
-Requirement = tuple[ObstacleKind, ValueTest, str, Rule | str]
-
-
-def requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
-    """Yields the tests of a node's own properties, each with its kind, its wording and its subject."""
-    yield from location_requirements(need, table)
-    for rule in need.rules:
-        yield ObstacleKind.RULE, table.cached(rule_test, rule), rules.describe(rule), rule
-    for attribute in (distinct.attribute for distinct in need.distinct if distinct.attribute):
-        rule = Rule(attribute, "is_set")
-        yield ObstacleKind.RULE, table.cached(rule_test, rule), f"{attribute} for distinct_property", rule
-    for volume, writable in need.volumes:
-        yield ObstacleKind.RULE, table.cached(property_test, has_volume, volume), f"host volume {volume}", ""
-        if writable:
-            test = table.cached(property_test, is_not_read_only, volume)
-            yield ObstacleKind.RULE, test, f"host volume {volume} writable", ""
-    for driver in need.drivers:
-        yield ObstacleKind.DRIVER, table.cached(driver_test, driver), f"driver {driver}", driver
-
-
-def location_requirements(need: Need, table: NodeTable) -> Iterator[Requirement]:
-    if need.pool:
-        yield ObstacleKind.PLACE, table.cached(pool_test, need.pool), f"pool {need.pool}", ""
-    if need.datacenters:
-        yield ObstacleKind.PLACE, table.cached(datacenter_test, need.datacenters), fit.describe_datacenters(need), ""
-
-
-def in_location(need: Need, table: NodeTable) -> Mask:
-    """Returns the nodes that are in the need's pool and datacenters."""
-    mask = table.present
-    for _, test, _, _ in location_requirements(need, table):
-        mask = mask & ~test.failing()
-    return mask
-
-
-def rule_test(table: NodeTable, rule: Rule) -> ValueTest:
-    left, operator, right = rule.left, rule.operator, rule.right
-    if rules.attribute_of(right) is None:
-        special = (None, "", right) if operator in rules.EQUALITIES else None
-        return ValueTest(table.column(value_of, left), rules.predicate_for(operator, right), special)
-    if rules.attribute_of(left) is None:
-        special = (None, "", left) if operator in rules.EQUALITIES else None
-        return ValueTest(table.column(value_of, right), partial(rules.compares, operator, left), special)
-    return ValueTest(table.column(values_of, left, right), lambda pair: rules.compares(operator, *pair))
-
-
-def pool_test(table: NodeTable, pool: str) -> ValueTest:
-    return ValueTest(table.column(pool_of), lambda actual: actual == pool)
-
-
-def datacenter_test(table: NodeTable, patterns: tuple[str, ...]) -> ValueTest:
-    return ValueTest(table.column(datacenter_of), partial(fit.in_datacenters, patterns))
-
-
-def driver_test(table: NodeTable, driver: str) -> ValueTest:
-    return ValueTest(table.column(driver_problem, driver), lambda problem: not problem)
-
-
-def state_test(table: NodeTable) -> ValueTest:
-    return ValueTest(table.column(state_of), lambda state: state == READY)
-
-
-def port_test(table: NodeTable, port: Port) -> ValueTest:
-    return ValueTest(table.column(reservations_of, port.network), lambda found: not fit.is_reserved(port.number, found))
-
-
-def property_test(table: NodeTable, has: Callable[[Node, str], bool], name: str) -> ValueTest:
-    return ValueTest(table.column(has, name), bool)
-
-
-def value_of(node: Node, target: str) -> str | None:
-    return rules.resolve(target, node.shape.attributes)
-
-
-def values_of(node: Node, left: str, right: str) -> tuple[str | None, str | None]:
-    return value_of(node, left), value_of(node, right)
-
-
-def pool_of(node: Node) -> str:
-    return node.pool
-
-
-def datacenter_of(node: Node) -> str:
-    return node.shape.datacenter
-
-
-def state_of(node: Node) -> str:
-    return node.state
-
-
-def driver_problem(node: Node, driver: str) -> str:
-    return node.shape.drivers.get(driver, "not detected")
-
-
-def reservations_of(node: Node, network: str) -> tuple[fit.PortRanges, ...]:
-    return fit.reservations(network, node.shape)
-
-
-def has_volume(node: Node, volume: str) -> bool:
-    return volume in node.shape.volumes
-
-
-def is_not_read_only(node: Node, volume: str) -> bool:
-    return node.shape.volumes.get(volume, True)
-
-
-def has_network_mode(node: Node, mode: str) -> bool:
-    return mode in node.shape.network_modes
-
-
-def has_network(node: Node, network: str) -> bool:
-    return value_of(node, network) in node.shape.addresses

@@ -5,14 +5,19 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
-from dashboard.explain import devices, rules
+from dashboard.explain import devices, peers, ports, rules, taints
+from dashboard.explain.dialect import Dialect
+from dashboard.explain.units import CLOCK_SCALE, RESOURCES, describe_amount, figure, scale_of
 from dashboard.facts import (
     BATCH,
-    READY,
     SERVICE,
+    Alternatives,
+    Blocker,
+    PeerRelation,
+    PeerRule,
     Claim,
     Distinct,
     Need,
@@ -25,11 +30,9 @@ from dashboard.facts import (
     Verdict,
     WorkKey,
 )
-from dashboard.wording import counted, listed
+from dashboard.wording import listed
 
-DIMENSIONS = {"cpu": "MHz of CPU", "memory": "MB of memory", "disk": "MB of disk", "cores": "whole cores"}
-UNITS = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
-PortRanges = tuple[tuple[int, int], ...]
+Subject = Rule | Alternatives | Blocker | PeerRule | str
 
 
 class ObstacleKind(IntEnum):
@@ -50,7 +53,7 @@ class Obstacle(NamedTuple):
     kind: ObstacleKind
     wanted: str  # This wording is the same for every node that has the obstacle.
     actual: str
-    subject: Rule | str = ""
+    subject: Subject = ""
     amount: int = 0  # The node has this much of the resource that is short.
 
     def __str__(self) -> str:
@@ -93,7 +96,7 @@ class Machine:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.allocations: dict[str, PlacedAllocation] = {}
-        self._used: dict[str, int] | None = None
+        self._used: Usage | None = None
         self._lasting: dict[Lifetime, Machine] = {}
 
     def add(self, key: str, allocation: PlacedAllocation) -> None:
@@ -123,31 +126,81 @@ class Machine:
         return rest
 
     @property
-    def used(self) -> dict[str, int]:
+    def used(self) -> Mapping[str, int]:
         if self._used is None:
-            rooms = [allocation.claim.room for allocation in self.allocations.values()]
-            self._used = {name: sum(getattr(room, name) for room in rooms) for name in DIMENSIONS}
+            self._used = Usage(allocation.claim.room for allocation in self.allocations.values())
         return self._used
 
 
-Spread = Mapping[Distinct, Counter[str]]
+class Usage(dict[str, int]):
+    """Maps each field of `Room` to its sum, which is worked out when it is first asked for."""
+
+    def __init__(self, rooms: Iterable[Room]) -> None:
+        self.rooms = list(rooms)
+
+    def __missing__(self, name: str) -> int:
+        total = self[name] = sum(map(attrgetter(name), self.rooms))
+        return total
 
 
-def spread_of(need: Need, machines: Iterable[Machine]) -> Spread:
-    """Counts, for each distinct rule, the copies that are already placed on nodes with each value."""
-    spread: dict[Distinct, Counter[str]] = {distinct: Counter() for distinct in need.distinct}
-    for machine in machines if spread else ():
-        for distinct, counts in spread.items():
+Spread = Mapping[Distinct | PeerRule, Counter[str]]
+
+
+def spread_of(need: Need, machines: Collection[Machine], dialect: Dialect) -> Spread:
+    """Counts, for each distinct rule and peer rule, the allocations that are already on nodes with each value."""
+    spread: dict[Distinct | PeerRule, Counter[str]] = {}
+    for distinct in need.distinct:
+        counts = spread[distinct] = Counter()
+        for machine in machines:
             if (value := distinct_value(distinct, machine.node)) is not None:
-                counts[value] += sum(
-                    is_sibling(distinct, allocation.work) for allocation in machine.allocations.values()
-                )
+                counts[value] += sum(is_sibling(distinct, each.work) for each in machine.allocations.values())
+    held = {rule for machine in machines for each in machine.allocations.values() for rule in each.claim.repels}
+    for rule in (*need.peers, *sorted((rule for rule in held if peers.selects_need(rule, need)), key=repr)):
+        counts, group = spread.setdefault(rule, Counter()), peers.group_of(rule, need)
+        for machine in machines:
+            value = machine.node.shape.attributes.get(rule.attribute)
+            if value is not None and counts_node(rule, need, machine.node, dialect):
+                counts[value] += count_peers(machine, group)
     return spread
 
 
-def is_pinned(need: Need) -> bool:
+def count_peers(machine: Machine, group: peers.PeerGroup) -> int:
+    return sum(peers.counts(group, each.work.namespace, each.claim) for each in machine.allocations.values())
+
+
+def counts_node(rule: PeerRule, need: Need, node: Node, dialect: Dialect) -> bool:
+    """Says whether a node is part of its domain. Only a spread leaves any out."""
+    if rule.relation is not PeerRelation.SPREAD:
+        return True
+    attributes = node.shape.attributes
+    if any(each.attribute not in attributes for each in need.peers if each.relation is PeerRelation.SPREAD):
+        return False
+    if rule.only_tolerated and taints.untolerated(taints.listed_taints(node), need.tolerations):
+        return False
+    return not rule.only_matching or (
+        all(dialect.holds(each, attributes) for each in need.rules)
+        and all(meets_any(each, attributes, dialect) for each in need.alternatives if not each.origin)
+    )
+
+
+def meets_any(alternatives: Alternatives, attributes: Mapping[str, str], dialect: Dialect) -> bool:
+    return any(all(dialect.holds(rule, attributes) for rule in term) for term in alternatives.terms)
+
+
+def describe_alternatives(alternatives: Alternatives, dialect: Dialect) -> str:
+    terms = [" and ".join(map(dialect.describe_rule, term)) for term in alternatives.terms[:3]]
+    terms = [f"({term})" if " and " in term and len(terms) > 1 else term for term in terms]
+    wanted = listed(terms, joint="or", total=len(alternatives.terms)) or "a term that is not empty"
+    return f"{wanted} for {alternatives.origin}" if alternatives.origin else wanted
+
+
+def is_pinned(need: Need, dialect: Dialect) -> bool:
     """Says whether a need asks for one particular node, so that no new node could take it."""
-    return bool(need.node) or any(map(rules.names_one_node, need.rules))
+    return (
+        bool(need.node)
+        or any(map(dialect.names_one_node, need.rules))
+        or any(all(any(map(dialect.names_one_node, term)) for term in each.terms) for each in need.alternatives)
+    )
 
 
 def distinct_value(distinct: Distinct, node: Node) -> str | None:
@@ -158,32 +211,33 @@ def is_sibling(distinct: Distinct, work: WorkKey) -> bool:
     return (work.namespace, work.job) == (distinct.namespace, distinct.job) and distinct.name in (None, work.name)
 
 
-def obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
-    when_empty = empty_node_obstacles(need, machine.node)
-    from_others = occupancy_obstacles(need, machine, spread)
+def obstacles(need: Need, machine: Machine, spread: Spread, dialect: Dialect) -> list[Obstacle]:
+    when_empty = empty_node_obstacles(need, machine.node, dialect)
+    from_others = occupancy_obstacles(need, machine, spread, dialect)
     if need.refusal and not when_empty:
         from_others.append(Obstacle(ObstacleKind.ROOM, "", need.refusal))
     return when_empty + from_others
 
 
-def empty_node_obstacles(need: Need, node: Node) -> list[Obstacle]:
+def empty_node_obstacles(need: Need, node: Node, dialect: Dialect) -> list[Obstacle]:
     """Returns the obstacles that remain when the node is empty."""
     found = [
         *location_obstacles(need, node),
-        *requirement_obstacles(need, node.shape),
+        *requirement_obstacles(need, node, dialect),
         *size_obstacles(need, node.shape),
     ]
-    if node.state != READY:
-        found.append(Obstacle(ObstacleKind.STATE, "", f"It is {node.state}.", node.state))
+    if (state := taints.state_keeping_out(taints.service_of(node), need.tolerations, dialect)) is not None:
+        found.append(Obstacle(ObstacleKind.STATE, "", f"It is {state}.", state))
     return found
 
 
-def occupancy_obstacles(need: Need, machine: Machine, spread: Spread) -> list[Obstacle]:
+def occupancy_obstacles(need: Need, machine: Machine, spread: Spread, dialect: Dialect) -> list[Obstacle]:
     """Returns the obstacles that other allocations cause."""
     return [
-        *distinct_obstacles(machine.node, spread),
-        *port_obstacles(need, machine),
-        *capacity_obstacles(need, machine),
+        *distinct_obstacles(machine.node, spread, dialect),
+        *peer_obstacles(need, machine.node, spread, dialect),
+        *port_obstacles(need, machine, dialect),
+        *capacity_obstacles(need, machine, dialect),
     ]
 
 
@@ -203,24 +257,31 @@ def location_obstacles(need: Need, node: Node) -> Iterator[Obstacle]:
         yield Obstacle(ObstacleKind.PLACE, describe_datacenters(need), f"it is in {node.shape.datacenter}")
 
 
-def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
-    """Yields the constraints, volumes, devices, networks and drivers that a node does not satisfy."""
+def requirement_obstacles(need: Need, node: Node, dialect: Dialect) -> Iterator[Obstacle]:
+    """Yields the rules, volumes, devices, networks, taints and drivers that keep a need off a node."""
+    shape = node.shape
+    for blocker in need.blockers:
+        yield Obstacle(ObstacleKind.RULE, blocker.wanted, blocker.actual, blocker)
     for rule in need.rules:
-        if not rules.holds(rule, shape.attributes):
+        if not dialect.holds(rule, shape.attributes):
             yield Obstacle(
-                ObstacleKind.RULE, rules.describe(rule), f"it is {rules.actual(rule, shape.attributes)}", rule
+                ObstacleKind.RULE, dialect.describe_rule(rule), f"it is {rules.actual(rule, shape.attributes)}", rule
             )
+    for alternatives in need.alternatives:
+        if not meets_any(alternatives, shape.attributes, dialect):
+            wanted = describe_alternatives(alternatives, dialect)
+            yield Obstacle(ObstacleKind.RULE, wanted, "it does not match", alternatives)
     for distinct in need.distinct:
         if distinct.attribute and rules.resolve(distinct.attribute, shape.attributes) is None:
-            wanted = f"{distinct.attribute} for distinct_property"
+            wanted = dialect.describe_distinct_attribute(distinct.attribute)
             yield Obstacle(ObstacleKind.RULE, wanted, "it is not set", Rule(distinct.attribute, "is_set"))
     for volume, writable in need.volumes:
         if volume not in shape.volumes:
             yield Obstacle(ObstacleKind.RULE, f"host volume {volume}", "it has no such volume")
         elif writable and not shape.volumes[volume]:
             yield Obstacle(ObstacleKind.RULE, f"host volume {volume} writable", "it is read-only")
-    for demand in devices.demands_of(need.devices):
-        if (present := devices.available(demand.kind, demand.earlier, shape.devices)) < demand.total:
+    for demand in devices.demands_of(need.devices, dialect):
+        if (present := devices.available(demand.kind, demand.earlier, shape.devices, dialect)) < demand.total:
             kind = ObstacleKind.SIZE if present else ObstacleKind.RULE
             yield Obstacle(kind, demand.wanted, f"it has {present}", "", present)
     if need.network_mode and need.network_mode not in shape.network_modes:
@@ -228,6 +289,8 @@ def requirement_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
     for network in need.networks:
         if rules.resolve(network, shape.attributes) not in shape.addresses:
             yield Obstacle(ObstacleKind.RULE, f"host network {network}", "it has no such network")
+    if shape.taints and (wanted := taints.toleration_wanted(node, need.tolerations)):
+        yield Obstacle(ObstacleKind.RULE, wanted, "the work has none", taints.TAINT)
     for driver in need.drivers:
         if problem := shape.drivers.get(driver, "not detected"):
             yield Obstacle(ObstacleKind.DRIVER, f"driver {driver}", f"it is {problem}", driver)
@@ -238,29 +301,15 @@ def requested_amounts(need: Need, shape: Shape) -> Iterator[tuple[str, int]]:
     room = need.room
     if room.cores and room.cores <= shape.room.cores:
         room = Room(room.cpu + room.cores * shape.core_speed, room.memory, room.disk, room.cores)
-    return ((name, amount) for name in DIMENSIONS if (amount := getattr(room, name)))
-
-
-@lru_cache(maxsize=8192)
-def describe_amount(name: str, amount: int) -> str:
-    return "1 whole core" if (name, amount) == ("cores", 1) else f"{amount:,} {DIMENSIONS[name]}"
+    return ((name, amount) for name in scale_of(room).names if (amount := getattr(room, name)))
 
 
 def describe_request(need: Need, name: str, amount: int) -> str:
     """Describes one of `requested_amounts`. CPU that comes from whole cores is given as those cores."""
     if name != "cpu" or amount == need.room.cpu:
         return describe_amount(name, amount)
-    besides = f" and {need.room.cpu:,} MHz" if need.room.cpu else ""
+    besides = f" and {figure('cpu', need.room.cpu)}" if need.room.cpu else ""
     return f"{describe_amount('cores', need.room.cores)}{besides} ({describe_amount(name, amount)})"
-
-
-def figure(name: Rule | str, amount: int) -> str:
-    """Formats an amount for a sentence that has just named the resource."""
-    return f"{amount:,}{UNITS.get(str(name), '')}"
-
-
-def in_units(name: Rule | str, amount: int) -> str:
-    return counted(amount, "core") if name == "cores" else figure(name, amount)
 
 
 def size_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
@@ -270,57 +319,63 @@ def size_obstacles(need: Need, shape: Shape) -> Iterator[Obstacle]:
             yield Obstacle(ObstacleKind.SIZE, describe_request(need, name, amount), actual, name, total)
 
 
-def describe_distinct(distinct: Distinct) -> str:
-    if distinct.attribute:
-        return f"at most {distinct.allowed} for each {distinct.attribute} (distinct_property)"
-    return "a node to itself (distinct_hosts)"
-
-
-def distinct_obstacles(node: Node, spread: Spread) -> Iterator[Obstacle]:
+def distinct_obstacles(node: Node, spread: Spread, dialect: Dialect) -> Iterator[Obstacle]:
     for distinct, counts in spread.items():
+        if not isinstance(distinct, Distinct):
+            continue
         value = distinct_value(distinct, node)
         if value is not None and counts[value] >= distinct.allowed:
             actual = f'"{value}" already has {counts[value]}' if distinct.attribute else "it already has a copy"
-            yield Obstacle(ObstacleKind.DISTINCT, describe_distinct(distinct), actual)
+            yield Obstacle(ObstacleKind.DISTINCT, dialect.describe_distinct(distinct), actual)
 
 
-def addresses_on(network: str, shape: Shape) -> tuple[str, ...]:
-    return shape.addresses.get(rules.resolve(network, shape.attributes) or "", ())
+def peer_obstacles(need: Need, node: Node, spread: Spread, dialect: Dialect) -> Iterator[Obstacle]:
+    near = [spread[rule] for rule in need.peers if rule.relation is PeerRelation.NEAR]
+    is_first = bool(near) and not any(counts.total() for counts in near) and peers.may_be_first(need)
+    for rule, counts in spread.items():
+        if isinstance(rule, PeerRule) and (actual := peer_conflict(rule, need, node, counts, is_first=is_first)):
+            yield Obstacle(ObstacleKind.DISTINCT, dialect.describe_peer_rule(rule), actual, rule)
 
 
-def reservations(network: str, shape: Shape) -> tuple[PortRanges, ...]:
-    """Returns the ports that a node reserves for itself, for each of its addresses on a host network."""
-    if not shape.reserved_on_address:
-        return (shape.reserved_ports,)
-    addresses = addresses_on(network, shape) or ("",)
-    return tuple(shape.reserved_ports + shape.reserved_on_address.get(address, ()) for address in addresses)
+def peer_conflict(rule: PeerRule, need: Need, node: Node, counts: Counter[str], *, is_first: bool) -> str:
+    """Says how a node's domain breaks a peer rule, or returns "" if it does not."""
+    value = node.shape.attributes.get(rule.attribute)
+    if value is None:
+        return f"it has no {rule.attribute}" if rule.relation in (PeerRelation.NEAR, PeerRelation.SPREAD) else ""
+    has = f"{rules.quoted(value)} has {counts[value] or 'none'}"
+    if rule.relation is PeerRelation.NEAR:
+        return "" if counts[value] or is_first else has
+    if rule.relation is not PeerRelation.SPREAD:
+        return has if counts[value] else ""
+    enough = len(counts) >= max(rule.min_domains, 1)
+    least = min(counts.values()) if enough else 0
+    if counts[value] + peers.selects_need(rule, need) - least <= rule.max_skew:
+        return ""
+    return f"{has}, and the emptiest {f'has {least}' if enough else 'counts as having 0'}"
 
 
-def is_reserved(number: int, by_address: Iterable[PortRanges]) -> bool:
-    return all(any(low <= number <= high for low, high in ranges) for ranges in by_address)
-
-
-def port_is_held(machine: Machine, port: Port) -> bool:
-    """Says whether allocations hold a port on all of its network's addresses."""
-    shape = machine.node.shape
-    addresses = addresses_on(port.network, shape)
-    if reserved := shape.reserved_on_address:
-        addresses = tuple(address for address in addresses if not is_reserved(port.number, [reserved.get(address, ())]))
+def free_addresses(machine: Machine, port: Port, dialect: Dialect) -> list[str]:
     held = {
         address
         for allocation in machine.allocations.values()
         for address, number in allocation.claim.ports
-        if number == port.number and address in addresses
+        if number == port.number
     }
-    return bool(held) and len(held) == len(set(addresses))
+    addresses = dialect.addresses_for(port, machine.node.shape)
+    return [address for address in addresses if not any(dialect.addresses_overlap(address, each) for each in held)]
 
 
-def port_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
+def port_is_held(machine: Machine, port: Port, dialect: Dialect) -> bool:
+    """Says whether allocations hold a port on all the addresses that a copy could use."""
+    return not free_addresses(machine, port, dialect) and bool(dialect.addresses_for(port, machine.node.shape))
+
+
+def port_obstacles(need: Need, machine: Machine, dialect: Dialect) -> Iterator[Obstacle]:
     for port in need.ports:
-        if is_reserved(port.number, reservations(port.network, machine.node.shape)):
-            yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "the node reserves it for itself")
-        elif port_is_held(machine, port):
-            yield Obstacle(ObstacleKind.PORT, f"port {port.number}", "an allocation holds it")
+        if ports.is_reserved(port.number, ports.reservations(port.network, machine.node.shape)):
+            yield Obstacle(ObstacleKind.PORT, dialect.describe_port(port), "the node reserves it for itself")
+        elif port_is_held(machine, port, dialect):
+            yield Obstacle(ObstacleKind.PORT, dialect.describe_port(port), "an allocation holds it")
 
 
 def free_devices(machine: Machine) -> dict[str, int]:
@@ -331,48 +386,66 @@ def free_devices(machine: Machine) -> dict[str, int]:
     return free
 
 
-def capacity_obstacles(need: Need, machine: Machine) -> Iterator[Obstacle]:
+def capacity_obstacles(need: Need, machine: Machine, dialect: Dialect) -> Iterator[Obstacle]:
     """Yields the resources of which a node has enough in total, but too little free."""
     shape = machine.node.shape
     for name, amount in requested_amounts(need, shape):
         total = getattr(shape.room, name)
         if total >= amount > (free := max(total - machine.used[name], 0)):
-            actual = f"it has {figure(name, free)} free of {total:,}, {figure(name, amount - free)} short"
+            whole = f"{total:,}" if name in CLOCK_SCALE.names else figure(name, total)
+            actual = f"it has {figure(name, free)} free of {whole}, {figure(name, amount - free)} short"
             yield Obstacle(ObstacleKind.ROOM, describe_request(need, name, amount), actual, name, free)
-    for demand in devices.demands_of(need.devices):
-        total = devices.available(demand.kind, demand.earlier, shape.devices)
-        if total >= demand.total > (free := devices.available(demand.kind, demand.earlier, free_devices(machine))):
-            present = sum(devices.counts_by_model(demand.kind, shape.devices))
+    for demand in devices.demands_of(need.devices, dialect):
+        total = devices.available(demand.kind, demand.earlier, shape.devices, dialect)
+        free = devices.available(demand.kind, demand.earlier, free_devices(machine), dialect)
+        if total >= demand.total > free:
+            present = sum(devices.counts_by_model(demand.kind, shape.devices, dialect))
             yield Obstacle(ObstacleKind.ROOM, demand.wanted, f"it has {free} free of {present}", "", free)
     if 0 < shape.max_allocations <= len(machine.allocations):
-        yield Obstacle(ObstacleKind.ROOM, "an allocation slot", f"it has all {shape.max_allocations} that it allows")
+        yield Obstacle(ObstacleKind.ROOM, dialect.slot, f"it has all {shape.max_allocations} that it allows")
 
 
 def lowest(found: Iterable[Obstacle]) -> ObstacleKind:
     return min((obstacle.kind for obstacle in found), default=ObstacleKind.NONE)
 
 
-def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind) -> bool:
+def in_the_way(
+    need: Need, allocation: PlacedAllocation, kind: ObstacleKind, shape: Shape, dialect: Dialect
+) -> bool:
     """Says whether this allocation holds some of what the need lacks, on a node whose obstacle is `kind`."""
+    claim = allocation.claim
     if kind is ObstacleKind.DISTINCT:
-        return any(is_sibling(distinct, allocation.work) for distinct in need.distinct)
+        apart = (rule for rule in need.peers if rule.relation is not PeerRelation.NEAR)
+        return (
+            any(is_sibling(distinct, allocation.work) for distinct in need.distinct)
+            or any(peers.counts((rule,), allocation.work.namespace, claim) for rule in apart)
+            or any(peers.selects_need(rule, need) for rule in claim.repels)
+        )
     if kind is ObstacleKind.PORT:
-        return any(port.number == number for port in need.ports for _, number in allocation.claim.ports)
+        return any(
+            dialect.addresses_overlap(wanted, held)
+            for port in need.ports
+            for held, number in claim.ports
+            if number == port.number
+            for wanted in dialect.addresses_for(port, shape) or (held,)
+        )
     return kind is ObstacleKind.ROOM
 
 
-def holds_any(claim: Claim, lacking: Collection[Rule | str], need: Need) -> bool:
+def holds_any(claim: Claim, lacking: Collection[Subject], need: Need) -> bool:
     """Says whether a claim holds something that a full node lacks, given the subjects of that node's obstacles."""
-    if any(getattr(claim.room, name) for name in DIMENSIONS if name in lacking):
+    if any(getattr(claim.room, name) for name in RESOURCES if name in lacking):
         return True
     # An obstacle without a subject is a lack of devices, or else of allocation slots.
     return "" in lacking and (bool(claim.devices) or not need.devices)
 
 
-def copies_held(need: Need, shape: Shape) -> int | None:
+def copies_held(need: Need, shape: Shape, dialect: Dialect) -> int | None:
     """Returns how many copies an empty node of this shape takes, or None if nothing bounds it."""
     bounds = [getattr(shape.room, name) // amount for name, amount in requested_amounts(need, shape)]
-    bounds += [devices.usable(d.kind, d.smallest, shape.devices) // d.total for d in devices.demands_of(need.devices)]
+    for demand in devices.demands_of(need.devices, dialect):
+        bounds.append(devices.usable(demand.kind, demand.smallest, shape.devices, dialect) // demand.total)
+    bounds += [1] if peers.keeps_apart(need) else []
     bounds += [len(shape.addresses.get(port.network, ())) or 1 for port in need.ports]
     bounds += [distinct.allowed for distinct in need.distinct if not distinct.attribute]
     bounds += [shape.max_allocations] if shape.max_allocations else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from dashboard.explain.fit import DIMENSIONS, Lifetime, PlacedAllocation
+from dashboard.explain.fit import Lifetime, PlacedAllocation
 from dashboard.facts import OtherWork, Room
 
 MOST_NAMED = 3
@@ -35,4 +35,4 @@ def total_of(namespace: str, job: str, copies: list[PlacedAllocation], lacking: 
 
 
 def room_of(copies: list[PlacedAllocation], lacking: Collection[str]) -> Room:
-    return Room(*(sum(getattr(c.claim.room, name) for c in copies) if name in lacking else 0 for name in DIMENSIONS))
+    return Room(**{name: sum(getattr(each.claim.room, name) for each in copies) for name in lacking})

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dashboard.explain import devices, fit
+from dashboard.explain.dialect import Dialect
+from dashboard.explain.units import RESOURCES
 from dashboard.explain.fit import Lifetime, Machine
 from dashboard.explain.table import NodeTable, Rows, padded
 from dashboard.facts import Distinct
@@ -146,16 +148,16 @@ def core_speed(machine: Machine) -> float:
     return as_float(machine.node.shape.core_speed)
 
 
-def total_devices(machine: Machine, kind: str, earlier: tuple[int, ...]) -> int:
-    return devices.available(kind, earlier, machine.node.shape.devices) if machine.node.shape.devices else 0
+def total_devices(machine: Machine, kind: str, earlier: tuple[int, ...], dialect: Dialect) -> int:
+    return devices.available(kind, earlier, machine.node.shape.devices, dialect) if machine.node.shape.devices else 0
 
 
-def free_devices(machine: Machine, kind: str, earlier: tuple[int, ...]) -> int:
-    return devices.available(kind, earlier, fit.free_devices(machine)) if machine.node.shape.devices else 0
+def free_devices(machine: Machine, kind: str, earlier: tuple[int, ...], dialect: Dialect) -> int:
+    return devices.available(kind, earlier, fit.free_devices(machine), dialect) if machine.node.shape.devices else 0
 
 
-def usable_devices(machine: Machine, kind: str, smallest: int) -> int:
-    return devices.usable(kind, smallest, machine.node.shape.devices) if machine.node.shape.devices else 0
+def usable_devices(machine: Machine, kind: str, smallest: int, dialect: Dialect) -> int:
+    return devices.usable(kind, smallest, machine.node.shape.devices, dialect) if machine.node.shape.devices else 0
 
 
 def total_slots(machine: Machine) -> float:
@@ -174,8 +176,8 @@ def address_count(machine: Machine, network: str) -> int:
     return len(machine.node.shape.addresses.get(network, ())) or 1
 
 
-TOTAL = {name: Measure(total_room, (name,)) for name in fit.DIMENSIONS}
-FREE = {name: Measure(free_room, (name,)) for name in fit.DIMENSIONS}
+TOTAL = {name: Measure(total_room, (name,)) for name in RESOURCES}
+FREE = {name: Measure(free_room, (name,)) for name in RESOURCES}
 CORE_SPEED = Measure(core_speed)
 TOTAL_SLOTS = Measure(total_slots)
 FREE_SLOTS = Measure(free_slots)

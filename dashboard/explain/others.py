@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from dashboard.explain.fit import DIMENSIONS, in_units
+from dashboard.explain.units import RESOURCES, in_units
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import OTHER_WORK, OtherWork, WorkKey
 from dashboard.wording import listed
@@ -37,7 +37,7 @@ def describe_other(other: OtherWork, own: WorkKey) -> str:
 
 
 def sizes(others: Sequence[OtherWork]) -> list[str]:
-    totals = {name: sum(getattr(other.room, name) for other in others) for name in DIMENSIONS}
+    totals = {name: sum(getattr(other.room, name) for other in others) for name in RESOURCES}
     return [in_units(name, total) for name, total in totals.items() if total]
 
 

@@ -30,7 +30,7 @@ def outlook_of(matcher: Matcher) -> Outlook:
         if lifetime is not Lifetime.ENDS and not matcher.table.lifetimes[lifetime]:
             continue
         taken = matcher.current_occupancy(after=lifetime)
-        if (nodes := matcher.fitting(usable, taken)) is not None:
+        if (nodes := matcher.with_room(usable, taken)) is not None:
             copies = 1 if wanted == 1 else min(matcher.copies_fitting(np.flatnonzero(nodes), taken), wanted)
             by_itself = copies if lifetime is Lifetime.ENDS else by_itself
             if copies == wanted:

@@ -5,15 +5,13 @@ from bisect import bisect_left
 import numpy as np
 from msgspec.structs import replace
 
-from dashboard.explain import fit
+from dashboard.explain.units import RESOURCES, STEPS, Scale, describe_amount
 from dashboard.explain.assessment import Assessment
-from dashboard.explain.fit import DIMENSIONS, Lifetime, Machine, ObstacleKind
+from dashboard.explain.fit import Lifetime, Machine, ObstacleKind
 from dashboard.explain.occupancy import FREE, Occupancy, as_float
 from dashboard.explain.table import Rows
 from dashboard.facts import Room
 from dashboard.wording import listed
-
-LEAST = Room(cpu=1, memory=10, disk=101)  # Schedulers refuse smaller requests. The disk must also hold the logs.
 
 
 def resizing_advice(assessment: Assessment, *, later: bool) -> str:
@@ -29,40 +27,41 @@ def resizing_advice(assessment: Assessment, *, later: bool) -> str:
 
 
 def describe_request(room: Room, asked: Room) -> str:
-    changed = [name for name in DIMENSIONS if 0 != getattr(room, name) != getattr(asked, name)]
-    amounts = listed([fit.describe_amount(name, getattr(room, name)) for name in changed], len(changed))
+    changed = [name for name in RESOURCES if 0 != getattr(room, name) != getattr(asked, name)]
+    amounts = listed([describe_amount(name, getattr(room, name)) for name in changed], len(changed))
     return f"{amounts} or less" + (" in place of whole cores" if asked.cores and not room.cores else "")
 
 
 def largest_request(assessment: Assessment, taken: Occupancy) -> Room | None:
     """Returns the request that is closest to the need's own and has room, or None if no smaller request has."""
-    need, matcher = assessment.need, assessment.matcher
+    need, matcher, dialect = assessment.need, assessment.matcher, assessment.dialect
     rows = rows_lacking_only_room(assessment, taken)
     kept = np.ones(len(rows))  # This is the share of the request that each node has room for.
-    for name in DIMENSIONS:
+    for name in dialect.scale.names:
         if amount := getattr(need.room, name) or (name == "cpu" and need.room.cores):
             free = taken.column(FREE[name]).take(rows)
             asked = matcher.cpu_with_cores(need.room).take(rows) if name == "cpu" else as_float(amount)
             share = np.clip(free / np.maximum(asked, 1), 0.01 * (name == "cores"), 1)
-            kept *= share * (free >= min(amount, getattr(LEAST, name)))
+            kept *= share * (free >= min(amount, getattr(dialect.least, name)))
     if not kept.any():
         return None
-    room = request_fitting(need.room, taken.machine(int(rows[kept.argmax()])))
+    room = request_fitting(need.room, taken.machine(int(rows[kept.argmax()])), dialect.scale)
     return shared_request(assessment, rows, taken, room) if room and need.service_copies > 1 else room
 
 
 def rows_lacking_only_room(assessment: Assessment, taken: Occupancy) -> Rows:
     nodes = assessment.table.present
-    for check in (*assessment.when_empty[0], *assessment.matcher.occupancy_checks(taken)):
+    for check in (*assessment.when_empty[0], *assessment.matcher.lasting_checks(taken)):
         if not (check.kind in (ObstacleKind.SIZE, ObstacleKind.ROOM) and check.subject):
             nodes = nodes & ~check.failing
     return nodes.nonzero()[0]
 
 
-def request_fitting(asked: Room, machine: Machine) -> Room | None:
+def request_fitting(asked: Room, machine: Machine, scale: Scale) -> Room | None:
     shape = machine.node.shape
-    free = Room(*(max(getattr(shape.room, name) - machine.used[name], 0) for name in DIMENSIONS))
-    room = Room(*(min(getattr(asked, name), getattr(free, name)) for name in DIMENSIONS))
+    free = Room(**{name: max(getattr(shape.room, name) - machine.used[name], 0) for name in scale.names})
+    lacking = {name: has for name in scale.names if (has := getattr(free, name)) < getattr(asked, name)}
+    room = replace(asked, **{name: has - has % STEPS.get(name, 1) for name, has in lacking.items()})
     if room.cores and shape.core_speed:
         room = replace(room, cores=min(room.cores, (free.cpu - room.cpu) // shape.core_speed))
     if asked.cores and not room.cores:
@@ -76,8 +75,10 @@ def shared_request(assessment: Assessment, rows: Rows, taken: Occupancy, room: R
     wanted, copies = assessment.need.service_copies, assessment.matcher.copies_fitting
     if copies(rows, taken, room) >= wanted:
         return room
-    for name in ("memory", "cpu", "disk", "cores"):
-        amounts = range(max(getattr(LEAST, name), 1), min(getattr(room, name), 2**31))
+    scale, least = assessment.dialect.scale, assessment.dialect.least
+    for name in dict.fromkeys((scale.memory, *scale.names)):
+        step = STEPS.get(name, 1)
+        amounts = range(max(getattr(least, name), step), min(getattr(room, name), 2**31 * step), step)
 
         def too_much(amount: int, name: str = name) -> bool:
             return copies(rows, taken, replace(room, **{name: amount})) < wanted

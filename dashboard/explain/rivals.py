@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from operator import attrgetter, ge
 
 import numpy as np
 
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher
-from dashboard.explain.fit import DIMENSIONS, Lifetime, Machine, PlacedAllocation
+from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
 from dashboard.explain.occupancy import FREE, Amounts, as_float
 from dashboard.explain.table import Mask
+from dashboard.explain.dialect import Dialect
 from dashboard.facts import Need
 
 OVERTAKES = 3  # A need counts as overtaken after this many placements of later work.
@@ -27,17 +29,17 @@ class Doubt(Enum):
 class Overtaking:
     """Tracks whether work that was asked for later keeps getting the room that one need waits for."""
 
-    def __init__(self, since: float) -> None:
-        self.since = since
+    def __init__(self, since: float, dialect: Dialect) -> None:
+        self.since, self.dialect = since, dialect
         self.count = 0
         self.last_at: float | None = None  # This is set while the need counts as overtaken.
 
     def update(self, need: Need, placements: Iterable[tuple[Machine, PlacedAllocation]], now: float) -> None:
         """Takes the new placements on the nodes that could hold the need."""
-        overtaken_on = None
+        overtaken_on, size = None, attrgetter(self.dialect.scale.memory, self.dialect.scale.cpu)
         for machine, allocation in placements:
             claim = allocation.claim
-            as_large = claim.room.memory >= need.room.memory and claim.room.cpu >= need.room.cpu
+            as_large = all(map(ge, size(claim.room), size(need.room)))
             if as_large and (claim.priority or 0) <= (need.priority or 0):
                 self.since, self.count, self.last_at, overtaken_on = now, 0, None, None  # Work like it gets its turn.
             elif self.is_later(allocation):
@@ -54,11 +56,11 @@ class Overtaking:
         """Says whether only later work keeps the need off this node."""
         later = {key: each.claim.room for key, each in machine.allocations.items() if self.is_later(each)}
         # This test settles nearly every case, at a fraction of the cost of the full one.
-        for name in ("memory", "cpu"):
+        for name in (self.dialect.scale.memory, self.dialect.scale.cpu):
             earlier = machine.used[name] - sum(getattr(room, name) for room in later.values())
             if getattr(machine.node.shape.room, name) - earlier < getattr(need.room, name):
                 return False
-        return not any(fit.capacity_obstacles(need, machine.without(*later)))
+        return not any(fit.capacity_obstacles(need, machine.without(*later), self.dialect))
 
 
 def contested_needs(queue: Sequence[tuple[Matcher, int]]) -> set[Need]:
@@ -71,15 +73,16 @@ def contested_needs(queue: Sequence[tuple[Matcher, int]]) -> set[Need]:
     if not services:
         return set()
     taken = services[0][0].occupancy.after(Lifetime.ENDS)
-    left = {name: taken.column(FREE[name]).copy() for name in DIMENSIONS}
+    scale = taken.table.dialect.scale
+    left = {name: taken.column(FREE[name]).copy() for name in scale.names}
     disputed = np.zeros(len(taken.table.present), bool)  # A service that found no room would have fitted on these.
     given: dict[Need, Mask] = {}
     contested: set[Need] = set()
     # The largest go first, or small ones would spoil nodes that they do not need.
-    services.sort(key=lambda service: (-service[0].need.room.memory, -service[0].need.room.cpu))
+    services.sort(key=lambda service: attrgetter(scale.memory, scale.cpu)(service[0].need.room), reverse=True)
     for matcher, copies in [*services, *((matcher, 0) for matcher, _ in queue if not matcher.need.service_copies)]:
         need = matcher.need
-        nodes = matcher.fitting(matcher.usable()[0], taken)
+        nodes = matcher.with_room(matcher.usable()[0], taken)
         if nodes is None or need.replaces:
             continue
         places = places_left(matcher, nodes, left, max(copies, 1))
@@ -89,7 +92,7 @@ def contested_needs(queue: Sequence[tuple[Matcher, int]]) -> set[Need]:
         if copies:
             placed = np.clip(copies - (places.cumsum() - places), 0, places)
             given[need] = placed > 0
-            for name in DIMENSIONS:
+            for name in left:
                 left[name] -= placed * amount_of(matcher, name)
     return contested | {need for need, nodes in given.items() if (nodes & disputed).any()}
 
@@ -101,7 +104,7 @@ def amount_of(matcher: Matcher, name: str) -> Amounts | float:
 
 def places_left(matcher: Matcher, nodes: Mask, left: dict[str, Amounts], most: int) -> Amounts:
     places: Amounts = np.where(nodes, float(most), 0.0)
-    for name in DIMENSIONS:
+    for name in left:
         if np.any(amount := amount_of(matcher, name)):
             places = np.minimum(places, np.floor(np.maximum(left[name], 0) / np.maximum(amount, 1)))
     return places

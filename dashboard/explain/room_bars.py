@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from dashboard.explain import fit
 from dashboard.explain.fit import Lifetime, Machine
+from dashboard.explain.units import RESOURCES, in_units
 from dashboard.facts import Need
 
-LABELS = {"cpu": "CPU", "memory": "Memory", "disk": "Disk", "cores": "Cores"}
+LABELS = {"CPU": "CPU", "memory": "Memory", "disk": "Disk", "cores": "Cores", "ephemeral storage": "Disk"}
 
 
 class RoomBar(NamedTuple):
@@ -26,12 +27,12 @@ class RoomBar(NamedTuple):
 
     @property
     def label(self) -> str:
-        return LABELS[self.name]
+        return LABELS[RESOURCES[self.name]]
 
     @property
     def amounts(self) -> str:
-        short = f"{fit.in_units(self.name, self.short)} short"
-        return short if self.short else f"{fit.in_units(self.name, self.free)} free"
+        short = f"{in_units(self.name, self.short)} short"
+        return short if self.short else f"{in_units(self.name, self.free)} free"
 
     @property
     def segments(self) -> list[tuple[str, str, float]]:
@@ -39,7 +40,7 @@ class RoomBar(NamedTuple):
         parts = {"lasting": self.lasting, "ending": self.ending, "wanted": self.wanted - self.short}
         parts |= {"spare": self.free - parts["wanted"], "short": self.short}
         whole = sum(parts.values())
-        return [(part, fit.in_units(self.name, size), 100 * size / whole) for part, size in parts.items() if size > 0]
+        return [(part, in_units(self.name, size), 100 * size / whole) for part, size in parts.items() if size > 0]
 
 
 def bars_of(need: Need, machine: Machine) -> list[RoomBar]:
@@ -49,4 +50,4 @@ def bars_of(need: Need, machine: Machine) -> list[RoomBar]:
         RoomBar(name, getattr(shape.room, name), lasting[name], used[name] - lasting[name], amount)
         for name, amount in fit.requested_amounts(need, shape)
     ]
-    return [bar for bar in bars if bar.short] or [bar for bar in bars if bar.name == "memory"]
+    return [bar for bar in bars if bar.short] or [bar for bar in bars if RESOURCES[bar.name] == "memory"]

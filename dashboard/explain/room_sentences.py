@@ -1,15 +1,17 @@
-"""Writes the summary and advice for a need that other allocations keep out, according to whether those will end."""
+"""Writes the summary and advice for a need that lacks room, in words that suit every scheduler."""
 
 from dashboard.explain import fit
 from dashboard.explain.assessment import Assessment
-from dashboard.explain.fit import DIMENSIONS, Lifetime, Machine, Obstacle, ObstacleKind
+from dashboard.explain.fit import Lifetime, Machine, Obstacle, ObstacleKind, PlacedAllocation
+from dashboard.explain.table import Mask
 from dashboard.explain.holders import largest_holders
 from dashboard.explain.preemption import preemption_note
 from dashboard.explain.resizing import resizing_advice
-from dashboard.facts import OTHER_WORK, Evidence, Explanation, Need, Reason, Verdict
+from dashboard.explain.units import RESOURCES, in_units
+from dashboard.facts import OTHER_WORK, Evidence, Explanation, Node, OtherWork, Reason, Verdict
 from dashboard.wording import listed
 
-PORT_NODES = 10  # A port's holders are named from this many nodes.
+HOLDER_NODES = 10
 OUTLOOKS = {
     Lifetime.ENDS: "Clears when enough of the running work has ended.",
     Lifetime.UNSURE: "It fits once its holders end, but they may not: see whether they are making progress.",
@@ -23,7 +25,7 @@ def shortfall(short: list[Obstacle]) -> tuple[str, str]:
     if any(obstacle.subject == "cores" for obstacle in short):
         short = [obstacle for obstacle in short if obstacle.subject != "cpu" or "core" not in obstacle.wanted]
     wanted = listed([obstacle.wanted for obstacle in short], most=5)
-    return wanted, listed([fit.in_units(obstacle.subject, obstacle.amount) for obstacle in short], most=5)
+    return wanted, listed([in_units(obstacle.subject, obstacle.amount) for obstacle in short], most=5)
 
 
 def joined(*sentences: str) -> str:
@@ -35,18 +37,30 @@ def outlook_sentence(assessment: Assessment) -> str:
     if outlook.lifetime is Lifetime.STAYS and outlook.copies:
         return f"Only {outlook.copies:,} of its {waiting:,} waiting copies would fit once all batch work has ended."
     if outlook.lifetime is Lifetime.ENDS and assessment.kind is not ObstacleKind.ROOM:
-        machine = decisive_node(assessment)
-        in_the_way = [a for a in machine.allocations.values() if fit.in_the_way(assessment.need, a, assessment.kind)]
+        in_the_way = allocations_in_the_way(assessment, decisive_node(assessment))
         if in_the_way and all(allocation.stopping for allocation in in_the_way):
             return "Clears when the copy in its way has stopped, which it has been told to do."
         return "Clears when the copy in its way ends."
     return OUTLOOKS[outlook.lifetime]
 
 
+def allocations_in_the_way(assessment: Assessment, machine: Machine) -> list[PlacedAllocation]:
+    need, kind, shape = assessment.need, assessment.kind, machine.node.shape
+    return [each for each in machine.allocations.values() if fit.in_the_way(need, each, kind, shape, assessment.dialect)]
+
+
+def holders_on(assessment: Assessment, nodes: Mask) -> tuple[OtherWork, ...]:
+    """Returns the work that is in a need's way on the first few of these nodes."""
+    machines = map(assessment.occupancy.machine, assessment.table.by_name(nodes)[:HOLDER_NODES].tolist())
+    found = (each for machine in machines for each in allocations_in_the_way(assessment, machine))
+    return largest_holders(found, (), assessment.outlook.lifetime)
+
+
 def count_advice(assessment: Assessment) -> str:
     need, outlook = assessment.need, assessment.outlook
     count = need.service_count - need.service_copies + outlook.copies
-    return f"Lowering its count to {count:,} ends the wait." if count > 0 and outlook.nodes is None else ""
+    helps = count > 0 and outlook.nodes is None
+    return f"Lowering its {assessment.dialect.count} to {count:,} ends the wait." if helps else ""
 
 
 def decisive_node(assessment: Assessment) -> Machine:
@@ -63,12 +77,12 @@ def return_advice(assessment: Assessment) -> str:
     if idle is None or (nodes := assessment.matcher.fitting(idle, assessment.occupancy)) is None:
         return ""
     node = assessment.table.machines[int(nodes.argmax())].node
-    return f"{node.name} has room, but is {node.state}."
+    return f"{node.name} has room, but is {assessment.matcher.state_of(node)}."
 
 
-def more_nodes_advice(need: Need, *, clears: bool) -> str:
-    if fit.is_pinned(need):
-        return "" if need.node else "A constraint ties it to this node, so more nodes would not help."
+def more_nodes_advice(assessment: Assessment, *, clears: bool) -> str:
+    if fit.is_pinned(assessment.need, assessment.dialect):
+        return "" if assessment.need.node else "A constraint ties it to this node, so more nodes would not help."
     return "More nodes would also help." if clears else "More nodes would help."
 
 
@@ -78,8 +92,8 @@ def capacity(assessment: Assessment) -> Explanation:
     nodes, outlook = len(assessment.rows(ObstacleKind.ROOM)), assessment.outlook
     which = f"the roomiest of {nodes:,} nodes" if nodes > 1 else roomiest.node.name
     machine = decisive_node(assessment)
-    subjects = {obstacle.subject for obstacle in fit.capacity_obstacles(assessment.need, machine)}
-    lacking = [name for name in DIMENSIONS if name in subjects and not (name == "cpu" and "cores" in subjects)]
+    subjects = {obstacle.subject for obstacle in fit.capacity_obstacles(assessment.need, machine, assessment.dialect)}
+    lacking = [name for name in RESOURCES if name in subjects and not (name == "cpu" and "cores" in subjects)]
     holders = [each for each in machine.allocations.values() if fit.holds_any(each.claim, subjects, assessment.need)]
     held = "the rest" if machine.node is roomiest.node else f"the room on {machine.node.name}"
     summary = (
@@ -90,9 +104,10 @@ def capacity(assessment: Assessment) -> Explanation:
     advice = joined(
         outlook_sentence(assessment),
         resizing_advice(assessment, later=not clears),
+        assessment.need.room_note,
         count_advice(assessment),
         return_advice(assessment),
-        more_nodes_advice(assessment.need, clears=clears),
+        more_nodes_advice(assessment, clears=clears),
         preemption.advice,
     )
     evidence = (Evidence("inferred", preemption.evidence),) if preemption.evidence else ()
@@ -100,41 +115,31 @@ def capacity(assessment: Assessment) -> Explanation:
     return Explanation(Reason.CAPACITY, outlook.verdict, summary, advice, evidence, others)
 
 
-def distinct(assessment: Assessment) -> Explanation:
-    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.DISTINCT)])
-    summary = (
-        f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
-    )
-    advice = outlook_sentence(assessment)
-    if assessment.outlook.lifetime is Lifetime.STAYS:
-        lower = count_advice(assessment)
-        advice = joined(lower, f"{'Or' if lower else 'Lower the count,'} loosen the rule, or add a node that differs.")
-    return Explanation(Reason.DISTINCT, assessment.outlook.verdict, summary, joined(advice, return_advice(assessment)))
+def too_large(assessment: Assessment) -> Explanation:
+    machine, short = assessment.best()
+    wanted, has = shortfall(short)
+    if assessment.need.node:
+        summary = f"Too large for {machine.node.name}: needs {wanted}; the node has {has}."
+    else:
+        largest = "largest node" if len(assessment.groups) == 1 else "largest node that matches"
+        summary = f"Too large for any node: needs {wanted}; the {largest} has {has}."
+    resizing = resizing_advice(assessment, later=True)
+    advice = joined("Ask for less, or add a larger node.", resizing, assessment.need.room_note)
+    return Explanation(Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, advice)
 
 
-def port(assessment: Assessment) -> Explanation:
-    need, closest, names = assessment.need, assessment.closest, assessment.names(ObstacleKind.PORT)
-    where, outlook = names if need.node else f"every node that matches ({names})", assessment.outlook
-    if assessment.port_is_reserved and outlook.nodes is None:
-        ports = [
-            f"port {port.number}" + ("" if port.network == "default" else f" on host network {port.network}")
-            for port, reserved in zip(need.ports, assessment.matcher.reserved, strict=True)
-            if (reserved.failing() & closest).any()
-        ]
-        summary = f"Its static port is reserved: the configuration of {where} reserves {listed(ports, joint='or')}."
-        advice = "Use another port, or take this one out of the node's reserved_ports. Stopping work will not free it."
-        return Explanation(Reason.PORT, Verdict.NEEDS_ACTION, summary, advice)
-    holding = assessment.port_holding_nodes
-    machines = map(assessment.occupancy.machine, assessment.table.by_name(holding)[:PORT_NODES].tolist())
-    placed = (allocation for machine in machines for allocation in machine.allocations.values())
-    others = largest_holders((a for a in placed if fit.in_the_way(need, a, ObstacleKind.PORT)), (), outlook.lifetime)
-    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.PORT)], joint="or")
-    state = "in use or reserved" if (holding != closest).any() else "in use"
-    summary = f"Its static port is taken: {wanted} is {state} on {where}" + (
-        f", held by {OTHER_WORK}." if others else "."
-    )
-    advice = outlook_sentence(assessment)
-    if outlook.lifetime is Lifetime.STAYS:
-        remedies = "or move the holder" if fit.is_pinned(need) else "move the holder, or add a node"
-        advice = joined(f"Use a dynamic port, {remedies}.", count_advice(assessment))
-    return Explanation(Reason.PORT, outlook.verdict, summary, joined(advice, return_advice(assessment)), (), others)
+def unavailable(assessment: Assessment) -> Explanation:
+    rows, state_of = assessment.rows(ObstacleKind.STATE), assessment.matcher.state_of
+    # More nodes are read than are shown, because a node that registered again shares its name with the old one.
+    states = listed(sorted(f"{node.name} is {state_of(node)}" for node in assessment.nodes(rows[:8])), total=len(rows))
+    summary = f"Every node that could hold it is unavailable: {states}."
+    advice = "Bring one back into service, or add a node."
+    if fit.is_pinned(assessment.need, assessment.dialect):
+        advice = "Bring that node back into service. No other node could take it."
+    return Explanation(Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, advice)
+
+
+def nodes_to_return(assessment: Assessment) -> list[Node]:
+    """Returns the first of the nodes that are out of service and could hold a need, preferring those with room."""
+    idle = assessment.matcher.fitting(assessment.closest, assessment.matcher.current_occupancy())
+    return assessment.nodes(assessment.table.by_name(assessment.closest if idle is None else idle)[:20])

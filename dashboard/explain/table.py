@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dashboard.explain import peers
+from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
-from dashboard.facts import Node
+from dashboard.facts import Need, Node, PeerRule
 
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
@@ -22,7 +24,8 @@ Rows = NDArray[np.intp]
 class NodeTable:
     """Holds the nodes and their allocations, and records which rows change so that columns can catch up."""
 
-    def __init__(self, machines: Iterable[Machine] = ()) -> None:
+    def __init__(self, dialect: Dialect, machines: Iterable[Machine] = ()) -> None:
+        self.dialect = dialect
         self.rows: dict[str, int] = {}  # This maps a node's key to its row.
         self.keys: dict[int, str] = {}
         self.machines: dict[int, Machine] = {}
@@ -37,10 +40,13 @@ class NodeTable:
         self.allocation_rows: dict[str, int] = {}
         # Each tag from `tags_of` maps to its allocations' keys and rows.
         self.tagged: dict[Hashable, dict[str, int]] = {}
+        # The rules with which allocations repel work, under each label by which that work can find them.
+        self.repelling: dict[tuple[str, str] | None, set[PeerRule]] = {}
+        self.tainted = 0  # This counts the nodes that have a taint.
         self.lifetimes: Counter[Lifetime] = Counter()
         self.attribute_names: Counter[str] = Counter()
         self.driver_names: Counter[str] = Counter()
-        self.cached = lru_cache(maxsize=4096)(self.make)
+        self.cached = lru_cache(maxsize=16384)(self.make)
         self.ordered: tuple[int, Rows] = 0, np.zeros(0, np.intp)
         for machine in machines:
             self.set_node(machine.node)
@@ -71,6 +77,7 @@ class NodeTable:
             self.keys[row] = node.key
             self.machines[row], self.present[row], self.placement_versions[row] = Machine(node), True, self.version + 1
         self.attribute_names.update(node.shape.attributes.keys())
+        self.tainted += bool(node.shape.taints)
         self.driver_names.update(node.shape.drivers.keys())
         self.mark_changed(row, node=True)
 
@@ -86,6 +93,7 @@ class NodeTable:
             self.mark_changed(row, node=True)
 
     def forget_names(self, node: Node) -> None:
+        self.tainted -= bool(node.shape.taints)
         for counts, names in ((self.attribute_names, node.shape.attributes), (self.driver_names, node.shape.drivers)):
             for name in names:
                 counts[name] -= 1
@@ -118,6 +126,9 @@ class NodeTable:
         self.allocation_rows[key] = row
         for tag in tags_of(allocation):
             self.tagged.setdefault(tag, {})[key] = row
+        for rule in allocation.claim.repels:
+            for anchor in peers.anchors_of(rule):
+                self.repelling.setdefault(anchor, set()).add(rule)
         self.mark_changed(row)
 
     def remove(self, key: str) -> None:
@@ -132,6 +143,21 @@ class NodeTable:
             del self.tagged[tag][key]
             if not self.tagged[tag]:
                 del self.tagged[tag]
+                if isinstance(tag, PeerRule):
+                    self.forget_repelling(tag)
+
+    def forget_repelling(self, rule: PeerRule) -> None:
+        for anchor in peers.anchors_of(rule):
+            self.repelling[anchor].discard(rule)
+            if not self.repelling[anchor]:
+                del self.repelling[anchor]
+
+    def rules_repelling(self, need: Need) -> list[PeerRule]:
+        """Returns the rules of placed allocations that select a need."""
+        if not self.repelling:
+            return []
+        near = {rule for anchor in (None, *need.labels) for rule in self.repelling.get(anchor, ())}
+        return sorted((rule for rule in near if peers.selects_need(rule, need)), key=repr)
 
     def mark_changed(self, row: int, *, node: bool = False) -> None:
         self.version += 1
@@ -156,8 +182,12 @@ def name_of(node: Node) -> str:
 
 
 def tags_of(allocation: PlacedAllocation) -> set[Hashable]:
-    """Returns an allocation's index keys: its work, its job, and each port that it holds."""
-    return {allocation.work, allocation.work[:2], *(number for _, number in allocation.claim.ports)}
+    """Returns an allocation's index keys: its work, its job, each port that it holds, and what peer rules look for."""
+    work, claim = allocation.work, allocation.claim
+    tags: set[Hashable] = {work, work[:2], *(number for _, number in claim.ports)}
+    if claim.labels or claim.repels:
+        tags.update(peers.claim_tags(work.namespace, claim))
+    return tags
 
 
 def padded(array: NDArray[Any], size: int, filler: object = 0) -> NDArray[Any]:

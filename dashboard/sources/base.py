@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
-from dashboard.explain.assessment import Assessment
-from dashboard.facts import Diagnosis, Fact, Need, WorkKey
+from dashboard.explain.dialect import Dialect
+from dashboard.facts import Fact, Need, WorkKey
 
 
 class SourceError(Exception):
@@ -109,7 +109,6 @@ class JobRequest(NamedTuple):
     namespace: str
     job: str
     groups: tuple[GroupRequest, ...]
-    with_commands: Callable[[Diagnosis, Assessment], Diagnosis]  # This adds the scheduler's commands to the advice.
     launches_others: bool = False  # The groups belong to each job that is launched from it.
 
 
@@ -204,6 +203,8 @@ class Kind:
     # that they name, or raises a SourceError. It must not connect.
     address_of: Callable[[Mapping[str, str]], str] | None = None
     uses_gate: bool = True  # Otherwise no work can ask the gate, so limits are only watched and nothing is boosted.
+    # This gives the operators, units and words with which its needs are fitted to its nodes. The default is Nomad's.
+    dialect: Dialect | None = None
 
     @property
     def pushed(self) -> bool:

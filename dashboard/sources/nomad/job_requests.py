@@ -17,7 +17,7 @@ from dashboard.sources.nomad.api import connection_errors
 from dashboard.sources.nomad.http import client_options
 from dashboard.sources.nomad.jobs import PER_NODE
 from dashboard.sources.nomad.needs import KINDS, need_of
-from dashboard.sources.nomad.scheduling import preemption_of, with_commands
+from dashboard.sources.nomad.scheduling import preemption_of
 from dashboard.wording import clipped
 
 DEFAULT_CPU, DEFAULT_MEMORY, DEFAULT_DISK, DEFAULT_PRIORITY = 100, 300, 300, 50
@@ -78,7 +78,7 @@ def request_of(job: JobBlock, namespace: str) -> JobRequest:
     if len({group.name for group in groups}) < len(groups):
         raise BadJob("Two groups have the same Name.")
     launches = job.get("Periodic", dict) is not None or job.get("ParameterizedJob", dict) is not None
-    return JobRequest(spec.Namespace, name, tuple(groups), with_commands, launches_others=launches)
+    return JobRequest(spec.Namespace, name, tuple(groups), launches_others=launches)
 
 
 def group_request(spec: wire.Job, group: JobBlock, job_canaries: int) -> GroupRequest:

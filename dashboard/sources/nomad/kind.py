@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 from dashboard.facts import WorkKey
 from dashboard.sources.base import Kind, Locator, Option, Settings, SourceError
 from dashboard.sources.connecting import socket_path, split_address
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
 from dashboard.sources.nomad.job_requests import read_job
@@ -96,5 +97,6 @@ NOMAD = Kind(
     mark_busy=mark_busy,
     link_options=("region",),
     read_job=read_job,
+    dialect=NOMAD_DIALECT,
     submissions=submissions,
 )

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from dashboard.explain.rules import OPERATORS
-from dashboard.explain.versions import satisfies
+from dashboard.sources.nomad.constraints import OPERATORS
+from dashboard.sources.versions import satisfies
 from dashboard.facts import BATCH, SERVICE, Claim, Distinct, Need, Port, Room, Rule
 from dashboard.sources.nomad import wire
 from dashboard.sources.nomad.nodes import device_name

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from dashboard.explain.fit import DIMENSIONS, Lifetime, describe_amount
+from dashboard.explain.fit import Lifetime
+from dashboard.explain.units import CLOCK_SCALE, describe_amount
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Explanation, Need, Verdict
 from dashboard.sources.nomad.placement_failures import PlacementFailure
@@ -33,7 +34,7 @@ class NamespaceUse:
                 if allocation.lifetime is Lifetime.ENDS:
                     self.ending[allocation.work.namespace] += 1
                 else:
-                    for name in DIMENSIONS:
+                    for name in CLOCK_SCALE.names:
                         self.lasting[allocation.work.namespace][name] += getattr(allocation.claim.room, name)
 
 

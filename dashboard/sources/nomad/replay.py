@@ -8,7 +8,7 @@ from contextlib import suppress
 from dashboard.facts import Fact
 from dashboard.sources.base import SourceError
 from dashboard.sources.nomad import parsing, wire
-from dashboard.sources.nomad.cluster import REWORDINGS
+from dashboard.explain.tracking import REWORDINGS
 from dashboard.sources.nomad.region import RegionState
 from dashboard.wording import duration
 

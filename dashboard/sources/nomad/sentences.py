@@ -1,31 +1,41 @@
-"""Writes a diagnosis's summary and advice. There is one function for each kind of obstacle."""
+"""Writes a diagnosis's summary and advice in Nomad's words. There is one function for each kind of obstacle."""
 
+import re
+import shlex
 from collections.abc import Callable, Collection
 
-from dashboard.explain import checks, fit, rules, versions
+from msgspec.structs import replace
+
+from dashboard.explain import fit, node_tests, room_sentences, rules
 from dashboard.explain.assessment import Assessment
-from dashboard.explain.fit import ObstacleKind
-from dashboard.explain.resizing import resizing_advice
-from dashboard.explain.room_sentences import capacity, distinct, joined, port, shortfall
+from dashboard.explain.fit import Lifetime, ObstacleKind
+from dashboard.explain.room_sentences import capacity, count_advice, joined, outlook_sentence, return_advice
 from dashboard.explain.table import NodeTable, ValueTest
-from dashboard.facts import Explanation, Need, Node, Reason, Rule, Verdict
+from dashboard.facts import OTHER_WORK, Explanation, Need, Node, Reason, Rule, Verdict
+from dashboard.sources import versions
 from dashboard.wording import listed
+
+RETURN_COMMANDS = {"ineligible": "nomad node eligibility -enable", "draining": "nomad node drain -disable"}
+
+
+def without_prefix(name: str) -> str:
+    return re.sub(r"^(attr|meta|node)\.(unique\.)?", "", name).lower()
 
 
 def did_you_mean(word: str, known: Collection[str], form: str = "{}") -> str:
-    guess = None if word in known else rules.closest_name(word, frozenset(known))
+    guess = None if word in known else rules.closest_name(word, frozenset(known), without_prefix)
     return f" Did you mean {form.format(guess)}?" if guess else ""
 
 
 def no_nodes(assessment: Assessment) -> Explanation:
     need, table = assessment.need, assessment.table
-    datacenters, total = table.column(checks.datacenter_of).distinct(checks.in_location(Need(need.pool), table), 3)
+    datacenters, total = table.column(node_tests.datacenter_of).distinct(node_tests.in_location(Need(need.pool), table), 3)
     if datacenters:
         where = f"pool {need.pool}" if need.pool else "the cluster"
         summary = f"no node in {fit.describe_datacenters(need)}; {where} is in {listed(datacenters, total=total)}"
         advice = "Correct the job's datacenters, or add a node there."
     elif need.pool:
-        pools, _ = table.column(checks.pool_of).distinct(table.present)
+        pools, _ = table.column(node_tests.pool_of).distinct(table.present)
         summary = f"pool {need.pool} has no node"
         advice = f"Add a node to the pool, or correct the job's pool.{did_you_mean(need.pool, pools)}"
     else:
@@ -75,12 +85,12 @@ def excludes_prerelease(rule: Rule, assessment: Assessment) -> bool:
 
 
 def prerelease_test(table: NodeTable, rule: Rule) -> ValueTest:
-    column = table.column(checks.value_of, rule.left)
+    column = table.column(node_tests.value_of, rule.left)
     return ValueTest(column, lambda value: not (value and versions.fails_only_as_prerelease(value, rule.right)))
 
 
 def quoted_value_of(node: Node, target: str) -> str:
-    return rules.quoted(checks.value_of(node, target))
+    return rules.quoted(node_tests.value_of(node, target))
 
 
 def spelling_hint(rule: Rule, table: NodeTable) -> str:
@@ -95,7 +105,7 @@ def spelling_hint(rule: Rule, table: NodeTable) -> str:
 
 def driver(assessment: Assessment) -> Explanation:
     missing = [str(cause.subject) for cause in assessment.causes(ObstacleKind.DRIVER)]
-    columns = (assessment.table.column(checks.driver_problem, name) for name in missing)
+    columns = (assessment.table.column(node_tests.driver_problem, name) for name in missing)
     problems = sorted({problem for column in columns for problem in column.distinct(assessment.closest)[0] if problem})
     names = assessment.names(ObstacleKind.DRIVER)
     summary = f"No node has a healthy {listed(missing)} driver: on {names} it is {listed(problems, 2, 'or')}."
@@ -109,28 +119,59 @@ def driver(assessment: Assessment) -> Explanation:
 
 
 def too_large(assessment: Assessment) -> Explanation:
-    machine, short = assessment.best()
-    wanted, has = shortfall(short)
-    if assessment.need.node:
-        summary = f"Too large for {machine.node.name}: needs {wanted}; the node has {has}."
-    else:
-        largest = "largest node" if len(assessment.groups) == 1 else "largest node that matches"
-        summary = f"Too large for any node: needs {wanted}; the {largest} has {has}."
-    advice = joined("Ask for less, or add a larger node.", resizing_advice(assessment, later=True))
-    if any(obstacle.subject == "disk" for obstacle in short):
-        advice += " Nomad measures disk only when a node's agent starts or reloads, so restart it if there is more now."
-    return Explanation(Reason.TOO_LARGE, Verdict.NEEDS_ACTION, summary, advice)
+    explanation = room_sentences.too_large(assessment)
+    if not any(obstacle.subject == "disk" for obstacle in assessment.best()[1]):
+        return explanation
+    note = "Nomad measures disk only when a node's agent starts or reloads, so restart it if there is more now."
+    return replace(explanation, advice=f"{explanation.advice} {note}")
 
 
 def unavailable(assessment: Assessment) -> Explanation:
-    rows = assessment.rows(ObstacleKind.STATE)
-    # More nodes are read than are shown, because a node that registered again shares its name with the old one.
-    states = listed(sorted(f"{node.name} is {node.state}" for node in assessment.nodes(rows[:8])), total=len(rows))
-    summary = f"Every node that could hold it is unavailable: {states}."
-    advice = "Bring one back into service, or add a node."
-    if fit.is_pinned(assessment.need):
-        advice = "Bring that node back into service. No other node could take it."
-    return Explanation(Reason.NODES_UNAVAILABLE, Verdict.NEEDS_ACTION, summary, advice)
+    """Adds the command that returns a node to service, if the need waits for one that an operator took out."""
+    explanation = room_sentences.unavailable(assessment)
+    for node in room_sentences.nodes_to_return(assessment):
+        if command := RETURN_COMMANDS.get(node.state):
+            advice = f"{explanation.advice} For {node.name}, run: {command} {shlex.quote(node.key[:8])}"
+            return replace(explanation, advice=advice)
+    return explanation
+
+
+def distinct(assessment: Assessment) -> Explanation:
+    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.DISTINCT)])
+    summary = (
+        f"No distinct place is left: needs {wanted}, which is used up on {assessment.names(ObstacleKind.DISTINCT)}."
+    )
+    advice = outlook_sentence(assessment)
+    if assessment.outlook.lifetime is Lifetime.STAYS:
+        lower = count_advice(assessment)
+        advice = joined(lower, f"{'Or' if lower else 'Lower the count,'} loosen the rule, or add a node that differs.")
+    return Explanation(Reason.DISTINCT, assessment.outlook.verdict, summary, joined(advice, return_advice(assessment)))
+
+
+def port(assessment: Assessment) -> Explanation:
+    need, closest, names = assessment.need, assessment.closest, assessment.names(ObstacleKind.PORT)
+    where, outlook = names if need.node else f"every node that matches ({names})", assessment.outlook
+    if assessment.port_is_reserved and outlook.nodes is None:
+        ports = [
+            f"port {port.number}" + ("" if port.network == "default" else f" on host network {port.network}")
+            for port, reserved in zip(need.ports, assessment.matcher.reserved, strict=True)
+            if (reserved.failing() & closest).any()
+        ]
+        summary = f"Its static port is reserved: the configuration of {where} reserves {listed(ports, joint='or')}."
+        advice = "Use another port, or take this one out of the node's reserved_ports. Stopping work will not free it."
+        return Explanation(Reason.PORT, Verdict.NEEDS_ACTION, summary, advice)
+    holding = assessment.port_holding_nodes
+    others = room_sentences.holders_on(assessment, holding)
+    wanted = listed([cause.wanted for cause in assessment.causes(ObstacleKind.PORT)], joint="or")
+    state = "in use or reserved" if (holding != closest).any() else "in use"
+    summary = f"Its static port is taken: {wanted} is {state} on {where}" + (
+        f", held by {OTHER_WORK}." if others else "."
+    )
+    advice = outlook_sentence(assessment)
+    if outlook.lifetime is Lifetime.STAYS:
+        remedies = "or move the holder" if fit.is_pinned(need, assessment.dialect) else "move the holder, or add a node"
+        advice = joined(f"Use a dynamic port, {remedies}.", count_advice(assessment))
+    return Explanation(Reason.PORT, outlook.verdict, summary, joined(advice, return_advice(assessment)), (), others)
 
 
 def fits(assessment: Assessment) -> Explanation:

@@ -17,7 +17,7 @@ from dashboard.ledger import autoscaling, verdicts
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord
 from dashboard.ledger.models.waits import StartEstimate
 from dashboard.ledger.queries.sources import all_sources
-from dashboard.ledger.wait_details import machine_of
+from dashboard.ledger.spreads import machine_of
 from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest, JobText, SourceError
 from dashboard.wording import counted, listed
 
@@ -95,7 +95,7 @@ def starting_copies(job: JobRequest, group: GroupRequest, found: GroupFit) -> St
 
 def table_of(source: Source) -> NodeTable:
     nodes = NodeRecord.objects.filter(source=source, stated_at__isnull=False).exclude(state=facts.GONE)
-    table = NodeTable(map(machine_of, nodes))
+    table = NodeTable(source.dialect, map(machine_of, nodes))
     claim_of = lru_cache(maxsize=4096)(partial(msgspec.json.decode, type=facts.Claim))
     unfinished = AllocationRecord.objects.filter(source=source, ended_at=None).order_by("placed_at", "id")
     columns = "node__key", "key", "claim_json", "waiting_json", "wanted_at", "work__parent"

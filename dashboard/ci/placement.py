@@ -6,19 +6,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dashboard.explain import devices, fit
+from dashboard.explain import fit
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe, diagnose
+from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
-from dashboard.explain.resizing import LEAST, resizing_advice
+from dashboard.explain.resizing import resizing_advice
 from dashboard.explain.room_sentences import count_advice
 from dashboard.explain.table import NodeTable
-from dashboard.facts import SERVICE, Claim, Diagnosis, Need, Reason, Room, Verdict, WorkKey
+from dashboard.explain.units import STEPS, describe_amount
+from dashboard.facts import SERVICE, Claim, Diagnosis, Need, PeerRelation, Reason, Verdict, WorkKey
 from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest
 from dashboard.wording import listed
 
@@ -57,6 +60,7 @@ def fit_job(job: JobRequest, table: NodeTable, now: float) -> dict[str, GroupFit
 def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, GroupFit]) -> str:
     """Finds the least that the group must give up for all its copies to start, without displacing another group."""
     found, room = fits[group.name], group.need.room
+    dialect = planner.table.dialect
     # For a single copy, the diagnosis's own advice already says it.
     if not found.diagnosis or (found.wanted == 1 and not found.canary_waits):
         return ""
@@ -72,7 +76,10 @@ def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, Gro
 
     def largest(name: str, **others: int) -> int:
         """Returns the most of one resource with which the group starts, or 0 if no amount does."""
-        amounts = range(getattr(room, name), getattr(LEAST, name) - 1, -1)
+        asked, step = getattr(room, name), STEPS.get(name, 1)
+        if asked % step and starts(resized(**others | {name: asked})):
+            return int(asked)
+        amounts = range(asked - asked % step, getattr(dialect.least, name) - 1, -step)
         if not (amounts and starts(resized(**others | {name: amounts[-1]}))):
             return 0
         return amounts[bisect_left(amounts, True, key=lambda amount: starts(resized(**others | {name: amount})))]
@@ -85,13 +92,15 @@ def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, Gro
     if found.diagnosis.explanation.reason in (Reason.CAPACITY, Reason.TOO_LARGE):
         # Each resource in turn takes all that it can, while those after it ask for the least.
         sizes = {
-            name: least for name in ("memory", "cpu", "disk") if getattr(room, name) > (least := getattr(LEAST, name))
+            name: least
+            for name in (dialect.scale.memory, dialect.scale.cpu, dialect.scale.disk)
+            if getattr(room, name) > (least := getattr(dialect.least, name))
         }
         for name in sizes:
             sizes[name] = largest(name, **sizes) or sizes[name]
         lowered = {name: size for name, size in sizes.items() if size < getattr(room, name)}
         if lowered and starts(resized(**lowered)):
-            amounts = listed([fit.describe_amount(name, size) for name, size in lowered.items()])
+            amounts = listed([describe_amount(name, size) for name, size in lowered.items()])
             kept = min(size / getattr(room, name) for name, size in lowered.items())
             options.append((kept, f"at most {amounts} for each copy"))
     ways = ", or with ".join(wording for _, wording in sorted(options, reverse=True))
@@ -116,7 +125,7 @@ class Planner:
             raise TooMuchToCheck("The job has too many copies or constraints to check.")
 
     def diagnosis(self, assessment: Assessment) -> Diagnosis:
-        return self.job.with_commands(describe(assessment, self.now), assessment)
+        return describe(assessment, self.now)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
@@ -140,14 +149,19 @@ class Planner:
     def start(self, group: GroupRequest, machine: Machine) -> None:
         self.spend(PLACEMENT_EFFORT + len(machine.allocations))
         key, work = next(self.keys), WorkKey(self.job.namespace, self.job.job, group.name)
-        self.table.add(machine.node.key, key, PlacedAllocation(work, claim_on(machine, group), wanted_at=self.now))
+        self.table.add(
+            machine.node.key,
+            key,
+            PlacedAllocation(work, claim_on(machine, group, self.table.dialect), wanted_at=self.now),
+        )
         self.changes.append((machine.node.key, key, None))
 
     def place(self, groups: Sequence[GroupRequest], *, explain: bool = False) -> dict[str, GroupFit]:
         names = {group.name for group in groups}
         self.stop([key for name, keys in self.present.items() if name not in names for key in keys])
         # The largest go first, since the small ones can use what they leave.
-        ordered = sorted(groups, key=lambda group: (-group.need.room.memory, -group.need.room.cpu))
+        scale = self.table.dialect.scale
+        ordered = sorted(groups, key=lambda group: attrgetter(scale.memory, scale.cpu)(group.need.room), reverse=True)
         placers = [(NodePlacer if group.per_node else CountPlacer)(self, group) for group in ordered]
         # A group that shrinks can make room for one that was tried before it.
         while sum(placer.advance() for placer in placers) and len(placers) > 1:
@@ -196,17 +210,21 @@ class CountPlacer:
         return True
 
     def offer(self, row: int) -> None:
-        """Adds a candidate. Nomad prefers the node with the fewest copies of this group, and then the fullest."""
+        """Adds a candidate. Schedulers prefer the node with the fewest copies of this group, and then the fullest."""
         if self.matcher.usable()[0][row]:
-            heapq.heappush(self.candidates, (self.copies[row], free_memory(self.table.machines[row]), row))
+            heapq.heappush(
+                self.candidates, (self.copies[row], free_memory(self.table.machines[row], self.table.dialect), row)
+            )
 
     def best_candidate(self) -> int | None:
         need = self.group.need
-        # With distinct_property, a node's own allocations do not show whether it still fits.
-        while self.candidates and not any(distinct.attribute for distinct in need.distinct):
+        dialect = self.table.dialect
+        # Under a rule about domains, a node's own allocations do not show whether it still fits.
+        by_domain = need.peers or self.table.rules_repelling(need) or any(each.attribute for each in need.distinct)
+        while self.candidates and not by_domain:
             row = heapq.heappop(self.candidates)[2]
             machine = self.table.machines[row]
-            if not fit.occupancy_obstacles(need, machine, fit.spread_of(need, [machine])):
+            if not fit.occupancy_obstacles(need, machine, fit.spread_of(need, [machine], dialect), dialect):
                 return row
         self.planner.spend(ASSESSMENT_EFFORT + 10 * len(need.rules) + len(self.table) // 4)
         self.candidates, fitting = [], Assessment(self.matcher).fitting
@@ -261,7 +279,7 @@ class NodePlacer:
 
     def obstacle_on(self, machine: Machine) -> ObstacleKind:
         self.planner.spend(PLACEMENT_EFFORT + len(machine.allocations) + 10 * len(self.group.need.rules))
-        return fit.lowest(fit.obstacles(self.group.need, machine, {}))
+        return fit.lowest(fit.obstacles(self.group.need, machine, {}, self.table.dialect))
 
     def evictable(self, machine: Machine) -> list[str]:
         rule, job = self.group.need.preemption, self.planner.job
@@ -293,38 +311,36 @@ class NodePlacer:
             return found._replace(diagnosis=self.planner.diagnosis(Assessment(Matcher(need, self.table))))
         for machine in sorted(self.left, key=self.obstacle_on):
             self.planner.spend(5 * ASSESSMENT_EFFORT)
-            diagnosis = diagnose(replace(need, node=machine.node.key), NodeTable([machine]), now)
+            diagnosis = diagnose(replace(need, node=machine.node.key), NodeTable(self.table.dialect, [machine]), now)
             if diagnosis.explanation.verdict is not Verdict.CLEARS:
                 break
         return found._replace(diagnosis=diagnosis)
 
 
-def free_memory(machine: Machine) -> int:
-    return machine.node.shape.room.memory - machine.used["memory"]
+def free_memory(machine: Machine, dialect: Dialect) -> int:
+    total: int = getattr(machine.node.shape.room, dialect.scale.memory)
+    return total - machine.used[dialect.scale.memory]
 
 
-def claim_on(machine: Machine, group: GroupRequest) -> Claim:
+def claim_on(machine: Machine, group: GroupRequest, dialect: Dialect) -> Claim:
     """Returns what one copy takes from a node that has room for it."""
-    need, shape = group.need, machine.node.shape
-    room = Room(**dict(fit.requested_amounts(need, shape)))
-    return Claim(room, tuple(ports_on(machine, need)), tuple(devices_on(machine, need)), group.kind, need.priority)
+    need = group.need
+    room = replace(need.room, **dict(fit.requested_amounts(need, machine.node.shape)))
+    ports, held = tuple(ports_on(machine, need, dialect)), tuple(devices_on(machine, need, dialect))
+    apart = (rule for rule in need.peers if rule.relation is PeerRelation.APART)
+    repels = tuple(replace(rule, relation=PeerRelation.REPELS) for rule in apart)
+    return Claim(room, ports, held, group.kind, need.priority, labels=need.labels, repels=repels)
 
 
-def ports_on(machine: Machine, need: Need) -> Iterator[tuple[str, int]]:
+def ports_on(machine: Machine, need: Need, dialect: Dialect) -> Iterator[tuple[str, int]]:
     for port in need.ports:
-        held = {taken for allocation in machine.allocations.values() for taken in allocation.claim.ports}
-        shape = machine.node.shape
-        for address in fit.addresses_on(port.network, shape):
-            reserved = fit.is_reserved(port.number, [shape.reserved_on_address.get(address, ())])
-            if (address, port.number) not in held and not reserved:
-                yield address, port.number
-                break
+        yield from ((address, port.number) for address in fit.free_addresses(machine, port, dialect)[:1])
 
 
-def devices_on(machine: Machine, need: Need) -> Iterator[tuple[str, int]]:
+def devices_on(machine: Machine, need: Need, dialect: Dialect) -> Iterator[tuple[str, int]]:
     free = fit.free_devices(machine) if need.devices else {}
     for kind, wanted in sorted(need.devices, key=lambda request: -request[1]):
-        models = [name for name, left in free.items() if left >= wanted and devices.counts_by_model(kind, {name: left})]
+        models = [name for name, left in free.items() if left >= wanted and dialect.is_model_of(name, kind)]
         if model := min(models, key=free.__getitem__, default=None):
             free[model] -= wanted
             yield model, wanted

@@ -167,5 +167,7 @@ class Assessment:
         checks = [check for check in self.checks(self.kind) if check.kind is self.kind]
         machine = self.occupancy.machine(int(self.ranked(self.kind, checks, 1)[0]))
         return machine, [
-            found for found in fit.empty_node_obstacles(self.need, machine.node, self.dialect) if found.kind is self.kind
+            found
+            for found in fit.empty_node_obstacles(self.need, machine.node, self.dialect)
+            if found.kind is self.kind
         ]

@@ -10,11 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dashboard.explain import devices, fit, occupancy, peer_checks, peers, taints
-from dashboard.explain.node_tests import has_network, has_network_mode, port_test, property_test, requirements, state_test, taint_test, value_of
-from dashboard.explain.units import describe_amount
 from dashboard.explain.fit import Lifetime, ObstacleKind, Subject
+from dashboard.explain.node_tests import (
+    has_network,
+    has_network_mode,
+    port_test,
+    property_test,
+    requirements,
+    state_test,
+    taint_test,
+    value_of,
+)
 from dashboard.explain.occupancy import Amounts, Measure, Occupancy, as_float
 from dashboard.explain.table import Mask, NodeTable, Rows, ValueTest
+from dashboard.explain.units import describe_amount
 from dashboard.facts import Need, Node, PeerRelation, PeerRule, Room
 
 
@@ -94,7 +103,9 @@ class Matcher:
         tolerations = self.need.tolerations
         if self.table.tainted:
             test = self.table.cached(taint_test, taints.lasting_taints, tolerations)
-            yield NodeCheck(ObstacleKind.RULE, test.failing(), self.toleration_for, taints.TAINT, None, test.column.codes())
+            yield NodeCheck(
+                ObstacleKind.RULE, test.failing(), self.toleration_for, taints.TAINT, None, test.column.codes()
+            )
         yield from self.room_checks(ObstacleKind.SIZE, self.occupancy, occupancy.TOTAL)
         ready: ValueTest = self.table.cached(state_test, tolerations)
         yield NodeCheck(ObstacleKind.STATE, ready.failing(), self.state_of, variants=ready.column.codes())
@@ -123,7 +134,7 @@ class Matcher:
             else:
                 counts = np.bincount(rows, minlength=len(self.table.present))
             yield NodeCheck(ObstacleKind.DISTINCT, counts >= distinct.allowed, self.dialect.describe_distinct(distinct))
-        yield from self.peer_checks(taken)
+        yield from self.peer_rule_checks(taken)
         for port, reserved in zip(self.need.ports, self.reserved, strict=True):
             held = taken.column(Measure(fit.port_is_held, (port, self.dialect), bool, tags=(port.number,)))
             yield NodeCheck(ObstacleKind.PORT, reserved.failing() | held, self.dialect.describe_port(port))
@@ -133,7 +144,7 @@ class Matcher:
             yield NodeCheck(ObstacleKind.ROOM, free < as_float(demand.total), demand.wanted, amounts=free)
         yield NodeCheck(ObstacleKind.ROOM, taken.column(occupancy.NO_SLOT), self.dialect.slot)
 
-    def peer_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
+    def peer_rule_checks(self, taken: Occupancy) -> Iterator[NodeCheck]:
         need = self.need
         rules = (*need.peers, *self.table.rules_repelling(need))
         if rules:

@@ -124,5 +124,7 @@ def is_relievable(assessment: Assessment) -> bool:
 def group_evidence(assessment: Assessment, kind: ObstacleKind) -> Evidence:
     what = listed([cause.wanted for cause in assessment.causes(kind)], joint="or")
     nodes = counted(len(assessment.rows(kind)), "node")
-    template = "Without {}" if kind is ObstacleKind.DISTINCT and not assessment.need.distinct else EVIDENCE_TEMPLATES[kind]
+    template = (
+        "Without {}" if kind is ObstacleKind.DISTINCT and not assessment.need.distinct else EVIDENCE_TEMPLATES[kind]
+    )
     return Evidence("inferred", f"{template.format(what)}: {nodes} ({assessment.names(kind)}).")

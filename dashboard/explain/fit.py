@@ -16,12 +16,12 @@ from dashboard.facts import (
     SERVICE,
     Alternatives,
     Blocker,
-    PeerRelation,
-    PeerRule,
     Claim,
     Distinct,
     Need,
     Node,
+    PeerRelation,
+    PeerRule,
     Port,
     Reason,
     Room,
@@ -409,9 +409,7 @@ def lowest(found: Iterable[Obstacle]) -> ObstacleKind:
     return min((obstacle.kind for obstacle in found), default=ObstacleKind.NONE)
 
 
-def in_the_way(
-    need: Need, allocation: PlacedAllocation, kind: ObstacleKind, shape: Shape, dialect: Dialect
-) -> bool:
+def in_the_way(need: Need, allocation: PlacedAllocation, kind: ObstacleKind, shape: Shape, dialect: Dialect) -> bool:
     """Says whether this allocation holds some of what the need lacks, on a node whose obstacle is `kind`."""
     claim = allocation.claim
     if kind is ObstacleKind.DISTINCT:

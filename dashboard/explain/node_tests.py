@@ -115,7 +115,9 @@ def attribute_test(table: NodeTable, name: str) -> ValueTest:
 
 
 def port_test(table: NodeTable, port: Port) -> ValueTest:
-    return ValueTest(table.column(reservations_of, port.network), lambda found: not ports.is_reserved(port.number, found))
+    return ValueTest(
+        table.column(reservations_of, port.network), lambda found: not ports.is_reserved(port.number, found)
+    )
 
 
 def property_test(table: NodeTable, has: Callable[[Node, str], bool], name: str) -> ValueTest:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from dashboard.explain import devices, fit
 from dashboard.explain.dialect import Dialect
-from dashboard.explain.units import RESOURCES
 from dashboard.explain.fit import Lifetime, Machine
 from dashboard.explain.table import NodeTable, Rows, padded
+from dashboard.explain.units import RESOURCES
 from dashboard.facts import Distinct
 
 Amounts = NDArray[np.float64]  # Floats hold every real amount exactly, and cannot overflow on an absurd one.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from dashboard.explain.units import RESOURCES, in_units
 from dashboard.explain.reasons import USUAL
+from dashboard.explain.units import RESOURCES, in_units
 from dashboard.facts import OTHER_WORK, OtherWork, WorkKey
 from dashboard.wording import listed
 

@@ -9,10 +9,7 @@ PeerGroup = tuple[PeerRule, ...]  # An allocation counts if every one of these r
 
 def passes(tests: Iterable[LabelTest], labels: Labels) -> bool:
     found = dict(labels)
-    for key, values, negated in tests:
-        if (key in found and (values is None or found[key] in values)) == negated:
-            return False
-    return True
+    return all((key in found and (values is None or found[key] in values)) != negated for key, values, negated in tests)
 
 
 def selects(rule: PeerRule, namespace: str, labels: Labels, namespace_labels: Labels = ()) -> bool:

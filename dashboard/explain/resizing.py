@@ -5,11 +5,11 @@ from bisect import bisect_left
 import numpy as np
 from msgspec.structs import replace
 
-from dashboard.explain.units import RESOURCES, STEPS, Scale, describe_amount
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.fit import Lifetime, Machine, ObstacleKind
 from dashboard.explain.occupancy import FREE, Occupancy, as_float
 from dashboard.explain.table import Rows
+from dashboard.explain.units import RESOURCES, STEPS, Scale, describe_amount
 from dashboard.facts import Room
 from dashboard.wording import listed
 

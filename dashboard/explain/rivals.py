@@ -8,10 +8,10 @@ import numpy as np
 
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher
+from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
 from dashboard.explain.occupancy import FREE, Amounts, as_float
 from dashboard.explain.table import Mask
-from dashboard.explain.dialect import Dialect
 from dashboard.facts import Need
 
 OVERTAKES = 3  # A need counts as overtaken after this many placements of later work.

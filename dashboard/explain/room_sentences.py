@@ -3,10 +3,10 @@
 from dashboard.explain import fit
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.fit import Lifetime, Machine, Obstacle, ObstacleKind, PlacedAllocation
-from dashboard.explain.table import Mask
 from dashboard.explain.holders import largest_holders
 from dashboard.explain.preemption import preemption_note
 from dashboard.explain.resizing import resizing_advice
+from dashboard.explain.table import Mask
 from dashboard.explain.units import RESOURCES, in_units
 from dashboard.facts import OTHER_WORK, Evidence, Explanation, Node, OtherWork, Reason, Verdict
 from dashboard.wording import listed
@@ -46,7 +46,9 @@ def outlook_sentence(assessment: Assessment) -> str:
 
 def allocations_in_the_way(assessment: Assessment, machine: Machine) -> list[PlacedAllocation]:
     need, kind, shape = assessment.need, assessment.kind, machine.node.shape
-    return [each for each in machine.allocations.values() if fit.in_the_way(need, each, kind, shape, assessment.dialect)]
+    return [
+        each for each in machine.allocations.values() if fit.in_the_way(need, each, kind, shape, assessment.dialect)
+    ]
 
 
 def holders_on(assessment: Assessment, nodes: Mask) -> tuple[OtherWork, ...]:

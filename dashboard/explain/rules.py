@@ -31,7 +31,9 @@ def quoted(value: str | None) -> str:
 
 
 @lru_cache(maxsize=1024)
-def closest_name(word: str, known: frozenset[str], stem: Callable[[str], str] = str.lower, alike: float = 0.75) -> str | None:
+def closest_name(
+    word: str, known: frozenset[str], stem: Callable[[str], str] = str.lower, alike: float = 0.75
+) -> str | None:
     """Guesses what a misspelt name meant. `stem` drops the prefixes with which all names would look alike."""
     by_stem: dict[str, str] = {}
     for name in sorted(known):

@@ -311,11 +311,7 @@ class NeedTracker:
         if outcome == waiting.outcome and not reword:
             return False
         waiting.outlined = brief and assessment.kind in OUTLINED and not (doubt or need.node or need.blockers)
-        diagnosis = (
-            outline(assessment, now)
-            if waiting.outlined
-            else describe(assessment, now, doubt)
-        )
+        diagnosis = outline(assessment, now) if waiting.outlined else describe(assessment, now, doubt)
         if need.node == EACH_NODE:
             diagnosis = replace(diagnosis, need=replace(need, node=""))
         waiting.outcome, waiting.worded_version = outcome, -1 if waiting.outlined else table.version

@@ -13,11 +13,11 @@ import numpy as np
 
 from dashboard.common.viewer import Viewer
 from dashboard.explain.checks import Matcher
-from dashboard.explain.fit import DIMENSIONS, PlacedAllocation
+from dashboard.explain.fit import PlacedAllocation
 from dashboard.explain.table import NodeTable, Rows
 from dashboard.facts import Claim, Need, Reason, Room, Verdict, WorkKey
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRecord
-from dashboard.ledger.wait_details import machine_of
+from dashboard.ledger.spreads import machine_of
 from dashboard.limits.caps import Cap
 from dashboard.limits.models import FAMILY, Per, Stage, Ticket
 from dashboard.limits.slot_usage import SlotUsage
@@ -56,7 +56,7 @@ class HeldRoom:
             # A held copy stays on its node with no claim, since a distinct rule counts it wherever it waits.
             if node in machines:
                 machines[node].add(key, PlacedAllocation(WorkKey(*work), Claim() if key in held else claim_of(claim)))
-        return NodeTable(machines.values())
+        return NodeTable(self.source.dialect, machines.values())
 
     def rows_fitting(self, matcher: Matcher) -> Rows:
         fitting = matcher.fitting(matcher.usable()[0], matcher.current_occupancy())
@@ -75,7 +75,7 @@ class HeldRoom:
         for row in self.rows_fitting(matcher).tolist():
             fitting = min(left, matcher.copies_fitting(np.array([row]), matcher.current_occupancy()))
             fitting = min(fitting, 1) if need.ports or need.distinct else fitting
-            room = Room(**{name: getattr(need.room, name) * fitting for name in DIMENSIONS})
+            room = Room(**{name: getattr(need.room, name) * fitting for name in self.source.dialect.scale.names})
             self.table.add(self.table.keys[row], f"taken {self.table.version}", PlacedAllocation(NOBODY, Claim(room)))
             if not (left := left - fitting):
                 break

@@ -2,9 +2,9 @@
 
 from dashboard.explain.dialect import Dialect
 from dashboard.sources.base import Kind
-from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.concourse.kind import CONCOURSE
 from dashboard.sources.demo.kind import DEMO
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.kind import NOMAD
 from dashboard.sources.pushed.kind import PUSHED
 

@@ -71,6 +71,7 @@ def fill(scale):
     from dashboard.ingest import ingest
     from dashboard.ledger.bulk import batches
     from dashboard.ledger.models import Source
+    from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 
     source, now, variety = Source.objects.create(name="fleet", kind="pushed"), time.time(), Variety()
     nodes = [variety.node(n, now) for n in range(int(5000 * scale))]
@@ -100,7 +101,7 @@ def fill(scale):
             service = work(variety.skewed(range(len(nodes))), "service")
             machine.add(key, PlacedAllocation(service, claim))
             running.append(facts.Allocation(service, key, machine.node.key, now, now, None, now, now, claim=claim))
-    table = NodeTable(machines)
+    table = NodeTable(NOMAD_DIALECT, machines)
     # The last need fits no node as it stands but some when empty, so that each size has the same Why page to show.
     needs = [*(variety.need() for _ in range(int(2000 * scale))), facts.Need(room=facts.Room(100, 512 * 1024))]
     diagnoses = [diagnose(need, table, now) for need in needs]

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from dashboard.explain import fit, rules
+from dashboard.explain import fit
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe, diagnose
@@ -14,14 +14,17 @@ from dashboard.explain.fit import Lifetime, Machine, ObstacleKind, PlacedAllocat
 from dashboard.explain.resizing import largest_request
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Claim, Need, Node, Room, Rule, Shape, WorkKey
+from dashboard.sources.nomad import constraints
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from tests.support.nodes import change, random_need
 
 
 def node_by_node(need, table, gone):
     machines = {row: machine.without(*gone) for row, machine in sorted(table.machines.items())}
-    spread = fit.spread_of(need, machines.values())
+    spread = fit.spread_of(need, machines.values(), table.dialect)
     return machines, {
-        row: fit.empty_node_obstacles(need, machine.node) or fit.occupancy_obstacles(need, machine, spread)
+        row: fit.empty_node_obstacles(need, machine.node, table.dialect)
+        or fit.occupancy_obstacles(need, machine, spread, table.dialect)
         for row, machine in machines.items()
     }
 
@@ -43,7 +46,7 @@ def assert_agrees(found):
     diagnosis, closest = describe(found, 0), [row for row in kinds if kinds[row] is found.kind]
     assert diagnosis.nearest == tuple(machines[row].node.key for row in sorted(kinds, key=distance)[:50])
     if diagnosis.relievable and found.kind > ObstacleKind.SIZE:
-        held = (fit.copies_held(need, machines[row].node.shape) for row in closest[:50])
+        held = (fit.copies_held(need, machines[row].node.shape, table.dialect) for row in closest[:50])
         assert diagnosis.copies_per_node == max(filter(None, held), default=None)
     if found.held_up:
         assert found.outlook.lifetime is next((t for t in Lifetime if fits_after(need, table, t)), Lifetime.STAYS)
@@ -71,7 +74,7 @@ def copies_placed(need, table, gone):
         machine = Machine(machines[row].node)
         machine.allocations = dict(machines[row].allocations)
         claim = Claim(Room(**dict(fit.requested_amounts(need, machine.node.shape))))
-        while copies < max(need.service_copies, 1) and not any(fit.capacity_obstacles(need, machine)):
+        while copies < max(need.service_copies, 1) and not any(fit.capacity_obstacles(need, machine, table.dialect)):
             machine.add(f"copy-{copies}", PlacedAllocation(WorkKey("default", "waiting", "g"), claim))
             copies += 1
     return copies
@@ -79,7 +82,7 @@ def copies_placed(need, table, gone):
 
 @pytest.mark.parametrize("size", [2, 7, 70])
 def test_columns_agree_with_each_node_taken_alone_while_the_nodes_change(size):
-    rng, table, seen = random.Random(size), NodeTable(), Counter()
+    rng, table, seen = random.Random(size), NodeTable(NOMAD_DIALECT), Counter()
     matchers = [Matcher(random_need(rng), table) for _ in range(30)]
     for _ in range(40 if size < 50 else 8):
         for matcher in matchers:
@@ -94,8 +97,8 @@ def test_columns_agree_with_each_node_taken_alone_while_the_nodes_change(size):
 
 def test_a_rule_is_tested_once_for_each_value_however_many_nodes_and_needs_there_are(monkeypatch):
     tested = []
-    monkeypatch.setitem(rules.TESTS, "version", lambda left, right: tested.append(left))
-    table, rule = NodeTable(), Rule("${meta.release}", "version", "> 9")
+    monkeypatch.setitem(constraints.TESTS, "version", lambda left, right: tested.append(left))
+    table, rule = NodeTable(NOMAD_DIALECT), Rule("${meta.release}", "version", "> 9")
     for number in range(60):
         table.set_node(Node(str(number), "n", 0, shape=Shape(attributes={"meta.release": f"1.{number % 3}"})))
         diagnose(Need(rules=(rule,), room=Room(memory=number)), table, 0)
@@ -103,7 +106,7 @@ def test_a_rule_is_tested_once_for_each_value_however_many_nodes_and_needs_there
 
 
 def test_nodes_that_come_and_go_leave_nothing_behind():
-    table = NodeTable()
+    table = NodeTable(NOMAD_DIALECT)
     matcher = Matcher(Need(rules=(Rule("${id}", "regexp", "7$"),)), table)
     for number in map(str, range(200)):
         table.set_node(Node(number, number, 0, shape=Shape(attributes={"id": number, number: ""})))
@@ -115,5 +118,7 @@ def test_nodes_that_come_and_go_leave_nothing_behind():
 
 
 def test_absurd_amounts_do_not_overflow():
-    table = NodeTable([Machine(Node("n", "n", 0, shape=Shape(room=Room(cpu=10**400, cores=2), core_speed=10**400)))])
+    table = NodeTable(
+        NOMAD_DIALECT, [Machine(Node("n", "n", 0, shape=Shape(room=Room(cpu=10**400, cores=2), core_speed=10**400)))]
+    )
     assert diagnose(Need(room=Room(memory=10**400, cores=1)), table, 0).explanation.reason == "too_large"

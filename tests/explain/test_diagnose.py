@@ -1,10 +1,11 @@
 import pytest
 
-from dashboard.explain import versions
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.fit import Machine, PlacedAllocation
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Claim, Need, Node, Port, Room, Rule, Shape, WorkKey
+from dashboard.sources import versions
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 
 
 def machine(name, *claims, state="ready", memory=1000, **shape):
@@ -15,7 +16,7 @@ def machine(name, *claims, state="ready", memory=1000, **shape):
 
 
 def words(need, *machines):
-    return diagnose(need, NodeTable(machines), 0).explanation
+    return diagnose(need, NodeTable(NOMAD_DIALECT, machines), 0).explanation
 
 
 def test_a_large_node_that_is_down_is_the_reason_rather_than_the_small_one():
@@ -71,7 +72,7 @@ def test_a_port_that_a_host_network_reserves_is_blamed_on_no_job():
     shape = {"addresses": {"front": ("a",), "default": ("a", "b")}, "reserved_on_address": {"a": ((80, 89),)}}
     empty, busy = machine("n", **shape), machine("n", Claim(ports=(("b", 80),)), **shape)
     front, default = Need(ports=(Port("front", 80),)), Need(ports=(Port("default", 80),))
-    reserved = diagnose(front, NodeTable([busy]), 0)
+    reserved = diagnose(front, NodeTable(NOMAD_DIALECT, [busy]), 0)
     assert reserved.explanation.summary.endswith("(n) reserves port 80 on host network front.")
     assert not reserved.relievable
     assert words(default, empty).reason == "scheduler"

@@ -13,6 +13,7 @@ from dashboard.facts import BATCH, SERVICE, Claim, Need, Queue, Room, Shape, Wai
 from dashboard.ingest import ingest
 from dashboard.ledger.models import AllocationRecord, WorkRecord
 from dashboard.ledger.wait_details import details_of, placed_allocation_of
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.waits.queries import get_wait
 from tests.support.facts import T, allocation, key, node
 from tests.support.following import rows
@@ -28,7 +29,7 @@ def wait(api, source):
     ingest(
         source.pk, [full, holding(key("tiny"), 16, SERVICE), holding(key("db", namespace="pay"), 500, SERVICE), *stuck]
     )
-    table = NodeTable()
+    table = NodeTable(NOMAD_DIALECT)
     table.set_node(full)
     for row in AllocationRecord.objects.all():
         table.add("n1", row.key, placed_allocation_of(row))

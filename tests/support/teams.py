@@ -18,6 +18,7 @@ from dashboard.ledger.models.work import digest_of
 from dashboard.limits import gate, operator_actions
 from dashboard.limits.models import Limit
 from dashboard.retention.models import RetentionRule
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from tests.support import alerts
 from tests.support.delays import measured
 from tests.support.facts import T, allocation, node, queue
@@ -75,7 +76,7 @@ def waiting_work():
     placed = facts.Allocation(holder, f"{MARK}-1", "n1", T, T, None, started_at=T, claim=claim, label=f"{MARK}-label")
     stated = [machine.node, placed]
     for job, need in (("room", Need(room=Room(100, 900), priority=50)), ("port", Need(ports=(Port("default", 80),)))):
-        found = diagnose(need, NodeTable([machine]), T)
+        found = diagnose(need, NodeTable(NOMAD_DIALECT, [machine]), T)
         wait = facts.Wait(found.explanation, pool="main", diagnosis=found.key)
         stated += [found, facts.Queue(ours(job), T, (wait,))]
     return [

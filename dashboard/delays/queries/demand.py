@@ -10,6 +10,7 @@ import msgspec
 from django.db.models import Max, OuterRef, Subquery
 
 from dashboard.common.viewer import Viewer
+from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import copies_held
 from dashboard.facts import RELIEVABLE, Need, Room
 from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source
@@ -103,10 +104,12 @@ def _newest_nodes(source: Source, pools: Collection[str]) -> dict[str, NodeRecor
     return nodes
 
 
-def _copies_per_node(part: DemandPart, node: NodeRecord | None, slots: Sequence[int]) -> int | None:
+def _copies_per_node(part: DemandPart, node: NodeRecord | None, slots: Sequence[int], dialect: Dialect) -> int | None:
     if part.room != NO_ROOM:
         return (
-            copies_held(msgspec.json.decode(part.diagnosis_json, type=DiagnosedNeed).need, node.shape) if node else None
+            copies_held(msgspec.json.decode(part.diagnosis_json, type=DiagnosedNeed).need, node.shape, dialect)
+            if node
+            else None
         )
     return min((bound for bound in (node.max_active if node else None, *slots) if bound is not None), default=None)
 
@@ -118,7 +121,7 @@ def _total(
     by_size: Counter[int] = Counter()
     cpu = memory = 0
     for part in parts:
-        by_size[part.per_node or _copies_per_node(part, node, slots) or 0] += part.copies
+        by_size[part.per_node or _copies_per_node(part, node, slots, source.dialect) or 0] += part.copies
         cpu += part.copies * part.room.cpu
         memory += part.copies * part.room.memory
     nodes_wanted = None if 0 in by_size else ceil(sum(Fraction(copies, size) for size, copies in by_size.items()))

@@ -53,7 +53,8 @@ class PendingWork(NamedTuple):
 
 
 def size_of(room: Room, devices: Sequence[tuple[str, int]], core_speed: int = 0) -> Size:
-    return room.cpu + room.cores * core_speed, room.memory, room.disk, room.cores, sum(n for _, n in devices)
+    cpu, device_count = room.cpu + room.cores * core_speed + room.millicores, sum(n for _, n in devices)
+    return cpu, room.memory_bytes or room.memory, room.disk_bytes or room.disk, room.cores, device_count
 
 
 def read(queue: OpenQueue, now: float, newcomers: Sequence[PendingWork] = ()) -> QueueScene:
@@ -161,7 +162,9 @@ class PoolReader:
 
     @cached_property
     def table(self) -> NodeTable:
-        return NodeTable(Machine(facts.Node(n.key, n.name, 0, n.pool, n.state, n.shape)) for n in self.nodes)
+        return NodeTable(
+            self.source.dialect, (Machine(facts.Node(n.key, n.name, 0, n.pool, n.state, n.shape)) for n in self.nodes)
+        )
 
     @cached_property
     def table_rows(self) -> Rows:

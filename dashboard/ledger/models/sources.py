@@ -8,10 +8,11 @@ from urllib.parse import urlencode
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
+from dashboard.explain.dialect import Dialect
 from dashboard.facts import WorkKey
 from dashboard.ledger import encryption
 from dashboard.sources.base import GatePolicy, Kind, Refused, Settings
-from dashboard.sources.kinds import KINDS
+from dashboard.sources.kinds import KINDS, dialect_of
 from dashboard.wording import duration
 
 LONGEST_SILENCE = (
@@ -75,6 +76,10 @@ class Source(models.Model):
     def connector(self) -> Kind:
         """Returns the source's kind. A kind that is not registered can do nothing, but its data can still be read."""
         return KINDS.get(self.kind) or Kind(self.kind, self.kind)
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.connector)
 
     @property
     def gate(self) -> GatePolicy:

@@ -7,6 +7,7 @@ from dashboard.sources.base import Kind, Option, Settings
 from dashboard.sources.concourse import access, urls, wire
 from dashboard.sources.concourse.api import ConcourseApi, Session
 from dashboard.sources.concourse.connector import follow
+from dashboard.sources.concourse.dialect import CONCOURSE_DIALECT
 from dashboard.sources.connecting import split_address
 from dashboard.wording import counted
 
@@ -51,4 +52,5 @@ CONCOURSE = Kind(
     link=urls.link,
     places_before_gate=False,
     team_pools=True,
+    dialect=CONCOURSE_DIALECT,
 )

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dashboard import facts
-from dashboard.sources.concourse.dialect import CONCOURSE_DIALECT
 from dashboard.facts import READY, Evidence, Need, Rule, Shape
 from dashboard.sources.concourse import wire
+from dashboard.sources.concourse.dialect import CONCOURSE_DIALECT
 from dashboard.sources.concourse.pipelines import Tags
 from dashboard.wording import counted, listed
 
@@ -131,7 +131,9 @@ class Fleet:
 
     def meeting(self, asked: Sequence[Rule]) -> list[wire.Worker]:
         attributes = self.attributes
-        return [w for w in self.workers.values() if all(CONCOURSE_DIALECT.holds(rule, attributes[w.name]) for rule in asked)]
+        return [
+            w for w in self.workers.values() if all(CONCOURSE_DIALECT.holds(rule, attributes[w.name]) for rule in asked)
+        ]
 
     def rules_for(self, required: WorkerRequirements) -> Iterator[Rule]:
         # The empty member stands for a shared worker.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dashboard.explain import fit
-from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.facts import Fact, LogTail, Need, WorkKey
 from dashboard.sources.demo import sample_cluster
 from dashboard.sources.demo.sample_cluster import SampleBuild
 from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.needs import need_of
 from dashboard.sources.nomad.region import RegionState
 
@@ -137,7 +137,9 @@ class Simulation:
     def place_copies(self, waiting: UnplacedJob, machines: Collection[fit.Machine]) -> bool:
         """Places as many copies as fit on these nodes, and returns whether it placed any."""
         before = waiting.left
-        while waiting.left and (fitting := [m for m in machines if not fit.obstacles(waiting.need, m, {}, NOMAD_DIALECT)]):
+        while waiting.left and (
+            fitting := [m for m in machines if not fit.obstacles(waiting.need, m, {}, NOMAD_DIALECT)]
+        ):
             waiting.left -= 1
             self.place(waiting, self.random.choice(fitting).node.key)
         return waiting.left < before

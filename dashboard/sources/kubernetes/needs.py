@@ -26,7 +26,7 @@ from dashboard.sources.kubernetes import resources, wire
 from dashboard.sources.kubernetes.selectors import NODE_NAME, label_tests, node_rule, terms_of, with_own_labels
 from dashboard.sources.kubernetes.volumes import Storage, claim_names
 
-ANY_ADDRESS = "0.0.0.0"  # noqa: S104
+ANY_ADDRESS = "0.0.0.0"
 
 
 class NeedBuilder:

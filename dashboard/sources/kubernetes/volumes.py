@@ -44,7 +44,9 @@ class Storage:
         for name, ephemeral in dict.fromkeys(claim_names(pod)):
             wanted, claim = f"the volume claim {name}", claims.get(name)
             if claim is None and ephemeral:
-                advice = "The controller manager makes an ephemeral volume's claim. If it does not, see the pod's events."
+                advice = (
+                    "The controller manager makes an ephemeral volume's claim. If it does not, see the pod's events."
+                )
                 yield Blocker(wanted, "it has not been made yet", advice, Verdict.UNKNOWN)
             elif claim is None:
                 advice = f"Create the claim, or correct claimName.{near_name(name, frozenset(claims))}"
@@ -123,14 +125,19 @@ def could_bind(claim: wire.PersistentVolumeClaim, volume: wire.PersistentVolume)
         return False
     size, has = (amount_of("storage", each.get("storage", 0)) for each in (asked.resources.requests, offered.capacity))
     is_own = not holder or holder.uid in ("", claim.metadata.uid)
-    return is_own and size <= has and asked.volume_mode == offered.volume_mode and not volume.metadata.deletion_timestamp
+    return (
+        is_own and size <= has and asked.volume_mode == offered.volume_mode and not volume.metadata.deletion_timestamp
+    )
 
 
 def zone_terms(volume: wire.PersistentVolume) -> Iterator[tuple[Term, ...]]:
     """A volume's zone labels bind it too, except on a node that has no such labels at all."""
     for key, current in ZONE_LABELS.items():
         if zones := volume.metadata.labels.get(key):
-            terms = [(node_rule(key, "In", zones.split("__")),), tuple(node_rule(k, "DoesNotExist") for k in ZONE_LABELS)]
+            terms = [
+                (node_rule(key, "In", zones.split("__")),),
+                tuple(node_rule(k, "DoesNotExist") for k in ZONE_LABELS),
+            ]
             if key != current:
                 terms.insert(1, (node_rule(key, "DoesNotExist"), node_rule(current, "In", zones.split("__"))))
             yield tuple(terms)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from dashboard.sources.nomad.constraints import OPERATORS
-from dashboard.sources.versions import satisfies
 from dashboard.facts import BATCH, SERVICE, Claim, Distinct, Need, Port, Room, Rule
 from dashboard.sources.nomad import wire
+from dashboard.sources.nomad.constraints import OPERATORS
 from dashboard.sources.nomad.nodes import device_name
+from dashboard.sources.versions import satisfies
 
 DISTINCT = ("distinct_hosts", "distinct_property")
 MODES_OF_EVERY_NODE = ("host", "none")  # No node lists the network mode `none`, and Nomad lets it run on any.

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from dashboard.explain.fit import Lifetime
-from dashboard.explain.units import CLOCK_SCALE, describe_amount
 from dashboard.explain.table import NodeTable
+from dashboard.explain.units import CLOCK_SCALE, describe_amount
 from dashboard.facts import Explanation, Need, Verdict
 from dashboard.sources.nomad.placement_failures import PlacementFailure
 

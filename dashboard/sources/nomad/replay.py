@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from dashboard.explain.tracking import REWORDINGS
 from dashboard.facts import Fact
 from dashboard.sources.base import SourceError
 from dashboard.sources.nomad import parsing, wire
-from dashboard.explain.tracking import REWORDINGS
 from dashboard.sources.nomad.region import RegionState
 from dashboard.wording import duration
 

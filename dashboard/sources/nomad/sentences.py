@@ -29,7 +29,9 @@ def did_you_mean(word: str, known: Collection[str], form: str = "{}") -> str:
 
 def no_nodes(assessment: Assessment) -> Explanation:
     need, table = assessment.need, assessment.table
-    datacenters, total = table.column(node_tests.datacenter_of).distinct(node_tests.in_location(Need(need.pool), table), 3)
+    datacenters, total = table.column(node_tests.datacenter_of).distinct(
+        node_tests.in_location(Need(need.pool), table), 3
+    )
     if datacenters:
         where = f"pool {need.pool}" if need.pool else "the cluster"
         summary = f"no node in {fit.describe_datacenters(need)}; {where} is in {listed(datacenters, total=total)}"

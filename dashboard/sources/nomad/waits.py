@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from dashboard import facts
 from dashboard.explain import fit
 from dashboard.explain.checks import Matcher
-from dashboard.explain.node_tests import in_location
 from dashboard.explain.diagnose import key_of
+from dashboard.explain.node_tests import in_location
 from dashboard.explain.reasons import usual
 from dashboard.explain.table import NodeTable
+from dashboard.explain.tracking import EACH_NODE
 from dashboard.facts import Evidence, Explanation, Reason, Verdict, Wait
 from dashboard.sources.nomad import evaluations, giving_up, repeats, rollouts, volumes, wire
 from dashboard.sources.nomad.cluster import Cluster
-from dashboard.explain.tracking import EACH_NODE
-from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.collisions import explain_collision
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.jobs import GroupState, JobState
 from dashboard.sources.nomad.lookups import Lookup, Lookups
 from dashboard.sources.nomad.placement_failures import COLLISION, PlacementFailure
@@ -218,7 +218,8 @@ class WaitResolver:
         need = self.job.need(group, self.cluster.old_accounting)
         machines = (self.cluster.table.get(allocation.NodeID) for allocation in self.job.outdated(group))
         return sum(
-            not (need and machine and any(fit.requirement_obstacles(need, machine.node, NOMAD_DIALECT))) for machine in machines
+            not (need and machine and any(fit.requirement_obstacles(need, machine.node, NOMAD_DIALECT)))
+            for machine in machines
         )
 
     def diagnosed_wait(

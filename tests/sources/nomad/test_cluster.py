@@ -5,10 +5,11 @@ import threading
 
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.fit import PlacedAllocation
+from dashboard.explain.tracking import BLAME_SCHEDULER_AFTER, REWORDINGS
 from dashboard.facts import Claim, Need, Node, Room, Shape, WorkKey
 from dashboard.follow.importing import import_stream
 from dashboard.sources.nomad import follow, replay
-from dashboard.sources.nomad.cluster import BLAME_SCHEDULER_AFTER, REWORDINGS, Cluster
+from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.intake import Intake
 from tests.support.following import add_source, following, rows, state_of
 from tests.support.nodes import change, random_need
@@ -35,7 +36,7 @@ def waiting_on_a_full_node(needs):
 
 
 def test_after_any_change_every_reason_is_that_of_a_fresh_diagnosis(monkeypatch):
-    monkeypatch.setattr("dashboard.sources.nomad.cluster.BLAME_SCHEDULER_AFTER", 0)
+    monkeypatch.setattr("dashboard.explain.tracking.BLAME_SCHEDULER_AFTER", 0)
     monkeypatch.setattr(Cluster, "doubt_of", lambda *_: None)
     rng, cluster = random.Random(3), Cluster()
     cluster.rewordings = 0

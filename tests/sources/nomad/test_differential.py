@@ -13,6 +13,7 @@ from dashboard.explain.checks import Matcher
 from dashboard.sources.base import Settings
 from dashboard.sources.nomad import snapshot, wire
 from dashboard.sources.nomad.api import NomadApi
+from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.http import connect
 from dashboard.sources.nomad.needs import need_of
 from dashboard.sources.nomad.region import RegionState
@@ -131,7 +132,7 @@ def test_whywait_and_the_planner_agree_on_whether_each_node_fits(lab, tmp_path):
         fitting = Assessment(Matcher(need, table)).fitting
         for row, machine in table.machines.items():
             plan = nomad.put(f"job/{spec['ID']}/plan", {"Job": pinned(spec, machine.node.name)})
-            found = fit.obstacles(need, machine, {})
+            found = fit.obstacles(need, machine, {}, NOMAD_DIALECT)
             outcomes[fit.lowest(found).name] += 1
             answers = {fitting is not None and bool(fitting[row]), not found, not plan["FailedTGAllocs"]}
             if len(answers) > 1:

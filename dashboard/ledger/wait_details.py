@@ -11,14 +11,17 @@ from django.db.models import Count, Min, Q
 
 from dashboard import facts
 from dashboard.explain import fit
-from dashboard.explain.fit import DIMENSIONS, Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.dialect import Dialect
+from dashboard.explain.fit import ObstacleKind, PlacedAllocation
 from dashboard.explain.room_bars import RoomBar, bars_of
-from dashboard.ledger import node_history, priority
+from dashboard.explain.units import RESOURCES
+from dashboard.ledger import node_history, priority, spreads
 from dashboard.ledger.holders import HolderGroup, SizedHolder, for_reader, grouped, holder_of, size_of
 from dashboard.ledger.models import AllocationRecord, DiagnosisRecord, NodeRecord, WaitRecord, WorkRecord
 from dashboard.ledger.models.waits import Holder
 from dashboard.ledger.models.work import digest_of
 from dashboard.ledger.querysets import parts_open_during, unindexed
+from dashboard.ledger.spreads import machine_of
 
 MOST_HOLDERS = 100
 MOST_NODES = 200
@@ -65,7 +68,7 @@ def details_of(
         if at is not None and not holders and wait.reason == facts.Reason.CAPACITY:
             holders = holders_in_pool(wait, at)
         return with_holders(WaitDetails(wait.evidence, [], False, [], at=at), holders, "memory", sees)
-    need, evidence = diagnosis.need, wait.evidence
+    need, evidence, dialect = diagnosis.need, wait.evidence, wait.source.dialect
     if at is None:
         nodes = nodes_for(wait.source_id, diagnosis, offset, limit + 1)
     else:
@@ -75,21 +78,21 @@ def details_of(
     rows = {row.key: row for row in placed_on(wait.source_id, machines, at) if row.key != need.replaces}
     for row in rows.values():
         machines[row.node_id].add(row.key, placed_allocation_of(row))
-    spread = spread_of(wait.source_id, need, at)
+    spread = spread_of(wait.source_id, need, at, dialect)
     fits = []
     lacking: Counter[str] = Counter()
     for node in shown:
         machine = machines[node.pk]
-        found = fit.obstacles(need, machine, spread)
+        found = fit.obstacles(need, machine, spread, dialect)
         kind = fit.lowest(found)
         bars = bars_of(need, machine) if kind >= ObstacleKind.SIZE else []
         fits.append(NodeFit(node, not found, kind > ObstacleKind.STATE, [str(obstacle) for obstacle in found], bars))
         by_work: dict[facts.WorkKey, list[AllocationRecord]] = defaultdict(list)
         for key, allocation in machine.allocations.items():
-            if fit.in_the_way(need, allocation, kind):
+            if fit.in_the_way(need, allocation, kind, machine.node.shape, dialect):
                 by_work[allocation.work].append(rows[key])
         holders += [holder_of(node.name, copies) for copies in by_work.values()]
-        lacking.update(str(each.subject) for each in found if kind is ObstacleKind.ROOM and each.subject in DIMENSIONS)
+        lacking.update(str(each.subject) for each in found if kind is ObstacleKind.ROOM and each.subject in RESOURCES)
         if kind > ObstacleKind.STATE and at is None:
             evidence += [note for note in node.notes if note not in evidence]
     if wait.reason == facts.Reason.CAPACITY and need.priority is not None and at is None:
@@ -97,7 +100,7 @@ def details_of(
         all_nodes = not offset and (len(nodes) <= limit or not fits[-1].matches)
         overtaken = priority.overtaking(wait, need.priority, matching, all_nodes=all_nodes)
         evidence = [*overtaken, priority.outranking(wait, need.priority, sees), *evidence]
-    scarcest = max(("memory", *DIMENSIONS), key=lacking.__getitem__)
+    scarcest = max((dialect.scale.memory, *RESOURCES), key=lacking.__getitem__)
     return with_holders(
         WaitDetails(evidence, fits, len(nodes) > limit, [], need.inferred, at=at), holders, scarcest, sees
     )
@@ -173,21 +176,10 @@ def nodes_for(source_id: int, diagnosis: facts.Diagnosis, offset: int, limit: in
     return page + list(others[start : start + limit - len(page)])
 
 
-def machine_of(node: NodeRecord) -> Machine:
-    return Machine(facts.Node(node.key, node.name, node.stated_at or 0, node.pool, node.state, node.shape))
-
-
-def spread_of(source_id: int, need: facts.Need, at: float | None) -> fit.Spread:
-    """Counts the job's copies on all nodes, not only those on this page."""
-    machines: dict[int, Machine] = {}
-    for distinct in need.distinct[:1]:
-        copies = AllocationRecord.objects.filter(
-            unfinished_at(at), source=source_id, work__namespace=distinct.namespace, work__job=distinct.job
-        )
-        for row in copies.exclude(key=need.replaces).select_related("work", "node"):
-            machine = machines.get(row.node_id) or machines.setdefault(row.node_id, machine_of(row.node))
-            machine.add(row.key, PlacedAllocation(row.work.key, facts.Claim()))
-    return fit.spread_of(need, machines.values())
+def spread_of(source_id: int, need: facts.Need, at: float | None, dialect: Dialect) -> fit.Spread:
+    placed = AllocationRecord.objects.filter(unfinished_at(at), source=source_id)
+    present = NodeRecord.objects.filter(source=source_id).exclude(state=facts.GONE)
+    return spreads.spread_of(need, placed, present if at is None else node_history.nodes_at(source_id, at), dialect)
 
 
 def named_holders(wait: WaitRecord, at: float | None) -> list[Holder]:

@@ -1,20 +1,18 @@
 """Works out who held the room during a window, and how much room there was."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Q
 
 from dashboard.delays.selection import Selection
-from dashboard.facts import GONE, READY, NodeSetup, Room
+from dashboard.facts import Room
 from dashboard.history.periods import Period, StepSums
 from dashboard.history.rows import SourceRows, of_named_work, open_in
 from dashboard.ledger import node_history
-from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord
+from dashboard.ledger.models import AllocationRecord, NodeRecord
 from dashboard.ledger.queries.nodes import NodeSize
 
 MEASURES = ("memory", "cpu", "copies")
@@ -102,36 +100,14 @@ def means_by(grouping: str, spans: Iterable[HeldSpan], period: Period) -> list[M
     return sorted(means, key=lambda mean: (-mean.memory, -mean.cpu, -mean.copies, mean.name or ""))
 
 
-def ready_spans(selection: Selection, rows: SourceRows) -> Iterator[tuple[float, float, NodeSetup]]:
-    """Yields each span in which a node was ready, with the pool and size that it had."""
-    source, (since, until) = rows.source, rows.period
-    nodes = selection.viewer.shared(NodeRecord.objects.filter(~Q(state=GONE) | Q(stated_at__gt=since), source=source))
-    nodes = nodes.filter(name=selection.node) if selection.node else nodes
-    later = NodeChange.objects.filter(node__source=source, time__gt=since, time__lt=until)
-    states: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
-    for pk, time, state in (
-        later.exclude(state=node_history.RESTARTED).order_by("time", "id").values_list("node", "time", "state")
-    ):
-        states[pk].append((time, state))
-    joined_after = node_history.joined_after(source.pk)
-    columns = "id", "pool", "shape_json", "first_seen_at", "state_then"
-    for pk, pool, shape, first_seen_at, first_state in nodes.annotate(
-        state_then=node_history.state_at(since)
-    ).values_list(*columns):
-        room = msgspec.json.decode(shape, type=NodeSize).room
-        joined = first_seen_at if first_seen_at and first_seen_at > joined_after else since
-        for (start, state), (end, _) in pairwise([(since, first_state), *states[pk], (until, "")]):
-            start = max(start, joined)
-            for setup in (*rows.moved.get(pk, ()), NodeSetup(until, pool, room.cpu, room.memory)):
-                if state == READY and start < (last := min(end, setup.until)):
-                    yield start, last, setup._replace(pool=setup.pool or pool)
-                    start = last
-
-
 def capacities(selection: Selection, period: Period, found: list[SourceRows]) -> dict[tuple[PoolKey, str], StepSums]:
     sums: dict[tuple[PoolKey, str], StepSums] = defaultdict(lambda: StepSums(period))
     for rows in found:
-        for start, end, setup in ready_spans(selection, rows):
+        nodes = selection.viewer.shared(NodeRecord.objects.filter(source=rows.source))
+        nodes = nodes.filter(name=selection.node) if selection.node else nodes
+        for _, start, end, setup in node_history.ready_spans(
+            nodes, *rows.period, node_history.joined_after(rows.source.pk)
+        ):
             for measure in ("memory", "cpu"):
                 if amount := getattr(setup, measure):
                     sums[(rows.source.name, setup.pool), measure].add(start, end, amount)

@@ -1,6 +1,8 @@
 """Keeps the pools and sizes that a node has had, and reads how nodes stood at a time in the past."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import msgspec
 from django.db.models import Case, Count, Exists, F, Min, OuterRef, Q, QuerySet, Subquery, TextField, Value, When
@@ -14,6 +16,14 @@ from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord
 MOST_SETUPS = 100
 FIRST_LISTING = 60  # Nodes that are seen within this many seconds of a source's first were there before whywait.
 RESTARTED = "restarted"
+
+
+class OfferedRoom(msgspec.Struct):
+    """This is the part of a node's shape that says how much it can hold, which spares decoding every attribute."""
+
+    room: facts.Room = facts.Room()
+    devices: dict[str, int] = {}
+    max_allocations: int = 0
 
 
 def setups_in(earlier_json: str | None) -> list[NodeSetup]:
@@ -68,6 +78,32 @@ def state_at(time: float) -> Coalesce:
     last = changes.filter(time__lte=time).order_by("-time", "-id").values("state")[:1]
     unchanged = Case(When(Exists(changes), then=Value(READY)), default=F("state"), output_field=TextField())
     return Coalesce(Subquery(last), unchanged)
+
+
+def ready_spans(
+    nodes: QuerySet[NodeRecord], since: float, until: float, joins_after: float
+) -> Iterator[tuple[int, float, float, NodeSetup]]:
+    """Yields each span of the window in which a node was ready: its id, start and end, and the pool and size it had.
+
+    A node that was first seen no later than `joins_after` is taken to have been there all along.
+    """
+    nodes = nodes.filter(~Q(state=GONE) | Q(stated_at__gt=since))
+    later = NodeChange.objects.filter(node__in=nodes, time__gt=since, time__lt=until).exclude(state=RESTARTED)
+    states: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
+    for pk, time, state in later.order_by("time", "id").values_list("node", "time", "state"):
+        states[pk].append((time, state))
+    columns = "id", "pool", "shape_json", "earlier_json", "first_seen_at", "state_then"
+    rows = nodes.annotate(state_then=state_at(since)).values_list(*columns)
+    for pk, pool, shape, earlier, first_seen_at, first_state in rows.iterator():
+        room = msgspec.json.decode(shape, type=OfferedRoom).room
+        setups = *setups_in(earlier), NodeSetup(until, pool, room.cpu, room.memory)
+        joined = first_seen_at if first_seen_at and first_seen_at > joins_after else since
+        for (start, state), (end, _) in pairwise([(since, first_state), *states[pk], (until, "")]):
+            start = max(start, joined)
+            for setup in setups:
+                if state == READY and start < (last := min(end, setup.until)):
+                    yield pk, start, last, setup._replace(pool=setup.pool or pool)
+                    start = last
 
 
 def nodes_at(source_id: int, time: float) -> QuerySet[NodeRecord]:

@@ -12,6 +12,7 @@ class Host(NamedTuple):
     room: tuple[float, ...]  # The dimensions are the caller's choice, and all hosts and requirements share them.
     since: float = -inf
     until: float = inf
+    pauses: tuple[tuple[float, float], ...] = ()  # In each of these spans it accepts nothing, and keeps what it holds.
 
 
 class SlotLimit(NamedTuple):

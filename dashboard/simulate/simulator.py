@@ -43,6 +43,9 @@ class QueueSimulation:
             (host.since, HOST_JOINS, n) for n, host in enumerate(hosts) if self.now < host.since < host.until
         ]
         self.events += [(host.until, HOST_LEAVES, n) for n, host in enumerate(hosts) if self.now < host.until < inf]
+        for n, host in enumerate(hosts):
+            for start, end in host.pauses:
+                self.events += [(start, HOST_LEAVES, n), (end, HOST_JOINS, n)]
         heapify(self.events)
 
     def run(self) -> Timetable:

@@ -14,9 +14,10 @@ from django.views.decorators.http import require_POST
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import Source
 from dashboard.ledger.queries.sources import all_sources
-from dashboard.web.delays import figures, precise
+from dashboard.web.delays import figures
 from dashboard.web.pages import signed_in_viewer
 from dashboard.whatif.questions import Comparison, Question, ReplayProgress, Unanswerable
+from dashboard.wording import precise
 
 JSON_LINES = "application/x-ndjson"
 

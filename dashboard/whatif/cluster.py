@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from math import inf
 from statistics import median_low
 
 import msgspec
 import numpy as np
 
+from dashboard.delays.phases import Span
 from dashboard.estimates.scenes.capacity import UNLIMITED, Size
 from dashboard.simulate.model import Host
 from dashboard.whatif.past import Past, PastCopy, PastNode
@@ -24,6 +26,10 @@ def most_at_once(copies: Sequence[PastCopy]) -> int:
     ends = np.sort(ends - np.minimum((ends - begins) / 20, 1))
     begins.sort()
     return max(int((np.arange(1, len(copies) + 1) - ends.searchsorted(begins, "right")).max()), 1)
+
+
+def time_ready(node: PastNode) -> float:
+    return sum(until - since for since, until in node.ready)
 
 
 class PoolSizes:
@@ -47,15 +53,15 @@ class PastSizes:
         for copy in past.copies:
             on_node[copy.node].append(copy)
         sizes: defaultdict[str, Counter[Size]] = defaultdict(Counter)
-        for pk, node in past.nodes.items():
+        for number, node in enumerate(past.nodes):
             nodes[node.pool].append(node)
-            sizes[node.pool].update(copy.job.size for copy in on_node[pk])
+            sizes[node.pool].update(copy.job.size for copy in on_node[number])
         self.pools = {pool: PoolSizes(nodes[pool], sizes[pool], past.source.pushed) for pool in nodes}
         self.dimensions = sorted(set().union(*(pool.dimensions for pool in self.pools.values())))
         self.guessed_pools = set()
-        for pk, node in past.nodes.items():
-            if not (node.slots or self.pools[node.pool].dimensions) and on_node[pk]:
-                node.slots = most_at_once(on_node[pk]) if len(on_node[pk]) > 1 else 1
+        for number, node in enumerate(past.nodes):
+            if not (node.slots or self.pools[node.pool].dimensions) and on_node[number]:
+                node.slots = most_at_once(on_node[number]) if len(on_node[number]) > 1 else 1
                 self.guessed_pools.add(node.pool)
         self.needed = cache(self.find_needed)
 
@@ -70,52 +76,46 @@ class PastSizes:
 
 
 class ReplayedCluster:
-    """Has a host for each span in which a node was ready."""
+    """Has a host for each of the past's nodes, in the same order, and then one for each added node."""
 
     def __init__(self, past: Past, sizes: PastSizes, change: AddedNodes | None = None) -> None:
         self.past, self.sizes = past, sizes
-        self.hosts: list[Host] = []
-        self.nodes: list[PastNode] = []  # This has the node of each host.
-        self.hosts_of: defaultdict[int, list[int]] = defaultdict(list)
         self.notes: list[str] = []
         self.removed = self.choose_removed(change) if change and change.number < 0 else set()
-        for pk, node in past.nodes.items():
-            for since, until in (pk not in self.removed and node.ready) or [(inf, inf)]:
-                self.hosts_of[pk].append(len(self.hosts))
-                self.add(node, since, until)
-        if change and change.number >= 0:
-            node = self.new_node(change)
-            for _ in range(change.number):
-                self.add(node, -inf, inf)
+        self.nodes = past.nodes + ([self.new_node(change)] * change.number if change and change.number >= 0 else [])
+        self.hosts = [self.host(node, [] if n in self.removed else node.ready) for n, node in enumerate(self.nodes)]
         pools = defaultdict(list)
         for host, node in enumerate(self.nodes):
             pools[node.pool].append(host)
         self.pools = {pool: frozenset(hosts) if len(pools) > 1 else None for pool, hosts in pools.items()}
 
-    def add(self, node: PastNode, since: float, until: float) -> None:
+    def host(self, node: PastNode, ready: list[Span]) -> Host:
+        if not ready:
+            return Host(self.sizes.offered(node), inf, inf)
+        pauses = tuple((start, end) for (_, start), (end, _) in pairwise(ready) if start < end)
         # A node that was there at the window's end stays, so that whatever the change delays past it can still start.
-        self.hosts.append(Host(self.sizes.offered(node), since, inf if until >= self.past.question.until else until))
-        self.nodes.append(node)
-
-    def host_of(self, copy: PastCopy) -> int:
-        hosts = self.hosts_of[copy.node]
-        if len(hosts) == 1:
-            return hosts[0]
-        return next((host for host in hosts if copy.placed_at < self.hosts[host].until), hosts[-1])
+        until = inf if ready[-1][1] >= self.past.question.until else ready[-1][1]
+        return Host(self.sizes.offered(node), ready[0][0], until, pauses)
 
     def members(self, change: AddedNodes) -> dict[int, PastNode]:
-        pools = self.sizes.pools
-        pool = next(iter(pools)) if change.pool is None and len(pools) == 1 else change.pool
+        pools = {
+            pool
+            for pool in self.sizes.pools
+            if pool in self.past.shown_pools or not self.past.question.viewer.restricted
+        }
+        pool = next(iter(pools)) if not change.pool and len(pools) == 1 else change.pool
         if pool not in pools:
             names = listed([f"“{name}”" for name in sorted(pools)], 10, "or")
             raise Unanswerable("add_nodes", f"Name a pool that had nodes in this window: {names}.")
-        return {pk: node for pk, node in self.past.nodes.items() if node.pool == pool}
+        return {number: node for number, node in enumerate(self.past.nodes) if node.pool == pool}
 
     def new_node(self, change: AddedNodes) -> PastNode:
         """Returns a node like most of those in its pool, apart from any size that was asked for."""
         nodes = self.members(change).values()
-        usual = Counter((node.size, node.slots) for node in nodes if node.slots or any(node.size)).most_common(1)[0][0]
-        model = next(node for node in nodes if (node.size, node.slots) == usual)
+        seconds: Counter[tuple[Size, int]] = Counter()
+        for node in nodes:
+            seconds[node.size, node.slots] += 1 + round(time_ready(node)) if node.slots or any(node.size) else 0
+        model = next(node for node in nodes if (node.size, node.slots) == seconds.most_common(1)[0][0])
         size = change.cpu or model.size[CPU], change.memory or model.size[MEMORY], *model.size[2:]
         known = self.sizes.pools[model.pool].dimensions
         parts = [f"{size[d]:,} {unit}" for d, unit in ((CPU, "MHz"), (MEMORY, "MB")) if d in known]
@@ -124,21 +124,20 @@ class ReplayedCluster:
             self.notes.append(f"Each new node has {listed(parts)}.")
         if (change.cpu and CPU not in known) or (change.memory and MEMORY not in known):
             self.notes.append("A size that is not known for both the pool's nodes and its work was ignored.")
-        return msgspec.structs.replace(model, name="", size=size)
+        return msgspec.structs.replace(model, pk=0, name="", size=size, ready=[(-inf, inf)])
 
     def choose_removed(self, change: AddedNodes) -> set[int]:
         """Chooses the nodes of the given size that were ready for longest, and among those the newest."""
-        question = self.past.question
-        ready = {pk: node for pk, node in self.members(change).items() if node.ready}
-        seconds = {
-            pk: sum(min(until, question.until) - max(since, question.since) for since, until in node.ready)
-            for pk, node in ready.items()
-            if change.cpu in (None, node.size[CPU]) and change.memory in (None, node.size[MEMORY])
-        }
-        if -change.number >= len(ready):
-            raise Unanswerable("add_nodes", f"The pool had {counted(len(ready), 'node')}, and one has to stay.")
+        ready = {number: node for number, node in self.members(change).items() if node.ready}
+        names = {node.pk: node.name for node in ready.values()}
+        seconds: defaultdict[int, float] = defaultdict(float)
+        for node in ready.values():
+            if change.cpu in (None, node.size[CPU]) and change.memory in (None, node.size[MEMORY]):
+                seconds[node.pk] += time_ready(node)
+        if -change.number >= len(names):
+            raise Unanswerable("add_nodes", f"The pool had {counted(len(names), 'node')}, and one has to stay.")
         if -change.number > len(seconds):
             raise Unanswerable("add_nodes", f"The pool had {counted(len(seconds), 'node')} of that size.")
-        removed = sorted(seconds, key=lambda pk: (seconds[pk], pk))[change.number :]
-        self.notes.append(f"The replay takes away {listed([ready[pk].name for pk in removed])}.")
-        return set(removed)
+        removed = set(sorted(seconds, key=lambda pk: (seconds[pk], pk))[change.number :])
+        self.notes.append(f"The replay takes away {listed(sorted(names[pk] for pk in removed))}.")
+        return {number for number, node in ready.items() if node.pk in removed}

@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from dashboard.delays.percentiles import Summary, of_values
+from dashboard.history.changes import silences
+from dashboard.history.periods import Period
 from dashboard.limits.models import Limit, LimitKind, Mode, Per
 from dashboard.whatif.cluster import PastSizes, ReplayedCluster
 from dashboard.whatif.crowding import Floats, Slowdown, crowds, measure_slowdown
@@ -57,7 +59,7 @@ class Experiment:
             raise Unanswerable("since", f"This window has over {MOST_HOSTS:,} nodes. Choose a shorter one.")
         self.places = bool(self.question.nodes) or (simulable and past.source.gate.asks_per_allocation)
         self.in_order = False
-        nodes = np.unique([copy.node for copy in copies], return_inverse=True)[1]
+        nodes = np.array([copy.node for copy in copies])
         self.crowds = crowds(nodes, np.array([copy.granted_at for copy in copies]), self.starting)
 
     def steps(self) -> Iterator[ReplayProgress | Comparison]:
@@ -132,9 +134,13 @@ class Experiment:
                 f"A limit holds only work that asks the gate. The jobs of {counted(ungated, 'start')} "
                 "have not been asking, and the replay assumes that they would."
             )
+        if question.limit and question.viewer.restricted and (question.limit.namespace or question.limit.job):
+            yield "The limit's namespace and job were matched against your teams' work alone."
         if kept := int((replay.kept_holds[self.counted] > 0).sum()):
             yield f"The time that {counted(kept, 'start')} spent at the gate is kept as it was, and is not replayed."
         if self.places and self.sizes.guessed_pools & {past.nodes[copy.node].pool for copy in own}:
             yield "Without sizes, a node is taken to hold as many copies as it ever did at once in this window."
+        if stale := list(silences(past.source, Period(question.since, question.until))):
+            yield f"The source was stale {counted(len(stale), 'time')} in this window, so some work may be missing."
         if question.viewer.visible(past.waits.filter(ended_at=None, reason="capacity")).exists():
             yield "Work that is still waiting to be placed is left out."

@@ -6,7 +6,7 @@ from functools import cache
 
 from dashboard.limits.models import START_TIMEOUT, Limit, LimitKind, Mode, Order, Per, TicketLabels
 from dashboard.limits.slot_usage import WIDEST_FIRST
-from dashboard.simulate.model import Host, Requirement, SlotLimit
+from dashboard.simulate.model import Requirement, SlotLimit
 from dashboard.whatif.cluster import ReplayedCluster
 from dashboard.whatif.past import PastJob
 
@@ -57,7 +57,7 @@ class ReplayedGate:
             covered = limit.pool in ("", node.pool) and limit.node in ("", node.name)
             if covered and node.pool in self.cluster.past.dispatched_pools:
                 slots = min(limit.max, node.max_active or limit.max)
-                self.hosts[number] = Host((*host.room[:-1], slots), host.since, host.until)
+                self.hosts[number] = host._replace(room=(*host.room[:-1], slots))
 
     def add_advertised(self) -> tuple[int, ...]:
         hosts = defaultdict(set)
@@ -69,12 +69,16 @@ class ReplayedGate:
         self.slot_limits += [SlotLimit(*cap, per_host=True, hosts=frozenset(on)) for cap, on in hosts.items()]
         return tuple(range(first, len(self.slot_limits)))
 
+    def may_propose_for(self, job: PastJob) -> bool:
+        """A team's patterns match only its own work, or it could find other teams' names by trying them."""
+        return job.visible or not (self.proposed and (self.proposed.namespace or self.proposed.job))
+
     def make_requirement(self, job: PastJob, pool: str, room: tuple[float, ...], gated: bool) -> Requirement:
         labels = TicketLabels(None, pool, job.namespace, job.name)
         limits = {
             number: limit
             for number, limit in self.by_pool[pool]
-            if (gated or limit is self.proposed) and limit.covers_work(labels)
+            if (self.may_propose_for(job) if limit is self.proposed else gated) and limit.covers_work(labels)
         }
         # Names are left out unless a limit reads them, so that more copies share a requirement.
         by_job = any(limit.per == Per.JOB for limit in limits.values())

@@ -10,13 +10,14 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import msgspec
-from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Max, Q, QuerySet
 
 from dashboard.delays import phases
 from dashboard.delays.samples import horizon
 from dashboard.estimates.scenes.capacity import Size, size_of
-from dashboard.facts import READY, RELIEVABLE, SERVICE, Claim, Reason, Room
-from dashboard.ledger.models import AllocationRecord, HoldRecord, NodeChange, NodeRecord, WaitRecord
+from dashboard.facts import RELIEVABLE, SERVICE, Claim, NodeSetup, Reason
+from dashboard.ledger import node_history
+from dashboard.ledger.models import AllocationRecord, HoldRecord, NodeRecord, WaitRecord
 from dashboard.limits.models import Change, Ticket
 from dashboard.whatif.questions import Question
 
@@ -27,17 +28,16 @@ COLUMNS = (
     *("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "ended_at", "held", "claim_json"),
     *("work__namespace", "work__job", "work__parent", "work__priority"),
 )
-
-
-class OfferedRoom(msgspec.Struct):
-    """This is the part of a node's shape that a replay needs, which spares decoding every attribute."""
-
-    room: Room = Room()
-    devices: dict[str, int] = {}
-    max_allocations: int = 0
+NODE_COLUMNS = (
+    *("id", "name", "pool", "shape_json", "earlier_json"),
+    *("max_starting", "max_active", "stated_at", "first_seen_at"),
+)
 
 
 class PastNode(msgspec.Struct, gc=False):
+    """Describes a node for as long as it kept one pool and size. After a change of either it is another of these."""
+
+    pk: int
     name: str
     pool: str
     size: Size
@@ -62,7 +62,7 @@ class PastJob(NamedTuple):
 class PastCopy(msgspec.Struct, gc=False):
     job: PastJob
     work: int
-    node: int
+    node: int  # This is a position in `Past.nodes`, once those have been read.
     wanted_at: float
     ready_at: float  # From this time it waited only for room or for a slot.
     placed_at: float
@@ -73,6 +73,7 @@ class PastCopy(msgspec.Struct, gc=False):
     runs_for: float
     total: float
     counted: bool  # It started in the window, and the viewer may see it.
+    carried: bool = False  # It only stands for the room that a copy kept when its node changed pool or size.
 
     @property
     def granted_at(self) -> float:
@@ -93,7 +94,8 @@ class Past:
     def __init__(self, question: Question) -> None:
         self.question, self.source, self.now = question, question.source, question.source.now
         self.copies: list[PastCopy] = []
-        self.nodes: dict[int, PastNode] = {}
+        self.nodes: list[PastNode] = []
+        self.shown_pools: set[str] = set()
         self.latency = 0.0
         self.job = cache(self.make_job)
         self.counted_from = max(question.since, horizon(self.source))
@@ -124,8 +126,8 @@ class Past:
                 holds = phases.holds_of(self.source, batch)  # type: ignore[arg-type]
                 self.copies += [self.copy_of(row, holds.get(row.key, ())) for row in batch]
                 yield len(self.copies)
-        self.copies.sort(key=lambda copy: (copy.ready_at, copy.placed_at))
         self.read_nodes()
+        self.copies.sort(key=lambda copy: (copy.ready_at, copy.placed_at))
         self.latency = self.usual_latency()
 
     def make_job(self, namespace: str, name: str, claim_json: str, priority: int | None) -> PastJob:
@@ -157,26 +159,48 @@ class Past:
         )
 
     def read_nodes(self) -> None:
-        question, used = self.question, {copy.node for copy in self.copies}
-        changes = defaultdict(list)
-        states = NodeChange.objects.filter(node__source=self.source).exclude(state="restarted").order_by("time", "id")
-        for node, time, state in states.values_list("node", "time", "state"):
-            changes[node].append((time, state))
-        first_use = AllocationRecord.objects.filter(node=OuterRef("pk")).order_by("placed_at").values("placed_at")[:1]
-        rows = NodeRecord.objects.filter(source=self.source).annotate(first_use=Subquery(first_use)).order_by("id")
-        columns = "id", "name", "pool", "shape_json", "max_starting", "max_active", "stated_at", "first_use"
-        for row in rows.values_list(*columns, named=True).iterator():
-            known = (row.stated_at, row.first_use, *(time for time, _ in changes[row.id][:1]))
-            spans = ready_spans(min((time for time in known if time is not None), default=inf), changes[row.id])
-            spans = [(since, until) for since, until in spans if since < question.until and until > question.since]
-            shape = msgspec.json.decode(row.shape_json, type=OfferedRoom)
-            size = size_of(shape.room, list(shape.devices.items()))
-            # Elsewhere a node's own cap holds work at the gate, after it has been placed.
-            slots = (row.max_active if self.source.pushed else shape.max_allocations) or 0
-            if row.id in used or (spans and (any(size) or slots)):
-                self.nodes[row.id] = PastNode(row.name, row.pool, size, slots, row.max_starting, row.max_active, spans)
-        if any(not node.pool for node in self.nodes.values()):
+        question, rows = self.question, NodeRecord.objects.filter(source=self.source)
+        on_node, ready = defaultdict(list), defaultdict(list)
+        for copy in self.copies:
+            on_node[copy.node].append(copy)
+        # A followed source lists its old nodes when whywait first connects, whereas a pushed node dates its own report.
+        joins_after = 0 if self.source.pushed else node_history.joined_after(self.source.pk)
+        for pk, start, end, _ in node_history.ready_spans(rows, question.since, question.until, joins_after):
+            ready[pk].append((start, end))
+        for row in rows.order_by("id").values_list(*NODE_COLUMNS, named=True).iterator():
+            if copies := on_node.get(row.id, []):
+                # A node was there by the time it took work, even if it reported later or never.
+                first_use, spans = max(min(copy.placed_at for copy in copies), question.since), ready[row.id]
+                if spans and (row.stated_at is None or first_use < spans[0][0] == row.first_seen_at):
+                    spans[0] = first_use, spans[0][1]
+            if copies or ready[row.id]:
+                self.add_node(row, ready[row.id], copies)
+        self.shown_pools = set(question.viewer.shared(rows).values_list("pool", flat=True).distinct())
+        if any(not node.pool for node in self.nodes):
             self.infer_pools()
+        self.shown_pools |= {self.nodes[copy.node].pool for copy in self.copies if copy.job.visible}
+
+    def add_node(self, row: Any, ready: list[phases.Span], copies: list[PastCopy]) -> None:
+        shape, since = msgspec.json.decode(row.shape_json, type=node_history.OfferedRoom), self.question.since
+        size = size_of(shape.room, list(shape.devices.items()))
+        # Elsewhere a node's own cap holds work at the gate, after it has been placed.
+        slots = (row.max_active if self.source.pushed else shape.max_allocations) or 0
+        if not (copies or slots or any(size)):
+            return
+        setups = [setup for setup in node_history.setups_in(row.earlier_json) if setup.until > since]
+        first, ends = len(self.nodes), [setup.until for setup in setups]
+        for start, setup in zip([-inf, *ends], [*setups, NodeSetup(inf, row.pool, *size[:2])], strict=True):
+            spans = [(max(a, start), min(b, setup.until)) for a, b in ready if a < setup.until and b > start]
+            its_size = setup.cpu or size[0], setup.memory or size[1], *size[2:]
+            caps = slots, row.max_starting, row.max_active
+            self.nodes.append(PastNode(row.id, row.name, setup.pool or row.pool, its_size, *caps, spans))
+        for copy in copies:
+            copy.node = first + bisect_right(ends, copy.placed_at)
+            for number, moved_at in enumerate(ends, first + 1):
+                if copy.placed_at < moved_at < copy.ended_at:
+                    at = moved_at - 1e-3  # It takes the room before any waiting copy is offered it.
+                    times = at, at, at, copy.ended_at, 0, 0, 0, copy.ended_at - at, 0
+                    self.copies.append(PastCopy(copy.job, copy.work, number, *times, counted=False, carried=True))
 
     def infer_pools(self) -> None:
         """Puts a node that has no pool in the one that its work waited for, as `delays/` does."""
@@ -199,12 +223,3 @@ class Past:
                 gaps.append(copy.placed_at - max(copy.ready_at, ends[copy.node][before - 1] if before else -inf))
         usual = median(gaps) if gaps else 0
         return usual if usual <= LONGEST_LATENCY else 0
-
-
-def ready_spans(first_known: float, changes: Sequence[tuple[float, str]]) -> list[phases.Span]:
-    spans, since = [], first_known
-    for time, state in changes:
-        if state != READY and since < time:
-            spans.append((since, time))
-        since = min(since, time) if state == READY else inf
-    return [*spans, (since, inf)] if since < inf else spans

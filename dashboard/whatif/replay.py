@@ -63,7 +63,7 @@ class Replay:
         return modelled and copy.job.gated and copy.ready_at >= self.past.limits_since
 
     def entry(self, copy: PastCopy) -> Copy:
-        past, node, host = self.past, self.past.nodes[copy.node], self.cluster.host_of(copy)
+        past, node, host = self.past, self.past.nodes[copy.node], copy.node
         granted_at, runs_for = copy.granted_at, copy.stalled + copy.runs_for
         if self.builds:
             first, ended_at = self.builds[copy.work]
@@ -71,6 +71,8 @@ class Replay:
                 return Copy(NO_SLOT, granted_at, 0, host=host, granted=True)
             runs_for = max(ended_at - granted_at - copy.starting, 0)
         room = self.cluster.sizes.needed(copy.job.size, node.pool, node.size) if self.places else ()
+        if copy.carried:
+            return Copy(Requirement(room), granted_at, runs_for, host=host, granted=True)
         asks = self.asks_again(copy)
         requirement = self.gate.requirement(copy.job, node.pool, room, asks)
         if granted_at < past.question.since:

@@ -9,7 +9,6 @@ from django.test.utils import CaptureQueriesContext
 
 from dashboard.limits.models import Limit
 from dashboard.whatif import running
-from dashboard.whatif.past import ready_spans
 from tests.security.test_teams import leaks
 from tests.support.delays import measure
 from tests.support.events import START, event, lines, push, seen
@@ -138,8 +137,34 @@ def test_a_wait_for_something_else_is_not_relieved_by_nodes(pushed, ask):
     assert found["changed"] == found["replayed"] == found["actual"]
 
 
-def test_a_node_counts_only_while_it_was_ready():
-    assert ready_spans(5, [(10, "draining"), (12, "down"), (20, "ready"), (30, "gone")]) == [(5, 10), (20, 30)]
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        [seen(20, state="draining"), seen(30, state="ready")],
+        [seen(20, pool="old", **NODE), seen(30, pool="main", **NODE)],
+        [seen(20, pool="main", cpu=3000, memory=2000)],
+    ],
+    ids=["drained", "moved", "resized"],
+)
+def test_a_node_that_changes_keeps_the_work_that_it_holds(pushed, ask, meanwhile):
+    large = {"cpu": 100, "memory": 2000}
+    holder = run(1, "n1", 10, 10, lasts=89, size=large)
+    pushed([seen(0, pool="main", **NODE), *holder[:3], *meanwhile, holder[3], *run(2, "n1", 40, 100, size=large)])
+    found = ask(ONE_MORE)
+    assert [found[name]["max"] for name in ("actual", "replayed", "changed")] == [61, pytest.approx(61), 1]
+
+
+def test_a_node_has_the_pool_and_size_of_the_time(pushed, ask):
+    pushed([*burst(), *(seen(100, name, pool="new", cpu=9000, memory=9000) for name in ("n0", "n1"))])
+    found = ask(ONE_MORE | {"until": START + 90})
+    assert [found[name]["max"] for name in ("actual", "replayed", "changed")] == [21, 21, 11]
+
+
+def test_a_node_counts_only_while_it_was_ready(pushed, ask):
+    pushed([seen(0, pool="main", **NODE), seen(5, state="draining"), seen(50, state="ready")])
+    pushed([seen(45, "n2", pool="main", **NODE), *run(1, "n2", 10, 45, size=SIZE)])
+    found = ask(ONE_MORE)
+    assert [found[name]["max"] for name in ("actual", "replayed", "changed")] == [36, 36, 1]
 
 
 def test_smaller_crowds_are_assumed_faster_only_if_they_were(pushed, ask):
@@ -219,6 +244,21 @@ def test_a_team_is_answered_about_its_own_work_alone(db, api):
     reply = member.post("/api/v1/what-if/", question, "application/json")
     assert not leaks(reply.text)
     assert reply.json()["actual"] == member.get("/api/v1/delays/", {"source": "ci"}).json()["total"]
+
+
+def test_a_team_cannot_find_other_names_by_trying_patterns(pushed, api):
+    theirs = [each for n in (1, 2) for each in run(n, "n1", 10, 10, size=SIZE, namespace="secret")]
+    pushed([seen(0, pool="main", **NODE), *theirs, *run(3, "n1", 22, 22, size={"memory": 2000}, namespace="shop")])
+
+    def answers(client):
+        questions = [{"source": "ci"} | limit("active", "source", 1, namespace=name) for name in ("sec*", "zzz*")]
+        return [client.post("/api/v1/what-if/", question, "application/json").json() for question in questions]
+
+    right, wrong = answers(api)
+    assert right["changed"] != wrong["changed"]
+    right, wrong = answers(client_of(member_of("shop")))
+    assert right == wrong
+    assert right["changed"]["count"] == 1
 
 
 @pytest.mark.slow

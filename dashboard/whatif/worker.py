@@ -8,7 +8,7 @@ import sys
 
 import django
 
-NICENESS = 10
+NICENESS = 5
 
 
 def main() -> None:

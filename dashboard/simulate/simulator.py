@@ -99,7 +99,7 @@ class QueueSimulation:
         self.result.granted_at[number] = self.now
         self.left -= number < self.first
         started = self.now + copy.starts_in
-        if copy.requirement.limits and started < inf:
+        if copy.requirement.limits and self.gate.counts_starts and started < inf:
             heappush(self.events, (started, STARTED, number))
         if started + copy.runs_for < inf:
             heappush(self.events, (started + copy.runs_for, ENDED, number))

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 
 from dashboard.simulate.model import Requirement, SlotLimit
@@ -19,6 +19,7 @@ class SimulatedGate:
 
     def __init__(self, limits: Sequence[SlotLimit]) -> None:
         self.limits = limits
+        self.counts_starts = any(limit.until_started for limit in limits)
         ordered = [number for number, limit in enumerate(limits) if limit.fair or limit.by_priority]
         self.precedence = {number: (limits[number].fair, number) for number in ordered}
         self.used: dict[SlotKey, int] = defaultdict(int)
@@ -91,16 +92,25 @@ class SimulatedGate:
         while later := [key for key in self.keys[copy] if self.precedence.get(key[0], last) > last]:
             key = min(later, key=lambda key: self.precedence[key[0]])
             last, held = self.precedence[key[0]], self.held[key]
-            heaps = [(held.get(name, 0), heap, full) for full in freed for name, heap in self.ranked[full, key].items()]
+            heaps = [
+                (held.get(name, 0), heap, full)
+                for full in freed
+                for name, heap in self.ranked[full, key].items()
+                if heap
+            ]
             copy = copy if (first := self.first(heaps)) is None else first
         return copy
 
     def first(self, heaps: list[tuple[int, Heap, SlotKey]]) -> int | None:
         """Returns the first waiter with room. Each heap comes with the slots that count against it, and its key."""
-        while heads := [(slots, heap[0], n) for n, (slots, heap, _) in enumerate(heaps) if heap]:
-            _, heap, key = heaps[min(heads)[2]]
+        heads = [(slots, heap[0], n) for n, (slots, heap, _) in enumerate(heaps) if heap]
+        heapify(heads)
+        while heads:
+            slots, heap, key = heaps[n := heappop(heads)[2]]
             copy = heap[0][2]
             if self.kept_under.get(copy) == key and self.has_room(copy):
                 return copy
             heappop(heap)
+            if heap:
+                heappush(heads, (slots, heap[0], n))
         return None

@@ -83,16 +83,9 @@ class Experiment:
         )
 
     def replay_unchanged(self) -> ReplayedTimes:
-        """Tries a pushed source's scheduler both with and without overtaking, and keeps whichever fits the past."""
         replay = Replay(ReplayedGate(self.cluster, self.saved), places=self.places)
-        overtaking = replay.run(self.starting, in_order=False)
-        error = np.abs(overtaking.total - self.actual).mean()
-        if self.places and self.past.source.pushed and error > self.actual.mean() / 100:
-            in_order = replay.run(self.starting, in_order=True)
-            if np.abs(in_order.total - self.actual).mean() < error:
-                self.in_order = True
-                return in_order
-        return overtaking
+        self.in_order = self.places and self.past.source.pushed and replay.fits_better_in_order(self.starting)
+        return replay.run(self.starting, in_order=self.in_order)
 
     def slowdown(self) -> Slowdown | None:
         numbers: dict[tuple[str, str], int] = {}
@@ -110,11 +103,16 @@ class Experiment:
         if limit and limit.kind == LimitKind.STARTING and limit.per == Per.NODE and not limit.selects_work:
             covered = [limit.pool in ("", node.pool) and limit.node in ("", node.name) for node in self.cluster.nodes]
             starting = alone * slowdown.at(np.minimum(before, np.where(covered, limit.max, np.inf)[unchanged.hosts]))
+        # Unless starts have slots of their own, their lengths matter to a queue only as a part of the time on a node.
+        on_nodes = sum(
+            min(copy.ended_at, self.past.now) - copy.placed_at for copy in self.past.copies if not copy.job.service
+        )
+        negligible = 0 if any(each.until_started for each in replay.gate.slot_limits) else on_nodes / 100
         for number in range(1, MOST_ROUNDS + 1):
             times = replay.run(starting, in_order=self.in_order)
             tried, starting = starting, alone * slowdown.at(crowds(times.hosts, times.granted_at, starting))
-            if np.abs(starting - tried).sum() <= tried.sum() / 20:
-                break
+            if np.abs(starting - tried).sum() <= max(tried.sum() / 20, negligible):
+                return times._replace(total=(times.total + starting - tried).round(6))
             yield ReplayProgress(0.65 + 0.1 * number, "Counting the gain from smaller crowds")
         return times
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dashboard.simulate.model import Copy, Requirement
+from dashboard.simulate.model import Copy, Requirement, Timetable
 from dashboard.simulate.simulator import simulate
 from dashboard.whatif.crowding import Floats, Integers
 from dashboard.whatif.gate import ReplayedGate
 from dashboard.whatif.past import PastCopy
 
 NO_SLOT = Requirement()
+TRIAL = 5000  # This many copies decide which kind of scheduler a pushed source has.
 
 
 class ReplayedTimes(NamedTuple):
@@ -86,17 +87,36 @@ class Replay:
             arrives_at = min(copy.ready_at + past.latency, arrives_at)
         return Copy(requirement, arrives_at, runs_for + past.latency, preferred=host)
 
-    def run(self, starting: Floats, *, in_order: bool) -> ReplayedTimes:
+    def timetable(self, starting: Floats, chosen: Integers, *, in_order: bool) -> Timetable:
         timeout, copies = self.gate.start_timeout, []
         for number, arrives_at, length in zip(
-            *(column.tolist() for column in (self.order, self.arrivals[self.order], starting[self.order])), strict=True
+            *(column.tolist() for column in (chosen, self.arrivals[chosen], starting[chosen])), strict=True
         ):
             requirement, _, runs_for, _, host, granted, preferred = self.entries[number]
             starts_in = min(length, timeout)
             copies.append(
                 Copy(requirement, arrives_at, runs_for + length - starts_in, starts_in, host, granted, preferred)
             )
-        timetable = simulate(self.gate.hosts, copies, self.gate.slot_limits, in_order=in_order)
+        return simulate(self.gate.hosts, copies, self.gate.slot_limits, in_order=in_order)
+
+    def fits_better_in_order(self, starting: Floats) -> bool:
+        """Tries the scheduler with and without overtaking, on the window's busiest stretch and what then ran."""
+        copies = self.past.copies
+        really = np.array([copy.granted_at for copy in copies])
+        waited = np.maximum(really - self.arrivals, 0)[self.order].cumsum()
+        first = int((waited[TRIAL:] - waited[:-TRIAL]).argmax()) if len(waited) > TRIAL else 0
+        earlier, begins = self.order[:first], self.arrivals[self.order[first]]
+        unfinished = earlier[np.array([copy.ended_at for copy in copies])[earlier] > begins]
+        chosen = np.concatenate([unfinished, self.order[first : first + TRIAL]])
+
+        def error(in_order: bool) -> float:
+            granted = np.minimum(self.timetable(starting, chosen, in_order=in_order).granted_at, self.past.now)
+            return float(np.abs(granted - really[chosen]).sum())
+
+        return error(in_order=True) < error(in_order=False)
+
+    def run(self, starting: Floats, *, in_order: bool) -> ReplayedTimes:
+        timetable = self.timetable(starting, self.order, in_order=in_order)
         back = self.order.argsort()
         placed, granted_at = np.array(timetable.placed_at)[back], np.array(timetable.granted_at)[back]
         started = np.isfinite(granted_at)

@@ -114,6 +114,15 @@ def test_a_limit_holds_work_at_the_gate(pushed, ask, question, longest, held):
     assert not Limit.objects.exists()
 
 
+@pytest.mark.parametrize("small_placed", [10, 30], ids=["overtaking", "in order"])
+def test_a_pushed_scheduler_is_replayed_as_it_behaved(pushed, ask, small_placed):
+    first, large = run(1, "n1", 9, 9, lasts=10, size=SIZE), run(2, "n1", 9.5, 20, size={"cpu": 100, "memory": 2000})
+    small = run(3, "n1", 10, small_placed, size=SIZE)
+    pushed([seen(0, pool="main", **NODE), *sorted(first + large + small, key=lambda each: each["time"])])
+    found = ask(ONE_MORE)
+    assert found["replayed"] == found["actual"]
+
+
 def test_work_stays_spread_over_the_nodes_as_it_was(pushed, ask):
     nodes = [seen(0, f"n{n}", pool="main", **NODE) for n in range(3)]
     pushed(nodes + [each for n in range(3) for each in run(n, f"n{n}", 10, 10, size=SIZE)])

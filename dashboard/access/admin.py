@@ -8,7 +8,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.utils import unquote
 from django.contrib.auth import admin as auth_admin
-from django.contrib.auth.forms import AdminUserCreationForm, UserChangeForm
+from django.contrib.auth.forms import AdminPasswordChangeForm, AdminUserCreationForm, UserChangeForm
 from django.contrib.auth.models import Group, Permission, User
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, Q, QuerySet
@@ -102,13 +102,20 @@ class SignedOnPersonForm(forms.ModelForm[User]):
         self.initial["teams"] = list(self.instance.teams.all())
 
 
+class NewPasswordForm(AdminPasswordChangeForm):
+    def clean(self) -> None:
+        super().clean()
+        if self.user.is_superuser and not self.cleaned_data["set_usable_password"]:
+            self.add_error("usable_password", "An operator needs a password. Give them another role first.")
+
+
 def signs_on(user: object) -> bool:
     return hasattr(user, "identity")
 
 
 @admin.register(User)
 class PersonAdmin(RightsAdmin[User], auth_admin.UserAdmin[User]):
-    form, add_form = PersonForm, NewPersonForm
+    form, add_form, change_password_form = PersonForm, NewPersonForm, NewPasswordForm
     fieldsets = [(None, {"fields": ["username", "password", "role", "teams", "is_active"]})]
     add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "role", "teams"]})]
     list_display = ["username", "role", "is_active", "last_login"]

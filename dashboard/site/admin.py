@@ -24,6 +24,7 @@ SECTIONS = {
     "Alerts": ["alerts"],
     "People, teams, tokens and changes": ["auth", "access", "admin"],
 }
+# The pages of a section are listed in this order.
 PURPOSES = {
     "ledger.Source": "The schedulers that whywait follows, and those that push events to it.",
     "ledger.AutoscaledPool": "Pools that grow by themselves, so that a wait for a node is expected to clear.",
@@ -45,6 +46,11 @@ PURPOSES = {
 }
 # These pages keep their released addresses, which Django would make from their models' names.
 RELEASED_PATHS = {"alerts/alertrule/": "alerts/rule/", "retention/retentionrule/": "retention/rule/"}
+
+
+def rank(model: dict[str, Any]) -> int:
+    label: str = model["model"]._meta.label
+    return [*PURPOSES, label].index(label)
 
 
 class Site(admin.AdminSite):
@@ -92,7 +98,7 @@ class Site(admin.AdminSite):
             model["purpose"] = PURPOSES.get(model["model"]._meta.label, "")
         sections = ((name, [apps[label] for label in labels if label in apps]) for name, labels in SECTIONS.items())
         return [
-            found[0] | {"name": name, "models": [model for app in found for model in app["models"]]}
+            found[0] | {"name": name, "models": sorted((model for app in found for model in app["models"]), key=rank)}
             for name, found in sections
             if found
         ]

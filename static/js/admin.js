@@ -1,4 +1,4 @@
-// Makes the admin's "+" windows fill the form that opened them.
+// Makes the admin's "+" windows fill the form that opened them, and fits its pages to a narrow screen.
 {
   // Django fills only a select. This adds a ticked box to a list of checkboxes.
   const fillSelect = window.dismissAddRelatedObjectPopup;
@@ -17,6 +17,11 @@
   if (done) {
     opener?.dismissAddRelatedObjectPopup({ name: window.name, close() {} }, done.dataset.id, done.dataset.label);
     done.addEventListener("click", () => window.close());
+  }
+
+  const headings = [...document.querySelectorAll("#result_list thead .text")].map((each) => each.textContent.trim());
+  for (const cell of document.querySelectorAll("#result_list td:not(.action-checkbox)")) {
+    cell.dataset.heading = headings[cell.cellIndex];
   }
 
   // On a narrow screen the list of settings starts folded.

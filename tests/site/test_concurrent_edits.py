@@ -1,34 +1,21 @@
 """No admin form and no write to the API undoes a change that someone else made meanwhile."""
 
-import re
 import threading
 
 import pytest
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db import connection
-from django.urls import reverse
 
 from api.common.viewsets import EditableResource
 from dashboard.access.models import Grant, Team, Token
 from dashboard.alerts.models import AlertRule, Silence, Webhook
 from dashboard.boosts.models import Maximum
-from dashboard.common.read_only_admin import ReadOnlyAdmin
 from dashboard.ledger.models import AutoscaledPool, Source
 from dashboard.limits.models import Limit
-from dashboard.retention import log_tails
 from dashboard.retention.models import LogAllowance, RetentionRule
 from dashboard.steering.models import Steering
+from tests.support.admin import EDITABLE, RESOURCES, create, one_of_each, open_form, version_in
 
-# Each resource has a body that creates one, and changes to two different fields.
-RESOURCES = {
-    "limits": ({"source": "ci", "kind": "active", "per": "node", "max": 1}, {"max": 7}, {"mode": "watch"}),
-    "retention": ({"keep_failed_for": 86400}, {"keep_failed_for": 99999}, {"job": "build"}),
-    "alert-rules": ({"name": "r", "kind": "failures", "threshold": 0}, {"name": "s"}, {"enabled": False}),
-    "silences": ({"duration": 600}, {"comment": "moving"}, {"job": "build"}),
-    "webhooks": ({"name": "w", "url": "https://hooks.example/"}, {"name": "x"}, {"enabled": False}),
-    "teams": ({"name": "t", "grants": [{"namespace": "shop"}]}, {"name": "u"}, {"groups": ["ops"]}),
-}
 NEWER = {
     Limit: {"max": 7},
     RetentionRule: {"keep_failed_for": 7200},
@@ -44,50 +31,12 @@ NEWER = {
     Steering: {"mark_after": 7},
     LogAllowance: {"megabytes": 77},
 }
-EDITABLE = [model for model, page in admin.site._registry.items() if not isinstance(page, ReadOnlyAdmin)]
 REFUSAL = "This was changed after you opened the form"
-
-
-def create(api, route):
-    return f"/api/v1/{route}/{api.post(f'/api/v1/{route}/', RESOURCES[route][0], 'application/json').json()['id']}/"
 
 
 @pytest.fixture
 def rows(api, operator, source):
-    for route in RESOURCES:
-        create(api, route)
-    nomad = Source.objects.create(name="nomad", kind="nomad", address="http://127.0.0.1:1")
-    Maximum.objects.create(source=nomad)
-    Steering.objects.create(source=nomad)
-    AutoscaledPool.objects.create(source=nomad, pool="gpu", node_within=60)
-    User.objects.create_user("ann")
-    log_tails.allowance().save()
-    return {model: model.objects.latest("pk") for model in EDITABLE}
-
-
-def fields_of(page):
-    """Returns what a browser would post from a page of the admin."""
-    forms = [page.context["adminform"].form]
-    for inline in page.context["inline_admin_formsets"]:
-        forms += [inline.formset.management_form, *inline.formset.initial_forms]
-    typed = {"form_version": version_in(page)}
-    for field in (field for form in forms for field in form):
-        if field.value() is not None and field.value() is not False:
-            if field.widget_type.endswith("splitdatetime"):
-                parts = [f"{field.html_name}_0", f"{field.html_name}_1"]
-                typed |= zip(parts, map(str, field.field.widget.decompress(field.value())), strict=True)
-            else:
-                typed[field.html_name] = field.value()
-    return typed
-
-
-def version_in(page):
-    return re.search(r'name="form_version" value="(\w+)"', page.text)[1]
-
-
-def open_form(operator, row):
-    path = reverse(f"admin:{row._meta.app_label}_{row._meta.model_name}_change", args=[row.pk])
-    return path, fields_of(operator.get(path))
+    return one_of_each(api)
 
 
 @pytest.mark.parametrize("model", EDITABLE, ids=lambda model: model._meta.label)
@@ -115,6 +64,14 @@ def test_a_preview_passes_the_version_on(rows, operator):
     RetentionRule.objects.update(**NEWER[RetentionRule])
     assert version_in(operator.post(path, typed | {"_preview": "1"})) == typed["form_version"]
     assert REFUSAL in operator.post(path, typed | {"_confirmed": "1"}).text
+
+
+def test_a_page_from_before_a_rotation_cannot_rotate_again(rows, operator):
+    path, typed = open_form(operator, rows[Webhook])
+    rotate = path.replace("change", "rotate")
+    assert "whsec_" in operator.post(rotate, typed).text
+    assert "its secret was not rotated" in operator.post(rotate, typed, follow=True).text
+    assert rows[Webhook].current_secret in Webhook.objects.get().secrets
 
 
 def subclasses(base):

@@ -13,6 +13,7 @@ from dashboard.alerts import addresses, headers, health, operator_actions, outbo
 from dashboard.alerts.admin.authored import AuthoredAdmin
 from dashboard.alerts.models import AlertRule, Webhook
 from dashboard.common.admin_buttons import button_route
+from dashboard.common.form_versions import is_outdated, version_of
 from dashboard.common.secret_page import secret_page
 from dashboard.ledger.editing import editing
 from dashboard.wording import clock_time
@@ -161,6 +162,9 @@ class WebhookAdmin(AuthoredAdmin[Webhook]):
     def rotate_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         with editing(Webhook, pk):
             webhook = get_object_or_404(Webhook, pk=pk)
+            if is_outdated(request, version_of(self, request, webhook)):
+                messages.error(request, f"{webhook} was changed after you opened it, so its secret was not rotated.")
+                return redirect("admin:alerts_webhook_change", pk)
             secret = webhook.new_secret()
             self.log_change(request, webhook, "Rotated the secret.")
             super().save_model(request, webhook, None, True)

@@ -149,8 +149,13 @@ def source_for(request: Request, name: str | None) -> Source:
 
 
 def source_id_for(request: Request, name: str | None) -> int:
-    bound = viewer_of(request).source_id
-    return source_for(request, name).pk if name or bound is None else bound
+    """Returns the id of the source whose gate is asked. A bound token that names no source costs no query."""
+    viewer = viewer_of(request)
+    bound = Source(pk=viewer.source_id, kind=viewer.source_kind)
+    source = source_for(request, name) if name or viewer.source_id is None else bound
+    if not source.gate.applies:
+        raise exceptions.ValidationError({"source": [f"The gate does not apply to {source.connector.label}."]})
+    return source.pk
 
 
 class Admitted(Response):

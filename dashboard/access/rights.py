@@ -55,24 +55,29 @@ def of_tokens(given: Collection[str]) -> dict[str, Viewer]:
     by_digest, now = {digest_of(secret): secret for secret in given}, timezone.now()
     # The gate checks tokens all the time, so their grants come in the same query, as one row for each.
     rows = Token.objects.filter(digest__in=by_digest).annotate(
-        granted=F("team__grants__namespace"), granted_in=F("team__grants__source"), with_logs=F("team__grants__logs")
+        granted=F("team__grants__namespace"),
+        granted_in=F("team__grants__source"),
+        with_logs=F("team__grants__logs"),
+        source_kind=F("source__kind"),
     )
-    tokens: dict[int, Token] = {}
+    tokens: dict[int, tuple[Token, str]] = {}
     grants: dict[int, set[NamespaceGrant]] = defaultdict(set)
     for row in rows:
         if row.expires_at is None or row.expires_at > now:
-            tokens[row.pk] = row
+            tokens[row.pk] = row, row.source_kind or ""
             if row.granted and GROUP_PLACEHOLDER not in row.granted:
                 grants[row.pk].add(NamespaceGrant(row.granted, row.granted_in, row.with_logs))
-    if used := [pk for pk, t in tokens.items() if t.last_used_at is None or now - t.last_used_at > NOTE_USE_EVERY]:
+    if used := [pk for pk, (t, _) in tokens.items() if t.last_used_at is None or now - t.last_used_at > NOTE_USE_EVERY]:
         note_use(used, now)
-    viewers = {by_digest[token.digest]: viewer_of_token(token, grants[pk]) for pk, token in tokens.items()}
+    viewers = {
+        by_digest[token.digest]: viewer_of_token(token, kind, grants[pk]) for pk, (token, kind) in tokens.items()
+    }
     return {secret: viewer for secret, viewer in viewers.items() if viewer}
 
 
-def viewer_of_token(token: Token, team_grants: set[NamespaceGrant]) -> Viewer | None:
+def viewer_of_token(token: Token, source_kind: str, team_grants: set[NamespaceGrant]) -> Viewer | None:
     scopes = frozenset(token.scopes) | (ADMIN_SCOPES if TokenScope.ADMIN in token.scopes else frozenset())
-    viewer = Viewer(scopes, token.source_id, f"token {token.name}")
+    viewer = Viewer(scopes, token.source_id, f"token {token.name}", source_kind=source_kind)
     if token.owner:
         if (until := groups_trusted_until(token.owner)) and until <= timezone.now():
             return None

@@ -25,7 +25,6 @@ LOAD: Mapping[str, Any] = {
 }
 HELD_AT = ("node", "node__name", "pool")
 LOCATED = (("node",), ("pool",))
-WATCH_LIMIT_ADVICE = "A watch limit holds nothing back. Add nodes, spread the work, or enforce a limit at the gate."
 
 
 class Overload(NamedTuple):
@@ -209,12 +208,15 @@ def describe_one(scope: RuleScope, overload: Overload, waits: QuerySet[WaitRecor
     if scope.rule.kind == RuleKind.NODE_LIMITED:
         return of_waits(scope, overload.title, round(overload.value, 1), waits.count(), first)
     path = NodeRecord(pk=overload.node_id).get_absolute_url() if overload.node_id else "/limits/"
+    gated = scope.source.gate.applies
     if not overload.reason:
-        return AlertDetails(
-            overload.title, "More is placed than the limit allows.", WATCH_LIMIT_ADVICE, path, overload.value, 0
+        steps = (
+            "Add nodes, spread the work, or enforce a limit at the gate" if gated else "Add nodes or spread the work"
         )
+        advice = f"A watch limit holds nothing back. {steps}."
+        return AlertDetails(overload.title, "More is placed than the limit allows.", advice, path, overload.value, 0)
     summary = "Work that starts together competes for the network, disk and CPU, so it may all start slowly."
-    advice = "Enforce a starting limit at the gate, or spread the work over more nodes."
+    advice = f"{'Enforce a starting limit at the gate, or spread' if gated else 'Spread'} the work over more nodes."
     return AlertDetails(overload.title, summary, advice, path, overload.value, waits.count(), examples_of(scope, first))
 
 

@@ -47,6 +47,7 @@ class Viewer:
     name: str = field(default="", compare=False)  # This is recorded as the author of a change.
     grants: frozenset[NamespaceGrant] | None = None  # Unless this is None, the viewer sees only these namespaces.
     team_member: bool = False  # A team member, unlike a team's token, may pin its failures and silence its alerts.
+    source_kind: str = field(default="", compare=False)  # It is that of `source_id`, and saves the gate a query.
 
     @property
     def operator(self) -> bool:

@@ -9,7 +9,8 @@ from dashboard.common.read_only_admin import ReadOnlyAdmin
 from dashboard.common.viewer import READER
 from dashboard.limits import cautions, operator_actions, shares
 from dashboard.limits.models import Change, Limit, LimitKind, Mode, Order
-from dashboard.wording import clock_time
+from dashboard.sources.kinds import KINDS
+from dashboard.wording import clock_time, listed
 
 
 @admin.register(Limit)
@@ -33,6 +34,9 @@ class LimitAdmin(admin.ModelAdmin[Limit]):
         form = super().get_form(request, obj, change, **options)
         if kind := form.base_fields.get("kind"):
             kind.help_text += f" {cautions.KEEPS_ROOM_ON_NOMAD}"
+        if mode := form.base_fields.get("mode"):
+            labels = [kind.label for kind in KINDS.values() if not kind.gate.applies]
+            mode.help_text += f" The gate does not apply to {listed(labels, joint='or')}, so choose watch there."
         return form
 
     def get_readonly_fields(self, request: HttpRequest, obj: Limit | None = None) -> list[str]:

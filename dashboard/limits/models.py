@@ -162,7 +162,10 @@ class Limit(models.Model):
             errors["node"] = "Only a limit per node can name a node."
         if self.pool and self.per == Per.SOURCE:
             errors["pool"] = "A limit per source covers every pool. To limit one pool, choose per pool."
-        if self.source_id and self.per == Per.NODE and self.mode == Mode.ENFORCE:
+        if self.source_id and self.mode == Mode.ENFORCE and not self.source.gate.applies:
+            label = self.source.connector.label
+            errors["mode"] = f"The gate does not apply to {label}, so a limit cannot be enforced there. Choose watch."
+        elif self.source_id and self.per == Per.NODE and self.mode == Mode.ENFORCE:
             connector = self.source.connector
             if not connector.gate.enforces_node_limits:
                 errors["mode"] = (

@@ -53,6 +53,8 @@ class GateOverview(NamedTuple):
     changes: list[Change]
     never_asked: list[tuple[str, int]]  # This counts, by source, the bypasses whose gate task never reached the gate.
     outdated: list[OutdatedNodes]
+    without_gate: list[Source]
+    has_gate: bool
 
 
 class NodeGate(NamedTuple):
@@ -136,6 +138,8 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
         changes=list(changes.select_related("source").order_by("-id")[:MOST_RECENT]),
         never_asked=[(source, count) for source, never_asked, count in counts if never_asked],
         outdated=outdated_nodes(viewer, sources),
+        without_gate=[source for source in sources if not source.gate.applies],
+        has_gate=any(source.gate.applies for source in sources),
     )
 
 

@@ -26,6 +26,8 @@ class ObservedStart(NamedTuple):
 
 def observed_starts(viewer: Viewer, source: Source, node: NodeRecord | None = None) -> list[ObservedStart]:
     """Returns the latest allocations that ran, and whether each had asked the gate."""
+    if not source.gate.applies:
+        return []
     if node:
         samples = [node.allocations.order_by("-placed_at")]
     else:

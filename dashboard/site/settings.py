@@ -150,7 +150,7 @@ REST_FRAMEWORK = {
 }
 SPECTACULAR_SETTINGS = {
     "TITLE": "whywait",
-    "DESCRIPTION": "Why work waits in Nomad, Concourse and anything that pushes events.",
+    "DESCRIPTION": "Why work waits in Nomad, Concourse, Kubernetes and anything that pushes events.",
     "VERSION": "1",
     "SCHEMA_PATH_PREFIX": "/api/v1",
     "SWAGGER_UI_DIST": "SIDECAR",

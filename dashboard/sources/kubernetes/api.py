@@ -11,6 +11,7 @@ import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
 from dashboard.sources.clock import clock_skew
+from dashboard.sources.connecting import WANTS_HTTPS, describe_failure, wants_https
 from dashboard.sources.kubernetes.credentials import TIMEOUT, ClientSetup, credentials_of
 from dashboard.sources.scrub import scrubbed
 
@@ -43,6 +44,8 @@ def error_for(code: int, body: bytes, path: str) -> Refused | ErrorReply:
     status = ApiStatus(code)
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         status = ApiStatus(code, msgspec.json.decode(body, type=ApiStatus).message)
+    if code == 400 and wants_https(body.decode(errors="replace")):
+        status = ApiStatus(code, WANTS_HTTPS)
     if code == 401:
         return Refused("Kubernetes does not accept the token or certificate: it is missing, wrong or expired.")
     if code == 403 and '"system:anonymous"' in status.message:
@@ -59,11 +62,12 @@ def connection_errors(address: str) -> Iterator[None]:
         yield
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         timed_out = isinstance(error, httpx.TimeoutException | TimeoutError)
-        cause = "timed out" if timed_out else str(error) or type(error).__name__
+        cause = "timed out" if timed_out else describe_failure(error) or type(error).__name__
         if isinstance(error, httpx.LocalProtocolError):  # Its message quotes the header, which may be the token.
             cause = "the kubeconfig has a value that cannot be sent in a header"
-        hint = " Check the kubeconfig's certificate-authority." if "CERTIFICATE_VERIFY_FAILED" in cause else ""
-        raise Unreachable(f"Cannot reach Kubernetes at {address}: {scrubbed(cause).rstrip('.')}.{hint}") from None
+        elif isinstance(error, httpx.ReadError) and address.startswith("http://"):
+            cause = "it closed the connection. Unless it is a proxy, its address must have https:// and not http"
+        raise Unreachable(f"Cannot reach Kubernetes at {address}: {scrubbed(cause).rstrip('.')}.") from None
 
 
 async def read_body(reply: httpx.Response, most: int) -> bytearray:
@@ -123,7 +127,7 @@ class KubeApi:
         if self.client is None or setup is not self.setup:
             await self.aclose()
             self.setup, self.client = setup, httpx.AsyncClient(**setup.options)
-        request = self.client.build_request("GET", path, params=params, timeout=timeout, extensions=setup.extensions)
+        request = self.client.build_request("GET", path, params=params, timeout=timeout)
         began = time.monotonic()
         try:
             try:
@@ -155,7 +159,7 @@ def reader(settings: Settings) -> Iterator[Callable[..., bytes | None]]:
     def ask(path: str, params: dict[str, Any]) -> httpx.Response:
         if (setup := credentials.current()) not in clients:
             clients[setup] = stack.enter_context(httpx.Client(**setup.options))
-        reply = clients[setup].get(path, params=params, timeout=QUESTION_TIMEOUT, extensions=setup.extensions)
+        reply = clients[setup].get(path, params=params, timeout=QUESTION_TIMEOUT)
         if reply.status_code == 401:
             credentials.discard(setup)
         return reply

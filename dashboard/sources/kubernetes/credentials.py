@@ -2,9 +2,10 @@
 
 import base64
 import math
+import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -28,10 +29,9 @@ TIMEOUT = httpx.Timeout(15, connect=5)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClientSetup:
-    """Holds the keyword arguments for either of httpx's clients, and the extensions for each of its requests."""
+    """Holds the keyword arguments for either of httpx's clients."""
 
     options: dict[str, Any]
-    extensions: dict[str, str]
     expires_at: float
 
 
@@ -69,14 +69,25 @@ def sign_in(options: Mapping[str, str]) -> ClientSetup:
         tls |= {"client_cert": given.client_certificate_data, "client_key": given.client_key_data}
         # A plugin may print the same token until it has expired, so it is not asked again at once.
         expires_at = max(expiry.timestamp() - RENEW_BEFORE, time.time() + 5) if expiry else math.inf
-    client = {"base_url": address, "headers": headers(user, token.strip(), address), "timeout": TIMEOUT}
+    client: dict[str, Any] = {"base_url": address, "headers": headers(user, token.strip(), address), "timeout": TIMEOUT}
     client |= transport_options(Settings(address, tls))
     if cluster.proxy_url:
         client["proxy"] = proxy(cluster.proxy_url)
     elif IN_CLUSTER in options:
         client["trust_env"] = False  # A cluster's NO_PROXY lists its addresses as ranges, which httpx cannot match.
-    extensions = {"sni_hostname": cluster.tls_server_name} if cluster.tls_server_name else {}
-    return ClientSetup(client, extensions, expires_at)
+    if cluster.tls_server_name:
+        expect_name(client["verify"], cluster.tls_server_name)
+    return ClientSetup(client, expires_at)
+
+
+def expect_name(tls: ssl.SSLContext, name: str) -> None:
+    """Makes every connection ask for this name. httpx has `sni_hostname`, but ignores it behind an HTTP proxy."""
+
+    def with_name(wrap: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments, **options: wrap(*arguments, **options | {"server_hostname": name})
+
+    for method in ("wrap_bio", "wrap_socket"):
+        setattr(tls, method, with_name(getattr(tls, method)))
 
 
 def headers(user: UserEntry, token: str, address: str) -> list[tuple[str, bytes]]:

@@ -4,8 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from email.utils import parsedate_to_datetime
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -13,6 +12,7 @@ import httpx
 import msgspec
 
 from dashboard.sources.base import Refused, Settings, Unreachable
+from dashboard.sources.clock import clock_skew
 from dashboard.sources.connecting import WANTS_HTTPS, describe_failure, wants_https
 from dashboard.sources.nomad import arrays, parsing, wire
 from dashboard.sources.scrub import scrubbed
@@ -76,11 +76,8 @@ class NomadApi:
         return None
 
     def read_clock(self, reply: httpx.Response, elapsed: float) -> None:
-        """Estimates the clock skew from a quick response's Date header, which has only whole seconds."""
-        with suppress(KeyError, ValueError):
-            skew = parsedate_to_datetime(reply.headers["Date"]).timestamp() + 0.5 - time.time()
-            if elapsed < 0.5:
-                self.skew = skew if abs(skew) > 1.5 else 0
+        if (skew := clock_skew(reply, elapsed)) is not None:
+            self.skew = skew
 
     async def check(self, reply: httpx.Response, path: str) -> None:
         if reply.status_code == 401:

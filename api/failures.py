@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from django.http import HttpResponseBase
 from drf_spectacular.utils import extend_schema
 from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import TimeField, absolute, read_only_text, rfc3339, valid
+from api.common.base import TimeField, absolute, read_only_text, rfc3339
 from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter, WindowFilters
-from api.common.pagination import PageQuery, page_response
 from api.common.viewsets import ReadableResource
 from api.retention import RetentionRules
-from dashboard.common.paging import Cursor
 from dashboard.retention import ingestion
 from dashboard.retention.models import FailureRecord
 from dashboard.retention.queries import failures as queries
@@ -123,10 +122,9 @@ class Failures(ReadableResource):
     serializer_class = FailureSerializer
     filters = FailureFilters
 
-    def list(self, request: Request) -> Response:
-        filters, bounds = self.given_filters(), valid(PageQuery, request.query_params)
-        page, logs_since = queries.find_failures(self.viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
-        response = page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+    def list(self, request: Request) -> HttpResponseBase:
+        page, logs_since = queries.find_failures(self.viewer, self.given_filters(), self.first_cursor())
+        response = self.reply_from(page)
         if logs_since is not None:
             response["Whywait-Logs-Searched-Since"] = rfc3339(logs_since)
         return response

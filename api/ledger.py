@@ -25,7 +25,7 @@ from dashboard.waits import standing
 
 
 @extend_schema_field({"type": "integer", "nullable": True})
-class AmountField(serializers.ReadOnlyField):
+class ResourceField(serializers.ReadOnlyField):
     """Shows an amount of a resource. The ledger has zero for one that is not known."""
 
     def to_representation(self, value: int) -> int | None:
@@ -55,8 +55,8 @@ class NodeSerializer(serializers.ModelSerializer[NodeRecord]):
     source = read_only_text("source.name")  # type: ignore[assignment]
     stale = serializers.BooleanField(source="source.stale", read_only=True)
     notes = serializers.SerializerMethodField()
-    cpu = AmountField(source="shape.room.cpu", help_text="The MHz that it offers, if known.")
-    memory = AmountField(source="shape.room.memory", help_text="The MB that it offers, if known.")
+    cpu = ResourceField(source="shape.room.cpu", help_text="The MHz that it offers, if known.")
+    memory = ResourceField(source="shape.room.memory", help_text="The MB that it offers, if known.")
 
     class Meta:
         model = NodeRecord
@@ -141,8 +141,8 @@ class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
     placed_at = TimeField()
     started_at = TimeField(allow_null=True)
     ended_at = TimeField(allow_null=True)
-    cpu = AmountField(source="claim.room.cpu", help_text="The MHz that it reserves, if known.")
-    memory = AmountField(source="claim.room.memory", help_text="The MB that it reserves, if known.")
+    cpu = ResourceField(source="claim.room.cpu", help_text="The MHz that it reserves, if known.")
+    memory = ResourceField(source="claim.room.memory", help_text="The MB that it reserves, if known.")
 
     class Meta:
         model = AllocationRecord

@@ -57,12 +57,18 @@ class ListResource(viewsets.GenericViewSet[Any]):
             yield page.rows
 
     def list(self, request: Request) -> HttpResponseBase:
-        viewer, filters, bounds = self.viewer, self.given_filters(), valid(PageQuery, request.query_params)
-        if wants_csv(request):
-            first = self.list_query(viewer, filters, Cursor(ROWS_AT_ONCE))  # Any refusal comes before the reply begins.
-            return csv_response(request, self.get_serializer(), self.every_page(viewer, filters, first))
-        page = self.list_query(viewer, filters, Cursor(bounds["limit"], bounds["cursor"]))
-        return page_response(request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+        return self.reply_from(self.list_query(self.viewer, self.given_filters(), self.first_cursor()))
+
+    def first_cursor(self) -> Cursor:
+        bounds = valid(PageQuery, self.request.query_params)
+        return Cursor(ROWS_AT_ONCE) if wants_csv(self.request) else Cursor(bounds["limit"], bounds["cursor"])
+
+    def reply_from(self, page: CursorPage[Any]) -> HttpResponseBase:
+        """A download's first page is read before the reply begins, so that a refusal still gets its status."""
+        if wants_csv(self.request):
+            pages = self.every_page(self.viewer, self.given_filters(), page)
+            return csv_response(self.request, self.get_serializer(), pages)
+        return page_response(self.request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
 
 
 class ReadableResource(ListResource):

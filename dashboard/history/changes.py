@@ -13,7 +13,7 @@ from dashboard.delays.selection import Selection
 from dashboard.facts import GONE, READY, NodeSetup
 from dashboard.history.periods import Period
 from dashboard.history.reserved import room_in
-from dashboard.history.waiting import Waiting
+from dashboard.history.waiting import WaitingFigures
 from dashboard.ledger import node_history
 from dashboard.ledger.changes import silent_since
 from dashboard.ledger.models import NodeChange, NodeRecord, Source, SourceChange
@@ -47,7 +47,7 @@ class NamedChange(NamedTuple):
     predicate: str
 
 
-def changes_in(selection: Selection, period: Period, waiting: Waiting) -> list[PastChange]:
+def changes_in(selection: Selection, period: Period, waiting: WaitingFigures) -> list[PastChange]:
     found = []
     for source in selection.sources:
         changes = [
@@ -123,7 +123,7 @@ def node_changes(selection: Selection, source: Source, period: Period) -> Iterat
                     )
 
 
-def bursts(source: Source, period: Period, waiting: Waiting) -> Iterator[PastChange]:
+def bursts(source: Source, period: Period, waiting: WaitingFigures) -> Iterator[PastChange]:
     """Finds the minutes in which many works of one job arrived, and far more than in its median minute."""
     minutes = ceil(period.length / TOGETHER)
     for (source_id, namespace, job), works in waiting.arrivals.items():

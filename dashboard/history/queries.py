@@ -14,7 +14,7 @@ from dashboard.history.changes import PastChange, changes_in
 from dashboard.history.periods import INSTANT, Period
 from dashboard.history.reserved import MeanHeld, PoolUse
 from dashboard.history.rows import MOST_ROWS, WindowTooLarge, of_named_work
-from dashboard.history.waiting import Waiting, read_waiting, waits_in
+from dashboard.history.waiting import WaitingFigures, read_waiting, waits_in
 from dashboard.ledger.expiry import KEEP_HISTORY
 from dashboard.ledger.models import WaitRecord
 from dashboard.retention.models import FailureRecord
@@ -27,7 +27,7 @@ MOST_FAILURE_GROUPS = 8
 
 
 class WindowTotals(NamedTuple):
-    waiting: Waiting
+    waiting: WaitingFigures
     reserved: dict[str, list[MeanHeld]]  # This has the means by namespace, and by job.
     changes: list[PastChange]
 
@@ -48,14 +48,14 @@ class FailureCounts(NamedTuple):
 
 
 class EarlierWindow(NamedTuple):
-    waiting: Waiting
+    waiting: WaitingFigures
     total: "Summary"
     failures: int
 
 
 class Review(NamedTuple):
     period: Period
-    waiting: Waiting
+    waiting: WaitingFigures
     worst: list[ListedWait]
     spread: "DelayDistribution"
     pools: list[PoolUse]
@@ -66,7 +66,7 @@ class Review(NamedTuple):
 
 class MomentInWindow(NamedTuple):
     time: float
-    waiting: Waiting
+    waiting: WaitingFigures
     waits: list[ListedWait]
     pools: list[PoolUse]
 
@@ -147,7 +147,7 @@ def lost_by_node(viewer: Viewer, selection: Selection, period: Period, most: int
         return None
 
 
-def listed_waits(viewer: Viewer, waiting: Waiting) -> list[ListedWait]:
+def listed_waits(viewer: Viewer, waiting: WaitingFigures) -> list[ListedWait]:
     waits = {wait.pk: wait for wait in waits_by_id(viewer, [each.pk for each in waiting.worst])}
     return [ListedWait(waits[each.pk], each.most, each.lost) for each in waiting.worst if each.pk in waits]
 

@@ -31,7 +31,7 @@ class WaitInWindow(NamedTuple):
     pk: int
 
 
-class Waiting(NamedTuple):
+class WaitingFigures(NamedTuple):
     lost: dict[str, list[tuple[str, float]]]  # Each of `GROUPINGS` has names with their copy-seconds, the most first.
     depth: dict[str, list[float]]  # Each reason has the mean number of copies in each step.
     peaks: list[Peak]  # Each step has one.
@@ -65,7 +65,7 @@ def spans_with_pools(wait: Any, rows: SourceRows) -> Iterator[tuple[float, float
             yield first, last, pool, copies
 
 
-def read_waiting(selection: Selection, period: Period, found: list[SourceRows]) -> Waiting:
+def read_waiting(selection: Selection, period: Period, found: list[SourceRows]) -> WaitingFigures:
     sums: defaultdict[tuple[str, ...], float] = defaultdict(float)
     depth: defaultdict[str, StepSums] = defaultdict(lambda: StepSums(period))
     changes: defaultdict[float, float] = defaultdict(float)
@@ -91,7 +91,7 @@ def read_waiting(selection: Selection, period: Period, found: list[SourceRows]) 
     ranked = {grouping: largest_first(sums, position) for position, grouping in enumerate(GROUPINGS)}
     ranked["node"] = [row for row in ranked["node"] if row[0]]
     means = {reason: depth[reason].means() for reason, _ in ranked["reason"]}
-    return Waiting(
+    return WaitingFigures(
         ranked, means, peaks_of(changes, period), len(waits), nlargest(MOST_WAITS, waits), approximate, arrivals
     )
 

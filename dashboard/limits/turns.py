@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     node: NodeRecord | None
 
 
-class Ranking(NamedTuple):
+class LineOrder(NamedTuple):
     """Orders the waiters of some scopes."""
 
     scopes: tuple[SlotScope, ...]
@@ -46,7 +46,7 @@ class Ranking(NamedTuple):
         return waiters.order_by(held, "-priority", "id") if by_slots else waiters.order_by("-priority", "id")
 
 
-OLDEST = Ranking((SlotScope(Per.SOURCE),), Order.OLDEST, {})
+OLDEST = LineOrder((SlotScope(Per.SOURCE),), Order.OLDEST, {})
 
 
 class Turns:
@@ -67,14 +67,14 @@ class Turns:
                     if limit.per == Per.NODE and self.usage.source.gate.chooses_node and labels.pool:
                         scopes.append(SlotScope.of(ANY_NODE, labels, limit.only))
                     held = self.usage.held_under(limit, turn.ticket.labels)
-                    turn = self.first(Ranking(tuple(scopes), limit.order, held)) or turn
+                    turn = self.first(LineOrder(tuple(scopes), limit.order, held)) or turn
             yield turn
             if self.loaded:
                 self.loaded.note_granted(turn.ticket)
             else:
                 self.flush()
 
-    def first(self, ranking: Ranking) -> Turn | None:
+    def first(self, ranking: LineOrder) -> Turn | None:
         """Returns the first waiter in the ranking that can be granted now."""
         while self.loaded is None and self.lookups < MOST_LOOKUPS:
             self.lookups += 1
@@ -118,13 +118,13 @@ class LoadedWaiters:
         """Returns the scope's waiters in order. Under `fair`, each namespace has a line of its own."""
         if (division := (scope.per, scope.only, order)) not in self.lines:
             lines = self.lines[division] = defaultdict(lambda: defaultdict(deque))
-            for ticket in sorted(self.waiters, key=Ranking((), order, {}).key):
+            for ticket in sorted(self.waiters, key=LineOrder((), order, {}).key):
                 if scope.only.matches(ticket.labels) and not (scope.per == ANY_NODE and ticket.node_id):
                     own = lines[SlotScope.of(scope.per, ticket.labels, scope.only)]
                     own[ticket.namespace if order == Order.FAIR else ""].append(ticket)
         return self.lines[division][scope]
 
-    def first(self, ranking: Ranking) -> Turn | None:
+    def first(self, ranking: LineOrder) -> Turn | None:
         lines = [line for scope in ranking.scopes for line in self.lines_in(scope, ranking.order).values()]
         while line := min(filter(None, lines), key=lambda line: ranking.key(line[0]), default=None):
             if opening := self.opening(line[0]):

@@ -123,7 +123,8 @@ def waiting_list(viewer: Viewer, sources: Sequence[Source] | None, filters: Filt
 def open_waits_matching(
     viewer: Viewer, sources: Sequence[Source] | None, search: WorkSearch | None, filters: Filters
 ) -> QuerySet[WaitRecord]:
-    origin = querysets.unindexed("source") if "reason" in filters else F("source")  # A reason's index is the narrower.
+    # The index of a reason or a namespace is narrower than that of a source.
+    origin = querysets.unindexed("source") if filters.keys() & {"reason", "namespace"} else F("source")
     waits = WaitRecord.objects.filter(ended_at=None).alias(origin=origin)
     if (job := filters.get("job")) or (search and search.selective):
         works = WorkRecord.objects.filter(search.works() if search else Q(), Q(job=job) if job else Q())

@@ -1,12 +1,12 @@
 """Serves the data for the chart on a node's page."""
 
-from django.http import HttpRequest, HttpResponseBase, JsonResponse
+from django.http import HttpRequest, HttpResponseBase, JsonResponse, QueryDict
 from django.views.decorators.http import require_safe
 
 from dashboard.common.spreadsheets import download
-from dashboard.delays.models import DAY, SAMPLE_DAYS
+from dashboard.delays.models import DAY, HOUR, SAMPLE_DAYS
 from dashboard.delays.queries.history import starting_over_time
-from dashboard.delays.selection import RANGES, Window
+from dashboard.delays.selection import Window
 from dashboard.history.periods import step_for
 from dashboard.ledger.queries.nodes import get_node, state_changes
 from dashboard.web import charts
@@ -15,6 +15,13 @@ from dashboard.web.time_window import TimeWindowForm
 
 MOST_MARKS = 40
 MOST_STEPS = 290
+RANGE_STARTS = {"1h": "now-1h", "24h": "now-1d", "7d": "now-7d", "30d": "now-30d"}
+
+
+def window_of(query: QueryDict, now: float) -> TimeWindowForm:
+    """Reads the window of a node's page. Links from earlier releases give it as `range`."""
+    start = RANGE_STARTS.get(query.get("range", ""))
+    return TimeWindowForm({"since": start} if start and not (query.get("since") or query.get("until")) else query, now)
 
 
 @require_safe
@@ -23,10 +30,10 @@ def starts(request: HttpRequest, pk: int) -> HttpResponseBase:
         return JsonResponse({"detail": "Sign in first."}, status=403)
     node = get_node(viewer, pk)
     source, now = node.source, node.source.now
-    if not (form := TimeWindowForm(request.GET, now)).is_valid():
+    if not (form := window_of(request.GET, now)).is_valid():
         return JsonResponse({"detail": " ".join(form.problems)}, status=400)
     until = min(form.bounds.get("until", now), now)
-    since = form.bounds.get("since", until - RANGES.get(request.GET.get("range", ""), RANGES["1h"]).length)
+    since = form.bounds.get("since", until - HOUR)
     length = int(min(max(until - since, 1), SAMPLE_DAYS * DAY))
     step = step_for(length, MOST_STEPS)
     window = Window.ending(until, length, step, step)

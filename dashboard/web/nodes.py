@@ -7,8 +7,8 @@ from dashboard.ledger.queries import nodes as queries
 from dashboard.limits.queries import gate_of, lowest_caps
 from dashboard.steering.queries import busy_mark_of
 from dashboard.web.formats import percent
+from dashboard.web.node_chart import window_of
 from dashboard.web.pages import Context, PageRequest, live_page
-from dashboard.web.time_window import TimeWindowForm
 
 
 class Meter(NamedTuple):
@@ -61,7 +61,7 @@ def node(request: PageRequest, pk: int) -> Context:
     node = queries.get_node(viewer, pk)
     return {
         "node": node,
-        "time_window": TimeWindowForm(request.query, node.source.now),
+        "time_window": window_of(request.query, node.source.now),
         "meters": meters(queries.reservations(viewer, [node]).get(node.pk)),
         "allocations": queries.allocations_on(viewer, node, request.page()),
         "other_teams": queries.other_teams_on(viewer, node),

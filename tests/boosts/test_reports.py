@@ -34,6 +34,8 @@ def agent(client_with, source):
 def test_an_agent_hears_the_maximum_that_the_operator_set(agent, operator, source):
     assert report(agent).json() == {"max_factor": None, "max_seconds": None}
     form = {"source": source.pk, "max_factor": 5, "max_seconds": 20}
+    assert "Only a Nomad source" in operator.post("/admin/boosts/maximum/add/", form).text
+    Source.objects.update(kind="nomad", address="http://127.0.0.1:1")
     for wrong in ({"max_factor": "nan"}, {"max_factor": 0.5}, {"max_seconds": 0}, {"max_seconds": 3601}):
         assert "errorlist" in operator.post("/admin/boosts/maximum/add/", form | wrong).text
     assert operator.post("/admin/boosts/maximum/add/", form).status_code == 302

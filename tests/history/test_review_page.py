@@ -46,7 +46,8 @@ def test_a_window_opens_with_sentences_and_is_compared_with_the_one_before(viewe
     summary = words(reply, "summary")
     for part in ("In the 10 min from", "peaked at 6 copies", "30 min 10 s in all", "95% of the memory in pool p"):
         assert part in summary
-    assert "hog held 100% of that. The p95 of 1 start was 5 min 10 s. 1 allocation failed." in summary
+    assert "hog held 100% of that. The p95 of 1 start was 5 min 10 s, against 0 s in the window before." in summary
+    assert summary.endswith("1 allocation failed.")
     assert reply.context["comparison"][:2] == [
         ("Most waiting at once", "6", "1"),
         ("Time lost", "30 min 10 s", "1 min"),

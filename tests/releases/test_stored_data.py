@@ -31,6 +31,8 @@ CORRECTED = {
     # The link opened the job of that name in another region.
     JOB_LINK: f"{JOB_LINK}?region=west",
 }
+# A release left these lists empty once a wait had ended, where they now say how things stood at its end.
+FILLED_IN = ("holders", "nodes")
 PRINT_CREDENTIALS = """
 print([source.settings.options for source in rows["ledger_source"].all()])
 print(rows["steering_steering"].get().token)
@@ -137,6 +139,8 @@ def differences(old, new, path=""):
     """Yields what was lost or changed. Fields may be added."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
+            if key in FILLED_IN and key in new and old[key] == [] and old.get("ended_at"):
+                continue
             yield from differences(old[key], new[key], f"{path} {key}") if key in new else [f"{path} lost {key}"]
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for position, pair in enumerate(zip(old, new, strict=True)):

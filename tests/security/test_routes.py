@@ -38,7 +38,10 @@ CLASSIFIED = {
     **{(method, "/check/"): PEOPLE for method in ("GET", "POST")},
     ("POST", "/api/v1/check/"): READ,
     ("GET", "/api/v1/submissions/"): READ,
-    **{("GET", f"/api/v1/{name}/"): READ for name in ("delays", "estimates", "demand", "boosts", "gate/tickets")},
+    **{
+        ("GET", f"/api/v1/{name}/"): READ
+        for name in ("delays", "history", "estimates", "demand", "boosts", "gate/tickets")
+    },
     **{
         ("GET", f"/api/v1/{name}/{one}"): READ
         for name in [*LISTS, *SETTINGS, "webhooks", "deliveries"]

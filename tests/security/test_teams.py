@@ -55,6 +55,7 @@ ROUTES = {
         for name in (
             *("sources", "waits", "nodes", "work", "allocations", "failures", "delays", "demand", "boosts", "alerts"),
             *("gate/tickets", "limits", "retention", "alert-rules", "webhooks", "deliveries", "teams", "estimates"),
+            "history",
         )
     },
     f"{API}/sources/ID/": (READ, lambda: (["ci", "old"], [])),

@@ -69,10 +69,10 @@ def submission_of(client: httpx.Client, wanted: Locator) -> Submission | None:
     if job.Type not in ("batch", "sysbatch"):
         deployments = decoded(fetch(client, f"{path}/deployments", **scope), list[wire.Deployment]) or []
     groups = [group for group in job.TaskGroups or () if wanted.name in ("", group.Name)]
-    return JobVersion(job, evaluations, allocations, deployments).judge(groups) if groups else None
+    return SubmittedJob(job, evaluations, allocations, deployments).judge(groups) if groups else None
 
 
-class JobVersion:
+class SubmittedJob:
     """Holds what Nomad says of a job, and judges its newest version."""
 
     def __init__(

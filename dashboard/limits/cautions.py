@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dashboard.facts import GONE
 from dashboard.ledger.models import NodeRecord
+from dashboard.limits.held_room import places_first
 from dashboard.limits.models import OPEN, Limit, LimitKind, Mode, Ticket
 from dashboard.limits.shares import ObservedStart, covered_by
 
@@ -40,8 +41,7 @@ def cautions_for(limit: Limit, others: Iterable[Limit], starts: Iterable[Observe
 
 def reserves_room(limit: Limit) -> bool:
     """Says whether the limit keeps placed work waiting for as long as other work runs."""
-    placed_first = limit.source.gate.asks_per_allocation and not limit.source.pushed
-    return placed_first and (limit.kind, limit.mode) == (LimitKind.ACTIVE, Mode.ENFORCE)
+    return places_first(limit.source) and (limit.kind, limit.mode) == (LimitKind.ACTIVE, Mode.ENFORCE)
 
 
 def terms_of(limit: Limit) -> tuple[object, ...]:

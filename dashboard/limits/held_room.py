@@ -35,7 +35,7 @@ class HeldRoom:
 
     @cached_property
     def tickets(self) -> list[Ticket]:
-        if self.source.pushed or not self.source.gate.asks_per_allocation:
+        if not places_first(self.source):
             return []
         found = list(self.line.only("source", "work", "node", "allocation", "pool", "namespace", "job").order_by("id"))
         nodes = NodeRecord.objects.filter(pk__in=self.line.values("node")).in_bulk() if found else {}
@@ -97,10 +97,24 @@ class HeldRoom:
         return copies
 
     @cached_property
-    def stuck(self) -> set[tuple[int, int | None]]:
-        """Returns each work and node whose wait at the gate does not clear by itself."""
+    def stuck(self) -> dict[tuple[int, int | None], Verdict]:
+        """Returns the verdict of each work and node whose wait at the gate is not known to clear."""
         gated = WaitRecord.objects.filter(source=self.source, reason=Reason.LIMIT, ended_at=None, derived=True)
-        return set(gated.exclude(verdict=Verdict.CLEARS).values_list("work", "node"))
+        rows = gated.exclude(verdict=Verdict.CLEARS).values_list("work", "node", "verdict")
+        return {(work, node): Verdict(verdict) for work, node, verdict in rows}
+
+    def is_stuck(self, ticket: Ticket) -> bool:
+        return (ticket.work_id, ticket.node_id) in self.stuck
+
+
+def places_first(source: Source) -> bool:
+    """Says whether the source's work has its room on a node by the time that it asks the gate."""
+    return source.gate.asks_per_allocation and not source.pushed
+
+
+def changed_by_the_line(wait: WaitRecord) -> bool:
+    """Says whether `work_behind` has overruled the verdict of a wait for room. An autoscaler only improves one."""
+    return wait.own_verdict == Verdict.CLEARS
 
 
 def is_shared(cap: Cap) -> bool:
@@ -131,9 +145,10 @@ def name_limit(wait: WaitRecord, room: HeldRoom, held: list[Ticket], viewer: Vie
     elif cap:
         limit += f" of {cap.max:,} {cap.kind}, which the node advertises"
     wait.summary = f"{wait.summary.removesuffix('.')}; it would fit but for what is reserved by work held at {limit}."
-    stuck = all((ticket.work_id, ticket.node_id) in room.stuck for ticket in held)
-    wait.advice = (
-        "Work that waits at whywait's gate keeps its reservation"
-        + (", and that line will not move by itself" if stuck else "")
-        + f": raise the limit, or stop the held work. whywait asks for no nodes on its account. {wait.advice}"
+    stuck = changed_by_the_line(wait) or all(map(room.is_stuck, held))
+    advice = (
+        f"Work that waits at whywait's gate keeps its reservation{', and that line is stuck' if stuck else ''}: "
+        "raise the limit, or stop the held work. whywait asks for no nodes on its account."
     )
+    # The connector's advice would say that the wait clears.
+    wait.advice = advice if changed_by_the_line(wait) else f"{advice} {wait.advice}"

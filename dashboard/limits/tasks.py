@@ -1,7 +1,7 @@
 from celery import shared_task
 
 from dashboard.common.overlap import skip_if_running
-from dashboard.limits import builds_behind, reconcile, stuck_lines
+from dashboard.limits import builds_behind, reconcile, stuck_lines, work_behind
 
 
 @shared_task
@@ -14,3 +14,4 @@ def lapse_overdue() -> None:
 def review_stuck_lines() -> None:
     stuck_lines.review_all()
     builds_behind.review_all()
+    work_behind.review_all()

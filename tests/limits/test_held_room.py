@@ -7,7 +7,7 @@ from dashboard import facts
 from dashboard.explain.reasons import usual
 from dashboard.facts import BATCH, SERVICE, Claim, Need, Reason, Room, Shape
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Source
+from dashboard.ledger.models import Source, Tally
 from dashboard.limits.models import Limit
 from dashboard.limits.tasks import review_stuck_lines
 from tests.limits.support import Caller
@@ -29,18 +29,22 @@ def gate(api, source):
 
 
 def fill(gate, kind=BATCH, **limit):
-    """Fills a node with four copies of 500 MB, of which three are held."""
+    """Fills a node with four copies of 500 MB: one of this kind that has the slot, and three held batch copies."""
     gate.limit(max=1, **limit)
     ingest(gate.source.pk, [node(pool="a", shape=Shape(room=Room(cpu=4000, memory=2000)))])
     for name in "abcd":
-        placed = replace(allocation(name, 0, work=key("crunch")), claim=Claim(Room(memory=500), kind=kind))
+        placed = replace(
+            allocation(name, 0, work=key("crunch")), claim=Claim(Room(memory=500), kind=kind if name == "a" else BATCH)
+        )
         ingest(gate.source.pk, [placed])
         gate.ask(name, "n1", job="crunch")
 
 
 def block(gate, job, memory, count=1):
     need = Need(pool="a", room=Room(memory=memory))
-    diagnosis = facts.Diagnosis(job, T, need, usual(Reason.CAPACITY), relievable=True, copies_per_node=2000 // memory)
+    diagnosis = facts.Diagnosis(
+        job, T, need, usual(Reason.CAPACITY), nearest=("n1", "n2"), relievable=True, copies_per_node=2000 // memory
+    )
     ingest(gate.source.pk, [diagnosis, queue(0, count, work=key(job), pool="a", diagnosis=job)])
 
 
@@ -80,11 +84,25 @@ def test_copies_that_would_only_join_their_jobs_line_ask_for_no_node(gate, api, 
     assert demand(api) == wanted
 
 
-def test_the_advice_says_when_the_line_in_the_way_is_stuck(gate, api):
+def test_work_behind_a_stuck_line_needs_a_person_unless_room_will_be_freed_elsewhere(gate, api):
+    def reviewed():
+        review_stuck_lines()
+        wait = blocked(api)["small"]
+        assert Tally.objects.get(reason="capacity", waits=1).verdict == wait["verdict"]
+        return wait["verdict"], "that line is stuck" in wait["advice"]
+
     fill(gate, SERVICE)
     block(gate, "small", 1000)
-    review_stuck_lines()
-    assert "will not move by itself" in blocked(api)["small"]["advice"]
+    assert reviewed() == reviewed() == ("needs_action", True)
+    assert usual(Reason.CAPACITY).advice not in blocked(api)["small"]["advice"]
+
+    ends = replace(allocation("e", 0, None, node="n2", work=key("e")), claim=Claim(Room(memory=2000), kind=BATCH))
+    ingest(gate.source.pk, [node("n2", pool="a", shape=Shape(room=Room(cpu=4000, memory=2000))), ends])
+    assert reviewed() == ("clears", True)
+    ingest(gate.source.pk, [node("n2", pool="a", state="down")])
+    assert reviewed() == ("needs_action", True)
+    assert api.delete(f"/api/v1/limits/{Limit.objects.get().pk}/").status_code == 204
+    assert reviewed() == ("clears", False)
 
 
 @pytest.mark.parametrize(("kind", "mode", "warned"), [("active", "enforce", True), ("active", "watch", False)])

@@ -65,7 +65,8 @@ def job(name, *tasks, count=1, type="batch", group=None, **more):
 def with_exec(*programs):
     """Configures a client for the exec driver, with only these programs and their libraries in each task's root."""
     libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
-    files = "\n".join(f'"{Path(path).resolve()}" = "{path}"' for path in {*map(str, programs), *libraries})
+    paths = {*map(str, programs), *libraries, "/etc/passwd"}  # Nomad 1.7 looks the task's user up inside the root.
+    files = "\n".join(f'"{Path(path).resolve()}" = "{path}"' for path in paths)
     return f'client {{\noptions = {{ "driver.allowlist" = "raw_exec,exec" }}\nchroot_env {{\n{files}\n}}\n}}\n'
 
 

@@ -78,7 +78,8 @@ def describe_work(work: WorkRecord, fact: facts.Work) -> None:
 def write_aliases(source: Source, incoming: Iterable[facts.JobAlias]) -> None:
     bulk.execute(
         f'INSERT INTO {JobAliasRecord._meta.db_table} (source_id, "key", namespace, job, "time") '
-        'VALUES (%s, %s, %s, %s, %s) ON CONFLICT (source_id, "key") DO NOTHING',
+        'VALUES (%s, %s, %s, %s, %s) ON CONFLICT (source_id, "key") '
+        'DO UPDATE SET job = excluded.job, "time" = excluded."time"',
         [(source.pk, fact.key, fact.namespace, fact.job, fact.time) for fact in incoming],
     )
 

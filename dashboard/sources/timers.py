@@ -2,34 +2,35 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import count
+from typing import Generic, TypeVar
 
-TimerKey = str | tuple[str, str]  # A key is an allocation's id, or a job's namespace and name.
+Key = TypeVar("Key", bound=Hashable)
 
 
-class Timers:
+class Timers(Generic[Key]):
     """Keeps the earliest time that has been set for each key."""
 
     def __init__(self) -> None:
-        self.due_at: dict[TimerKey, float] = {}
+        self.due_at: dict[Key, float] = {}
         # An entry that was cancelled or superseded stays in the heap until its time, and is then skipped.
-        self.heap: list[tuple[float, int, TimerKey]] = []
+        self.heap: list[tuple[float, int, Key]] = []
         self.serial = count()
 
     @property
     def next_due(self) -> float:
         return self.heap[0][0] if self.heap else math.inf
 
-    def set(self, key: TimerKey, time: float | None) -> None:
+    def set(self, key: Key, time: float | None) -> None:
         if time is not None and time < self.due_at.get(key, math.inf):
             self.due_at[key] = time
             heapq.heappush(self.heap, (time, next(self.serial), key))
 
-    def cancel(self, key: TimerKey) -> None:
+    def cancel(self, key: Key) -> None:
         self.due_at.pop(key, None)
 
-    def pop_due(self, now: float) -> Iterator[TimerKey]:
+    def pop_due(self, now: float) -> Iterator[Key]:
         while self.heap and self.heap[0][0] <= now:
             time, _, key = heapq.heappop(self.heap)
             if self.due_at.get(key) == time:

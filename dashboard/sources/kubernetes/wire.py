@@ -20,14 +20,14 @@ class KubeStruct(Struct, frozen=True, gc=False, rename="camel", omit_defaults=Tr
     pass
 
 
-class OwnerReference(KubeStruct):
+class OwnerReference(KubeStruct, frozen=True):
     kind: str = ""
     name: str = ""
     uid: str = ""
     controller: bool = False
 
 
-class ObjectMeta(KubeStruct):
+class ObjectMeta(KubeStruct, frozen=True):
     name: str = ""
     generate_name: str = ""
     namespace: str = ""
@@ -41,11 +41,11 @@ class ObjectMeta(KubeStruct):
     owner_references: tuple[OwnerReference, ...] = ()
 
 
-class KubeObject(KubeStruct):
+class KubeObject(KubeStruct, frozen=True):
     metadata: ObjectMeta = ObjectMeta()
 
 
-class KubeCondition(KubeStruct):
+class KubeCondition(KubeStruct, frozen=True):
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -57,68 +57,68 @@ def condition(conditions: tuple[KubeCondition, ...], name: str, status: str = "T
     return next((each for each in conditions if each.type == name and each.status == status), None)
 
 
-class SelectorRequirement(KubeStruct):
+class SelectorRequirement(KubeStruct, frozen=True):
     key: str = ""
     operator: str = ""
     values: tuple[str, ...] = ()
 
 
-class LabelSelector(KubeStruct):
+class LabelSelector(KubeStruct, frozen=True):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[SelectorRequirement, ...] = ()
 
 
-class NodeSelectorTerm(KubeStruct):
+class NodeSelectorTerm(KubeStruct, frozen=True):
     match_expressions: tuple[SelectorRequirement, ...] = ()
     match_fields: tuple[SelectorRequirement, ...] = ()
 
 
-class NodeSelector(KubeStruct):
+class NodeSelector(KubeStruct, frozen=True):
     node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
 
 
-class Taint(KubeStruct):
+class Taint(KubeStruct, frozen=True):
     key: str = ""
     value: str = ""
     effect: str = ""
     time_added: datetime | None = None
 
 
-class KubeNodeSpec(KubeStruct):
+class KubeNodeSpec(KubeStruct, frozen=True):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
-class KubeNodeStatus(KubeStruct):
+class KubeNodeStatus(KubeStruct, frozen=True):
     allocatable: Quantities = {}
     conditions: tuple[KubeCondition, ...] = ()
 
 
-class KubeNode(KubeObject):
+class KubeNode(KubeObject, frozen=True):
     spec: KubeNodeSpec = KubeNodeSpec()
     status: KubeNodeStatus = KubeNodeStatus()
 
 
-class ResourceRequirements(KubeStruct):
+class ResourceRequirements(KubeStruct, frozen=True):
     requests: Quantities = {}
     limits: Quantities = {}
 
 
-class ContainerPort(KubeStruct):
+class ContainerPort(KubeStruct, frozen=True):
     container_port: int = 0
     host_port: int = 0
     host_ip: str = field(default="", name="hostIP")
     protocol: str = "TCP"
 
 
-class PodContainer(KubeStruct):
+class PodContainer(KubeStruct, frozen=True):
     name: str = ""
     resources: ResourceRequirements = ResourceRequirements()
     ports: tuple[ContainerPort, ...] = ()
     restart_policy: str = ""  # An init container with `Always` is a sidecar.
 
 
-class Toleration(KubeStruct):
+class Toleration(KubeStruct, frozen=True):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -126,11 +126,11 @@ class Toleration(KubeStruct):
     toleration_seconds: int | None = None
 
 
-class NodeAffinity(KubeStruct):
+class NodeAffinity(KubeStruct, frozen=True):
     required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
 
 
-class PodAffinityTerm(KubeStruct):
+class PodAffinityTerm(KubeStruct, frozen=True):
     topology_key: str = ""
     label_selector: LabelSelector | None = None
     namespaces: tuple[str, ...] = ()
@@ -139,17 +139,17 @@ class PodAffinityTerm(KubeStruct):
     mismatch_label_keys: tuple[str, ...] = ()
 
 
-class PodAffinity(KubeStruct):
+class PodAffinity(KubeStruct, frozen=True):
     required: tuple[PodAffinityTerm, ...] = field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
 
 
-class Affinity(KubeStruct):
+class Affinity(KubeStruct, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
     pod_affinity: PodAffinity = PodAffinity()
     pod_anti_affinity: PodAffinity = PodAffinity()
 
 
-class SpreadConstraint(KubeStruct):
+class SpreadConstraint(KubeStruct, frozen=True):
     max_skew: int = 1
     topology_key: str = ""
     when_unsatisfiable: str = "DoNotSchedule"
@@ -160,21 +160,21 @@ class SpreadConstraint(KubeStruct):
     match_label_keys: tuple[str, ...] = ()
 
 
-class ClaimSource(KubeStruct):
+class ClaimSource(KubeStruct, frozen=True):
     claim_name: str = ""
 
 
-class PodVolume(KubeStruct):
+class PodVolume(KubeStruct, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: KubeStruct | None = None  # Its claim is named after the pod and the volume.
 
 
-class NamedReference(KubeStruct):
+class NamedReference(KubeStruct, frozen=True):
     name: str = ""
 
 
-class PodSpec(KubeStruct):
+class PodSpec(KubeStruct, frozen=True):
     node_name: str = ""
     containers: tuple[PodContainer, ...] = ()
     init_containers: tuple[PodContainer, ...] = ()
@@ -197,16 +197,16 @@ class PodSpec(KubeStruct):
     active_deadline_seconds: int | None = None
 
 
-class ContainerWaiting(KubeStruct):
+class ContainerWaiting(KubeStruct, frozen=True):
     reason: str = ""
     message: str = ""
 
 
-class ContainerRunning(KubeStruct):
+class ContainerRunning(KubeStruct, frozen=True):
     started_at: datetime | None = None
 
 
-class ContainerTerminated(KubeStruct):
+class ContainerTerminated(KubeStruct, frozen=True):
     exit_code: int = 0
     signal: int = 0
     reason: str = ""
@@ -215,13 +215,13 @@ class ContainerTerminated(KubeStruct):
     finished_at: datetime | None = None
 
 
-class ContainerState(KubeStruct):
+class ContainerState(KubeStruct, frozen=True):
     waiting: ContainerWaiting | None = None
     running: ContainerRunning | None = None
     terminated: ContainerTerminated | None = None
 
 
-class ContainerStatus(KubeStruct):
+class ContainerStatus(KubeStruct, frozen=True):
     name: str = ""
     image: str = ""
     state: ContainerState = ContainerState()
@@ -234,7 +234,7 @@ class ContainerStatus(KubeStruct):
     resources: ResourceRequirements | None = None
 
 
-class PodStatus(KubeStruct):
+class PodStatus(KubeStruct, frozen=True):
     phase: str = "Pending"
     reason: str = ""
     message: str = ""
@@ -245,12 +245,12 @@ class PodStatus(KubeStruct):
     container_statuses: tuple[ContainerStatus, ...] = ()
 
 
-class Pod(KubeObject):
+class Pod(KubeObject, frozen=True):
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
 
-class VolumeClaimSpec(KubeStruct):
+class VolumeClaimSpec(KubeStruct, frozen=True):
     access_modes: tuple[str, ...] = ()
     storage_class_name: str | None = None
     volume_name: str = ""
@@ -259,16 +259,16 @@ class VolumeClaimSpec(KubeStruct):
     resources: ResourceRequirements = ResourceRequirements()
 
 
-class PhaseStatus(KubeStruct):
+class PhaseStatus(KubeStruct, frozen=True):
     phase: str = ""
 
 
-class PersistentVolumeClaim(KubeObject):
+class PersistentVolumeClaim(KubeObject, frozen=True):
     spec: VolumeClaimSpec = VolumeClaimSpec()
     status: PhaseStatus = PhaseStatus()
 
 
-class ObjectReference(KubeStruct):
+class ObjectReference(KubeStruct, frozen=True):
     kind: str = ""
     namespace: str = ""
     name: str = ""
@@ -276,11 +276,11 @@ class ObjectReference(KubeStruct):
     field_path: str = ""
 
 
-class VolumeNodeAffinity(KubeStruct):
+class VolumeNodeAffinity(KubeStruct, frozen=True):
     required: NodeSelector | None = None
 
 
-class PersistentVolumeSpec(KubeStruct):
+class PersistentVolumeSpec(KubeStruct, frozen=True):
     capacity: Quantities = {}
     access_modes: tuple[str, ...] = ()
     storage_class_name: str = ""
@@ -289,56 +289,56 @@ class PersistentVolumeSpec(KubeStruct):
     node_affinity: VolumeNodeAffinity = VolumeNodeAffinity()
 
 
-class PersistentVolume(KubeObject):
+class PersistentVolume(KubeObject, frozen=True):
     spec: PersistentVolumeSpec = PersistentVolumeSpec()
     status: PhaseStatus = PhaseStatus()
 
 
-class TopologyTerm(KubeStruct):
+class TopologyTerm(KubeStruct, frozen=True):
     match_label_expressions: tuple[SelectorRequirement, ...] = ()  # These have no operator, and mean `In`.
 
 
-class StorageClass(KubeObject):
+class StorageClass(KubeObject, frozen=True):
     provisioner: str = ""
     volume_binding_mode: str = "Immediate"
     allowed_topologies: tuple[TopologyTerm, ...] = ()
 
 
-class KubeNamespace(KubeObject):
+class KubeNamespace(KubeObject, frozen=True):
     pass
 
 
-class QuotaScope(KubeStruct):
+class QuotaScope(KubeStruct, frozen=True):
     scope_name: str = ""
     operator: str = "Exists"
     values: tuple[str, ...] = ()
 
 
-class QuotaScopeSelector(KubeStruct):
+class QuotaScopeSelector(KubeStruct, frozen=True):
     match_expressions: tuple[QuotaScope, ...] = ()
 
 
-class QuotaSpec(KubeStruct):
+class QuotaSpec(KubeStruct, frozen=True):
     scopes: tuple[str, ...] = ()
     scope_selector: QuotaScopeSelector = QuotaScopeSelector()
 
 
-class QuotaStatus(KubeStruct):
+class QuotaStatus(KubeStruct, frozen=True):
     hard: Quantities = {}
     used: Quantities = {}
 
 
-class ResourceQuota(KubeObject):
+class ResourceQuota(KubeObject, frozen=True):
     spec: QuotaSpec = QuotaSpec()
     status: QuotaStatus = QuotaStatus()
 
 
-class EventSeries(KubeStruct):
+class EventSeries(KubeStruct, frozen=True):
     count: int = 0
     last_observed_time: datetime | None = None
 
 
-class KubeEvent(KubeObject):
+class KubeEvent(KubeObject, frozen=True):
     involved_object: ObjectReference = ObjectReference()
     type: str = ""
     reason: str = ""
@@ -350,12 +350,22 @@ class KubeEvent(KubeObject):
     series: EventSeries | None = None
 
 
-class PodTemplate(KubeObject):
+class PodTemplate(KubeObject, frozen=True):
     spec: PodSpec = PodSpec()
 
 
-class WorkloadSpec(KubeStruct):
+class RollingUpdate(KubeStruct, frozen=True):
+    partition: int = 0
+
+
+class PodUpdateStrategy(KubeStruct, frozen=True):
+    type: str = ""
+    rolling_update: RollingUpdate = RollingUpdate()
+
+
+class WorkloadSpec(KubeStruct, frozen=True):
     template: PodTemplate = PodTemplate()
+    update_strategy: PodUpdateStrategy = PodUpdateStrategy()
     replicas: int = 1
     paused: bool = False  # Only a Deployment has this.
     pod_management_policy: str = ""  # Only a StatefulSet has this and the next.
@@ -367,12 +377,12 @@ class WorkloadSpec(KubeStruct):
     managed_by: str = ""
 
 
-class UncountedPods(KubeStruct):
+class UncountedPods(KubeStruct, frozen=True):
     succeeded: tuple[str, ...] = ()
     failed: tuple[str, ...] = ()
 
 
-class WorkloadStatus(KubeStruct):
+class WorkloadStatus(KubeStruct, frozen=True):
     conditions: tuple[KubeCondition, ...] = ()
     observed_generation: int = 0
     replicas: int = 0
@@ -384,12 +394,13 @@ class WorkloadStatus(KubeStruct):
     active: int = 0  # Only a Job has this and the rest.
     succeeded: int = 0
     failed: int = 0
+    failed_indexes: str = ""
     uncounted_terminated_pods: UncountedPods = UncountedPods()
     start_time: datetime | None = None
     completion_time: datetime | None = None
 
 
-class Workload(KubeObject):
+class Workload(KubeObject, frozen=True):
     """Stands for a Deployment, ReplicaSet, StatefulSet, DaemonSet or Job."""
 
     spec: WorkloadSpec = WorkloadSpec()

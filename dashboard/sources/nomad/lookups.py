@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import httpx
 
 from dashboard.sources.nomad import parsing
-from dashboard.sources.timers import TimerKey
+
+TimerKey = str | tuple[str, str]  # A key is an allocation's id, or a job's namespace and name.
 
 ROUND_EVERY = 2.0
 PER_ROUND = 8

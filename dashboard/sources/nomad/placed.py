@@ -6,7 +6,7 @@ from dashboard.sources.nomad import health, predecessors, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES
 from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.jobs import AllocationState
-from dashboard.sources.nomad.lookups import Lookups
+from dashboard.sources.nomad.lookups import Lookups, TimerKey
 from dashboard.sources.nomad.wire import NANO
 from dashboard.sources.timers import Timers
 
@@ -17,7 +17,9 @@ Finding = tuple[Explanation | None, float, float | None]
 class PlacedWaits:
     """Keeps what it takes to explain a placed allocation, beyond what its own tasks say."""
 
-    def __init__(self, placed: dict[str, AllocationState], cluster: Cluster, timers: Timers, lookups: Lookups) -> None:
+    def __init__(
+        self, placed: dict[str, AllocationState], cluster: Cluster, timers: Timers[TimerKey], lookups: Lookups
+    ) -> None:
         self.placed, self.cluster, self.timers, self.lookups = placed, cluster, timers, lookups
         self.predecessors: dict[str, set[str]] = {}  # Each allocation maps to the stopping ones that it waits for.
         # Each allocation that has yet to fetch its ephemeral disk maps to the one that has the disk.

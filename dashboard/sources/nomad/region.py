@@ -17,14 +17,14 @@ from dashboard.sources.nomad import failures, launches, parsing, tasks, wire
 from dashboard.sources.nomad.allocations import OUTCOMES, ended_fact, unfinished_fact
 from dashboard.sources.nomad.cluster import Cluster
 from dashboard.sources.nomad.jobs import AllocationState, GroupState, JobState
-from dashboard.sources.nomad.lookups import LookupAnswer, Lookups
+from dashboard.sources.nomad.lookups import LookupAnswer, Lookups, TimerKey
 from dashboard.sources.nomad.needs import claim_of
 from dashboard.sources.nomad.nodes import node_fact
 from dashboard.sources.nomad.placed import PlacedWaits
 from dashboard.sources.nomad.volumes import VolumeIndex
 from dashboard.sources.nomad.waits import PENDING_GRACE, WaitResolver
 from dashboard.sources.nomad.wire import NANO
-from dashboard.sources.timers import TimerKey, Timers
+from dashboard.sources.timers import Timers
 
 
 class RegionState:
@@ -41,7 +41,7 @@ class RegionState:
         self.unsent: list[Fact] = []
         self.changed_jobs: dict[JobState, None] = {}
         self.changed_allocations: dict[str, None] = {}
-        self.timers = Timers()
+        self.timers = Timers[TimerKey]()
         self.lookups = Lookups()
         self.volumes = VolumeIndex()
         self.batch_runs = BatchRuns()

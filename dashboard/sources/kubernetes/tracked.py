@@ -1,0 +1,94 @@
+"""Holds what is known of each pod, workload and work between one change and the next."""
+
+from dashboard import facts
+from dashboard.explain.fit import PlacedAllocation
+from dashboard.sources.kubernetes import wire
+from dashboard.sources.kubernetes.owners import Lineage
+
+REMEMBERED_ENDS = 10
+
+
+class TrackedWork:
+    __slots__ = ("described", "key", "needs", "parent", "placed", "reported", "unplaced", "workloads")
+
+    def __init__(self, lineage: Lineage) -> None:
+        self.key, self.parent = lineage.work, lineage.parent
+        self.placed = 0
+        self.unplaced: dict[str, TrackedPod] = {}
+        self.workloads: dict[str, TrackedWorkload] = {}
+        self.needs: frozenset[facts.Need] = frozenset()
+        self.reported: tuple[facts.Wait, ...] = ()
+        self.described: facts.Work | None = None
+
+
+class TrackedWorkload:
+    """Stands for a Deployment, ReplicaSet, StatefulSet, DaemonSet or Job. What it owns may be seen before it is."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.latest: wire.Workload | None = None
+        self.removed = False
+        self.work: TrackedWork | None = None
+        self.owner = ""  # This is the uid of the workload that owns it.
+        self.owned: set[str] = set()  # These are the uids of the workloads that it owns.
+        self.pods: dict[str, TrackedPod] = {}  # These have not ended.
+        self.stopping: set[str] = set()
+        self.newest_pod_at = 0.0
+        self.succeeded = 0
+        self.ends: list[tuple[float, str]] = []  # Each is the time of a pod's end, and its cause unless it succeeded.
+        self.short_since: float | None = None  # It has lacked pods since this time.
+        self.owed = 0  # This many of its next pods were reported as waiting before they existed.
+        self.failure_reported = False
+
+    def note_end(self, time: float, cause: str) -> None:
+        self.succeeded += not cause
+        self.ends = sorted([*self.ends, (time, cause)])[-REMEMBERED_ENDS:]
+
+
+class TrackedPod:
+    __slots__ = (
+        *(
+            "aliased_at",
+            "alike",
+            "claim",
+            "crash",
+            "ended",
+            "latest",
+            "need",
+            "owner",
+            "removed",
+            "reported",
+            "seen_at",
+        ),
+        *("started_at", "stopping", "waiting", "wanted_at", "work"),
+    )
+
+    def __init__(self, latest: wire.Pod) -> None:
+        self.latest = latest
+        self.work: TrackedWork | None = None
+        self.owner: TrackedWorkload | None = None
+        self.seen_at = self.aliased_at = self.wanted_at = 0.0
+        self.started_at: float | None = None
+        self.claim: facts.Claim | None = None  # This is set while the pod takes room on a node.
+        self.need: tuple[int, facts.Need] | None = None  # It comes with the builder's version at the time.
+        self.waiting: facts.Explanation | None = None
+        self.stopping = False  # It has been told to stop, and is not late in doing so.
+        self.reported: tuple[object, ...] | None = None
+        self.crash: wire.ContainerTerminated | None = None  # This is the last one that was reported.
+        self.alike = 0  # This many of its latest crashes ended in the same way.
+        self.ended = False  # Its end has been reported.
+        self.removed: facts.Outcome | bool = False  # This is `GONE` if its removal was not seen.
+
+    @property
+    def family(self) -> tuple[str, str, str]:
+        """Runner pods have random names, so those with no workload are compared with those of the same prefix."""
+        assert self.work
+        namespace, job, name = self.work.key
+        prefix = self.latest.metadata.generate_name if self.owner is None else ""
+        return namespace, self.work.parent or prefix or job, name
+
+    def as_holder(self, claim: facts.Claim) -> PlacedAllocation:
+        assert self.work
+        waiting = self.waiting
+        stuck = (waiting.reason, waiting.verdict) if waiting and waiting.verdict is not facts.Verdict.CLEARS else None
+        return PlacedAllocation(self.work.key, claim, self.stopping, self.work.parent, self.wanted_at, stuck)

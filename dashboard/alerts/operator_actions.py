@@ -34,6 +34,8 @@ def save_webhook(webhook: Webhook, author: str) -> None:
     with write_transaction():
         before = Webhook.objects.filter(pk=webhook.pk).first()
         save(webhook, author)
+        if before and before.format != webhook.format:
+            outbox.reformat_backlog(webhook)
         if before and webhook.enabled and any(getattr(before, name) != getattr(webhook, name) for name in MENDING):
             outbox.retry_backlog(webhook)
 

@@ -8,13 +8,14 @@ the line. A backlog holds it for one attempt at each message, so a message that 
 import random
 import time
 from collections import Counter
+from typing import Any
 
 import msgspec
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
-from dashboard.alerts import payloads, withholding
-from dashboard.alerts.models import Alert, AlertDetails, Delivery, RuleKind, Webhook
+from dashboard.alerts import alertmanager, payloads, team_webhooks, withholding
+from dashboard.alerts.models import Alert, AlertDetails, Delivery, Resolution, RuleKind, Webhook
 from dashboard.alerts.sending import DEADLINE, AttemptResult
 from dashboard.common import live
 from dashboard.ledger.transactions import write_transaction
@@ -33,22 +34,51 @@ def pending() -> QuerySet[Delivery]:
     return Delivery.objects.filter(state=Delivery.State.PENDING)
 
 
+def not_withheld(webhook: Webhook) -> QuerySet[Delivery]:
+    return Delivery.objects.filter(webhook=webhook).exclude(state=Delivery.State.WITHHELD)
+
+
+def render(alert: Alert, webhook: Webhook, repeat: bool, earlier: QuerySet[Delivery]) -> tuple[str, list[Any] | None]:
+    """Returns the body and the `Delivery.covers` of a message that follows the webhook's `earlier` ones."""
+    if webhook.format == Webhook.Format.ALERTMANAGER:
+        previous = earlier.filter(alert=alert.pk).order_by("pk").last() if alert.pk else None
+        message = alertmanager.message(alert, webhook, previous)
+        return message.body, message.covers
+    build = payloads.slack if webhook.format == Webhook.Format.SLACK else payloads.standard
+    return msgspec.json.encode(build(alert, repeat)).decode(), alert.covers if alert.pk else []
+
+
 def post(alert: Alert, webhook: Webhook, repeat: bool = False) -> Delivery:
     """Queues a message about the alert.
 
     Call it in the transaction that changes the alert. An unsaved alert is a test, and is tried only once.
     """
-    render = payloads.slack if webhook.format == Webhook.Format.SLACK else payloads.standard
+    delivery = store(alert, webhook, *render(alert, webhook, repeat, not_withheld(webhook)))
+    if webhook.format == Webhook.Format.ALERTMANAGER and alert.resolved_at is not None:
+        # If the trouble comes back, its alert has the same labels, and must not be resolved by these messages.
+        pending().filter(alert=alert.pk, webhook=webhook).update(holds_line=True)
+    return delivery
+
+
+def store(alert: Alert, webhook: Webhook, body: str, covers: list[Any] | None, keep_alive: bool = False) -> Delivery:
     live.publish("alerts")
     return Delivery.objects.create(
         webhook=webhook,
         alert_id=alert.pk,
         type=payloads.type_of(alert),
         title=alert.details.title,
-        body=msgspec.json.encode(render(alert, repeat)).decode(),
-        covers=alert.covers if alert.pk else [],
+        body=body,
+        covers=covers,
+        keep_alive=keep_alive,
         give_up_at=time.time() + (KEEP_TRYING if alert.pk else 0),
     )
+
+
+def renew(delivery: Delivery, body: str) -> None:
+    """Queues a message again, as a keep-alive with the latest text."""
+    now = time.time()
+    again = {"state": Delivery.State.PENDING, "due_at": now, "attempts": 0, "give_up_at": now + KEEP_TRYING}
+    Delivery.objects.filter(pk=delivery.pk).update(body=body, keep_alive=True, **again)
 
 
 def post_test(webhook: Webhook) -> Delivery:
@@ -67,6 +97,9 @@ def resend(delivery: Delivery) -> None:
     again = Q(pk=delivery.pk)
     if delivery.alert_id:
         again |= Q(alert=delivery.alert_id, webhook=delivery.webhook_id, type=payloads.RESOLVED)
+        if delivery.webhook.format == Webhook.Format.ALERTMANAGER:
+            # Namespaces may have left in any of the later messages.
+            again |= Q(pk__in=not_withheld(delivery.webhook).filter(alert=delivery.alert_id, pk__gt=delivery.pk))
     now = time.time()
     Delivery.objects.filter(again).update(
         state=Delivery.State.PENDING,
@@ -76,6 +109,20 @@ def resend(delivery: Delivery) -> None:
         claimed_until=F("claimed_until") + 0.001,  # An attempt that is under way no longer counts.
     )
     live.publish("alerts")
+
+
+def reformat_backlog(webhook: Webhook) -> None:
+    """Writes the waiting messages again in the webhook's new format, from what their alerts last said."""
+    for delivery in pending().filter(webhook=webhook).select_related("alert").order_by("pk"):
+        if delivery.alert is None:
+            continue
+        heard, _ = team_webhooks.heard_by(delivery.alert, webhook)
+        if delivery.type == payloads.FIRING:
+            heard.resolved_at, heard.resolution = None, ""
+        elif heard.resolved_at is None:  # Only a team's part in it has ended, and the cause is no longer known.
+            heard.resolved_at, heard.resolution = delivery.created_at, Resolution.RULE_REMOVED
+        body, covers = render(heard, webhook, False, not_withheld(webhook).filter(pk__lt=delivery.pk))
+        Delivery.objects.filter(pk=delivery.pk).update(body=body, covers=covers)
 
 
 def retry_backlog(webhook: Webhook) -> None:
@@ -115,8 +162,8 @@ def claim(under_way: Counter[int]) -> list[Delivery]:
         return withholding.sendable(list(Delivery.objects.filter(pk__in=won).select_related("webhook").order_by("pk")))
 
 
-def pause_after(attempts: int, retry_after: float) -> float:
-    pause = PAUSES[min(attempts, len(PAUSES)) - 1] * random.uniform(1 - JITTER, 1 + JITTER)
+def pause_after(attempts: int, retry_after: float, longest: float = PAUSES[-1]) -> float:
+    pause = min(PAUSES[min(attempts, len(PAUSES)) - 1], longest) * random.uniform(1 - JITTER, 1 + JITTER)
     return max(pause, min(retry_after, LONGEST_RETRY_AFTER))
 
 
@@ -129,6 +176,10 @@ def record(delivery: Delivery, answer: AttemptResult) -> None:
         state = Delivery.State.FAILED
     else:
         state = Delivery.State.PENDING
+    # Alertmanager has to be up to date soon after an outage, and in order. Only a message that it refuses gives way.
+    urgent = delivery.webhook.format == Webhook.Format.ALERTMANAGER
+    pause = pause_after(attempts, answer.retry_after, alertmanager.KEEP_ALIVE_EVERY if urgent else PAUSES[-1])
+    keeps_place = urgent and state == Delivery.State.PENDING and (answer.status is None or answer.status >= 500)
     with write_transaction():
         if answer.status == GONE:
             # A 410 turns the webhook off, unless it has been given another URL since the attempt began.
@@ -138,9 +189,9 @@ def record(delivery: Delivery, answer: AttemptResult) -> None:
             state=state,
             attempts=attempts,
             attempted_at=now,
-            due_at=now + pause_after(attempts, answer.retry_after),
+            due_at=now + pause,
             claimed_until=now,
-            holds_line=False,
+            holds_line=F("holds_line") if keeps_place else False,
             status=answer.status,
             reply=answer.reply,
             error=answer.error,

@@ -15,8 +15,8 @@ import httpx
 import standardwebhooks
 from django.utils.http import parse_http_date_safe
 
-from dashboard.alerts import addresses
-from dashboard.alerts.models import Delivery
+from dashboard.alerts import addresses, alertmanager
+from dashboard.alerts.models import Delivery, Webhook
 from dashboard.wording import clipped, printable
 
 DEADLINE = 10  # An attempt may take this many seconds, from the DNS look-up to the last byte.
@@ -44,12 +44,15 @@ async def send(delivery: Delivery) -> AttemptResult:
     extra = delivery.webhook.headers
     if delivery.webhook.sealed_headers and not extra:
         return AttemptResult(error=UNREADABLE_HEADERS)
-    headers = signed(delivery, secrets)
+    address, body = httpx.URL(url), delivery.body
+    if delivery.webhook.format == Webhook.Format.ALERTMANAGER:
+        address, body = alertmanager.address(address), alertmanager.with_leases(body)
+    headers = signed(delivery.message_id, body, secrets)
     headers.update(extra)
     # The attempt must end before its claim does, however late it begins.
     deadline = asyncio.get_running_loop().time() + min(DEADLINE, delivery.claimed_until - time.time())
     try:
-        return await post(httpx.URL(url), headers, delivery.body.encode(), deadline)
+        return await post(address, headers, body.encode(), deadline)
     except addresses.ForbiddenAddress as error:
         return AttemptResult(error=f"Refused: {error}")
     except TimeoutError:
@@ -58,15 +61,15 @@ async def send(delivery: Delivery) -> AttemptResult:
         return AttemptResult(error=cause_of(error))
 
 
-def signed(delivery: Delivery, secrets: list[str]) -> httpx.Headers:
+def signed(message_id: str, body: str, secrets: list[str]) -> httpx.Headers:
     now = datetime.now(UTC).replace(microsecond=0)
-    signatures = (standardwebhooks.Webhook(key).sign(delivery.message_id, now, delivery.body) for key in secrets)
+    signatures = (standardwebhooks.Webhook(key).sign(message_id, now, body) for key in secrets)
     return httpx.Headers(
         {
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
             "User-Agent": "whywait",
-            "webhook-id": delivery.message_id,
+            "webhook-id": message_id,
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": " ".join(signatures),
         }

@@ -2,7 +2,7 @@ import time
 
 from celery import shared_task
 
-from dashboard.alerts import dispatcher, evaluation
+from dashboard.alerts import dispatcher, evaluation, keep_alive
 from dashboard.common.overlap import skip_if_running
 
 # After an evaluation, the next waits this many times as long as it took, up to this many seconds.
@@ -28,5 +28,6 @@ def evaluate_unless_paused() -> None:
         return
     try:
         evaluation.evaluate()
+        keep_alive.queue_due()
     finally:
         paused_until = time.monotonic() + min(PAUSE_FACTOR * (time.monotonic() - began), LONGEST_PAUSE)

@@ -72,7 +72,7 @@ def reword(alert: Alert, parts: Sequence[AlertPart]) -> None:
         alert.since = min(part.since for part in parts)
 
 
-def details_from(alert: Alert, parts: Sequence[AlertPart]) -> AlertDetails:
+def details_from(alert: Alert, parts: Sequence[AlertPart], whose: str = " of your teams' work") -> AlertDetails:
     """Words an alert from these parts alone. Only an alert on a stale source is seen without any."""
     stored = alert.details
     if not parts:
@@ -82,10 +82,10 @@ def details_from(alert: Alert, parts: Sequence[AlertPart]) -> AlertDetails:
     first, *_ = examples = tuple(part.example for part in parts[:EXAMPLES])
     where = f" on node {alert.node}" if alert.node else f" in pool {alert.pool}" if alert.pool else ""
     if alert.kind == RuleKind.FAILURES:
-        title = f"{counted(count, 'failure')} of your teams' work"
+        title = f"{counted(count, 'failure')}{whose}"
     else:
         label = f"{USUAL[Reason(alert.reason)].label}: " if alert.reason else ""
-        title = f"{label}{counted(copies, 'copy', 'copies')} of your teams' work waiting{where}"
+        title = f"{label}{counted(copies, 'copy', 'copies')}{whose} waiting{where}"
     timed = alert.kind in TIMED_KINDS
     value = round(alert.described_at - min(part.since for part in parts), 1) if timed else copies
     verdict = parts[0].verdict or None

@@ -32,7 +32,7 @@ def withhold_firing(alert: Alert, webhook_id: int, cause: str) -> bool:
     """Withholds the alert's queued news of firing, and says whether the webhook may have heard of it all the same."""
     messages = Delivery.objects.filter(alert=alert.pk, webhook=webhook_id, type=FIRING)
     unanswered = Q(attempts__gt=0, status=None) | Q(claimed_until__gt=time.time())
-    heard = messages.filter(Q(state=Delivery.State.DELIVERED) | unanswered).exists()
+    heard = messages.filter(Q(state=Delivery.State.DELIVERED) | Q(keep_alive=True) | unanswered).exists()
     # The log may have expired while the alert went on firing.
     heard = heard or not messages.exists()
     withhold(messages.filter(NEWS_OF_FIRING), cause)

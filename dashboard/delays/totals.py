@@ -31,7 +31,7 @@ def add_to_buckets(
     source: Source, model: type[Model], columns: str, delays: Iterable[tuple[tuple[str, ...], float]]
 ) -> None:
     """Adds delays to the model's histograms. Each has the values of `columns`, and its seconds."""
-    sums: dict[tuple[str | int, ...], tuple[int, float]] = {}
+    sums: dict[tuple[object, ...], tuple[int, float]] = {}
     for labels, seconds in delays:
         key = *labels, bisect_left(BOUNDS, seconds)
         count, total = sums.get(key, (0, 0))

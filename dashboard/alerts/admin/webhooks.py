@@ -25,7 +25,7 @@ class WebhookForm(forms.ModelForm[Webhook]):
         max_length=addresses.LONGEST_URL,
         widget=forms.URLInput({"class": "vLargeTextField", "autocomplete": "off"}),
         help_text="A private address must be covered by WHYWAIT_WEBHOOK_ALLOW. Viewers see only its host. "
-        "For Alertmanager, it ends in /api/v2/alerts.",
+        "For Alertmanager, a URL with no path gets /api/v2/alerts.",
     )
     headers = forms.CharField(
         required=False,

@@ -57,11 +57,11 @@ def load_of(viewer: Viewer, source: Source, most_nodes: int) -> SourceLoad:
 
 
 def namespace_queues(viewer: Viewer, source: Source) -> list[NamespaceQueue]:
-    """Reads the whole queue once, because no sums are kept by namespace."""
+    """Reads the whole queue once, because no sum keeps the age of a namespace's oldest wait."""
     # With a team, SQLite must not choose the index on the source, which narrows far less.
     origin = unindexed("source") if viewer.restricted else F("source")
     waits = viewer.visible(WaitRecord.objects.alias(origin=origin).filter(origin=source.pk, ended_at=None), "origin")
-    sums = waits.values_list("work__namespace", "reason").annotate(Sum("count"), Min("waiting_since")).order_by()
+    sums = waits.values_list("namespace", "reason").annotate(Sum("count"), Min("waiting_since")).order_by()
     now = source.now
     return [NamespaceQueue(name, reason, copies, max(now - since, 0)) for name, reason, copies, since in sums]
 

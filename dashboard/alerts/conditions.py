@@ -3,10 +3,12 @@
 A condition is a function that takes a `RuleScope` and yields a `RuleMatch` for each alert that should be open.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
-from django.db.models import Count, Min, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Count, F, Min, Q, QuerySet, Sum
+from django.db.models.expressions import Combinable
+from django.db.models.lookups import LessThan
 
 from dashboard.alerts import groups, node_conditions
 from dashboard.alerts.groups import WorkGroup
@@ -26,57 +28,66 @@ from dashboard.alerts.rule_scope import (
 )
 from dashboard.explain.reasons import USUAL
 from dashboard.facts import Reason, Verdict
-from dashboard.ledger.models import GroupTally, WaitRecord
+from dashboard.ledger.models import WaitRecord
 from dashboard.ledger.timeline import RANKS
 from dashboard.retention.models import FailureRecord
 from dashboard.wording import clipped, counted, duration
 
+OLDEST = Min("waiting_since")
+# For a grouped rule, adding 0 keeps SQLite from walking the whole queue by age in search of one group's waits.
+UNINDEXED_SINCE = F("waiting_since") + 0
+
 
 def wait_age(scope: RuleScope) -> Iterator[RuleMatch]:
     """Matches once for each reason, in each group, for which some work has waited longer than the threshold."""
+    reasons = {tally.reason for tally in scope.tallies}
     if not scope.rule.group_by:
-        for reason in sorted({tally.reason for tally in scope.tallies}):
-            old = old_waits(scope, reason)
+        for reason in sorted(reasons):
+            old = old_waits(scope, [reason])
             if (since := old.order_by(*URGENT_FIRST).values_list("waiting_since", flat=True).first()) is not None:
                 yield match_of_age(scope, reason, since, old)
         return
-    separate, rest = groups.split(scope, sorted(old_groups(scope), key=lambda group: group.since))
+    separate, rest = groups.split(scope, old_groups(scope, reasons))
     for group in separate:
         own = scope.within(group.names)
-        yield match_of_age(own, group.reason, group.since, old_waits(own, group.reason))
+        yield match_of_age(own, group.reason, group.since, old_waits(own, [group.reason]))
     if rest:
         others = (~in_group(WaitRecord, {**group.names, "reason": group.reason}) for group in separate)
-        yield groups.match_of_rest(scope, rest, old_waits(scope).filter(*others))
+        yield groups.match_of_rest(scope, rest, old_waits(scope, reasons).filter(*others))
 
 
-def too_old(scope: RuleScope) -> Q:
-    """Work that has only just begun to start must not raise a new alert, however long it was queued."""
+def waiting_since(scope: RuleScope) -> Combinable:
+    return UNINDEXED_SINCE if scope.rule.group_by else F("waiting_since")
+
+
+def most_urgent(scope: RuleScope, waits: QuerySet[WaitRecord]) -> list[WaitRecord]:
+    return list(waits.order_by(F("rank") + 0 if scope.group else "rank", waiting_since(scope))[:EXAMPLES])
+
+
+def waits_for(scope: RuleScope, reasons: Collection[str]) -> QuerySet[WaitRecord]:
+    """Naming the ranks too lets an index go straight to one namespace's waits, and skip those that are too young."""
+    ranks = {RANKS[Verdict(tally.verdict)] for tally in scope.tallies if tally.reason in reasons}
+    return scope.waits().filter(reason__in=reasons, rank__in=ranks)
+
+
+def old_waits(scope: RuleScope, reasons: Collection[str]) -> QuerySet[WaitRecord]:
     cutoff = scope.now - scope.rule.threshold
-    return Q(~Q(reason=Reason.STARTING) | Q(since__lt=cutoff), waiting_since__lt=cutoff)
+    old = waits_for(scope, reasons).filter(LessThan(waiting_since(scope), cutoff))
+    # Work that has only just begun to start must not raise a new alert.
+    return old.filter(~Q(reason=Reason.STARTING) | Q(since__lt=cutoff)) if Reason.STARTING in reasons else old
 
 
-def old_waits(scope: RuleScope, reason: str = "") -> QuerySet[WaitRecord]:
-    """Naming the reasons and ranks lets the index skip every wait that is too young."""
-    tallies = [tally for tally in scope.tallies if reason in ("", tally.reason)]
-    reasons, ranks = {tally.reason for tally in tallies}, {RANKS[Verdict(tally.verdict)] for tally in tallies}
-    return scope.waits().filter(too_old(scope), reason__in=reasons, rank__in=ranks)
-
-
-def old_groups(scope: RuleScope) -> list[WorkGroup]:
-    """By namespace, this costs one look-up in an index for each namespace and reason, however long the queue is."""
-    if (tallies := groups.tallies_of(scope)) is None:
-        found = groups.figures(scope, old_waits(scope), Min("waiting_since"), "reason")
-        return [WorkGroup(names, scope.now - since, since, reason) for names, since, (reason,) in found]
-    oldest: dict[tuple[str, str], float] = {}
-    for verdict in {tally.verdict for tally in scope.tallies}:
-        own = scope.waits().filter(too_old(scope), reason=OuterRef("reason"), namespace=OuterRef("namespace"))
-        first = own.filter(rank=RANKS[Verdict(verdict)]).order_by("waiting_since").values("waiting_since")[:1]
-        one_each = tallies.filter(verdict=verdict).values("namespace", "reason").annotate(one=Min("pk")).values("one")
-        pairs = GroupTally.objects.filter(pk__in=one_each).values_list("namespace", "reason", Subquery(first))
-        for namespace, reason, since in pairs:
-            if since is not None:
-                oldest[namespace, reason] = min(since, oldest.get((namespace, reason), since))
-    return [WorkGroup({"namespace": name}, scope.now - at, at, reason) for (name, reason), at in oldest.items()]
+def old_groups(scope: RuleScope, reasons: set[str]) -> list[WorkGroup]:
+    """Finds each group's oldest wait for each reason, oldest first. By namespace, this reads only an index."""
+    found = [
+        WorkGroup(names, scope.now - since, since, reason)
+        for some in filter(None, (reasons - {Reason.STARTING}, reasons & {Reason.STARTING}))
+        for names, since, (reason, _) in groups.figures(scope, old_waits(scope, some), OLDEST, "reason", "rank")
+    ]
+    oldest: dict[tuple[str, ...], WorkGroup] = {}
+    for group in sorted(found, key=lambda group: group.since):
+        oldest.setdefault((group.reason, *group.names.values()), group)
+    return list(oldest.values())
 
 
 def match_of_age(scope: RuleScope, reason: str, since: float, old: QuerySet[WaitRecord]) -> RuleMatch:
@@ -88,7 +99,7 @@ def match_of_age(scope: RuleScope, reason: str, since: float, old: QuerySet[Wait
 
 
 def describe_age(scope: RuleScope, old: QuerySet[WaitRecord], reason: Reason) -> AlertDetails | None:
-    first = list(old.order_by(*URGENT_FIRST)[:EXAMPLES])
+    first = most_urgent(scope, old)
     size = size_of(old)
     who = str(first[0].work) if first and size.waits == 1 else counted(size.copies, "copy", "copies")
     title = f"{USUAL[reason].label}: {who} waiting more than {duration(scope.rule.threshold)}"
@@ -105,7 +116,7 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
         return
     copies_for = {tally.reason: sum(t.copies for t in tallies if t.reason == tally.reason) for tally in tallies}
     reasons = sorted(copies_for, key=lambda reason: (-copies_for[reason], reason))
-    queue = scope.waits().filter(reason__in=reasons)
+    queue = waits_for(scope, reasons)
     if rule.group_by:
         sums = groups.tallies_of(scope)
         rows, column = (queue, "count") if sums is None else (sums.filter(reason__in=reasons), "copies")
@@ -121,7 +132,7 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
 
 def match_of_depth(scope: RuleScope, reasons: list[str], size: QueueSize | None = None) -> RuleMatch:
     """The examples come from the first of the reasons for which any of the work waits."""
-    threshold, queue = scope.rule.threshold, scope.waits().filter(reason__in=reasons)
+    threshold, queue = scope.rule.threshold, waits_for(scope, reasons)
     shown, silenced = queue, False
     if scope.silences():
         unsilenced = scope.unsilenced(queue)
@@ -131,7 +142,7 @@ def match_of_depth(scope: RuleScope, reasons: list[str], size: QueueSize | None 
 
     def describe() -> AlertDetails | None:
         waits, copies = size or size_of(shown)
-        firsts = (list(shown.filter(reason=reason).order_by(*URGENT_FIRST)[:EXAMPLES]) for reason in reasons)
+        firsts = (most_urgent(scope, shown.filter(reason=reason)) for reason in reasons)
         title = f"{counted(copies, 'copy', 'copies')} waiting, more than {int(threshold):,}"
         return of_waits(scope, title, copies, waits, next(filter(None, firsts), [])) if copies > threshold else None
 

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT = 60  # A rule's row is updated at least this often, so that the page can tell if no worker runs.
 # A firing alert's text is refreshed after this many seconds, and later for a large group, which takes long to count.
 REDESCRIBE_AFTER, LARGE_GROUP, REDESCRIBE_LARGE_AFTER = 10, 1000, 60
+REDESCRIBE_ONE_GROUP_EVERY = 2  # A rule with many groups refreshes each less often, so that its cost stays the same.
 
 
 class AlertChange(NamedTuple):
@@ -168,7 +169,7 @@ def advance(
         true_since = max(alert.seen_at, alert.since + match.must_last) if match.must_last else alert.seen_at
         if now < true_since + rule.hold_for:
             return None if alert.pk else AlertChange(alert)
-    elif not (is_outdated(before, alert, now) or told.awaits_news(alert, now)):
+    elif not (is_outdated(before, alert, now, len(found)) or told.awaits_news(alert, now)):
         return None
     if (details := match.describe()) is None:
         return None
@@ -183,9 +184,11 @@ def advance(
     return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending)), parts)
 
 
-def is_outdated(before: Alert, alert: Alert, now: float) -> bool:
+def is_outdated(before: Alert, alert: Alert, now: float, alerts: int) -> bool:
     basis = attrgetter("silenced", "settings_digest", "silences_digest")
     kept_for = REDESCRIBE_LARGE_AFTER if alert.details.count > LARGE_GROUP else REDESCRIBE_AFTER
+    if alert.namespace or alert.job:
+        kept_for = max(kept_for, REDESCRIBE_ONE_GROUP_EVERY * alerts)
     return basis(before) != basis(alert) or now >= alert.described_at + kept_for
 
 

@@ -13,8 +13,10 @@ from dashboard.alerts.models import AlertDetails, AlertExample, AlertRule, Silen
 from dashboard.alerts.models.rules import TERMS_OF
 from dashboard.common import patterns
 from dashboard.common.viewer import READER, Viewer, reader_of
+from dashboard.facts import Verdict
 from dashboard.ledger import querysets
 from dashboard.ledger.models import Source, Tally, WaitRecord
+from dashboard.ledger.timeline import RANKS
 from dashboard.retention.models import FailureRecord
 from dashboard.waits import queries
 from dashboard.wording import clipped
@@ -76,6 +78,8 @@ def group_column(model: type[Model], name: str) -> Expression | F:
 
 def matching(model: type[Model], terms: Mapping[str, str], exact: bool = False) -> Q:
     def has(name: str, value: str) -> Q:
+        if name == "verdict" and model is WaitRecord:
+            return Q(rank=RANKS[Verdict(value)])  # The indexes have the rank instead.
         return Q((column_of(model, name), value)) if exact else patterns.matching(column_of(model, name), value)
 
     return Q(*(has(n, v) | has("parent", v) if n == "job" else has(n, v) for n, v in terms.items()))
@@ -102,11 +106,13 @@ class RuleScope:
     group: Mapping[str, str] = field(default_factory=dict)  # This narrows the scope to one namespace or job.
 
     def within(self, group: Mapping[str, str]) -> "RuleScope":
-        return replace(self, group=group)
+        return replace(self, group=group, all_tallies=self.tallies)
 
-    @property
+    @cached_property
     def tallies(self) -> list[Tally]:
         """Returns the sums of waits that may match the rule. Sums are not split by namespace, job or node."""
+        if self.group:
+            return list(self.all_tallies)  # `within` has narrowed them.
         terms = {name: value for name, value in self.rule.terms.items() if name in ("pool", "reason", "verdict")}
         ours = (tally for tally in self.all_tallies if tally.source_id == self.source.pk)
         return [tally for tally in ours if all(patterns.matches(v, getattr(tally, n)) for n, v in terms.items())]

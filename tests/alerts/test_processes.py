@@ -87,7 +87,7 @@ def test_the_page_follows_an_alert_from_firing_through_a_silence_to_resolved(pro
     state("work.waiting", ["capacity"])
     expect(page.locator("#firing .firing")).to_contain_text("Waiting for worker capacity")
     expect(page.locator("#deliveries")).to_contain_text("delivered")
-    page.get_by_label("Silence for 1 h").click()
+    page.get_by_role("button", name="Silence for 1 h").dblclick()
     expect(page.locator("#firing .silenced")).to_be_visible()
     page.get_by_text("End now").click()
     expect(page.locator("#firing .firing")).to_be_visible()

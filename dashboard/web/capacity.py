@@ -51,7 +51,7 @@ def about_nodes(viewer: Viewer, posted: QueryDict) -> Question:
     source = source_with_id(viewer, pk)
     window = cleaned(TimeWindowForm(posted, source.now))
     nodes = AddedNodes(pool, asked["count"], asked["cpu"], asked["memory"])
-    return Question(viewer, source, *window_of(source, window["since"], window["until"]), nodes=nodes)
+    return Question(viewer, source, *window_of(source, window["since"], window["until"]), nodes=nodes, pool=pool or None)
 
 
 def about_limit(viewer: Viewer, posted: QueryDict) -> Question:

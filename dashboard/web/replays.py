@@ -17,7 +17,7 @@ from dashboard.ledger.queries.sources import all_sources
 from dashboard.web.delays import figures
 from dashboard.web.pages import signed_in_viewer
 from dashboard.whatif.questions import Comparison, Question, ReplayProgress, Unanswerable
-from dashboard.wording import precise
+from dashboard.wording import duration, precise
 
 JSON_LINES = "application/x-ndjson"
 
@@ -48,6 +48,7 @@ def result(question: Question, answer: Comparison) -> bytes:
     context = {
         "question": question,
         "answer": answer,
+        "length": duration(question.until - question.since),
         "rows": [(label, figures(summary)) for label, summary in rows.items()],
         "p95": {name: precise(getattr(answer, name).p95) for name in ("actual", "replayed", "changed")},
         "p50": {name: precise(getattr(answer, name).p50) for name in ("actual", "replayed")},

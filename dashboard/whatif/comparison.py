@@ -32,7 +32,8 @@ def compare(question: Question, size: int) -> Iterator[ReplayProgress | Comparis
         yield ReplayProgress(0.05 + 0.35 * min(read / max(size, 1), 1), "Reading the history")
     if not any(copy.counted for copy in past.copies):
         nothing = Summary(), Summary(), Summary()
-        yield Comparison(*nothing, False, GateHolds(), GateHolds(), 0, None, ["Nothing started in this window."])
+        note = "Nothing started in this window." if question.pool is None else "Nothing started in this pool in this window."
+        yield Comparison(*nothing, False, GateHolds(), GateHolds(), 0, None, [note])
         return
     yield from Experiment(past).steps()
 

@@ -129,6 +129,9 @@ class Past:
         self.read_nodes()
         self.copies.sort(key=lambda copy: (copy.ready_at, copy.placed_at))
         self.latency = self.usual_latency()
+        if self.question.pool is not None:
+            for copy in self.copies:
+                copy.counted &= self.nodes[copy.node].pool == self.question.pool
 
     def make_job(self, namespace: str, name: str, claim_json: str, priority: int | None) -> PastJob:
         claim = msgspec.json.decode(claim_json, type=Claim)

@@ -38,6 +38,7 @@ class Question(NamedTuple):
     until: float
     limit: Limit | None = None  # If this has an id, it takes the place of the saved limit with that id.
     nodes: AddedNodes | None = None
+    pool: str | None = None  # If this is set, the figures are of the starts in this pool alone.
 
 
 class ReplayProgress(NamedTuple):

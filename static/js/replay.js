@@ -53,7 +53,7 @@ if (form) {
   box.addEventListener("click", ({ target }) => {
     if (!target.dataset.cap) return;
     for (const [name, value] of Object.entries({ kind: "starting", per: "node", max: target.dataset.cap })) form.elements[name].value = value;
-    replayIfFilledIn();
+    for (const type of ["input", "change"]) form.elements.max.dispatchEvent(new Event(type, { bubbles: true }));
   });
   replayIfFilledIn();
 } else if (box) replay();

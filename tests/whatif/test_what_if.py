@@ -223,6 +223,12 @@ def test_the_page_warns_when_the_replay_is_unlike_the_past(pushed, source, viewe
     assert "Do not rely on these figures" in last["html"]
 
 
+def test_the_page_gives_the_figures_of_the_pool_that_changes(pushed, source, viewer):
+    pushed([*burst(), seen(0, "g1", pool="gpu", **NODE), *run("other", "g1", 10, 10, size=SIZE)])
+    html = streamed(viewer.post("/capacity/replay/", {"target": f"{source.pk}:gpu", "count": 1}))[-1]["html"]
+    assert "only 1 start" in html
+
+
 def test_a_page_is_told_to_ask_again_while_others_replay(source, viewer):
     with running.turns, running.turns:
         assert streamed(viewer.post("/capacity/replay/", {"target": f"{source.pk}:", "count": 1}))[-1]["retry"]

@@ -26,6 +26,7 @@ WAVE_PERIOD = 900
 DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
 RELEASES = 4
+PIECES = 4
 BURST, BURST_AFTER = 40, 180
 
 
@@ -180,9 +181,12 @@ class Simulation:
         node = allocation.NodeID
         allocation = self.add_task_event(allocation, "pending", "Driver", "Downloading image")
         self.starting[node] = self.starting.get(node, 0) + 1
-        # Downloads on one node share its link.
-        seconds = self.random.uniform(5, 9) * self.starting[node] ** 1.2
-        self.after(seconds, partial(self.start, spec, allocation, build))
+        self.transfer(node, self.random.uniform(5, 9) / PIECES, PIECES, partial(self.start, spec, allocation, build))
+
+    def transfer(self, node: str, seconds_alone: float, pieces: int, then: Callable[[], None]) -> None:
+        """Downloads on one node share its link, so each piece is slowed by the others that are then under way."""
+        rest = partial(self.transfer, node, seconds_alone, pieces - 1, then) if pieces > 1 else then
+        self.after(seconds_alone * self.starting[node] ** 1.2, rest)
 
     def add_pending_event(self, allocation: wire.NomadAllocation, kind: str, message: str) -> None:
         self.add_task_event(allocation, "pending", kind, message)

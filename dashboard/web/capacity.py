@@ -13,7 +13,7 @@ from dashboard.limits.queries import get_limit
 from dashboard.web.nodes import meter
 from dashboard.web.pages import Context, PageRequest, live_page
 from dashboard.web.replays import cleaned, replay_view, source_with_id
-from dashboard.web.time_window import TimeWindowForm
+from dashboard.web.time_window import PRESETS, TimeWindowForm
 from dashboard.whatif.queries import pool_capacities
 from dashboard.whatif.questions import LARGEST_NODE, MOST_ADDED_NODES, AddedNodes, Question, Unanswerable, window_of
 
@@ -23,6 +23,12 @@ class AddedNodesForm(forms.Form):
     count = forms.IntegerField(label="Nodes", min_value=-MOST_ADDED_NODES, max_value=MOST_ADDED_NODES)
     cpu = forms.IntegerField(label="CPU", min_value=1, max_value=LARGEST_NODE, required=False)
     memory = forms.IntegerField(label="Memory", min_value=1, max_value=LARGEST_NODE, required=False)
+
+
+class ReplayWindowForm(TimeWindowForm):
+    """The last week is the default, and has that button already."""
+
+    presets = {since: label for since, label in PRESETS.items() if since != "now-7d"}
 
 
 class SavedLimitForm(forms.Form):
@@ -42,7 +48,7 @@ def capacity(request: PageRequest) -> Context:
         sizes = ("CPU", "MHz", pool.reserved.cpu, pool.cpu), ("Memory", "MB", pool.reserved.memory, pool.memory)
         pools.append((pool, f"{pool.source.pk}:{pool.name}", [meter(*size) for size in sizes if size[-1]]))
     now = max((source.now for source in request.chosen_sources), default=time.time())
-    return {"pools": pools, "time_window": TimeWindowForm(request.query, now)}
+    return {"pools": pools, "time_window": ReplayWindowForm(request.query, now)}
 
 
 def about_nodes(viewer: Viewer, posted: QueryDict) -> Question:
@@ -51,7 +57,9 @@ def about_nodes(viewer: Viewer, posted: QueryDict) -> Question:
     source = source_with_id(viewer, pk)
     window = cleaned(TimeWindowForm(posted, source.now))
     nodes = AddedNodes(pool, asked["count"], asked["cpu"], asked["memory"])
-    return Question(viewer, source, *window_of(source, window["since"], window["until"]), nodes=nodes, pool=pool or None)
+    return Question(
+        viewer, source, *window_of(source, window["since"], window["until"]), nodes=nodes, pool=pool or None
+    )
 
 
 def about_limit(viewer: Viewer, posted: QueryDict) -> Question:

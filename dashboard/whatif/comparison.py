@@ -32,7 +32,11 @@ def compare(question: Question, size: int) -> Iterator[ReplayProgress | Comparis
         yield ReplayProgress(0.05 + 0.35 * min(read / max(size, 1), 1), "Reading the history")
     if not any(copy.counted for copy in past.copies):
         nothing = Summary(), Summary(), Summary()
-        note = "Nothing started in this window." if question.pool is None else "Nothing started in this pool in this window."
+        note = (
+            "Nothing started in this window."
+            if question.pool is None
+            else "Nothing started in this pool in this window."
+        )
         yield Comparison(*nothing, False, GateHolds(), GateHolds(), 0, None, [note])
         return
     yield from Experiment(past).steps()
@@ -130,8 +134,8 @@ class Experiment:
             yield "A watched limit holds nothing. Enforce it to see what it would hold."
         elif question.limit and (ungated := sum(not copy.job.gated for copy in own)):
             yield (
-                f"A limit holds only work that asks the gate. The jobs of {counted(ungated, 'start')} "
-                "have not been asking, and the replay assumes that they would."
+                f"A limit holds only work that asks the gate. {counted(ungated, 'start')} did not ask, "
+                "and the replay assumes that all work would have."
             )
         if question.limit and question.viewer.restricted and (question.limit.namespace or question.limit.job):
             yield "The limit's namespace and job were matched against your teams' work alone."

@@ -21,7 +21,7 @@ def crowds(nodes: Integers, begins: Floats, lengths: Floats) -> Floats:
     begins = begins + nodes * ((begins + lengths).max() + 1)
     halfway = begins + lengths / 2
     begun, ended = (np.sort(times).searchsorted(halfway, "right") for times in (begins, begins + lengths))
-    return np.maximum(begun - ended, 1).astype(float)
+    return np.asarray(np.maximum(begun - ended, 1), np.float64)
 
 
 def means(groups: Integers, values: Floats) -> Floats:

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import msgspec
-from django.db.models import Max, Q, QuerySet
+from django.db.models import Max, Min, Q, QuerySet
 
 from dashboard.delays import phases
 from dashboard.delays.samples import horizon
@@ -23,6 +23,7 @@ from dashboard.whatif.questions import Question
 
 BATCH = 10_000
 LONGEST_LATENCY = 10  # A scheduler that leaves room unused for more seconds than this is waiting for something else.
+CLOCK_SKEW = 2  # The gate and a scheduler may disagree about the time by this many seconds.
 FOR_ROOM = (*RELIEVABLE, Reason.TOO_LARGE)
 COLUMNS = (
     *("work_id", "node_id", "key", "wanted_at", "placed_at", "started_at", "ended_at", "held", "claim_json"),
@@ -55,7 +56,7 @@ class PastJob(NamedTuple):
     size: Size
     priority: int
     service: bool
-    gated: bool  # The job asks the gate.
+    gated: bool  # The job had begun to ask the gate by the time that these copies started.
     visible: bool
 
 
@@ -107,11 +108,11 @@ class Past:
             self.other_waits[work].append((since, inf if until is None else until))
         holds = HoldRecord.objects.filter(in_window)
         names = "work__namespace", "work__job", "work__parent"
-        self.gated_jobs = {
-            (namespace, parent or job)
-            for rows in (holds, Ticket.objects.filter(source=self.source))
-            for namespace, job, parent in rows.values_list(*names).distinct()
-        }
+        self.first_asked: dict[tuple[str, str], float] = {}
+        for rows, column in (holds, "since"), (Ticket.objects.filter(source=self.source), "asked_at"):
+            for namespace, job, parent, time in rows.order_by().values_list(*names).annotate(Min(column)):
+                key = namespace, parent or job
+                self.first_asked[key] = min(time - CLOCK_SKEW, self.first_asked.get(key, inf))
         # In these pools the gate chooses the node.
         without_node = holds.filter(node=None) if self.source.gate.chooses_node else holds.none()
         self.dispatched_pools = set(without_node.values_list("pool", flat=True).distinct())
@@ -123,7 +124,7 @@ class Past:
         for part in allocations_in(self.question):
             rows = part.values_list(*COLUMNS, named=True).iterator(BATCH)
             while batch := list(islice(rows, BATCH)):
-                holds = phases.holds_of(self.source, batch)  # type: ignore[arg-type]
+                holds = phases.holds_of(self.source, batch)
                 self.copies += [self.copy_of(row, holds.get(row.key, ())) for row in batch]
                 yield len(self.copies)
         self.read_nodes()
@@ -133,19 +134,21 @@ class Past:
             for copy in self.copies:
                 copy.counted &= self.nodes[copy.node].pool == self.question.pool
 
-    def make_job(self, namespace: str, name: str, claim_json: str, priority: int | None) -> PastJob:
+    def make_job(self, namespace: str, name: str, claim_json: str, priority: int | None, gated: bool) -> PastJob:
         claim = msgspec.json.decode(claim_json, type=Claim)
         return PastJob(
             *(namespace, name, size_of(claim.room, claim.devices)),
             priority=(priority if claim.priority is None else claim.priority) or 0,
             service=claim.kind == SERVICE,
-            gated=(namespace, name) in self.gated_jobs,
+            gated=gated,
             visible=self.question.viewer.sees(self.source.pk, namespace),
         )
 
     def copy_of(self, row: Any, holds: Sequence[phases.Span]) -> PastCopy:
-        job = self.job(row.work__namespace, row.work__parent or row.work__job, row.claim_json, row.work__priority)
+        names = row.work__namespace, row.work__parent or row.work__job
         placed, ran = row.placed_at, row.started_at is not None
+        gated = names in self.first_asked and (not ran or row.started_at >= self.first_asked[names])
+        job = self.job(*names, row.claim_json, row.work__priority, gated)
         ended = max(row.ended_at if row.ended_at is not None else inf if job.service else self.now, placed)
         started = max(row.started_at if ran else min(ended, self.now), placed)
         _, held, starting, total = phases.split(row, holds, started)

@@ -6,10 +6,14 @@ from heapq import heappop, heappush
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from playwright.sync_api import expect
 
+from dashboard.facts import WorkKey
+from dashboard.limits import gate
 from dashboard.limits.models import Limit
 from dashboard.whatif import running
 from tests.security.test_teams import leaks
+from tests.support.browser import signed_in
 from tests.support.delays import measure
 from tests.support.events import START, event, lines, push, seen
 from tests.support.people import client_of
@@ -136,6 +140,14 @@ def test_a_window_that_begins_in_a_queue_counts_what_delays_counts(pushed, ask, 
     found = ask(ONE_MORE | window)
     assert found["actual"] == found["replayed"] == api.get("/api/v1/delays/", window).json()["total"]
     assert (found["actual"]["count"], found["actual"]["max"], found["changed"]["max"]) == (8, 31, 26)
+
+
+def test_a_saved_limit_is_not_applied_to_starts_from_before_their_job_asked(pushed, ask, source):
+    pushed(burst())
+    Limit.objects.create(source=source, kind="active", per="source", max=1)
+    gate.acquire(source.pk, gate.Ask(WorkKey("default", "build", "0"), "later", "n1"))
+    found = ask(ONE_MORE)
+    assert found["replayed"] == found["actual"]
 
 
 def test_a_wait_for_something_else_is_not_relieved_by_nodes(pushed, ask):
@@ -283,3 +295,27 @@ def test_a_large_window_is_replayed_in_a_process_of_its_own(product):
     found = product.api.post("what-if/", json={"source": "ci"} | ONE_MORE).json()
     assert [found[name]["max"] for name in ("actual", "replayed", "changed")] == [1491, 1491, 991]
     assert product.api.post("what-if/", json={"source": "ci", "add_nodes": {"count": -2}}).status_code == 400
+
+
+@pytest.mark.slow
+@pytest.mark.one_database
+def test_a_browser_replays_nodes_and_tries_the_suggested_cap(product, browser):
+    product.start()
+    history = lines(*crowded(lambda crowd: max(2, crowd**2 / 2)))
+    product.client(product.token("ingest", source="ci")).post("events/", content=history).raise_for_status()
+    page = signed_in(browser, product, "/capacity/")
+    page.get_by_role("button", name="Replay").click()
+    expect(page.locator("#replay")).to_contain_text("With the change")
+    page.fill("[name=count]", "-1")
+    page.get_by_role("button", name="Replay").click()
+    expect(page.locator("#replay")).to_contain_text("one has to stay")
+
+    page.goto(f"{product.url}/admin/limits/limit/add/")
+    page.select_option("[name=source]", label="ci")
+    page.check("[name=kind][value=active]")
+    page.check("[name=per][value=source]")
+    page.fill("[name=max]", "50")
+    expect(page.locator("#replay")).to_contain_text("none of 36 starts")
+    page.get_by_role("button", name="Try it").click()
+    expect(page.locator("#replay")).to_contain_text("18 of 36 starts")
+    assert (page.errors, product.rows("limits")) == ([], [])

@@ -13,6 +13,8 @@ from dashboard.limits.tasks import review_stuck_lines
 from tests.limits.support import Caller
 from tests.support.facts import T, allocation, key, node, queue
 from tests.support.following import rows
+from tests.support.people import client_of
+from tests.support.teams import member_of
 
 
 @pytest.fixture
@@ -40,12 +42,12 @@ def fill(gate, kind=BATCH, **limit):
         gate.ask(name, "n1", job="crunch")
 
 
-def block(gate, job, memory, count=1):
+def block(gate, job, memory, count=1, namespace="default"):
     need = Need(pool="a", room=Room(memory=memory))
     diagnosis = facts.Diagnosis(
         job, T, need, usual(Reason.CAPACITY), nearest=("n1", "n2"), relievable=True, copies_per_node=2000 // memory
     )
-    ingest(gate.source.pk, [diagnosis, queue(0, count, work=key(job), pool="a", diagnosis=job)])
+    ingest(gate.source.pk, [diagnosis, queue(0, count, work=key(job, namespace=namespace), pool="a", diagnosis=job)])
 
 
 def blocked(api):
@@ -112,3 +114,10 @@ def test_the_form_warns_of_an_active_limit(operator, source, kind, mode, warned)
     saved = operator.post("/admin/limits/limit/add/", fields, follow=True)
     assert saved.redirect_chain == [("/limits/", 302)]
     assert ("keeps its reservation" in saved.text) is warned
+
+
+def test_a_team_is_not_told_of_a_limit_that_names_another_teams_work(gate, api):
+    fill(gate, job="crunch")
+    block(gate, "small", 1000, namespace="shop")
+    assert "for job crunch" in blocked(api)["small"]["summary"]
+    assert blocked(client_of(member_of("shop")))["small"]["summary"].endswith("held at whywait's own limit.")

@@ -29,6 +29,7 @@ class DemandSerializer(serializers.Serializer[Any]):
     cpu = serializers.IntegerField(help_text="The MHz that they ask for, where the scheduler says.")
     memory = serializers.IntegerField(help_text="The MB that they ask for, where the scheduler says.")
     nodes_wanted = serializers.IntegerField(allow_null=True, help_text="Additional nodes; null if unknown.")
+    millicores = serializers.IntegerField(help_text="The CPU that they ask for on Kubernetes, where `cpu` is 0.")
 
 
 class DemandPageSerializer(serializers.Serializer[Any]):

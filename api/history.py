@@ -43,6 +43,7 @@ class ReservedRowSerializer(serializers.Serializer[Any]):
     name = serializers.CharField()
     cpu = serializers.FloatField(help_text="Mean MHz over the window.")
     memory = serializers.FloatField(help_text="Mean MB over the window.")
+    millicores = serializers.FloatField(help_text="Mean CPU on Kubernetes, where `cpu` is 0.")
 
 
 class ReservedSerializer(serializers.Serializer[Any]):

@@ -39,7 +39,16 @@ class AddedNodesSerializer(serializers.Serializer[None]):
         min_value=-MOST_ADDED_NODES, max_value=MOST_ADDED_NODES, help_text="A negative count takes nodes away."
     )
     cpu = node_size("MHz")
+    millicores = node_size("On Kubernetes, in place of `cpu`, the millicores")
     memory = node_size("MB")
+
+
+def added_nodes(source: Source, given: dict[str, Any]) -> AddedNodes:
+    scale = source.dialect.scale
+    if any(given.get(name) for name in ("cpu", "millicores") if name != scale.cpu):
+        message = f"{source.connector.label} counts CPU in {scale.cpu_unit}. Give it as `{scale.cpu}`."
+        raise serializers.ValidationError({"add_nodes": [message]})
+    return AddedNodes(given.get("pool"), given["count"], given.get(scale.cpu), given.get("memory"))
 
 
 class WhatIfQuery(serializers.Serializer[None]):
@@ -115,7 +124,7 @@ class WhatIf(APIView):
         source = source_for(request, asked.get("source"))
         limit = None if asked.get("limit") is None else proposed_limit(request, source, asked["limit"])
         nodes = asked.get("add_nodes")
-        added = AddedNodes(nodes.get("pool"), nodes["count"], nodes.get("cpu"), nodes.get("memory")) if nodes else None
+        added = added_nodes(source, nodes) if nodes else None
         try:
             window = window_of(
                 source, *(asked[end].timestamp() if end in asked else None for end in ("since", "until"))

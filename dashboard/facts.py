@@ -301,7 +301,7 @@ class NodeSetup(NamedTuple):
 
     until: float
     pool: str
-    cpu: int
+    cpu: int  # This is in millicores if the node's room has those.
     memory: int
 
 

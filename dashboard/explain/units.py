@@ -16,10 +16,12 @@ class Scale(NamedTuple):
     memory: str
     disk: str
     names: tuple[str, ...]
+    cpu_unit: str = "MHz"
+    memory_unit: str = "MB"  # This is the unit of `Room.memory`, which reports add up.
 
 
 CLOCK_SCALE = Scale("cpu", "memory", "disk", ("cpu", "memory", "disk", "cores"))
-EXACT_SCALE = Scale("millicores", "memory_bytes", "disk_bytes", ("millicores", "memory_bytes", "disk_bytes"))
+EXACT_SCALE = Scale("millicores", "memory_bytes", "disk_bytes", ("millicores", "memory_bytes", "disk_bytes"), "millicores", "MiB")
 RESOURCES = {
     "cpu": "CPU",
     "memory": "memory",
@@ -31,6 +33,11 @@ RESOURCES = {
 }
 STEPS = {"memory_bytes": MIB, "disk_bytes": MIB}  # Advice gives these amounts in multiples of this size.
 SUFFIXES = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
+
+
+def cpu_of(room: Room) -> int:
+    """Returns the CPU in its scheduler's own unit, so it must not be added up across sources."""
+    return room.cpu or room.millicores
 
 
 def scale_of(room: Room) -> Scale:

@@ -8,7 +8,7 @@ from dashboard.history.queries import Review
 from dashboard.wording import clock_time, counted, duration, hours, precise
 
 FULL = 0.8  # A pool is mentioned if at least this share of it was reserved.
-MEASURE_NAMES = {"memory": "memory", "cpu": "CPU", "copies": "copies"}
+MEASURE_NAMES = {"memory": "memory", "cpu": "CPU", "millicores": "CPU", "copies": "copies"}
 
 
 def summary_of(review: Review) -> str:

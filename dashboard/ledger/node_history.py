@@ -9,6 +9,7 @@ from django.db.models import Case, Count, Exists, F, Min, OuterRef, Q, QuerySet,
 from django.db.models.functions import Coalesce
 
 from dashboard import facts
+from dashboard.explain.units import MIB, cpu_of
 from dashboard.facts import GONE, READY, NodeSetup
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord
@@ -38,8 +39,8 @@ def note(node: NodeRecord, fact: facts.Node) -> None:
         node.first_seen_at, earlier = fact.time, []
     else:
         old, new = msgspec.json.decode(node.shape_json, type=facts.Shape).room, fact.shape.room
-        before = NodeSetup(fact.time, node.pool or fact.pool, old.cpu or new.cpu, old.memory or new.memory)
-        if before[1:] == (fact.pool, new.cpu, new.memory):
+        before = NodeSetup(fact.time, node.pool or fact.pool, cpu_of(old) or cpu_of(new), old.memory or new.memory)
+        if before[1:] == (fact.pool, cpu_of(new), new.memory):
             return
         earlier = sorted([*setups_in(node.earlier_json), before])
     node.earlier_json = bulk.encoded(earlier[-MOST_SETUPS:]) if earlier else None
@@ -96,7 +97,7 @@ def ready_spans(
     rows = nodes.annotate(state_then=state_at(since)).values_list(*columns)
     for pk, pool, shape, earlier, first_seen_at, first_state in rows.iterator():
         room = msgspec.json.decode(shape, type=OfferedRoom).room
-        setups = *setups_in(earlier), NodeSetup(until, pool, room.cpu, room.memory)
+        setups = *setups_in(earlier), NodeSetup(until, pool, cpu_of(room), room.memory)
         joined = first_seen_at if first_seen_at and first_seen_at > joins_after else since
         for (start, state), (end, _) in pairwise([(since, first_state), *states[pk], (until, "")]):
             start = max(start, joined)
@@ -119,6 +120,7 @@ def turn_back(node: NodeRecord, time: float) -> NodeRecord:
     earlier, shape = setups_in(node.earlier_json), node.shape
     node.state, node.pool = vars(node)["state_then"], pool_at(earlier, node.pool, time)
     if setup := next((setup for setup in earlier if time < setup.until and setup.memory), None):
-        room = msgspec.structs.replace(shape.room, cpu=setup.cpu, memory=setup.memory)
+        size = {"millicores": setup.cpu, "memory_bytes": setup.memory * MIB} if shape.room.millicores else {"cpu": setup.cpu}
+        room = msgspec.structs.replace(shape.room, memory=setup.memory, **size)
         node.shape = msgspec.structs.replace(shape, room=room)
     return node

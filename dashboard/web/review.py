@@ -17,7 +17,6 @@ from dashboard.wording import hours, precise
 MOST_POOLS, MOST_HOLDERS = 4, 12
 MOST_CHANGES, MOST_MARKS = 200, 40
 STACKS = ("job", "namespace")
-UNITS = {"memory": "MB", "cpu": "MHz", "copies": "copies"}
 
 
 class PoolChart(NamedTuple):
@@ -55,7 +54,7 @@ def clock_of(review: Review) -> Clock:
 
 def pool_chart(clock: Clock, use: PoolUse) -> PoolChart:
     holders = [{"name": name, "amounts": amounts} for name, amounts in use.holders]
-    data = {"holders": holders, "capacity": use.capacity, "unit": UNITS[use.measure]}
+    data = {"holders": holders, "capacity": use.capacity, "unit": use.unit}
     return PoolChart(use, MEASURE_NAMES[use.measure], Chart("reserved", clock | data, [], ()))
 
 
@@ -65,7 +64,7 @@ def reserved_rows(review: Review) -> Iterator[tuple[Any, ...]]:
         for name, amounts in use.holders:
             for step, (time, amount) in enumerate(zip(times, amounts, strict=True)):
                 capacity = use.capacity[step] if use.capacity else None
-                yield time, use.source, use.pool, name or "other work", amount, capacity, UNITS[use.measure]
+                yield time, use.source, use.pool, name or "other work", amount, capacity, use.unit
 
 
 def comparison(review: Review) -> list[tuple[str, str, str]]:
@@ -120,7 +119,7 @@ def moment_context(request: PageRequest, selection: Selection, at: float) -> Con
             use,
             sum(getattr(mean, use.measure) for mean in use.means),
             use.capacity[0] if use.capacity else None,
-            UNITS[use.measure],
+            use.unit,
             use.means[:MOST_HOLDERS],
         )
         for use in moment.pools[:MOST_POOLS]

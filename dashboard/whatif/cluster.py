@@ -118,7 +118,9 @@ class ReplayedCluster:
         model = next(node for node in nodes if (node.size, node.slots) == seconds.most_common(1)[0][0])
         size = change.cpu or model.size[CPU], change.memory or model.size[MEMORY], *model.size[2:]
         known = self.sizes.pools[model.pool].dimensions
-        parts = [f"{size[d]:,} {unit}" for d, unit in ((CPU, "MHz"), (MEMORY, "MB")) if d in known]
+        scale = self.past.source.dialect.scale
+        units = (CPU, scale.cpu_unit), (MEMORY, scale.memory_unit)
+        parts = [f"{size[d]:,.0f} {unit}" for d, unit in units if d in known]
         parts += [counted(model.slots, "slot")] if model.slots else []
         if change.number and parts:
             self.notes.append(f"Each new node has {listed(parts)}.")
@@ -132,7 +134,7 @@ class ReplayedCluster:
         names = {node.pk: node.name for node in ready.values()}
         seconds: defaultdict[int, float] = defaultdict(float)
         for node in ready.values():
-            if change.cpu in (None, node.size[CPU]) and change.memory in (None, node.size[MEMORY]):
+            if change.cpu in (None, node.size[CPU]) and change.memory in (None, round(node.size[MEMORY])):
                 seconds[node.pk] += time_ready(node)
         if -change.number >= len(names):
             raise Unanswerable("add_nodes", f"The pool had {counted(len(names), 'node')}, and one has to stay.")

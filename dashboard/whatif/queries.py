@@ -10,6 +10,7 @@ from django.db.models import Case, Count, F, Q, When
 
 from dashboard.common.viewer import Viewer
 from dashboard.delays.queries.demand import Demand, demand_of
+from dashboard.explain.units import cpu_of
 from dashboard.facts import GONE, READY, Claim
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
 from dashboard.ledger.queries.nodes import NodeSize
@@ -32,7 +33,7 @@ class Reserved:
 
 @dataclass
 class PoolCapacity:
-    """Capacity and reservations are those of the ready nodes, since the others take no work."""
+    """Capacity and reservations are those of the ready nodes, since the others take no work. CPU is in the source's unit."""
 
     source: Source
     name: str
@@ -63,7 +64,7 @@ def pools_of(viewer: Viewer, source: Source) -> list[PoolCapacity]:
     for name, state, shape in nodes.values_list("pool", "state", "shape_json"):
         pool, room = named(name), msgspec.json.decode(shape, type=NodeSize).room
         if state == READY:
-            pool.ready, pool.cpu, pool.memory = pool.ready + 1, pool.cpu + room.cpu, pool.memory + room.memory
+            pool.ready, pool.cpu, pool.memory = pool.ready + 1, pool.cpu + cpu_of(room), pool.memory + room.memory
         else:
             pool.unready += 1
 
@@ -73,7 +74,7 @@ def pools_of(viewer: Viewer, source: Source) -> list[PoolCapacity]:
     placed = placed.annotate(family=Case(When(Q(work__parent=""), then=F("work__job")), default=F("work__parent")))
     sums = placed.values_list("node__pool", "work__namespace", "family", "claim_json").annotate(Count("id"))
     for name, namespace, job, claim, copies in sums:
-        pool, cpu, memory = named(name), room_of(claim).cpu * copies, room_of(claim).memory * copies
+        pool, cpu, memory = named(name), cpu_of(room_of(claim)) * copies, room_of(claim).memory * copies
         if viewer.sees(source.pk, namespace):
             jobs[name].setdefault((namespace, job), Reserved(namespace, job)).add(copies, cpu, memory)
         else:

@@ -17,6 +17,7 @@ def test_blocked_work_is_demand_until_it_is_placed_and_then_a_delay(product, lab
     nomad.run(job("blocked", task(memory=memory), count=2))
 
     wanted = {"source": "nomad", "pool": "default", "waiting": 2, "cpu": 40, "memory": 2 * memory, "nodes_wanted": 2}
+    wanted["millicores"] = 0
     eventually(lambda: product.rows("demand") == [wanted])
     scrape = httpx.get(f"{product.url}/metrics", headers=product.api.headers).text
     assert 'whywait_demand_nodes{pool="default",source="nomad"} 2.0' in scrape

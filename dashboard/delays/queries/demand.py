@@ -28,6 +28,7 @@ class Demand(NamedTuple):
     cpu: int = 0
     memory: int = 0
     nodes_wanted: int | None = 0
+    millicores: int = 0
 
 
 class NeededRoom(msgspec.Struct, frozen=True, gc=False):
@@ -119,10 +120,11 @@ def _total(
 ) -> Demand:
     # Fractions are slow to add, so copies that share a denominator are added first. Zero stands for an unknown one.
     by_size: Counter[int] = Counter()
-    cpu = memory = 0
+    cpu = memory = millicores = 0
     for part in parts:
         by_size[part.per_node or _copies_per_node(part, node, slots, source.dialect) or 0] += part.copies
         cpu += part.copies * part.room.cpu
         memory += part.copies * part.room.memory
+        millicores += part.copies * part.room.millicores
     nodes_wanted = None if 0 in by_size else ceil(sum(Fraction(copies, size) for size, copies in by_size.items()))
-    return Demand(source.name, pool, by_size.total(), cpu, memory, nodes_wanted)
+    return Demand(source.name, pool, by_size.total(), cpu, memory, nodes_wanted, millicores)

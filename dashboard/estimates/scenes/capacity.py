@@ -17,6 +17,7 @@ from dashboard.estimates.scenes import plain
 from dashboard.explain.checks import Matcher
 from dashboard.explain.fit import Machine
 from dashboard.explain.table import NodeTable, Rows
+from dashboard.explain.units import MIB
 from dashboard.facts import Claim, Need, Outcome, Room
 from dashboard.forecast.record import Method
 from dashboard.forecast.run_times import FEWEST_OF_A_JOB
@@ -35,7 +36,7 @@ ALLOCATION_COLUMNS = (
     *("work_id", "node_id", "wanted_at", "placed_at", "ended_at", "outcome", "claim_json", "waiting_json"),
     *JOB_COLUMNS,
 )
-Size = tuple[int, int, int, int, int]  # These are CPU, memory, disk, cores and devices.
+Size = tuple[int, float, float, int, int]  # These are CPU, memory and disk in MB, cores and devices.
 
 
 class PendingWork(NamedTuple):
@@ -54,7 +55,7 @@ class PendingWork(NamedTuple):
 
 def size_of(room: Room, devices: Sequence[tuple[str, int]], core_speed: int = 0) -> Size:
     cpu, device_count = room.cpu + room.cores * core_speed + room.millicores, sum(n for _, n in devices)
-    return cpu, room.memory_bytes or room.memory, room.disk_bytes or room.disk, room.cores, device_count
+    return cpu, room.memory_bytes / MIB or room.memory, room.disk_bytes / MIB or room.disk, room.cores, device_count
 
 
 def read(queue: OpenQueue, now: float, newcomers: Sequence[PendingWork] = ()) -> QueueScene:

@@ -21,7 +21,9 @@ class Scale(NamedTuple):
 
 
 CLOCK_SCALE = Scale("cpu", "memory", "disk", ("cpu", "memory", "disk", "cores"))
-EXACT_SCALE = Scale("millicores", "memory_bytes", "disk_bytes", ("millicores", "memory_bytes", "disk_bytes"), "millicores", "MiB")
+EXACT_SCALE = Scale(
+    "millicores", "memory_bytes", "disk_bytes", ("millicores", "memory_bytes", "disk_bytes"), "millicores", "MiB"
+)
 RESOURCES = {
     "cpu": "CPU",
     "memory": "memory",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from django.db.models import Q
 
 from dashboard.delays.selection import Selection
+from dashboard.explain.units import cpu_of
 from dashboard.facts import GONE, READY, NodeSetup
 from dashboard.history.periods import Period
 from dashboard.history.reserved import room_in
@@ -110,7 +111,7 @@ def node_changes(selection: Selection, source: Source, period: Period) -> Iterat
             yield NamedChange(first, name, "joined", "joined")
     for node in nodes.filter(earlier_json__isnull=False):
         room = room_in(node.shape_json)
-        setups = [*node_history.setups_in(node.earlier_json), NodeSetup(until, node.pool, room.cpu, room.memory)]
+        setups = [*node_history.setups_in(node.earlier_json), NodeSetup(until, node.pool, cpu_of(room), room.memory)]
         for old, new in pairwise(setups):
             if since <= old.until < until and selection.pool in ("", old.pool, new.pool):
                 if old.pool and old.pool != new.pool:
@@ -118,9 +119,9 @@ def node_changes(selection: Selection, source: Source, period: Period) -> Iterat
                         old.until, node.name, "moved", f"moved from pool {old.pool} to {new.pool or 'none'}"
                     )
                 if old.memory and (old.cpu, old.memory) != (new.cpu, new.memory):
-                    yield NamedChange(
-                        old.until, node.name, "changed size", f"changed size to {new.cpu:,} MHz and {new.memory:,} MB"
-                    )
+                    scale = source.dialect.scale
+                    size = f"{new.cpu:,} {scale.cpu_unit} and {new.memory:,} {scale.memory_unit}"
+                    yield NamedChange(old.until, node.name, "changed size", f"changed size to {size}")
 
 
 def bursts(source: Source, period: Period, waiting: WaitingFigures) -> Iterator[PastChange]:

@@ -87,7 +87,9 @@ def window_totals(viewer: Viewer, selection: Selection, period: Period) -> Windo
     spans = reserved.held_spans(selection, reserved.allocations_in(selection, period, MOST_ROWS, others=False))
     waiting = read_waiting(selection, period, waits)
     means = {name: reserved.means_by(name, chain(*spans.values()), period) for name in ("namespace", "job")}
-    sized = {name: [mean for mean in rows if mean.memory or mean.cpu] for name, rows in means.items()}
+    sized = {
+        name: [mean for mean in rows if mean.memory or mean.cpu or mean.millicores] for name, rows in means.items()
+    }
     return WindowTotals(waiting, sized, changes_in(selection, period, waiting))
 
 

@@ -124,7 +124,13 @@ def capacities(selection: Selection, period: Period, found: list[SourceRows]) ->
 
 
 def use_of(
-    key: PoolKey, spans: list[HeldSpan], capacity: dict[str, list[float]], period: Period, grouping: str, measure: str, scale: Scale,
+    key: PoolKey,
+    spans: list[HeldSpan],
+    capacity: dict[str, list[float]],
+    period: Period,
+    grouping: str,
+    measure: str,
+    scale: Scale,
 ) -> PoolUse:
     """Unless a measure is given, this takes the one that the pool had least to spare of, or else counts copies."""
     means, fullness = means_by(grouping, spans, period), {}

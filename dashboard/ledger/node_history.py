@@ -120,7 +120,11 @@ def turn_back(node: NodeRecord, time: float) -> NodeRecord:
     earlier, shape = setups_in(node.earlier_json), node.shape
     node.state, node.pool = vars(node)["state_then"], pool_at(earlier, node.pool, time)
     if setup := next((setup for setup in earlier if time < setup.until and setup.memory), None):
-        size = {"millicores": setup.cpu, "memory_bytes": setup.memory * MIB} if shape.room.millicores else {"cpu": setup.cpu}
+        size = (
+            {"millicores": setup.cpu, "memory_bytes": setup.memory * MIB}
+            if shape.room.millicores
+            else {"cpu": setup.cpu}
+        )
         room = msgspec.structs.replace(shape.room, memory=setup.memory, **size)
         node.shape = msgspec.structs.replace(shape, room=room)
     return node

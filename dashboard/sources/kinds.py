@@ -4,11 +4,12 @@ from dashboard.explain.dialect import Dialect
 from dashboard.sources.base import Kind
 from dashboard.sources.concourse.kind import CONCOURSE
 from dashboard.sources.demo.kind import DEMO
+from dashboard.sources.kubernetes.kind import KUBERNETES
 from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.kind import NOMAD
 from dashboard.sources.pushed.kind import PUSHED
 
-KINDS = {kind.name: kind for kind in (NOMAD, CONCOURSE, PUSHED, DEMO)}
+KINDS = {kind.name: kind for kind in (NOMAD, CONCOURSE, KUBERNETES, PUSHED, DEMO)}
 
 
 def dialect_of(kind: Kind) -> Dialect:

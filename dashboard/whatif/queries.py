@@ -33,13 +33,13 @@ class Reserved:
 
 @dataclass
 class PoolCapacity:
-    """Capacity and reservations are those of the ready nodes, since the others take no work. CPU is in the source's unit."""
+    """Capacity and reservations are those of the ready nodes, since the others take no work."""
 
     source: Source
     name: str
     ready: int = 0
     unready: int = 0
-    cpu: int = 0
+    cpu: int = 0  # This is in the source's own unit, as are the reservations.
     memory: int = 0
     reserved: Reserved = field(default_factory=Reserved)
     jobs: list[Reserved] = field(default_factory=list)

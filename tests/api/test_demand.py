@@ -31,7 +31,9 @@ def test_only_what_more_nodes_would_relieve_is_counted(api, source):
     ingest(source.pk, diagnosed("bound-to-a-node", 1, 900))
     ingest(source.pk, [queue(0, 3, "paused", pool="a")])
     assert api.get("/api/v1/demand/").json() == {
-        "results": [{"source": "ci", "pool": "a", "waiting": 9, "cpu": 900, "memory": 5300, "nodes_wanted": 3, "millicores": 0}],
+        "results": [
+            {"source": "ci", "pool": "a", "waiting": 9, "cpu": 900, "memory": 5300, "nodes_wanted": 3, "millicores": 0}
+        ],
         "next": None,
     }
 

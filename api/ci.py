@@ -30,8 +30,10 @@ def untrimmed_text() -> serializers.CharField:
 
 
 class CheckQuery(serializers.Serializer[None]):
-    source = name_parameter("It may be left out if only one source can check jobs.")  # type: ignore[assignment]
-    job = serializers.JSONField(help_text="Nomad's job JSON, or a string that holds HCL or JSON.")
+    source = name_parameter("It may be left out if only one source takes this kind of file.")  # type: ignore[assignment]
+    job = serializers.JSONField(
+        help_text="Nomad's job JSON or a Kubernetes object, or a string that holds HCL, YAML or JSON."
+    )
     namespace = name_parameter("For a job that names none.")
     variables = serializers.DictField(child=untrimmed_text(), default=dict, help_text="As with -var.")
     variable_files = serializers.ListField(
@@ -40,7 +42,9 @@ class CheckQuery(serializers.Serializer[None]):
 
 
 class GroupCheckSerializer(serializers.Serializer[Any]):
-    name = serializers.CharField()
+    namespace = read_only_text("work.namespace")
+    job = read_only_text("work.job")
+    name = serializers.CharField(help_text="A Nomad group's name, or a Kubernetes workload's kind in lower case.")
     count = serializers.IntegerField(source="copies")
     starting_now = serializers.IntegerField(help_text="This many of its copies would be placed at once.")
     reason = serializers.ChoiceField([reason.value for reason in Reason], allow_null=True)

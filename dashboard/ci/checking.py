@@ -29,7 +29,7 @@ class NamespaceNotGranted(InvalidJob):
 
 
 class GroupCheck(NamedTuple):
-    name: str
+    work: WorkKey
     copies: int
     starting_now: int
     reason: Reason | None
@@ -40,6 +40,10 @@ class GroupCheck(NamedTuple):
     evidence: tuple[facts.Evidence, ...] = ()
     estimate: StartEstimate | None = None
 
+    @property
+    def name(self) -> str:
+        return self.work.name
+
 
 class JobCheck(NamedTuple):
     source: Source
@@ -47,50 +51,73 @@ class JobCheck(NamedTuple):
     job: str
     results: list[GroupCheck]
 
+    @property
+    def several_jobs(self) -> bool:
+        return any(result.work.job != self.job for result in self.results)
+
 
 def checkable_sources(viewer: Viewer) -> list[Source]:
     return [source for source in all_sources(viewer) if source.connector.read_job and not source.deleting]
 
 
-def chosen_source(viewer: Viewer, name: str) -> Source:
+def chosen_source(viewer: Viewer, name: str, text: str) -> Source:
     sources = checkable_sources(viewer)
-    real = [source for source in sources if not source.connector.simulated]
-    chosen = [source for source in sources if source.name == name] if name else real or sources
+    suited = [source for source in sources if source.connector.recognises_job(text)] or sources
+    real = [source for source in suited if not source.connector.simulated]
+    chosen = [source for source in sources if source.name == name] if name else real or suited
     if len(chosen) == 1:
         return chosen[0]
-    choices = f"Choose {listed([s.name for s in sources], 10, 'or')}." if sources else "It takes a Nomad source."
+    choices = (
+        f"Choose {listed([s.name for s in sources], 10, 'or')}."
+        if sources
+        else "It takes a Nomad or Kubernetes source."
+    )
     problem = f"No source named {name} can check a job." if name else "No source is named."
     raise InvalidJob(f"{problem} {choices}")
 
 
 def check_job(viewer: Viewer, source_name: str, text: JobText) -> JobCheck:
     """Raises `InvalidJob` for a mistake in the request, and `SourceError` if the answer is not known at present."""
-    source = chosen_source(viewer, source_name)
+    source = chosen_source(viewer, source_name, text.content)
     if source.stale:
         raise SourceError(f"{source.name} is {source.state}, so its nodes are not known. {source.detail}".strip())
     assert source.connector.read_job
     job = source.connector.read_job(source.settings, text)
+    works = list(map(job.work_of, job.groups))
     # Otherwise the room that the present version gives up would reveal another team's job of that name.
-    if not viewer.sees(source.pk, job.namespace):
-        raise NamespaceNotGranted(f"You may not see the namespace {job.namespace}.")
+    for namespace in {job.namespace, *(work.namespace for work in works)}:
+        if not viewer.sees(source.pk, namespace):
+            raise NamespaceNotGranted(f"You may not see the namespace {namespace}.")
     fits = fit_job(job, table_of(source), source.now)
-    starting = [starting_copies(job, group, fits[group.name]) for group in job.groups if fits[group.name].placed]
-    results = [describe(viewer, source, job, group, fits[group.name]) for group in job.groups]
+    groups = [(work, group, fits[work]) for work, group in zip(works, job.groups, strict=True)]
+    starting = [starting_copies(work, group, found) for work, group, found in groups if found.placed]
+    results = [with_admission(describe(viewer, source, job, group, found), group) for _, group, found in groups]
     # Each estimate is a simulation of the pool, so a job of many waiting groups gets only a few.
     queued = [n for n, each in enumerate(results) if (each.reason, each.verdict) == (Reason.CAPACITY, Verdict.CLEARS)]
     for number in queued[:MOST_ESTIMATES]:
-        name, diagnosis = results[number].name, fits[results[number].name].diagnosis
+        diagnosis = fits[works[number]].diagnosis
         if diagnosis and diagnosis.explanation.verdict is Verdict.CLEARS:
-            work = WorkKey(job.namespace, job.job, name)
-            estimate = estimate_for_new_work(viewer, source, work, diagnosis.need, starting)
+            estimate = estimate_for_new_work(viewer, source, works[number], diagnosis.need, starting)
             results[number] = results[number]._replace(estimate=estimate)
     return JobCheck(source, job.namespace, job.job, results)
 
 
-def starting_copies(job: JobRequest, group: GroupRequest, found: GroupFit) -> StartingCopies:
-    work, replaced = WorkKey(job.namespace, job.job, group.name), found.replaced
-    replaced = min(found.placed, replaced) if found.diagnosis else replaced
+def starting_copies(work: WorkKey, group: GroupRequest, found: GroupFit) -> StartingCopies:
+    replaced = min(found.placed, found.replaced) if found.diagnosis else found.replaced
     return StartingCopies(work, group.need, found.placed, replaced, endless=group.kind == facts.SERVICE)
+
+
+def with_admission(result: GroupCheck, group: GroupRequest) -> GroupCheck:
+    """Answers with what keeps copies from the scheduler, unless that clears and the scheduler's obstacle does not."""
+    if not group.admission:
+        return result
+    admitted, why = group.admission
+    copies = result.copies if group.per_node else group.copies
+    result = result._replace(copies=copies, starting_now=min(result.starting_now, admitted))
+    if result.verdict is Verdict.NEEDS_ACTION and why.verdict is not Verdict.NEEDS_ACTION:
+        return result._replace(notes=[*result.notes, why.summary])
+    notes = [*result.notes, f"After that it would still wait. {result.summary}"] if result.reason else result.notes
+    return GroupCheck(result.work, copies, result.starting_now, why.reason, why.verdict, why.summary, why.advice, notes)
 
 
 def table_of(source: Source) -> NodeTable:
@@ -110,18 +137,18 @@ def table_of(source: Source) -> NodeTable:
 
 
 def describe(viewer: Viewer, source: Source, job: JobRequest, group: GroupRequest, found: GroupFit) -> GroupCheck:
-    notes = notes_on(source, job, group, found)
+    work, notes = job.work_of(group), [*notes_on(source, job, group, found), *group.notes]
     if not found.diagnosis:
         copies = "its copy" if found.wanted == 1 else f"its {found.wanted:,} copies"
         summary = f"There is room for {copies}." if found.wanted else "It asks for no copies."
-        return GroupCheck(group.name, found.wanted, found.placed, None, Verdict.CLEARS, summary, "", notes)
-    why, work = found.diagnosis.explanation, WorkKey(job.namespace, job.job, group.name)
+        return GroupCheck(work, found.wanted, found.placed, None, Verdict.CLEARS, summary, "", notes)
+    why = found.diagnosis.explanation
     summary = name_others(why.summary, why.others, work, partial(viewer.sees, source.pk))
     verdict, advice = with_autoscaler(source, found.diagnosis)
     for sentence in filter(None, found.partial_advice if found.change else ()):
         advice = advice.replace(f" {sentence}", "")
     advice = f"{advice} {found.change}".strip()
-    return GroupCheck(group.name, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence)
+    return GroupCheck(work, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence)
 
 
 def with_autoscaler(source: Source, diagnosis: facts.Diagnosis) -> tuple[Verdict, str]:
@@ -137,13 +164,16 @@ def notes_on(source: Source, job: JobRequest, group: GroupRequest, found: GroupF
     """Returns what the answer assumes, and what it leaves out."""
     present = counted(found.replaced, "present copy", "present copies")
     notes = {
-        f"{found.placed:,} of its {found.wanted:,} copies would start now.": found.diagnosis and found.placed,
+        f"{found.placed:,} of its {found.wanted:,} copies would start now.": found.diagnosis
+        and found.placed
+        and not group.admission,
         f"It counts as a change that replaces its {present}, whose room it may use.": found.replaced,
-        "A canary needs room beside the present copies, which stop only after promotion.": found.canary_waits,
+        job.canary_note: found.canary_waits,
         f"It would evict work of a lower priority on {counted(found.evicts_on, 'node')}.": found.evicts_on,
         "This is for one launch or dispatch of it.": job.launches_others,
         "Once placed, it may still wait at whywait's gate.": group.gated,
-        "whywait does not track volume claims or device attributes, so it may fit fewer nodes.": group.need.inferred,
+        "whywait does not track volume claims or device attributes, so it may fit fewer nodes.": group.need.inferred
+        and not group.need.unchecked,
         f"{source.name} is an imported picture, and not the cluster as it is now.": source.frozen_at is not None,
         source.detail: source.detail and not source.connector.simulated,
     }

@@ -17,6 +17,7 @@ from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe, diagnose
 from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import Machine, ObstacleKind, PlacedAllocation
+from dashboard.explain.preemption import LOWEST_PRIORITY
 from dashboard.explain.resizing import resizing_advice
 from dashboard.explain.room_sentences import count_advice
 from dashboard.explain.table import NodeTable
@@ -28,6 +29,7 @@ from dashboard.wording import listed
 # Effort is counted in allocations visited. These bound a check to a few seconds, and its search for a change to less.
 MOST_EFFORT, SEARCH_EFFORT = 20_000_000, 3_000_000
 PLACEMENT_EFFORT, ASSESSMENT_EFFORT = 100, 1000
+FEW_CANDIDATES = 20  # Under a peer rule all nodes are assessed for every copy, so only this many are then ranked.
 
 
 class TooMuchToCheck(InvalidJob):
@@ -46,21 +48,28 @@ class GroupFit(NamedTuple):
     partial_advice: tuple[str, ...] = ()
 
 
-def fit_job(job: JobRequest, table: NodeTable, now: float) -> dict[str, GroupFit]:
+def fit_job(job: JobRequest, table: NodeTable, now: float) -> dict[WorkKey, GroupFit]:
+    job = job._replace(groups=tuple(map(as_admitted, job.groups)))
     planner = Planner(job, table, now)
     with planner.undone():
         fits = planner.place(job.groups, explain=True)
     planner.effort_left = SEARCH_EFFORT
     for group in job.groups:
         with suppress(TooMuchToCheck):
-            fits[group.name] = fits[group.name]._replace(change=smallest_change(planner, group, fits))
+            work = job.work_of(group)
+            fits[work] = fits[work]._replace(change="" if group.admission else smallest_change(planner, group, fits))
     return fits
 
 
-def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, GroupFit]) -> str:
+def as_admitted(group: GroupRequest) -> GroupRequest:
+    """At least one copy is placed even if none is admitted, which shows whether it could ever fit."""
+    return group._replace(copies=max(group.admission.copies, 1)) if group.admission else group
+
+
+def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[WorkKey, GroupFit]) -> str:
     """Finds the least that the group must give up for all its copies to start, without displacing another group."""
-    found, room = fits[group.name], group.need.room
-    dialect = planner.table.dialect
+    work, room, dialect = planner.job.work_of(group), group.need.room, planner.table.dialect
+    found = fits[work]
     # For a single copy, the diagnosis's own advice already says it.
     if not found.diagnosis or (found.wanted == 1 and not found.canary_waits):
         return ""
@@ -68,7 +77,7 @@ def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, Gro
     def starts(changed: GroupRequest) -> bool:
         with planner.undone():
             after = planner.place([changed if each is group else each for each in planner.job.groups])
-        must_fit = [name for name, each in fits.items() if name == group.name or not each.diagnosis]
+        must_fit = [name for name, each in fits.items() if name == work or not each.diagnosis]
         return all(after[name].placed >= after[name].wanted for name in must_fit)
 
     def resized(**amounts: int) -> GroupRequest:
@@ -86,7 +95,7 @@ def smallest_change(planner: "Planner", group: GroupRequest, fits: dict[str, Gro
 
     options = []  # Each is the share that is kept, and its wording.
     if found.canary_waits and starts(group._replace(canaries=0)):
-        options.append((1.0, "no canary"))
+        options.append((1.0, planner.job.without_canary))
     if found.placed and not group.per_node and starts(group._replace(copies=found.placed)):
         options.append((found.placed / found.wanted, f"a count of {found.placed:,}"))
     if found.diagnosis.explanation.reason in (Reason.CAPACITY, Reason.TOO_LARGE):
@@ -112,9 +121,10 @@ class Planner:
 
     def __init__(self, job: JobRequest, table: NodeTable, now: float) -> None:
         self.job, self.table, self.now = job, table, now
-        self.present: dict[str, list[str]] = defaultdict(list)  # Each group maps to its allocations, oldest first.
-        for key, row in table.tagged.get((job.namespace, job.job), {}).items():
-            self.present[table.machines[row].allocations[key].work.name].append(key)
+        self.present: dict[WorkKey, list[str]] = defaultdict(list)  # Each work maps to its allocations, oldest first.
+        for tag in {group.work or (job.namespace, job.job) for group in job.groups}:
+            for key, row in table.tagged.get(tag, {}).items():
+                self.present[table.machines[row].allocations[key].work].append(key)
         self.changes: list[tuple[str, str, PlacedAllocation | None]] = []
         self.keys = (f"planned {number}" for number in count())
         self.effort_left = MOST_EFFORT
@@ -148,7 +158,7 @@ class Planner:
 
     def start(self, group: GroupRequest, machine: Machine) -> None:
         self.spend(PLACEMENT_EFFORT + len(machine.allocations))
-        key, work = next(self.keys), WorkKey(self.job.namespace, self.job.job, group.name)
+        key, work = next(self.keys), self.job.work_of(group)
         self.table.add(
             machine.node.key,
             key,
@@ -156,8 +166,16 @@ class Planner:
         )
         self.changes.append((machine.node.key, key, None))
 
-    def place(self, groups: Sequence[GroupRequest], *, explain: bool = False) -> dict[str, GroupFit]:
-        names = {group.name for group in groups}
+    def evictable(self, group: GroupRequest, machine: Machine) -> list[str]:
+        """Returns the allocations on a node that a copy could evict, the lowest priority first."""
+        rule, job = group.need.preemption, self.job.work_of(group)[:2]
+        if not rule or rule.obstacle or group.need.room.cores:
+            return []
+        others = ((each.claim.priority, key) for key, each in machine.allocations.items() if each.work[:2] != job)
+        return [key for _, key in sorted((p, key) for p, key in others if p is not None and p <= rule.up_to)]
+
+    def place(self, groups: Sequence[GroupRequest], *, explain: bool = False) -> dict[WorkKey, GroupFit]:
+        names = set(map(self.job.work_of, groups))
         self.stop([key for name, keys in self.present.items() if name not in names for key in keys])
         # The largest go first, since the small ones can use what they leave.
         scale = self.table.dialect.scale
@@ -166,7 +184,7 @@ class Planner:
         # A group that shrinks can make room for one that was tried before it.
         while sum(placer.advance() for placer in placers) and len(placers) > 1:
             pass
-        return {placer.group.name: placer.result(explain) for placer in placers}
+        return {self.job.work_of(placer.group): placer.result(explain) for placer in placers}
 
 
 class CountPlacer:
@@ -175,11 +193,12 @@ class CountPlacer:
     def __init__(self, planner: Planner, group: GroupRequest) -> None:
         self.planner, self.group, self.table = planner, group, planner.table
         self.matcher = Matcher(group.need, self.table)
-        self.old = list(planner.present.get(group.name, ()))
+        self.old = list(planner.present.get(planner.job.work_of(group), ()))
         self.replaced, self.placed = len(self.old), 0
         self.canaries = group.canaries if self.old and group.copies else 0
         self.candidates: list[tuple[int, int, int]] = []
         self.copies: Counter[int] = Counter()
+        self.evicted_on: set[int] = set()
         planner.stop(self.old[group.copies :])
         del self.old[group.copies :]
 
@@ -201,13 +220,34 @@ class CountPlacer:
 
     def place_one(self) -> bool:
         row = self.best_candidate()
-        if row is None:
+        if row is None and (row := self.evict() if self.group.preempts else None) is None:
             return False
         self.planner.start(self.group, self.table.machines[row])
         self.copies[row] += 1
         self.placed += 1
         self.offer(row)
         return True
+
+    def evict(self) -> int | None:
+        """Stops work of a lower priority on the first node where that makes room, the lowest first."""
+        need, assessment = self.group.need, Assessment(self.matcher)
+        if not (need.preemption and assessment.held_up):
+            return None
+        outranked = assessment.occupancy.column(LOWEST_PRIORITY) <= need.preemption.up_to
+        for row in (self.matcher.usable()[0] & outranked).nonzero()[0].tolist():
+            machine = self.table.machines[row]
+            self.planner.spend(PLACEMENT_EFFORT + len(machine.allocations))
+            keys = self.planner.evictable(self.group, machine)
+            if keys and not any(fit.capacity_obstacles(need, machine.without(*keys), self.table.dialect)):
+                mark = len(self.planner.changes)
+                for key in keys:
+                    self.planner.stop([key])
+                    self.planner.spend(ASSESSMENT_EFFORT + len(self.table) // 4)
+                    if (fitting := Assessment(self.matcher).fitting) is not None and fitting[row]:
+                        self.evicted_on.add(row)
+                        return int(row)
+                self.planner.undo(mark)
+        return None
 
     def offer(self, row: int) -> None:
         """Adds a candidate. Schedulers prefer the node with the fewest copies of this group, and then the fullest."""
@@ -228,7 +268,7 @@ class CountPlacer:
                 return row
         self.planner.spend(ASSESSMENT_EFFORT + 10 * len(need.rules) + len(self.table) // 4)
         self.candidates, fitting = [], Assessment(self.matcher).fitting
-        for row in () if fitting is None else fitting.nonzero()[0].tolist():
+        for row in () if fitting is None else fitting.nonzero()[0][: FEW_CANDIDATES if need.peers else None].tolist():
             self.offer(row)
         self.planner.spend(5 * len(self.candidates))
         return heapq.heappop(self.candidates)[2] if self.candidates else None
@@ -242,7 +282,7 @@ class CountPlacer:
     def result(self, explain: bool) -> GroupFit:
         canary_waits = self.placed < self.canaries
         placed = 0 if canary_waits else min(self.placed, self.group.copies)
-        found = GroupFit(self.group.copies, placed, self.replaced, canary_waits=canary_waits)
+        found = GroupFit(self.group.copies, placed, self.replaced, None, canary_waits, len(self.evicted_on))
         if not explain or placed == self.group.copies:
             return found
         need, copies = self.group.need, self.group.copies
@@ -274,26 +314,21 @@ class NodePlacer:
         self.left = [self.table.machines[row] for row in mask.nonzero()[0].tolist()] if group.copies else []
         self.wanted = max(len(self.left), min(group.copies, 1))
         self.evicts_on = 0
-        self.placed, self.replaced = 0, len(planner.present.get(group.name, ()))
-        planner.stop(planner.present.get(group.name, ()))
+        self.placed, self.replaced = 0, len(planner.present.get(planner.job.work_of(group), ()))
+        planner.stop(planner.present.get(planner.job.work_of(group), ()))
 
     def obstacle_on(self, machine: Machine) -> ObstacleKind:
         self.planner.spend(PLACEMENT_EFFORT + len(machine.allocations) + 10 * len(self.group.need.rules))
         return fit.lowest(fit.obstacles(self.group.need, machine, {}, self.table.dialect))
-
-    def evictable(self, machine: Machine) -> list[str]:
-        rule, job = self.group.need.preemption, self.planner.job
-        if not rule or rule.obstacle or self.group.need.room.cores:
-            return []
-        others = {key: each.claim for key, each in machine.allocations.items() if each.work[:2] != job[:2]}
-        return [key for key, claim in others.items() if claim.priority is not None and claim.priority <= rule.up_to]
 
     def advance(self) -> int:
         machines, self.left = self.left, []
         for machine in machines:
             if self.obstacle_on(machine) is ObstacleKind.NONE:
                 self.planner.start(self.group, machine)
-            elif (keys := self.evictable(machine)) and self.obstacle_on(machine.without(*keys)) is ObstacleKind.NONE:
+            elif (keys := self.planner.evictable(self.group, machine)) and self.obstacle_on(
+                machine.without(*keys)
+            ) is ObstacleKind.NONE:
                 self.planner.stop(keys)
                 self.planner.start(self.group, machine)
                 self.evicts_on += 1

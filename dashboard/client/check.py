@@ -15,6 +15,7 @@ import httpx
 import msgspec
 
 from dashboard.client import estimates, server
+from dashboard.client.job_file import is_manifest
 from dashboard.client.server import NEEDS_PERSON
 from dashboard.client.why import VERDICTS, Row
 from dashboard.wording import counted, printable
@@ -26,6 +27,7 @@ TIMEOUT = 60
 @click.command()
 @click.argument("file", type=click.File("rb"))
 @click.option("--source", default="", help="The cluster's name in whywait, if there are several.")
+@click.option("-n", "--namespace", default="", help="For a job or manifest that names none.")
 @click.option("-var", "--var", "variables", multiple=True, metavar="NAME=VALUE", help="Set an HCL variable.")
 @click.option(
     "-var-file",
@@ -37,9 +39,14 @@ TIMEOUT = 60
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the API's answer.")
 def check(
-    file: BinaryIO, source: str, variables: tuple[str, ...], variable_files: tuple[Path, ...], as_json: bool
+    file: BinaryIO,
+    source: str,
+    namespace: str,
+    variables: tuple[str, ...],
+    variable_files: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
-    """Say whether a Nomad job, in HCL or JSON, would start now. Nothing is submitted.
+    """Say whether a Nomad job or a Kubernetes manifest would start now. Nothing is submitted.
 
     FILE may be - for standard input. It exits 3 if a group needs a person, and 1 if whywait cannot say. It asks the
     whywait at WHYWAIT_URL, with the token in WHYWAIT_TOKEN.
@@ -47,13 +54,16 @@ def check(
     if not all("=" in variable for variable in variables):
         raise click.BadParameter("It must be NAME=VALUE.", param_hint="-var")
     text = decoded(file.read(LARGEST + 1), "The job")
-    body: Row = {"source": source, "namespace": os.environ.get("NOMAD_NAMESPACE", "").strip("* "), "job": text}
-    if text.lstrip()[:1] in "{[":
+    manifest = is_manifest(text)
+    usual_namespace = "" if manifest else os.environ.get("NOMAD_NAMESPACE", "").strip("* ")
+    body: Row = {"source": source, "namespace": namespace or usual_namespace, "job": text}
+    if manifest or text.lstrip()[:1] in "{[":
         if variables or variable_files:
             raise click.UsageError("-var and -var-file apply only to HCL.")
     elif nomad := shutil.which("nomad"):
         # Only Nomad's command can read the files that a job includes.
         flags = [*(f"-var={each}" for each in variables), *(f"-var-file={path}" for path in variable_files)]
+        flags += [f"-namespace={namespace}"] if namespace else []
         body["job"] = parsed_locally([nomad, "job", "run", "-output", *flags], getattr(file, "name", ""), text)
     else:
         body["variable_files"] = [decoded(path.read_bytes(), str(path)) for path in variable_files]
@@ -103,6 +113,6 @@ def lines(answer: Row) -> Iterator[str]:
     for result in answer["results"]:
         verdict = VERDICTS[result["verdict"]][0] if result["reason"] else "would start now"
         copies = counted(result["count"], "copy", "copies")
-        yield f"{answer['job']} {result['name']} ({copies}): [{verdict}] {result['summary']}"
+        yield f"{result.get('job', answer['job'])} {result['name']} ({copies}): [{verdict}] {result['summary']}"
         details = [result["advice"], estimates.describe(result["estimate"], now) if result["estimate"] else ""]
         yield from (f"  {line}" for line in [*details, *result["notes"]] if line)

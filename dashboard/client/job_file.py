@@ -1,6 +1,7 @@
 """Reads a Nomad job's JSON and changes it in place so that what whywait does not know passes through."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -51,6 +52,13 @@ class JobBlock:
         kept = [old.fields for old in items]
         kept[place : place + 1] = [item]
         self.fields[self.spelling(name)] = kept
+
+
+def is_manifest(text: str) -> bool:
+    """Tells a Kubernetes manifest from a Nomad job, which may have one inside a template."""
+    if re.search(r'(?im)^[ \t\ufeff]*job[ \t]+[^\s:=]+[ \t]*\{|(?<!\\)"TaskGroups"\s*:', text):
+        return False
+    return re.search(r"""(?m)(^[ \t\ufeff-]*|[{,][ \t]*)["']?(apiVersion|kind)["']?[ \t]*:""", text) is not None
 
 
 def not_json(constant: str) -> NoReturn:

@@ -17,6 +17,7 @@ class Dialect:
 
     scale = CLOCK_SCALE
     least = Room(cpu=1, memory=1, disk=1)  # Advice never suggests a smaller request.
+    lost_states: tuple[str, ...] = ("down",)  # The allocations on a node in one of these states are out of reach.
     slot = "an allocation slot"
     count = "count"  # This is the setting that says how many copies a service wants.
 

@@ -11,7 +11,7 @@ from dashboard.ledger.bulk import batches
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WorkRecord
 from dashboard.ledger.writer import LedgerChanges
 from dashboard.limits.models import FAMILY, OPEN, Stage, Ticket, TicketEnding, TicketLabels
-from dashboard.limits.transaction import LOST, GateTransaction, due, gate_transaction, tickets, within_lock
+from dashboard.limits.transaction import GateTransaction, due, gate_transaction, tickets, within_lock
 
 
 def follow_changes(source: Source, changes: LedgerChanges) -> None:
@@ -71,7 +71,7 @@ def follow_nodes(transaction: GateTransaction, nodes: list[NodeRecord]) -> None:
     for some in batches(nodes):
         for ticket in tickets().filter(node__in=some, stage__in=OPEN):
             transaction.move(ticket, ticket.node, ticket.pool)
-            if ticket.node and ticket.node.state in LOST:
+            if ticket.node and transaction.is_lost(ticket.node):
                 transaction.end_start(ticket)
     # A pool that a node has left may have none to choose from any more.
     if nodes and transaction.source.gate.chooses_node:

@@ -33,7 +33,6 @@ from dashboard.limits.turns import Turns
 
 PLACE_KEPT = 60  # A waiter keeps its place for this many seconds after its last request.
 LEASE = 300  # Where grants are leases, one lasts this many seconds unless its request gives a ttl.
-LOST = ("down", "disconnected", facts.GONE)
 COLUMNS = bulk.columns_of(Ticket, ("source_id", "work_id", "allocation", "asked_at", "earlier_end", "never_asked"))
 VALUES = attrgetter(*COLUMNS, "id")
 
@@ -79,7 +78,10 @@ class GateTransaction:
         That is assumed if a followed scheduler still has the allocation on a live node.
         """
         followed = ticket.placed and not self.source.pushed
-        return followed and ticket.stage == Stage.WAITING and ticket.node is not None and ticket.node.state not in LOST
+        return followed and ticket.stage == Stage.WAITING and ticket.node is not None and not self.is_lost(ticket.node)
+
+    def is_lost(self, node: NodeRecord) -> bool:
+        return node.state == facts.GONE or node.state in self.source.dialect.lost_states
 
     def hold(self, ticket: Ticket, *, holding: bool = True) -> None:
         """Notes for the ledger that the gate begins, or ceases, to hold the ticket's allocation."""

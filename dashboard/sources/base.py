@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 from dashboard.explain.dialect import Dialect
-from dashboard.facts import Fact, Need, WorkKey
+from dashboard.facts import Explanation, Fact, Need, WorkKey
 
 
 class SourceError(Exception):
@@ -91,6 +91,13 @@ class JobText(NamedTuple):
     variable_files: Sequence[str] = ()
 
 
+class Admission(NamedTuple):
+    """Says that only some of a group's copies would reach the scheduler, and what would hold the rest back."""
+
+    copies: int
+    explanation: Explanation
+
+
 class GroupRequest(NamedTuple):
     """Describes the copies that one work of a job would ask for."""
 
@@ -101,6 +108,10 @@ class GroupRequest(NamedTuple):
     per_node: bool = False  # It runs one copy on every node that matches.
     canaries: int = 0  # An update places this many copies before it stops any.
     gated: bool = False  # Its copies ask whywait's gate.
+    work: WorkKey | None = None  # This is set if the file has several jobs, and says which work the group is.
+    preempts: bool = False  # A copy with no room evicts what its need's `preemption` allows.
+    admission: Admission | None = None
+    notes: tuple[str, ...] = ()  # These sentences say what the answer assumes or leaves out.
 
 
 class JobRequest(NamedTuple):
@@ -110,6 +121,11 @@ class JobRequest(NamedTuple):
     job: str
     groups: tuple[GroupRequest, ...]
     launches_others: bool = False  # The groups belong to each job that is launched from it.
+    canary_note: str = "A canary needs room beside the present copies, which stop only after promotion."
+    without_canary: str = "no canary"  # This names the setting with which an update needs no spare room.
+
+    def work_of(self, group: GroupRequest) -> WorkKey:
+        return group.work or WorkKey(self.namespace, self.job, group.name)
 
 
 SubmissionState = Literal["waiting", "running", "succeeded", "failed", "stopped"]
@@ -194,6 +210,8 @@ class Kind:
     link_options: tuple[str, ...] = ()
     # For `whywait check`, this says what a job file would ask for. It raises InvalidJob or a SourceError.
     read_job: Callable[[Settings, JobText], JobRequest] | None = None
+    # This says whether a job file is in this kind's format, so that a check need not name its source.
+    recognises_job: Callable[[str], bool] = lambda text: True
     # For `whywait wait`, this asks the scheduler about a job, in each namespace that has it unless one is named.
     # If it is not set or returns nothing, the stored facts decide.
     submissions: Callable[[Settings, Locator], list[Submission]] | None = None

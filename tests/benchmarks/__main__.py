@@ -7,6 +7,7 @@ NAMES = [
     "importing",
     "following",
     "explaining",
+    "explaining_kubernetes",
     "pages",
     "viewers",
     "gate",

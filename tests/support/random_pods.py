@@ -42,7 +42,9 @@ class ClusterModel:
             self.table.set_node(node_fact(found, "default", 0))
         elif isinstance(found, wire.Pod):
             work = WorkKey(found.metadata.namespace, found.metadata.name, "pod")
-            self.table.add(found.spec.node_name, "/".join(work), PlacedAllocation(work, self.needs.claim_of(found, kind)))
+            self.table.add(
+                found.spec.node_name, "/".join(work), PlacedAllocation(work, self.needs.claim_of(found, kind))
+            )
         else:
             self.needs.put(found)
 
@@ -135,7 +137,9 @@ def random_affinity(rng, app, nodes, namespaces):
     near = [random_peer_term(rng, app, namespaces, [HOST, ZONE, "disk"]) for _ in range(rng.choice([1, 1, 2]))]
     apart = [random_peer_term(rng, app, namespaces, [HOST] * 5 + [ZONE])]
     affinity = maybe(rng, 0.3, nodeAffinity={REQUIRED: {"nodeSelectorTerms": node_terms}})
-    return affinity | maybe(rng, 0.2, podAffinity={REQUIRED: near}) | maybe(rng, 0.15, podAntiAffinity={REQUIRED: apart})
+    return (
+        affinity | maybe(rng, 0.2, podAffinity={REQUIRED: near}) | maybe(rng, 0.15, podAntiAffinity={REQUIRED: apart})
+    )
 
 
 def random_pod(rng, name, nodes, namespaces, claims=()):
@@ -170,7 +174,9 @@ def volume(name, storage_class="", labels=None, **node_labels):
     spec = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "storageClassName": storage_class}
     tests = [{"key": key, "operator": "In", "values": values} for key, values in node_labels.items()]
     affinity = {"nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": tests}]}}} if tests else {}
-    made = kubernetes.manifest("v1", "PersistentVolume", name, labels, spec=spec | affinity | {"hostPath": {"path": "/d"}})
+    made = kubernetes.manifest(
+        "v1", "PersistentVolume", name, labels, spec=spec | affinity | {"hostPath": {"path": "/d"}}
+    )
     return made | {"status": {"phase": "Available"}}
 
 

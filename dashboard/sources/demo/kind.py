@@ -8,7 +8,7 @@ from dashboard.facts import WorkKey
 from dashboard.sources.base import Feed, Kind, Settings
 from dashboard.sources.demo import sample_cluster
 from dashboard.sources.demo.simulation import Simulation
-from dashboard.sources.nomad.job_requests import read_job
+from dashboard.sources.nomad.job_requests import is_nomad_job, read_job
 
 HISTORY = 3 * 3600  # The first run simulates this many past seconds.
 SERVICES_WITHIN = 2 * 3600  # The services are deployed over this many of the last ones.
@@ -44,4 +44,4 @@ async def follow(settings: Settings, feed: Feed) -> None:
         await feed.send(simulation.run_until(time.time()))
 
 
-DEMO = Kind("demo", "Simulated cluster", follow=follow, simulated=True, read_job=read_job)
+DEMO = Kind("demo", "Simulated cluster", follow=follow, simulated=True, read_job=read_job, recognises_job=is_nomad_job)

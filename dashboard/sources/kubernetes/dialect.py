@@ -11,7 +11,7 @@ from dashboard.explain.units import EXACT_SCALE, MIB
 from dashboard.facts import Explanation, LabelTest, PeerRelation, PeerRule, Port, Room, Rule, Shape
 from dashboard.sources.kubernetes import sentences
 from dashboard.sources.kubernetes.needs import ANY_ADDRESS
-from dashboard.sources.kubernetes.nodes import NO_POD_SLOTS
+from dashboard.sources.kubernetes.nodes import NO_POD_SLOTS, UNREACHABLE
 from dashboard.sources.kubernetes.resources import HUGE_PAGES
 from dashboard.sources.kubernetes.selectors import NODE_NAME
 from dashboard.wording import clipped, counted
@@ -27,6 +27,7 @@ def members(values: str) -> frozenset[str]:
 class KubernetesDialect(Dialect):
     scale = EXACT_SCALE
     least = Room(millicores=10, memory_bytes=10 * MIB, disk_bytes=10 * MIB)
+    lost_states = (UNREACHABLE,)
     slot = "a pod slot"
     count = "replicas"
 

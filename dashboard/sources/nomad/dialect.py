@@ -12,6 +12,7 @@ from dashboard.wording import counted
 
 class NomadDialect(Dialect):
     least = Room(cpu=1, memory=10, disk=101)  # Nomad refuses smaller requests. The disk must also hold the logs.
+    lost_states = ("down", "disconnected")
 
     def explain(self, assessment: Assessment) -> Explanation:
         return sentences.WRITERS[assessment.kind](assessment)

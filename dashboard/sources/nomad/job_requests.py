@@ -26,10 +26,16 @@ MOST_ITEMS = 500
 CNI_PLUGINS = ("bridge", "firewall", "host-local", "loopback", "portmap")
 
 
+def is_nomad_job(text: str) -> bool:
+    return not job_file.is_manifest(text)
+
+
 def read_job(settings: Settings, text: JobText) -> JobRequest:
     content = text.content.removeprefix("\ufeff")
     if not content.strip():
         raise InvalidJob("The job is empty.")
+    if job_file.is_manifest(content):
+        raise InvalidJob("This is a Kubernetes manifest, and the source takes Nomad jobs.")
     is_json = content.lstrip()[0] in "{["
     data = content.encode() if is_json else parsed_by_nomad(settings, text._replace(content=content))
     try:

@@ -11,7 +11,7 @@ from dashboard.sources.connecting import socket_path, split_address
 from dashboard.sources.nomad.dialect import NOMAD_DIALECT
 from dashboard.sources.nomad.follow import follow
 from dashboard.sources.nomad.identity import identify
-from dashboard.sources.nomad.job_requests import read_job
+from dashboard.sources.nomad.job_requests import is_nomad_job, read_job
 from dashboard.sources.nomad.probe import probe
 from dashboard.sources.nomad.replay import Replay
 from dashboard.sources.nomad.steering import mark_busy
@@ -97,6 +97,7 @@ NOMAD = Kind(
     mark_busy=mark_busy,
     link_options=("region",),
     read_job=read_job,
+    recognises_job=is_nomad_job,
     dialect=NOMAD_DIALECT,
     submissions=submissions,
 )

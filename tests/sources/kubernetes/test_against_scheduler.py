@@ -120,7 +120,7 @@ def test_whywait_and_the_scheduler_agree_on_every_pod(kubernetes):
             model.put(decided)
             continue
         message = decided["status"]["conditions"][0]["message"]
-        assert not fitting and not unevaluated(message), (written, message, filters)
+        assert (fitting, unevaluated(message)) == (set(), []), (written, message, filters)
         theirs, ours = reported(message), Counter(filters.values())
         if not found.need.blockers and theirs and "prefilter" not in theirs:
             # A node that lacks several resources is counted once for each.
@@ -129,5 +129,5 @@ def test_whywait_and_the_scheduler_agree_on_every_pod(kubernetes):
             seen.update(theirs.keys())
         lab.delete(created)
     reasons = {"scheduler", "capacity", "too_large", "constraint", "nodes_unavailable", "distinct"}
-    assert seen.keys() >= reasons | (FILTERS.keys() - {"room"}) and 60 < seen["scheduler"] < PODS - 100, seen
-    print(seen)
+    assert seen.keys() >= reasons | (FILTERS.keys() - {"room"}), seen
+    assert 60 < seen["scheduler"] < PODS - 100, seen

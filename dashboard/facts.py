@@ -137,7 +137,7 @@ class Alternatives(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     origin: str = ""  # This phrase says what asks for them, if the work itself does not.
 
 
-class Blocker(Struct, frozen=True, omit_defaults=True):
+class PlacementBlocker(Struct, frozen=True, omit_defaults=True):
     """A blocker keeps work off every node alike, as a missing volume does."""
 
     wanted: str
@@ -266,7 +266,7 @@ class Need(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     service_copies: int = 0
     service_count: int = 0  # The service wants this many copies in all, if wanting fewer would end its wait.
     alternatives: tuple[Alternatives, ...] = ()
-    blockers: tuple[Blocker, ...] = ()
+    blockers: tuple[PlacementBlocker, ...] = ()
     tolerations: tuple[TaintToleration, ...] = ()
     peers: tuple[PeerRule, ...] = ()
     # Peer rules select the work by these three. Labels that no rule mentions may be left out.

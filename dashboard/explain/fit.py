@@ -15,13 +15,13 @@ from dashboard.facts import (
     BATCH,
     SERVICE,
     Alternatives,
-    Blocker,
     Claim,
     Distinct,
     Need,
     Node,
     PeerRelation,
     PeerRule,
+    PlacementBlocker,
     Port,
     Reason,
     Room,
@@ -32,7 +32,7 @@ from dashboard.facts import (
 )
 from dashboard.wording import listed
 
-Subject = Rule | Alternatives | Blocker | PeerRule | str
+Subject = Rule | Alternatives | PlacementBlocker | PeerRule | str
 
 
 class ObstacleKind(IntEnum):

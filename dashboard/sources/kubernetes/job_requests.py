@@ -35,14 +35,14 @@ DAEMON_TOLERATIONS = (
 SURGE = "A rolling update first needs room for one more pod, because its maxUnavailable comes to 0."
 
 
-class RollingUpdate(wire.KubeStruct, frozen=True):
+class RolloutBounds(wire.KubeStruct, frozen=True):
     max_unavailable: int | str = "25%"
     max_surge: int | str = "25%"
 
 
-class UpdateStrategy(wire.KubeStruct, frozen=True):
+class DeploymentStrategy(wire.KubeStruct, frozen=True):
     type: str = "RollingUpdate"
-    rolling_update: RollingUpdate = RollingUpdate()
+    rolling_update: RolloutBounds = RolloutBounds()
 
 
 def read_job(settings: Settings, text: JobText) -> JobRequest:
@@ -113,7 +113,7 @@ def pod_of(owner: ManifestObject, plan: wire.WorkloadSpec) -> wire.Pod:
 def needs_spare_pod(owner: ManifestObject, replicas: int) -> bool:
     if owner.kind != "Deployment":
         return False
-    strategy = owner.read(UpdateStrategy, "spec", "strategy")
+    strategy = owner.read(DeploymentStrategy, "spec", "strategy")
     unavailable, surge = str(strategy.rolling_update.max_unavailable), str(strategy.rolling_update.max_surge)
     share = re.fullmatch(r"(\d{1,3})%", unavailable, re.A)
     none_unavailable = int(share[1]) * replicas < 100 if share else unavailable == "0"

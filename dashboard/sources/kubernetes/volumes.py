@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dashboard.explain import peers
 from dashboard.explain.rules import closest_name
-from dashboard.facts import Alternatives, Blocker, Verdict
+from dashboard.facts import Alternatives, PlacementBlocker, Verdict
 from dashboard.sources.kubernetes import wire
 from dashboard.sources.kubernetes.quantities import amount_of
 from dashboard.sources.kubernetes.selectors import Term, label_tests, merged, node_rule, terms_of
@@ -39,7 +39,7 @@ class Storage:
         self.volumes: dict[str, wire.PersistentVolume] = {}
         self.classes: dict[str, wire.StorageClass] = {}
 
-    def requirements(self, pod: wire.Pod) -> Iterator[Alternatives | Blocker]:
+    def requirements(self, pod: wire.Pod) -> Iterator[Alternatives | PlacementBlocker]:
         claims = self.claims.get(pod.metadata.namespace, {})
         for name, ephemeral in dict.fromkeys(claim_names(pod)):
             wanted, claim = f"the volume claim {name}", claims.get(name)
@@ -47,33 +47,39 @@ class Storage:
                 advice = (
                     "The controller manager makes an ephemeral volume's claim. If it does not, see the pod's events."
                 )
-                yield Blocker(wanted, "it has not been made yet", advice, Verdict.UNKNOWN)
+                yield PlacementBlocker(wanted, "it has not been made yet", advice, Verdict.UNKNOWN)
             elif claim is None:
                 advice = f"Create the claim, or correct claimName.{near_name(name, frozenset(claims))}"
-                yield Blocker(wanted, "its namespace has no such claim", advice)
+                yield PlacementBlocker(wanted, "its namespace has no such claim", advice)
             elif claim.metadata.deletion_timestamp:
-                yield Blocker(wanted, "it is being deleted", "Create the claim again once it has gone.")
+                yield PlacementBlocker(wanted, "it is being deleted", "Create the claim again once it has gone.")
             elif claim.spec.volume_name:
                 yield from self.of_named_volume(claim, wanted)
             else:
                 yield from self.of_unbound_claim(claim, wanted)
 
-    def of_named_volume(self, claim: wire.PersistentVolumeClaim, wanted: str) -> Iterator[Alternatives | Blocker]:
+    def of_named_volume(
+        self, claim: wire.PersistentVolumeClaim, wanted: str
+    ) -> Iterator[Alternatives | PlacementBlocker]:
         name = claim.spec.volume_name
         volume = self.volumes.get(name)
         if volume is None or claim.status.phase == "Lost":
-            yield Blocker(wanted, f"its volume {name} is missing", "Restore the volume, or create the claim again.")
+            yield PlacementBlocker(
+                wanted, f"its volume {name} is missing", "Restore the volume, or create the claim again."
+            )
         elif claim.status.phase != "Bound":
             advice = "Make the claim and the volume agree in size, access modes and class, and see that it is free."
             verdict = Verdict.UNKNOWN if could_bind(claim, volume) else Verdict.NEEDS_ACTION
-            yield Blocker(wanted, f"it is not bound to the volume {name} that it names", advice, verdict)
+            yield PlacementBlocker(wanted, f"it is not bound to the volume {name} that it names", advice, verdict)
         else:
             origin = f"the volume {name} of its claim {claim.metadata.name}"
             if required := volume.spec.node_affinity.required:
                 yield Alternatives(terms_of(required), origin)
             yield from (Alternatives(terms, origin) for terms in zone_terms(volume))
 
-    def of_unbound_claim(self, claim: wire.PersistentVolumeClaim, wanted: str) -> Iterator[Alternatives | Blocker]:
+    def of_unbound_claim(
+        self, claim: wire.PersistentVolumeClaim, wanted: str
+    ) -> Iterator[Alternatives | PlacementBlocker]:
         name = claim.spec.storage_class_name or ""
         storage_class = self.classes.get(name)
         provisions = storage_class is not None and storage_class.provisioner != NO_PROVISIONER
@@ -81,19 +87,21 @@ class Storage:
             yield from self.of_delayed_claim(claim, storage_class, wanted)
         elif any(could_bind(claim, volume) for volume in self.volumes.values()):
             advice = "A volume suits it, so it should be bound soon. If it is not, check the controller manager."
-            yield Blocker(wanted, "it is not bound yet", advice, Verdict.UNKNOWN)
+            yield PlacementBlocker(wanted, "it is not bound yet", advice, Verdict.UNKNOWN)
         elif storage_class and provisions:
             advice = f"If this lasts, see the claim's events, and check that {storage_class.provisioner} is running."
-            yield Blocker(wanted, f"it is not bound, as {name} has not provisioned it", advice, Verdict.UNKNOWN)
+            yield PlacementBlocker(
+                wanted, f"it is not bound, as {name} has not provisioned it", advice, Verdict.UNKNOWN
+            )
         elif name and not storage_class:
             advice = f"Create the class, or correct storageClassName.{near_name(name, frozenset(self.classes))}"
-            yield Blocker(wanted, f"it cannot be bound, as its storage class {name} does not exist", advice)
+            yield PlacementBlocker(wanted, f"it cannot be bound, as its storage class {name} does not exist", advice)
         else:
             yield no_volume(wanted)
 
     def of_delayed_claim(
         self, claim: wire.PersistentVolumeClaim, storage_class: wire.StorageClass, wanted: str
-    ) -> Iterator[Alternatives | Blocker]:
+    ) -> Iterator[Alternatives | PlacementBlocker]:
         """The scheduler binds such a claim itself, on a node that a free volume or a new one can serve."""
         places = [volume.spec.node_affinity.required for volume in self.volumes.values() if could_bind(claim, volume)]
         provisions = storage_class.provisioner != NO_PROVISIONER
@@ -106,9 +114,9 @@ class Storage:
         yield Alternatives(found, f"a volume for its claim {claim.metadata.name}") if found else no_volume(wanted)
 
 
-def no_volume(wanted: str) -> Blocker:
+def no_volume(wanted: str) -> PlacementBlocker:
     advice = "Create a volume of its class, size and access modes, or give the claim a class that provisions volumes."
-    return Blocker(wanted, "it cannot be bound, as no free volume suits it and none is provisioned", advice)
+    return PlacementBlocker(wanted, "it cannot be bound, as no free volume suits it and none is provisioned", advice)
 
 
 def could_bind(claim: wire.PersistentVolumeClaim, volume: wire.PersistentVolume) -> bool:

@@ -26,7 +26,9 @@ class CheckPage(LivePage):
             return HttpResponseNotAllowed(["GET", "HEAD", "POST"])
         # A browser sends a text area's line ends as CRLF.
         form = {name: request.POST.get(name, "").replace("\r\n", "\n") for name in ("source", "job", "variables")}
-        context: Context = {"form": form, "choices": checkable_sources(viewer), "now": time.time()}
+        choices = checkable_sources(viewer)
+        mixed = len({source.connector.recognises_job for source in choices}) > 1
+        context: Context = {"form": form, "choices": choices, "mixed": mixed, "now": time.time()}
         if request.method == "POST":
             try:
                 if len(form["job"]) + len(form["variables"]) > LARGEST:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from os.path import expanduser
 from pathlib import Path
 
+from dashboard.client.job_file import is_manifest
 from dashboard.sources.base import Kind, Option, Settings, SourceError
 from dashboard.sources.kubernetes.credentials import FILE, IN_CLUSTER, context_of, sign_in
 from dashboard.sources.kubernetes.dialect import KUBERNETES_DIALECT
 from dashboard.sources.kubernetes.follow import follow
+from dashboard.sources.kubernetes.job_requests import read_job
 from dashboard.sources.kubernetes.names import locate
 from dashboard.sources.kubernetes.probe import probe
 from dashboard.sources.kubernetes.submissions import submissions
@@ -74,5 +76,7 @@ KUBERNETES = Kind(
     submissions=submissions,
     address_of=address_of,
     uses_gate=False,
+    read_job=read_job,
+    recognises_job=is_manifest,
     dialect=KUBERNETES_DIALECT,
 )

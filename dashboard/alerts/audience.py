@@ -18,7 +18,7 @@ from dashboard.common.viewer import Viewer
 SILENCED_SINCE = 0  # In `Alert.told`, this stands for a webhook that is owed a reminder when the silence ends.
 
 
-class Step(Enum):
+class NoticeKind(Enum):
     TELL = auto()
     MUTE = auto()
     END = auto()  # The alert goes on, but no longer covers the work of the webhook's team.
@@ -26,7 +26,7 @@ class Step(Enum):
 
 
 class Notice(NamedTuple):
-    step: Step
+    step: NoticeKind
     webhook: Webhook
     heard: Alert | None = None  # This is the alert as the message words it.
     work: list[int] | None = None  # This is for `Announcement.work`.
@@ -64,23 +64,25 @@ class Audience:
         """Says whether any webhook has something to hear, going by the alert's latest description."""
         return any(self.step_for(webhook, alert, self.stored_parts[alert.pk], now) for webhook in self.webhooks)
 
-    def step_for(self, webhook: Webhook, alert: Alert, parts: Sequence[AlertPart], now: float) -> Step | None:
+    def step_for(self, webhook: Webhook, alert: Alert, parts: Sequence[AlertPart], now: float) -> NoticeKind | None:
         """A webhook is told once, again when a silence ends or its team loses a grant, and at each reminder."""
         viewer, told_at, every = self.viewers[webhook.pk], alert.told.get(str(webhook.pk)), self.rule.repeat_every
         own = team_webhooks.own_parts(viewer, alert, parts) if viewer.restricted else []
         if not team_webhooks.concerns(viewer, alert, own):
-            return None if told_at is None else Step.END
+            return None if told_at is None else NoticeKind.END
         if alert.silenced or (own and own[0].silenced):
-            return Step.MUTE if told_at else None
+            return NoticeKind.MUTE if told_at else None
         if told_at is None:
-            return Step.TELL
+            return NoticeKind.TELL
         due = told_at == SILENCED_SINCE or (every is not None and now >= told_at + every)
         due = due or (viewer.restricted and not team_webhooks.may_hear(viewer, self.covers.get((alert.pk, webhook.pk))))
-        return Step.TELL if due and is_up_to_date(alert, webhook) else None
+        return NoticeKind.TELL if due and is_up_to_date(alert, webhook) else None
 
     def mutes(self, alert: Alert, parts: Sequence[AlertPart], now: float) -> list[Notice]:
         return [
-            Notice(Step.MUTE, hook) for hook in self.webhooks if self.step_for(hook, alert, parts, now) == Step.MUTE
+            Notice(NoticeKind.MUTE, hook)
+            for hook in self.webhooks
+            if self.step_for(hook, alert, parts, now) == NoticeKind.MUTE
         ]
 
     def notices(
@@ -90,22 +92,32 @@ class Audience:
         match: RuleMatch,
         parts: Sequence[AlertPart],
         ending: Callable[[Sequence[str]], Resolution],
+        named_silenced_work: bool,
     ) -> Iterator[Notice]:
         """Yields what to do for each webhook, now that the alert has been described again."""
         rows = None if match.work is None else scope.unsilenced(match.work, **match.labels)
         members = cache(partial(members_of, rows))
         for webhook in self.webhooks:
             viewer, step = self.viewers[webhook.pk], self.step_for(webhook, alert, parts, scope.now)
-            if step == Step.END:
+            if (
+                named_silenced_work
+                and not step
+                and alert.told.get(str(webhook.pk))
+                and not is_up_to_date(alert, webhook)
+            ):
+                # The rest of the work still fires, so the queued message gives way to one about that.
+                yield Notice(NoticeKind.MUTE, webhook)
+                step = NoticeKind.TELL
+            if step == NoticeKind.END:
                 left = self.covers.get((alert.pk, webhook.pk))
                 granted = left is not None and team_webhooks.may_hear(viewer, left)
                 resolution = ending([name or "" for _, name in left or ()]) if granted else Resolution.RULE_REMOVED
                 yield Notice(step, webhook, resolution=resolution)
-            elif step == Step.MUTE:
+            elif step == NoticeKind.MUTE:
                 yield Notice(step, webhook)
-            elif step == Step.TELL or (self.rule.announce_every and alert.told.get(str(webhook.pk))):
+            elif step == NoticeKind.TELL or (self.rule.announce_every and alert.told.get(str(webhook.pk))):
                 own = [part for part in team_webhooks.own_parts(viewer, alert, parts) if not part.silenced]
-                if notice := self.news(scope, alert, webhook, own, rows, members, due=step == Step.TELL):
+                if notice := self.news(scope, alert, webhook, own, rows, members, due=step == NoticeKind.TELL):
                     yield notice
 
     def news(
@@ -131,7 +143,9 @@ class Audience:
             if not due:
                 # Work that has left is forgotten, so that it is news if it comes back.
                 kept = sorted(set(work).difference(joined))
-                return None if known is not None and kept == sorted(known) else Notice(Step.NOTE, webhook, work=kept)
+                return (
+                    None if known is not None and kept == sorted(known) else Notice(NoticeKind.NOTE, webhook, work=kept)
+                )
         heard = team_webhooks.worded_for(viewer, alert, own)
         if rows is not None and joined:
             new = rows.filter(Q((f"{work_column(rows.model)}__in", joined[:EXAMPLES])))
@@ -139,7 +153,7 @@ class Audience:
             heard.details = msgspec.structs.replace(led_by(heard.details, new, reader), joined=len(joined))
         elif rows is not None and viewer.restricted and not alert.namespace:
             heard.details = led_by(heard.details, rows.filter(namespace__in=namespaces), None)
-        return Notice(Step.TELL, webhook, heard, work)
+        return Notice(NoticeKind.TELL, webhook, heard, work)
 
 
 def members_of(rows: WorkRows | None) -> dict[int, str]:
@@ -157,10 +171,10 @@ def carry_out(alert: Alert, notices: Sequence[Notice]) -> None:
     for notice in notices:
         if notice.heard:
             tell_firing(alert, notice.webhook, notice.heard, notice.work)
-        elif notice.step == Step.NOTE:
+        elif notice.step == NoticeKind.NOTE:
             first = {"work": notice.work, "since": alert.since}
             Announcement.objects.update_or_create({"work": notice.work}, first, alert=alert, webhook=notice.webhook)
-        elif notice.step == Step.MUTE:
+        elif notice.step == NoticeKind.MUTE:
             mute(alert, notice.webhook.pk)
         else:
             ended = copy(alert)

@@ -181,7 +181,9 @@ def advance(
     alert.details = msgspec.structs.replace(details, title=details.title + group_in_words(alert))
     alert.fired_at, alert.described_at = alert.fired_at or now, now
     ending = partial(ending_for_team, scope, before, settings, found)
-    return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending)), parts)
+    named = before.details.examples if before.fired_at and before.silences_digest != alert.silences_digest else ()
+    hushed = any(scope.covered(**alert.labels | {"namespace": one.namespace, "job": one.job}) for one in named)
+    return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending, hushed)), parts)
 
 
 def is_outdated(before: Alert, alert: Alert, now: float, alerts: int) -> bool:

@@ -61,9 +61,9 @@ def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
             allowed.append(delivery)
             continue
         row.update(claimed_until=time.time())  # No attempt has begun under this claim.
-        withhold(row, SILENCED if granted else NOT_GRANTED)
         if alert and not withhold_firing(alert, delivery.webhook_id, SILENCED):
             withhold(alert.deliveries.filter(webhook=delivery.webhook_id, type=RESOLVED), SILENCED)
+        withhold(row, SILENCED if granted else NOT_GRANTED)
     return allowed
 
 
@@ -75,7 +75,7 @@ def silenced_after_resolving(claimed: Sequence[Delivery]) -> dict[int | None, Al
     for alert in Alert.objects.filter(pk__in=ids, resolved_at__isnull=False).select_related("rule", "source"):
         if alert.rule and alert.source:
             scope = RuleScope(alert.rule, alert.source, time.time(), (), silences, frozenset())
-            named = [alert.labels | {"namespace": namespace, "job": job} for namespace, job in alert.named_jobs]
+            named = [] if alert.details.others else [alert.labels | job._asdict() for job in alert.named_jobs]
             if scope.covered(**alert.labels) or (named and all(scope.covered(**labels) for labels in named)):
                 found[alert.pk] = alert
     return found

@@ -104,3 +104,20 @@ def test_only_a_webhook_that_may_have_heard_an_alert_hears_it_resolve_in_a_silen
         step()
         evaluate()
     assert [row.type for _ in range(2) for row in outbox.claim(Counter())] == expected
+
+
+def test_a_queued_retry_about_a_silenced_job_gives_way_to_one_about_the_rest(source, alert):
+    Delivery.objects.update(attempts=1, status=500)
+    ingest(source.pk, [stuck("pay")])
+    silence(job="shop-job")
+    evaluate()
+    [queued] = sent(state="pending")
+    assert ([example["job"] for example in queued["examples"]], queued["repeat"]) == (["pay-job"], False)
+
+
+def test_a_card_with_many_builds_of_one_job_silences_that_job(operator, source, hook):
+    rule("wait_age", 1, hook)
+    ingest(source.pk, [queue(0, work=key("build", str(number))) for number in range(8)])
+    evaluate()
+    press(operator, Alert.objects.get(), card_form(operator))
+    assert (Silence.objects.get().job, Alert.objects.get().silenced) == ("build", True)

@@ -135,3 +135,11 @@ def test_a_team_hears_only_of_the_sources_that_it_is_granted(source, hook):
     evaluate()
     assert [(data["source"], data["kind"]) for data in sent()] == [("ci", "source_stale")]
     assert len(deliver()) == 1
+
+
+def test_deleting_a_team_in_the_admin_says_that_its_webhook_goes_too(operator):
+    hook = team_hook("shop")
+    Webhook.objects.update(name="the shop chat")
+    assert "the shop chat" in operator.get(f"/admin/access/team/{hook.team_id}/delete/").text
+    operator.post(f"/admin/access/team/{hook.team_id}/delete/", {"post": "yes"})
+    assert not Webhook.objects.exists()

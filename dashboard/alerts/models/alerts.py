@@ -131,12 +131,13 @@ class Alert(models.Model):
 
     @property
     def named_jobs(self) -> list[NamedJob]:
-        """Returns the alert's jobs, if it is about a few jobs and lists them all."""
+        """Returns the jobs that the alert is about: all of them if it lists them all, or the only one that it lists."""
         details = self.details
-        if details.others or self.job or self.kind in (RuleKind.NODE_STARTING, RuleKind.NODE_LIMITED):
+        if self.job or self.kind in (RuleKind.NODE_STARTING, RuleKind.NODE_LIMITED):
             return []
         jobs = list(dict.fromkeys(NamedJob(example.namespace, example.job) for example in details.examples))
-        return jobs if all(map(all, jobs)) else []
+        one_job_many_times = len(jobs) == 1 and len(details.examples) > 1
+        return jobs if (one_job_many_times or not details.others) and all(map(all, jobs)) else []
 
     @property
     def extent(self) -> str:

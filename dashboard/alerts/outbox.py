@@ -11,7 +11,7 @@ from collections import Counter
 from typing import Any
 
 import msgspec
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Window
+from django.db.models import Exists, F, Min, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
 from dashboard.alerts import alertmanager, payloads, team_webhooks, withholding
@@ -137,10 +137,11 @@ def next_in_line(until: float) -> QuerySet[Delivery]:
     """Selects the messages that are due by `until` and have no earlier message to wait for."""
     earlier = pending().filter(alert=OuterRef("alert"), webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
     firsts = pending().filter(~Exists(earlier))
-    ahead = firsts.filter(holds_line=True, webhook=OuterRef("webhook"), pk__lt=OuterRef("pk"))
-    return firsts.filter(
-        Q(alert=None) | ~Exists(ahead), webhook__enabled=True, due_at__lte=until, claimed_until__lte=until
-    )
+    ahead = firsts.filter(holds_line=True).values("webhook")
+    heads = ahead.annotate(head=Min("pk")).values("head")
+    # Tests and keep-alives have no place in the order of news.
+    free = ~Q(webhook__in=ahead) | Q(pk__in=heads) | Q(alert=None) | Q(keep_alive=True, holds_line=False)
+    return firsts.filter(free, webhook__enabled=True, due_at__lte=until, claimed_until__lte=until)
 
 
 def claim(under_way: Counter[int]) -> list[Delivery]:

@@ -166,7 +166,7 @@ class Delivery(models.Model):
     give_up_at = models.FloatField()
     claimed_until = models.FloatField(default=0)  # No value is used twice, so this also identifies a claim.
     attempts = models.IntegerField(default=0)
-    holds_line = models.BooleanField(default=False)  # Later messages to the webhook wait for this one.
+    holds_line = models.BooleanField(default=False)  # These go one at a time, before the webhook's others.
     keep_alive = models.BooleanField(default=False)  # It tells Alertmanager of no trouble that it has not heard of.
     # The remaining fields describe the latest attempt.
     attempted_at = models.FloatField(null=True)

@@ -44,9 +44,8 @@ def test_a_crowd_is_served_in_order_with_as_many_queries_as_a_few(caller, source
 
     assert arrive("abcdc")[0] == {"a": None, "b": None, "c": 1, "d": 2}
     _, few = arrive("ef")
-    # Django splits an insert on SQLite at 999 values, so a larger crowd would need a second statement.
-    positions, many = arrive([f"w{number}" for number in range(40)])
-    assert list(positions.values()) == list(range(5, 45))
+    positions, many = arrive([f"w{number}" for number in range(50)])
+    assert list(positions.values()) == list(range(5, 55))
     assert many == few
 
 

@@ -13,7 +13,7 @@ from dashboard.whatif.crowding import Floats, Slowdown, crowds, measure_slowdown
 from dashboard.whatif.gate import ReplayedGate
 from dashboard.whatif.past import Past
 from dashboard.whatif.questions import Comparison, GateHolds, Question, ReplayProgress, Unanswerable
-from dashboard.whatif.replay import Replay, ReplayedTimes
+from dashboard.whatif.replay import PastReplay, ReplayedTimes
 from dashboard.wording import counted
 
 TOLERANCE = 0.25  # The replay is trusted if it comes within this share of what happened, or within `SLACK` seconds.
@@ -74,7 +74,7 @@ class Experiment:
         replayed = self.replay_unchanged()
         yield ReplayProgress(0.65, "Replaying it with the change")
         gate = ReplayedGate(cluster, self.saved, question.limit)
-        replay, slowdown = Replay(gate, places=self.places), self.slowdown() if question.limit else None
+        replay, slowdown = PastReplay(gate, places=self.places), self.slowdown() if question.limit else None
         if slowdown and gate.proposed:
             changed = yield from self.with_thinner_crowds(replay, slowdown, replayed)
         else:
@@ -88,7 +88,7 @@ class Experiment:
         )
 
     def replay_unchanged(self) -> ReplayedTimes:
-        replay = Replay(ReplayedGate(self.cluster, self.saved), places=self.places)
+        replay = PastReplay(ReplayedGate(self.cluster, self.saved), places=self.places)
         self.in_order = self.places and self.past.source.pushed and replay.fits_better_in_order(self.starting)
         return replay.run(self.starting, in_order=self.in_order)
 
@@ -98,7 +98,7 @@ class Experiment:
         return measure_slowdown(jobs[self.counted], self.crowds[self.counted], self.starting[self.counted])
 
     def with_thinner_crowds(
-        self, replay: Replay, slowdown: Slowdown, unchanged: ReplayedTimes
+        self, replay: PastReplay, slowdown: Slowdown, unchanged: ReplayedTimes
     ) -> Generator[ReplayProgress, None, ReplayedTimes]:
         """The crowds decide how long starts take, which decides the crowds. A few rounds bring the two together."""
         # Crowds are compared with the replay's own, so that a limit that holds nothing changes nothing.
@@ -125,7 +125,7 @@ class Experiment:
         held = times.at_gate[self.counted & (times.at_gate >= SHORTEST_HOLD)]
         return GateHolds(len(held), round(float(held.sum()), 3), round(float(held.max(initial=0)), 3))
 
-    def notes(self, replay: Replay) -> Iterator[str]:
+    def notes(self, replay: PastReplay) -> Iterator[str]:
         past, question = self.past, self.question
         own = [copy for copy in past.copies if copy.counted]
         if len(own) < FEW_STARTS:

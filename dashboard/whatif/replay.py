@@ -25,7 +25,7 @@ class ReplayedTimes(NamedTuple):
     hosts: Integers
 
 
-class Replay:
+class PastReplay:
     """Prepares one version of the past, which can then be run with different lengths of the starts.
 
     Unless `places` is set, each copy reaches its own node when it really did, and only the gate is simulated.

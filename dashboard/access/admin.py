@@ -14,6 +14,7 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
+from django.utils.text import capfirst
 
 from dashboard.access import history, rights, setup
 from dashboard.access.models import GROUP_PLACEHOLDER, MOST_GRANTS, Grant, Team, TeamMember, Token
@@ -102,7 +103,7 @@ class SignedOnPersonForm(forms.ModelForm[User]):
         self.initial["teams"] = list(self.instance.teams.all())
 
 
-class NewPasswordForm(AdminPasswordChangeForm):
+class NewPasswordForm(AdminPasswordChangeForm):  # type: ignore[type-arg]
     def clean(self) -> None:
         super().clean()
         if self.user.is_superuser and not self.cleaned_data["set_usable_password"]:
@@ -304,9 +305,12 @@ class TokenAdmin(admin.ModelAdmin[Token]):
 class LogEntryAdmin(ReadOnlyAdmin[LogEntry]):
     """Lists who changed what in the admin."""
 
-    list_display = ["action_time", "user", "content_type", "object_repr", "change"]
+    list_display = ["action_time", "user", "setting", "change"]
     list_select_related = ["user", "content_type"]
     list_display_links = None
+
+    def setting(self, entry: LogEntry) -> str:
+        return f"{capfirst(entry.content_type.name)}: {entry.object_repr}" if entry.content_type else entry.object_repr
 
     def change(self, entry: LogEntry) -> str:
         return entry.get_change_message() or entry.get_action_flag_display()

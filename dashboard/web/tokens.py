@@ -66,7 +66,7 @@ def tokens(request: HttpRequest) -> HttpResponse:
 def revoke(request: HttpRequest, pk: int) -> HttpResponse:
     if not request.user.is_authenticated:
         return redirect_to_login(reverse("tokens"))
-    return revoke_own(request, pk)
+    return cast(HttpResponse, revoke_own(request, pk))
 
 
 @once

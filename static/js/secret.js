@@ -7,11 +7,12 @@
   history.replaceState(null, "", secret.dataset.back);
   addEventListener("pagehide", () => secret.closest("section").remove());
 
+  secret.addEventListener("focus", () => secret.select());
   button.addEventListener("click", async () => {
-    getSelection().selectAllChildren(secret);
+    secret.select();
     let copied = true;
     try {
-      await navigator.clipboard.writeText(secret.textContent);
+      await navigator.clipboard.writeText(secret.value);
     } catch {
       copied = document.execCommand("copy"); // A page served over plain HTTP has no `navigator.clipboard`.
     }

@@ -199,7 +199,8 @@ def test_a_person_signs_on_in_a_browser_and_makes_a_token(product, browser, tmp_
     own = product.client(page.locator("#secret").input_value())
     assert own.get("waits/").status_code == 200
     page.reload()
-    expect(page.get_by_role("status")).to_contain_text("no new token was made")
+    expect(page.locator("#secret")).to_have_count(0)
+    expect(page.get_by_role("button", name="Revoke")).to_have_count(1)
     page.get_by_role("button", name="Revoke laptop").click()
     expect(page.get_by_text("You have no tokens")).to_be_visible()
     assert own.get("waits/").status_code == 401

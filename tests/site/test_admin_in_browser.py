@@ -22,9 +22,10 @@ def test_clicking_around_does_each_thing_once_and_loses_nothing(product, browser
     page.dblclick("[name=_save]")
     page.click("#copy-secret")
     expect(page.locator("#copy-secret")).to_have_text("Copied")
-    secret = page.inner_text("#secret")
+    secret = page.input_value("#secret")
     assert page.evaluate("navigator.clipboard.readText()") == secret
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator("#secret").evaluate("e => e.scrollWidth <= e.clientWidth && e.scrollHeight <= e.clientHeight")
     page.reload()
     assert secret not in page.content()
     page.go_back()

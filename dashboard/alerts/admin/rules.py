@@ -36,7 +36,8 @@ class AlertRuleForm(forms.ModelForm[AlertRule]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Django adds its "+" button only to a field that it made itself.
-        field, link = self.fields["webhooks"], AlertRule.webhooks.rel
+        field = self.fields["webhooks"]
+        link: Any = AlertRule.webhooks.rel
         field.widget = RelatedFieldWidgetWrapper(field.widget, link, admin.site, can_add_related=True)
         if self.instance.pk is None:
             self.initial["group_by"] = NEW_RULES_GROUP_BY

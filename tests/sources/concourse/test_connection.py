@@ -14,6 +14,7 @@ from tests.sources.concourse.following import LOGIN, expected
 from tests.support import concourse
 from tests.support.concourse import RECORDINGS, crowd
 from tests.support.programs import eventually, free_port
+from tests.support.receiver import Receiver, answer
 
 REFUSALS = json.loads((RECORDINGS / "refusals.json").read_text())
 SIGN_IN = "/sky/issuer/token"
@@ -43,6 +44,13 @@ def test_the_probe_names_what_is_wrong(replay):
     server.answer("/api/v1/user", "<html>Sign in</html>")
     with pytest.raises(Unreachable, match="not what Concourse sends"):
         try_out(server.url)
+
+
+def test_the_probe_names_the_scheme_that_the_server_speaks():
+    with Receiver() as server:
+        server.behaviours["/sky/issuer/token"] = answer(400, b"Client sent an HTTP request to an HTTPS server.\n")
+        with pytest.raises(Unreachable, match="must have https://"):
+            try_out(server.url)
 
 
 def test_without_a_user_nothing_is_read(replay, follow):

@@ -112,7 +112,7 @@ def proxy(url: str) -> httpx.Proxy:
         raise Refused("The kubeconfig's proxy-url must begin with http://, https:// or socks5://.") from None
 
 
-class Credentials:
+class KubeCredentials:
     """Keeps one source's `ClientSetup` until it expires or is refused. Any thread may use it."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
@@ -132,11 +132,11 @@ class Credentials:
             self.setup = None
 
 
-def credentials_of(settings: Settings) -> Credentials:
+def credentials_of(settings: Settings) -> KubeCredentials:
     """Returns the same object for the same settings, so that a plugin does not run for every question."""
     return shared_credentials(settings.address, frozenset(settings.options.items()))
 
 
 @lru_cache(maxsize=64)
-def shared_credentials(address: str, options: frozenset[tuple[str, str]]) -> Credentials:
-    return Credentials(dict(options))
+def shared_credentials(address: str, options: frozenset[tuple[str, str]]) -> KubeCredentials:
+    return KubeCredentials(dict(options))

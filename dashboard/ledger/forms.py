@@ -70,7 +70,8 @@ class SourceForm(forms.ModelForm[Source]):
                     self.add_error(option.name, "Enter it again for the new address, or forget the stored secrets.")
             if value:
                 values[option.name] = str(value)
-        if self.kind.address_of and not self.errors:
+        forgotten = forget and not any(option.secret and option.name in values for option in self.options)
+        if self.kind.address_of and not (self.errors or forgotten):
             try:
                 self.instance.address = Source._meta.get_field("address").clean(self.kind.address_of(values), None)
             except SourceError as error:

@@ -42,7 +42,9 @@ def context_of(options: Mapping[str, str]) -> KubeContext:
     name = options.get("context", "")
     if file := options.get(FILE):
         return kubeconfig.choose(kubeconfig.read_text(Path(file), "The kubeconfig"), name, Path(file).parent)
-    return kubeconfig.choose(options.get("kubeconfig", ""), name, None)
+    if not options.get("kubeconfig"):
+        raise Refused("Give a kubeconfig.")
+    return kubeconfig.choose(options["kubeconfig"], name, None)
 
 
 def sign_in(options: Mapping[str, str]) -> ClientSetup:
@@ -115,8 +117,8 @@ def proxy(url: str) -> httpx.Proxy:
 class KubeCredentials:
     """Keeps one source's `ClientSetup` until it expires or is refused. Any thread may use it."""
 
-    def __init__(self, options: Mapping[str, str]) -> None:
-        self.options = options
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.lock = threading.Lock()
         self.setup: ClientSetup | None = None
 
@@ -124,7 +126,11 @@ class KubeCredentials:
         with self.lock:
             setup = self.setup
             if setup is None or time.time() > setup.expires_at:
-                setup = self.setup = sign_in(self.options)
+                setup = sign_in(self.settings.options)
+                # A watch must not go on in another cluster. The source starts afresh once its address is updated.
+                if setup.options["base_url"] != self.settings.address:
+                    raise Refused(f"The kubeconfig now names another server than {self.settings.address}.")
+                self.setup = setup
             return setup
 
     def discard(self, setup: ClientSetup) -> None:
@@ -139,4 +145,4 @@ def credentials_of(settings: Settings) -> KubeCredentials:
 
 @lru_cache(maxsize=64)
 def shared_credentials(address: str, options: frozenset[tuple[str, str]]) -> KubeCredentials:
-    return KubeCredentials(dict(options))
+    return KubeCredentials(Settings(address, dict(options)))

@@ -19,7 +19,7 @@ OPTIONS = (
     Option(
         "kubeconfig",
         "Kubeconfig",
-        "With its token or certificates inside, as `kubectl config view --minify --flatten` prints it. "
+        "With its token or certificates inside, as from kubectl config view --minify --flatten. "
         "It may not name a file or a command.",
         "text",
         secret=True,
@@ -33,8 +33,6 @@ LABEL_KEY = re.compile(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62}", re.ASCII
 
 def address_of(options: Mapping[str, str]) -> str:
     """Checks a form's options. Its kubeconfig has no folder, so signing in reads no file and runs no command."""
-    if not options.get("kubeconfig"):
-        raise SourceError("Give a kubeconfig.")
     check_pool_label(options)
     return str(sign_in(options).options["base_url"])
 

@@ -23,7 +23,6 @@ LONGEST_LINE = 16 * 1024 * 1024  # No stored object is larger than 1.5 MiB.
 # The API server is asked to end each watch after about this long. One that outlasts it has therefore stalled.
 WATCH_SECONDS = 20
 GRACE_SECONDS = 5
-RELIST_EVERY = 3600  # This repairs what no watch shows, such as a restored backup.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.25, 30
 MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
@@ -111,7 +110,6 @@ class ResourceWatcher:
         self.report, self.listing = report, listing
         self.decoder = msgspec.json.Decoder(resource.type)
         self.version = ""  # Every change up to this resource version has been reported.
-        self.relist_at = 0.0
         self.behind_since: float | None = time.monotonic()
         self.unreadable: set[str] = set()
 
@@ -119,7 +117,7 @@ class ResourceWatcher:
         pause = SHORTEST_PAUSE
         async with aclosing(self.api):
             while True:
-                if not self.version or time.monotonic() > self.relist_at:
+                if not self.version:
                     await self.list_all()
                 began, version = time.monotonic(), self.version
                 try:
@@ -139,7 +137,6 @@ class ResourceWatcher:
             for size in (PAGE_SIZE, PAGE_SIZE * 2, PAGE_SIZE * 4):
                 with suppress(LostTrack):
                     await self.report(ListEnd(self.resource.name, await self.read_pages(size)))
-                    self.relist_at = time.monotonic() + RELIST_EVERY * random.uniform(1, 1.2)
                     return
         raise Unreachable(f"Kubernetes' list of {self.resource.name} keeps expiring before its last page is read.")
 

@@ -8,7 +8,7 @@ import pytest
 import time_machine
 import yaml
 
-from dashboard.sources.base import Refused, SourceError
+from dashboard.sources.base import Refused, Settings, SourceError
 from dashboard.sources.kubernetes import credentials, plugins
 from dashboard.sources.kubernetes.credentials import KubeCredentials, sign_in
 from dashboard.sources.kubernetes.kind import from_environment
@@ -147,18 +147,26 @@ def test_the_in_cluster_token_is_read_again_every_minute(tmp_path, monkeypatch):
     assert settings.address == "https://[::1]:443"
     (tmp_path / "ca.crt").touch()
     (tmp_path / "token").write_text("first\n")
-    kept = KubeCredentials(settings.options)
+    kept = KubeCredentials(settings)
     assert authorization(kept.current()) == "Bearer first"
     (tmp_path / "token").write_text("second")
     with time_machine.travel(time.time() + 61):
         assert authorization(kept.current()) == "Bearer second"
 
 
+def test_a_source_does_not_go_on_in_another_cluster_when_the_context_is_switched(tmp_path):
+    kept = KubeCredentials(Settings("https://production.test:6443", options_of(tmp_path, PLAIN)))
+    kept.discard(kept.current())
+    (tmp_path / "config").write_text(PLAIN.replace("current-context: 007", "current-context: staging"))
+    with pytest.raises(Refused, match="another server"):
+        kept.current()
+
+
 def test_a_plugin_runs_again_only_when_its_token_is_about_to_expire(tmp_path):
     status = json.dumps({"status": {"token": "%s", "expirationTimestamp": timestamp(time.time() + 900)}})
     script = f'echo "$KUBERNETES_EXEC_INFO" >> runs\nprintf \'{status}\' "$1-$REGION-$(wc -l < runs)"'
     user = plugin(tmp_path, script, args=["a b"], env=[{"name": "REGION", "value": "eu"}], provideClusterInfo=True)
-    kept = KubeCredentials(options_of(tmp_path, config(user)))
+    kept = KubeCredentials(Settings("https://cluster.test", options_of(tmp_path, config(user))))
     for later, run in (0, 1), (800, 1), (880, 2):
         with time_machine.travel(time.time() + later):
             assert authorization(kept.current()) == f"Bearer a b-eu-{run}"

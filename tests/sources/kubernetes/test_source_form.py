@@ -31,6 +31,10 @@ def test_the_address_comes_from_a_kubeconfig_that_is_never_shown_again(operator)
     assert settings.address == "https://b.test"
     assert settings.options == {"kubeconfig": PASTED.strip(), "context": "b", "pool_label": "example.com/team"}
 
+    hidden = {name: field.value() for name, field in hidden_fields(operator.get(change))}
+    assert operator.post(change, hidden | {"name": "prod", "forget_secrets": "on"}).status_code == 302
+    assert Source.objects.get().settings.options == {}
+
 
 def hidden_fields(reply):
     return [(field.name, field) for field in reply.context["adminform"].form.hidden_fields()]

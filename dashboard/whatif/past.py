@@ -195,7 +195,7 @@ class Past:
             return
         setups = [setup for setup in node_history.setups_in(row.earlier_json) if setup.until > since]
         first, ends = len(self.nodes), [setup.until for setup in setups]
-        for start, setup in zip([-inf, *ends], [*setups, NodeSetup(inf, row.pool, *size[:2])], strict=True):
+        for start, setup in zip([-inf, *ends], [*setups, NodeSetup(inf, row.pool, 0, 0)], strict=True):
             spans = [(max(a, start), min(b, setup.until)) for a, b in ready if a < setup.until and b > start]
             its_size = setup.cpu or size[0], setup.memory or size[1], *size[2:]
             caps = slots, row.max_starting, row.max_active

@@ -13,7 +13,7 @@ def demand(client, **filters):
 
 
 def in_pool(pool, **figures):
-    return {"source": "ci", "pool": pool, "cpu": 0, "memory": 0} | figures
+    return {"source": "ci", "pool": pool, "cpu": 0, "memory": 0, "millicores": 0} | figures
 
 
 def diagnosed(job, count, memory, reason="capacity", pool="a", **more):

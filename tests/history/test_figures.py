@@ -173,7 +173,10 @@ def shared(source):
 
 def test_reserved_is_the_mean_over_the_window(api, shared):
     found = history(api, 0, 100)["reserved"]
-    assert found["job"] == [{"name": "hog", "cpu": 750, "memory": 1500}, {"name": "web", "cpu": 100, "memory": 200}]
+    assert found["job"] == [
+        {"name": "hog", "cpu": 750, "memory": 1500, "millicores": 0},
+        {"name": "web", "cpu": 100, "memory": 200, "millicores": 0},
+    ]
     assert [row["name"] for row in found["namespace"]] == ["data", "shop"]
     assert history(api, -5000, -4990, job="hog")["reserved"]["job"][0]["memory"] == 1500
     assert (
@@ -193,7 +196,7 @@ def test_a_team_sees_only_the_room_that_others_held(shared):
     )
     page = member.get("/delays/", {"since": T, "until": T + 100, "at": T + 60})
     assert "hog" not in page.text
-    assert page.context["held_in_pools"][0].holders == [(None, 1500, 750, 0), ("web", 400, 200, 1)]
+    assert page.context["held_in_pools"][0].holders == [(None, 1500, 750, 0, 0), ("web", 400, 200, 1, 0)]
 
 
 def test_capacity_follows_nodes_that_come_drain_and_grow(source, shared):

@@ -9,12 +9,13 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import yaml
 from django.apps import apps
 
 from dashboard.facts import LOG_TAIL_BYTES
 from dashboard.sources.base import Settings, SourceError
-from dashboard.sources.kubernetes import follow, logs
+from dashboard.sources.kubernetes import credentials, follow, logs
 from dashboard.sources.kubernetes.kind import from_environment
 from dashboard.sources.kubernetes.probe import probe
 from dashboard.sources.kubernetes.state import LogRequest
@@ -108,7 +109,7 @@ def test_the_role_grants_only_reading_and_the_test_names_each_permission_that_is
     assert "may not get pods/log" in tail.missing
 
 
-def test_each_way_to_sign_in(kubernetes, tmp_path):
+def test_each_way_to_sign_in(kubernetes, tmp_path, monkeypatch):
     def with_file(user, **cluster):
         file = kubernetes.folder / f"{tmp_path.name}-{len(list(kubernetes.folder.iterdir()))}"
         file.write_text(kubernetes.kubeconfig_for(user, **{"certificate-authority": "server.crt"} | cluster))
@@ -119,6 +120,12 @@ def test_each_way_to_sign_in(kubernetes, tmp_path):
     certificate, key = ((kubernetes.folder / f"client.{part}").read_text() for part in ("crt", "key"))
     printed = json.dumps({"status": {"clientCertificateData": certificate, "clientKeyData": key}})
     assert with_file({"exec": {"command": "printf", "args": ["%s", printed]}}) == CONNECTED
+
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    (tmp_path / "token").write_text(kubernetes.reader_token)
+    (tmp_path / "ca.crt").symlink_to(kubernetes.certificate)
+    service = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(kubernetes.port)}
+    assert verdict(from_environment({"WHYWAIT_KUBECONFIG": "in-cluster"} | service)) == CONNECTED
 
     token = {"token": kubernetes.reader_token}
     assert with_file(token, **{"tls-server-name": "lab.test"}) == CONNECTED
@@ -184,8 +191,11 @@ def test_it_is_stale_while_the_api_server_is_down_and_refused_without_its_rights
         assert waiting() == {"after"}
 
 
-def test_it_is_stale_while_one_resource_is_throttled(kubernetes, transactional_db, api, monkeypatch):
+def test_it_is_stale_while_one_resource_is_throttled_or_the_server_hangs(
+    kubernetes, transactional_db, api, monkeypatch
+):
     monkeypatch.setattr(follow, "MAX_LAG", 2)
+    monkeypatch.setattr(follow, "HEARTBEAT_EVERY", 0.5)
     proxy = FaultyProxy(kubernetes)
     proxy.fault = lambda request: request.route.endswith("/pods") and request.answer(429)
     add_source("k", proxy.url, "kubernetes", kubeconfig=proxy.kubeconfig)
@@ -195,6 +205,10 @@ def test_it_is_stale_while_one_resource_is_throttled(kubernetes, transactional_d
             assert state_of(api, "k")["state"] == "stale"
             proxy.fault = lambda request: False
             eventually(lambda: state_of(api, "k")["state"] == "live")
+            monkeypatch.setattr(follow, "HEARTBEAT_TIMEOUT", httpx.Timeout(0.5))
+            proxy.fault = lambda request: request.hang()
+            eventually(lambda: "timed out" in state_of(api, "k")["detail"])
+            assert state_of(api, "k")["state"] == "stale"
     finally:
         proxy.close()
 

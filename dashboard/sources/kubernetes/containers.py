@@ -251,7 +251,7 @@ def explain_node(pod: wire.Pod, trouble: NodeTrouble) -> Explanation:
         summary = f"Its node is not ready: {node} reports a fault, and pod {pod.metadata.name} is bound to it."
     advice = "It may still be running. Bring the node back, or delete the pod."
     evictions = [
-        added + toleration.toleration_seconds
+        added + max(toleration.toleration_seconds, 0)
         for taint in trouble.taints
         for toleration in pod.spec.tolerations
         if toleration.key == taint.key and toleration.toleration_seconds and (added := wire.seconds(taint.time_added))

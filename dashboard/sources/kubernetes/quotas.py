@@ -120,12 +120,17 @@ class NamespaceQuotas:
         if key not in self.holders:
             freed = dict.fromkeys(Lifetime, 0)
             holding: list[PlacedAllocation] = []
+            counted = 0
             for pod in self.pods.values():
                 spec = pod.latest.spec
                 if covers(quota, spec) and (amount := usage_of(spec).get(name, 0)):
                     holding.append(pod.as_holder(pod.claim or Claim(room_of(requests_of(spec)), kind=kind_of(spec))))
+                    counted += amount
                     # A pod that has ended still counts as an object, until it is deleted.
                     freed[holding[-1].lifetime] += amount if name != "count/pods" or pod.stopping else 0
+            if name == "pods" or bare(name) in ROOM_NAMES:
+                # The quota counts a pod a moment before whywait sees it, and for a moment after it has ended.
+                freed[Lifetime.UNSURE] += max(amount_of(bare(name), quota.status.used.get(name, 0)) - counted, 0)
             lacking = [ROOM_NAMES[bare(name)]] if bare(name) in ROOM_NAMES and not name.startswith("limits.") else []
             self.holders[key] = QuotaHolders(
                 freed, {each: largest_holders(holding, lacking, each) for each in Lifetime}

@@ -22,6 +22,7 @@ from dashboard.wording import clock_time, listed
 
 PENDING_GRACE = 3.0  # A new pod's time is cut to the second, and the scheduler gets two more to look at it.
 NODE_WITHIN = 900  # Cluster Autoscaler gives up on a new node after this many seconds.
+MOST_COPIES = 1_000_000  # A workload may ask for two billion, which would overflow the ledger's sums.
 KUEUE_GATES = "kueue.x-k8s.io/"
 RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
@@ -173,7 +174,7 @@ class QueueResolver:
 
     def workload_wait(self, tracked: TrackedWorkload) -> Wait | None:
         workload = tracked.latest
-        if workload is None or (count := copies_missing(tracked, workload)) <= 0:
+        if workload is None or (count := min(copies_missing(tracked, workload), MOST_COPIES)) <= 0:
             tracked.short_since, tracked.owed = None, 0
             return None
         tracked.short_since = tracked.short_since or self.now

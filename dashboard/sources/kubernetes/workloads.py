@@ -70,8 +70,11 @@ def copies_wanted(kind: str, workload: wire.Workload, seen_succeed: int = 0) -> 
 def copies_missing(tracked: TrackedWorkload, workload: wire.Workload) -> int:
     wanted, spec = copies_wanted(tracked.kind, workload, tracked.succeeded), workload.spec
     if tracked.kind == "Deployment":
-        # Otherwise its ReplicaSets account for its copies.
-        return wanted - workload.status.updated_replicas if not tracked.owned or replica_set_refusal(workload) else 0
+        status = workload.status
+        if not tracked.owned or replica_set_refusal(workload):
+            return wanted - status.updated_replicas
+        # Its ReplicaSets account for its copies, except for the old ones that a pause keeps from being replaced.
+        return min(wanted, status.replicas) - status.updated_replicas if spec.paused else 0
     if tracked.kind == "Job" and spec.managed_by not in ("", "kubernetes.io/job-controller") and not spec.suspend:
         return 0  # Its pods may be in another cluster.
     replaced_at_once = tracked.kind == "ReplicaSet" or spec.suspend

@@ -157,3 +157,10 @@ def test_a_change_costs_nothing_for_the_pods_that_it_does_not_touch(cluster):
     version = cluster.state.tracker.table.version
     assert not cluster.put(*pods, node("n1"), event("web-1", "Pulled", "Pulled.", T)).after(1).sent
     assert cluster.state.tracker.table.version == version
+
+
+def test_a_paused_rollout_holds_the_copies_that_it_has_not_replaced(cluster):
+    paused = deployment("web", 2) | {"status": {"replicas": 2, "updatedReplicas": 0}}
+    paused["spec"]["paused"] = True
+    old = [owned(bound(name, T, running(T), phase="Running"), "ReplicaSet", "web-1") for name in "ab"]
+    assert said(cluster.put(paused, replica_set("web-1", "web", 2), *old), "web") == [("paused", "needs_action", 2)]

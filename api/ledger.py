@@ -56,13 +56,14 @@ class NodeSerializer(serializers.ModelSerializer[NodeRecord]):
     stale = serializers.BooleanField(source="source.stale", read_only=True)
     notes = serializers.SerializerMethodField()
     cpu = ResourceField(source="shape.room.cpu", help_text="The MHz that it offers, if known.")
+    millicores = ResourceField(source="shape.room.millicores", help_text="Its CPU on Kubernetes, where `cpu` is null.")
     memory = ResourceField(source="shape.room.memory", help_text="The MB that it offers, if known.")
 
     class Meta:
         model = NodeRecord
         fields = [
             *("id", "source", "key", "name", "pool", "state", "starting", "held", "running"),
-            *("cpu", "memory", "max_starting", "max_active", "notes", "stale"),
+            *("cpu", "memory", "max_starting", "max_active", "notes", "stale", "millicores"),
         ]
 
     def get_notes(self, node: NodeRecord) -> list[str]:
@@ -76,7 +77,7 @@ class NodeFilters(SourceFilters):
 
 
 class Nodes(ReadableResource):
-    """A node is a Nomad client, a Concourse worker or another machine that its scheduler still lists."""
+    """A node is a Nomad client, a Concourse worker, a Kubernetes node or another machine that is still listed."""
 
     list_query = staticmethod(nodes.list_nodes)
     get_query = staticmethod(nodes.get_listed_node)
@@ -113,7 +114,7 @@ class WorkFilters(JobFilters):
 
 
 class Works(ReadableResource):
-    """A piece of work is a Nomad task group, a Concourse build or something pushed."""
+    """A piece of work is a Nomad task group, a Concourse build, a pod's topmost owner or something pushed."""
 
     list_query = staticmethod(standing.list_work)
     get_query = staticmethod(standing.get_work)
@@ -142,13 +143,14 @@ class AllocationSerializer(serializers.ModelSerializer[AllocationRecord]):
     started_at = TimeField(allow_null=True)
     ended_at = TimeField(allow_null=True)
     cpu = ResourceField(source="claim.room.cpu", help_text="The MHz that it reserves, if known.")
+    millicores = ResourceField(source="claim.room.millicores", help_text="Its CPU on Kubernetes, where `cpu` is null.")
     memory = ResourceField(source="claim.room.memory", help_text="The MB that it reserves, if known.")
 
     class Meta:
         model = AllocationRecord
         fields = [
             *("id", "source", "namespace", "job", "name", "work", "key", "label", "node", "phase", "outcome"),
-            *("wanted_at", "placed_at", "started_at", "ended_at", "cpu", "memory"),
+            *("wanted_at", "placed_at", "started_at", "ended_at", "cpu", "memory", "millicores"),
         ]
 
 

@@ -73,6 +73,8 @@ class HolderSerializer(serializers.Serializer[Any]):
     node = serializers.CharField()
     cpu = serializers.IntegerField(allow_null=True, help_text="MHz that these copies hold together.")
     memory = serializers.IntegerField(allow_null=True, help_text="MB that these copies hold together.")
+    memory_unit = serializers.CharField(help_text="`MB` or `MiB`, as its scheduler calls 2**20 bytes.")
+    millicores = serializers.IntegerField(allow_null=True, help_text="Their CPU on Kubernetes, where `cpu` is null.")
     kind = serializers.CharField(help_text="`batch` ends by itself and `service` does not. Empty if unknown.")
     stuck = serializers.CharField(
         allow_null=True, help_text="The reason for which it waits itself, unless that clears."
@@ -104,7 +106,7 @@ class WaitFilters(WorkAndNodeFilters, WindowFilters):
     reason = ChoiceFilter(Reason)
     verdict = ChoiceFilter(Verdict)
     pool = TextFilter()
-    q = SearchFilter("A job's name, a scheduler's URL, or the id of an allocation or evaluation.")
+    q = SearchFilter("A job's name, a scheduler's URL, a pod's name, or the id of an allocation or evaluation.")
 
 
 class Waits(ReadableResource):

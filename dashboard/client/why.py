@@ -41,7 +41,7 @@ class Unavailable(click.ClickException):
 @click.option("--watch", is_flag=True, help="Keep going, and print again when something changes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the open waits as JSON, one document a line with --watch.")
 def why(job_or_url: str, watch: bool, as_json: bool) -> None:
-    """Say why a job is waiting. An allocation, an evaluation's id or a Nomad or Concourse URL will do too.
+    """Say why a job is waiting. An allocation, a pod, an evaluation's id or a Nomad or Concourse URL will do too.
 
     It asks the whywait at WHYWAIT_URL, with the token in WHYWAIT_TOKEN.
     """
@@ -208,7 +208,8 @@ def describe_holders(holders: list[Row]) -> list[str]:
     described = []
     for memory, (_, job, name, node), group in sorted(sized, key=lambda entry: -entry[0]):
         labels = [label for holder in group for label in holder["labels"]]
-        notes = [f"{listed(labels)} on {node}" if labels else node, f"{memory:,} MB" if memory else ""]
+        unit = next((holder.get("memory_unit") for holder in group if holder.get("memory")), None) or "MB"
+        notes = [f"{listed(labels)} on {node}" if labels else node, f"{memory:,} {unit}" if memory else ""]
         notes += sorted({f"stuck: {holder['stuck']}" for holder in group if holder.get("stuck")})
         title = (f"{job} {name} x{len(group)}" if len(group) > 1 else f"{group[0]['job']} {name}").strip()
         described.append(f"{title} ({', '.join(filter(None, notes))})" if any(notes) else title)

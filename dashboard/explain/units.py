@@ -1,7 +1,10 @@
 """Names the fields of a `Room` that a scheduler counts in, and formats their amounts."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
+
+from msgspec.structs import astuple
 
 from dashboard.facts import Room
 from dashboard.wording import counted
@@ -40,6 +43,10 @@ SUFFIXES = {"cpu": " MHz", "memory": " MB", "disk": " MB"}
 def cpu_of(room: Room) -> int:
     """Returns the CPU in its scheduler's own unit, so it must not be added up across sources."""
     return room.cpu or room.millicores
+
+
+def total_room(rooms: Iterable[Room]) -> Room:
+    return Room(*map(sum, zip(*map(astuple, rooms), strict=True)))
 
 
 def scale_of(room: Room) -> Scale:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dashboard.explain.others import ANOTHER_TEAM
 from dashboard.explain.reasons import USUAL
+from dashboard.explain.units import cpu_of, scale_of, total_room
 from dashboard.facts import Reason, Room, Verdict
 from dashboard.ledger.models import AllocationRecord, WorkRecord
 from dashboard.wording import listed
@@ -32,8 +33,16 @@ class SizedHolder(NamedTuple):
         return self.room.cpu or None
 
     @property
+    def millicores(self) -> int | None:
+        return self.room.millicores or None
+
+    @property
     def memory(self) -> int | None:
         return self.room.memory or None
+
+    @property
+    def memory_unit(self) -> str:
+        return scale_of(self.room).memory_unit
 
 
 class HolderGroup(NamedTuple):
@@ -56,10 +65,6 @@ def holder_of(node: str, rows: Sequence[AllocationRecord]) -> SizedHolder:
     return SizedHolder(rows[0].work, node, len(rows), labels, room, claims[0].kind, stuck)
 
 
-def total_room(rooms: Iterable[Room]) -> Room:
-    return Room(*map(sum, zip(*((room.cpu, room.memory, room.disk, room.cores) for room in rooms), strict=True)))
-
-
 def for_reader(holders: Iterable[SizedHolder], sees: Callable[[str], bool]) -> list[SizedHolder]:
     """Merges the holders that the reader may not see into one unnamed holder for each node."""
     shown: list[SizedHolder] = []
@@ -76,7 +81,7 @@ def for_reader(holders: Iterable[SizedHolder], sees: Callable[[str], bool]) -> l
 
 
 def size_of(holder: SizedHolder, lacking: str) -> tuple[int, int, int]:
-    return getattr(holder.room, lacking), holder.room.memory, holder.room.cpu
+    return getattr(holder.room, lacking), holder.room.memory, cpu_of(holder.room)
 
 
 def grouped(holders: Iterable[SizedHolder], lacking: str) -> list[HolderGroup]:

@@ -8,6 +8,7 @@ from django.urls import path
 
 from dashboard.common.ids import LARGEST_ID
 from dashboard.common.viewer import Viewer
+from dashboard.ledger.models import Source
 from dashboard.limits.models import Limit
 from dashboard.limits.queries import get_limit
 from dashboard.web.nodes import meter
@@ -45,10 +46,27 @@ class ProposedLimitForm(forms.ModelForm[Limit]):
 def capacity(request: PageRequest) -> Context:
     pools = []
     for pool in pool_capacities(request.viewer, request.chosen_sources):
-        sizes = ("CPU", "MHz", pool.reserved.cpu, pool.cpu), ("Memory", "MB", pool.reserved.memory, pool.memory)
+        scale = pool.source.dialect.scale
+        sizes = (
+            ("CPU", scale.cpu_unit, pool.reserved.cpu, pool.cpu),
+            ("Memory", scale.memory_unit, pool.reserved.memory, pool.memory),
+        )
         pools.append((pool, f"{pool.source.pk}:{pool.name}", [meter(*size) for size in sizes if size[-1]]))
     now = max((source.now for source in request.chosen_sources), default=time.time())
-    return {"pools": pools, "time_window": ReplayWindowForm(request.query, now)}
+    sources = [pool.source for pool, _, _ in pools]
+    return {
+        "pools": pools,
+        "time_window": ReplayWindowForm(request.query, now),
+        "cpu_unit": unit_of(sources, "cpu_unit"),
+        "memory_unit": unit_of(sources, "memory_unit"),
+    }
+
+
+def unit_of(sources: list[Source], name: str) -> str:
+    """Names the unit of a field that serves all these sources, as in `MHz (millicores on Kubernetes)`."""
+    by_unit = {getattr(source.dialect.scale, name): source.connector.label for source in sources}
+    first, *others = sorted(by_unit) or [""]
+    return " ".join([first, *(f"({unit} on {by_unit[unit]})" for unit in others)])
 
 
 def about_nodes(viewer: Viewer, posted: QueryDict) -> Question:

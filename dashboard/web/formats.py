@@ -9,7 +9,8 @@ from django.utils.safestring import SafeString, mark_safe
 
 from dashboard import wording
 from dashboard.explain.reasons import USUAL
-from dashboard.facts import Reason, Verdict
+from dashboard.explain.units import figure, scale_of
+from dashboard.facts import Reason, Room, Verdict
 from dashboard.ledger.models import Source
 
 register = template.Library()
@@ -67,3 +68,10 @@ def verdict(name: str) -> SafeString:
 @register.filter
 def percent(part: float, whole: float) -> str:
     return f"{min(100 * part / whole, 100) if whole else 0:.1f}"
+
+
+@register.filter
+def amount(room: Room, resource: str) -> str:
+    """Formats a room's `cpu` or `memory` in its scheduler's units, or gives nothing if it has none."""
+    name = getattr(scale_of(room), resource)
+    return figure(name, held) if (held := getattr(room, name)) else ""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from dashboard.boosts.queries import boosts_on
+from dashboard.explain.units import EXACT_SCALE, MIB, cpu_of, scale_of
 from dashboard.ledger.queries import nodes as queries
 from dashboard.limits.queries import gate_of, lowest_caps
 from dashboard.steering.queries import busy_mark_of
@@ -26,10 +27,14 @@ def meters(reservation: queries.Reservation | None) -> list[Meter]:
     if reservation is None:
         return []
     reserved, capacity = reservation
+    scale = scale_of(capacity)
+    memory, disk = reserved.memory, reserved.disk
+    if scale is EXACT_SCALE:
+        memory, disk = round(reserved.memory_bytes / MIB), round(reserved.disk_bytes / MIB)
     return [
-        meter("CPU", "MHz", reserved.cpu, capacity.cpu),
-        meter("Memory", "MB", reserved.memory, capacity.memory),
-        meter("Disk", "MB", reserved.disk, capacity.disk),
+        meter("CPU", scale.cpu_unit, cpu_of(reserved), cpu_of(capacity)),
+        meter("Memory", scale.memory_unit, memory, capacity.memory),
+        *([meter("Disk", scale.memory_unit, disk, capacity.disk)] if capacity.disk else []),
     ]
 
 

@@ -49,7 +49,7 @@ def test_the_api_lists_holders_largest_first_with_their_sizes(wait):
 def test_the_page_groups_dispatches_links_to_their_wait_and_draws_the_shortfall(wait, viewer):
     page = viewer.get(wait["url"]).text
     table = page[page.index('class="held-by"') :]
-    assert re.findall(r"([\d,]+)&nbsp;MB", table) == ["1,200", "500", "16"]
+    assert re.findall(r">([\d,]+) MB</td>", table) == ["1,200", "500", "16"]
     [link] = re.findall(r'href="([^"]+)">stuck: template', table)
     assert link in [work.get_absolute_url() for work in WorkRecord.objects.filter(parent="load")]
     assert '<i class="short" style="width:24.6%" title="668 MB">' in page

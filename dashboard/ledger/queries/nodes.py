@@ -11,6 +11,7 @@ from dashboard.client.nomad_versions import TOO_OLD
 from dashboard.common.paging import Cursor, CursorPage, NumberedPage, numbered_page
 from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
+from dashboard.explain.units import total_room
 from dashboard.facts import GONE, Claim, Evidence, Room
 from dashboard.ledger.models import AllocationRecord, NodeChange, NodeRecord, Phase, Source
 from dashboard.ledger.querysets import Filters, filtered
@@ -89,12 +90,11 @@ def reservations(viewer: Viewer, nodes: Sequence[NodeRecord]) -> dict[int, Reser
     """Returns how much of each node is reserved, by its id. A node whose scheduler gives no size is left out."""
     rooms = {node.pk: msgspec.json.decode(node.shape_json, type=NodeSize).room for node in nodes}
     sized = {pk: room for pk, room in rooms.items() if room.memory}
-    used = dict.fromkeys(sized, Room())
+    used: dict[int, list[Room]] = {pk: [] for pk in sized}
     unfinished = viewer.shared(AllocationRecord.objects.filter(node__in=sized, ended_at=None))
     for pk, claim in unfinished.values_list("node", "claim_json"):
-        room = msgspec.json.decode(claim, type=Claim).room
-        used[pk] = Room(used[pk].cpu + room.cpu, used[pk].memory + room.memory, used[pk].disk + room.disk)
-    return {pk: Reservation(used[pk], capacity) for pk, capacity in sized.items()}
+        used[pk].append(msgspec.json.decode(claim, type=Claim).room)
+    return {pk: Reservation(total_room(used[pk]), capacity) for pk, capacity in sized.items()}
 
 
 def allocations_on(viewer: Viewer, node: NodeRecord, page: int) -> NumberedPage[AllocationRecord]:
@@ -111,7 +111,7 @@ def other_teams_on(viewer: Viewer, node: NodeRecord) -> Room | None:
     unfinished = viewer.shared(node.allocations.filter(ended_at=None))
     others = unfinished.exclude(pk__in=viewer.visible(unfinished).values("pk")).values_list("claim_json", flat=True)
     rooms = [msgspec.json.decode(claim, type=Claim).room for claim in others]
-    return Room(sum(room.cpu for room in rooms), sum(room.memory for room in rooms)) if rooms else None
+    return total_room(rooms) if rooms else None
 
 
 def state_changes(

@@ -20,7 +20,7 @@ from dashboard.sources.kubernetes.tracked import TrackedPod
 
 EXCEEDED = re.compile(r"exceeded quota: ([^,\s]+), requested: (\S+), used: ")
 ROOM_NAMES = {"cpu": "millicores", "memory": "memory_bytes", "ephemeral-storage": "disk_bytes"}
-PODS_COUNTED = 5000  # This many of a namespace's pods are counted each second, at most.
+PODS_COUNTED = 2000  # This many of a namespace's pods are counted each second, at most.
 WORKS_REWORDED = 100  # This many of its waits for a quota get fresh figures each second, at most.
 OUTLOOKS = {
     Lifetime.ENDS: (Verdict.CLEARS, "Clears when enough of its namespace's work has ended."),

@@ -126,12 +126,13 @@ class ClusterState:
             self.pods[meta.uid] = TrackedPod(pod)
             self.uids["Pod", meta.namespace, meta.name] = meta.uid
         # An end is final, and a later deletion must not make it look like a cancellation.
-        elif pods.has_ended(tracked.latest) or tracked.latest == pod:
+        elif pods.has_ended(old := tracked.latest) or old == pod:
             return
         else:
-            if tracked.latest.spec.scheduling_gates and not pod.spec.scheduling_gates:
+            if old.spec.scheduling_gates and not pod.spec.scheduling_gates:
                 tracked.seen_at = self.now
-            tracked.latest, tracked.need = pod, None
+            tracked.store(pod)
+            tracked.need = None
         self.changed_pods[meta.uid] = None
 
     def put_workload(self, kind: str, workload: wire.Workload) -> None:
@@ -165,7 +166,8 @@ class ClusterState:
         self.changed_pods.update(dict.fromkeys(due))
         for uid in self.changed_pods:
             if pod := self.pods.get(uid):
-                self.update_pod(pod)
+                with pod.decoded():
+                    self.update_pod(pod)
         for uid in self.changed_workloads:
             if (tracked := self.workloads.get(uid)) and tracked.latest:
                 self.update_workload(tracked, tracked.latest)
@@ -226,7 +228,6 @@ class ClusterState:
                 self.namespaces[meta.namespace].pods.pop(meta.uid, None)
                 self.set_owner(tracked, None)
                 self.pod_timers.cancel(meta.uid)
-                tracked.latest = wire.Pod(meta, status=wire.PodStatus(phase=pod.status.phase))
             else:
                 self.namespaces[meta.namespace].pods[meta.uid] = tracked
         if tracked.removed:
@@ -263,7 +264,7 @@ class ClusterState:
         if tracked.work and tracked.work.key != lineage.work:
             tracked.work.unplaced.pop(meta.uid, None)
             self.changed_works[tracked.work], tracked.aliased_at = None, 0
-        tracked.work = self.work(lineage)
+        tracked.join(self.work(lineage))
         return tracked.work
 
     def set_owner(self, tracked: TrackedPod, owner: TrackedWorkload | None) -> None:
@@ -285,7 +286,7 @@ class ClusterState:
         tracked.aliased_at, meta = self.now, tracked.latest.metadata
         # A search for a name finds the keys that go on with `~`, and other namespaces may use the name too.
         keys = [f"{meta.name}~{meta.uid[:8]}"]
-        keys += [] if tracked.latest.spec.node_name else [meta.uid]
+        keys += [] if tracked.is_bound else [meta.uid]
         self.unsent.extend(facts.JobAlias(meta.namespace, work.key.job, key, self.now) for key in keys)
 
     def update_workload(self, tracked: TrackedWorkload, workload: wire.Workload) -> None:
@@ -388,6 +389,6 @@ class ClusterState:
     def census(self) -> facts.Census:
         self.tidy_at = self.now + TIDY_EVERY
         # A pod that awaits its owner has not been reported, but an earlier connection may have stored it.
-        bound = (uid for uid, pod in self.pods.items() if pod.latest.spec.node_name and not pod.ended)
+        bound = (uid for uid, pod in self.pods.items() if pod.is_bound and not pod.ended)
         queues = (key for key, work in self.works.items() if work.reported)
         return facts.Census(self.now, frozenset(self.tracker.table.rows), frozenset(bound), frozenset(queues))

@@ -27,12 +27,14 @@ class RawList(msgspec.Struct):
 
 
 def submissions(settings: Settings, wanted: Locator) -> list[Submission]:
-    """Returns nothing for a CronJob or a custom owner, which leaves the answer to the ledger."""
+    """Returns nothing for a custom owner or a CronJob's bare name, which leaves the answer to the ledger."""
     kind, name = names.split(wanted.job)
     if not VALID_NAME.fullmatch(name) or (wanted.namespace and not VALID_NAME.fullmatch(wanted.namespace)):
         return []
     with reader(settings) as get:
         asker = ObjectReader(get)
+        if kind == "cronjob":
+            return [asker.of_workload("Job", job) for job in asker.newest_launches(wanted.namespace, name)]
         for each in (each for each in KINDS if (kind or wanted.name) in ("", each)):
             if each == "pod":
                 return [asker.of_pod(pod) for pod in asker.named(wire.Pod, each, wanted.namespace, name)]
@@ -61,6 +63,12 @@ class ObjectReader:
 
     def named(self, of: type[Listed], kind: str, namespace: str, name: str) -> list[Listed]:
         return self.listed(of, kind, namespace, fieldSelector=f"metadata.name={name}")
+
+    def newest_launches(self, namespace: str, name: str) -> list[wire.Workload]:
+        """Returns the newest Job of each CronJob with this name."""
+        jobs = sorted(self.listed(wire.Workload, "job", namespace), key=pods.created_at)
+        own = (job for job in jobs if lineage_of("Job", job.metadata, lambda owner: None).parent == name)
+        return list({job.metadata.namespace: job for job in own}.values())
 
     def job_of(self, kind: str, meta: wire.ObjectMeta) -> str:
         def find(owner: wire.OwnerReference) -> wire.ObjectMeta | None:

@@ -1,11 +1,17 @@
 """Holds what is known of each pod, workload and work between one change and the next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
 from dashboard import facts
 from dashboard.explain.fit import PlacedAllocation
 from dashboard.sources.kubernetes import wire
 from dashboard.sources.kubernetes.owners import Lineage
 
 REMEMBERED_ENDS = 10
+DECODER = msgspec.msgpack.Decoder(wire.Pod)
 
 
 class TrackedWork:
@@ -47,24 +53,13 @@ class TrackedWorkload:
 
 class TrackedPod:
     __slots__ = (
-        *(
-            "aliased_at",
-            "alike",
-            "claim",
-            "crash",
-            "ended",
-            "latest",
-            "need",
-            "owner",
-            "removed",
-            "reported",
-            "seen_at",
-        ),
-        *("started_at", "stopping", "waiting", "wanted_at", "work"),
+        *("aliased_at", "alike", "claim", "crash", "ended", "family", "is_bound", "need", "owner", "removed"),
+        *("reported", "seen_at", "started_at", "stopping", "stored", "waiting", "wanted_at", "work"),
     )
 
-    def __init__(self, latest: wire.Pod) -> None:
-        self.latest = latest
+    def __init__(self, pod: wire.Pod) -> None:
+        self.store(pod)
+        self.family = ("", "", "")  # Its start and its run are compared with those of this family.
         self.work: TrackedWork | None = None
         self.owner: TrackedWorkload | None = None
         self.seen_at = self.aliased_at = self.wanted_at = 0.0
@@ -79,13 +74,28 @@ class TrackedPod:
         self.ended = False  # Its end has been reported.
         self.removed: facts.Outcome | bool = False  # This is `GONE` if its removal was not seen.
 
+    def store(self, pod: wire.Pod) -> None:
+        """A bound pod is seldom read again, and takes far less memory when it is encoded."""
+        self.is_bound = bool(pod.spec.node_name)
+        self.stored: wire.Pod | bytes = msgspec.msgpack.encode(pod) if self.is_bound else pod
+
     @property
-    def family(self) -> tuple[str, str, str]:
+    def latest(self) -> wire.Pod:
+        return DECODER.decode(self.stored) if isinstance(self.stored, bytes) else self.stored
+
+    @contextmanager
+    def decoded(self) -> Iterator[wire.Pod]:
+        """Keeps the pod decoded while it is read many times."""
+        stored = self.stored
+        self.stored = pod = self.latest
+        yield pod
+        self.stored = stored
+
+    def join(self, work: TrackedWork) -> None:
         """Runner pods have random names, so those with no workload are compared with those of the same prefix."""
-        assert self.work
-        namespace, job, name = self.work.key
+        namespace, job, name = work.key
         prefix = self.latest.metadata.generate_name if self.owner is None else ""
-        return namespace, self.work.parent or prefix or job, name
+        self.work, self.family = work, (namespace, work.parent or prefix or job, name)
 
     def as_holder(self, claim: facts.Claim) -> PlacedAllocation:
         assert self.work

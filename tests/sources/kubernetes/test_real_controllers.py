@@ -1,10 +1,12 @@
 """Waits that the real controllers and the real scheduler make, and what `whywait wait` is told of them."""
 
+import time
+
 from dashboard.sources.base import Locator, Settings
 from dashboard.sources.kubernetes.submissions import submissions
 from dashboard.sources.kubernetes.workloads import FIRST_BACK_OFF
 from tests.support.kubernetes import SHARES_THE_LAB, deployment, job, manifest, node, pod
-from tests.support.pods import FedCluster
+from tests.support.pods import FedCluster, crash_looping, event, owned, waiting
 from tests.support.programs import eventually
 
 pytestmark = SHARES_THE_LAB
@@ -91,6 +93,13 @@ def test_wait_follows_a_job_through_its_back_off_to_its_failure(kubernetes):
     assert states("job.batch/build") == states(first["metadata"]["name"]) == [("build", "running")]
     eventually(lambda: states("web") == [("web", "running")])
 
+    plan = {"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job("nightly", options={"suspend": True})["spec"]}}
+    owner = kubernetes.create(manifest("batch/v1", "CronJob", "nightly", spec=plan))["metadata"]
+    launch = owned(job("nightly-1", options={"suspend": True}), "CronJob", "nightly")
+    launch["metadata"]["ownerReferences"][0] |= {"apiVersion": "batch/v1", "uid": owner["uid"]}
+    kubernetes.create(launch)
+    assert states("cronjob.batch/nightly") == [("nightly-1", "waiting")]
+
     kubernetes.set_ended(first, 3)
     [second] = [each for each in kubernetes.bound("build", 2) if each["status"]["phase"] == "Pending"]
     cluster.read(kubernetes)
@@ -100,3 +109,24 @@ def test_wait_follows_a_job_through_its_back_off_to_its_failure(kubernetes):
     eventually(lambda: states("build") == [("build", "failed")])
     assert cluster.read(kubernetes).works["build"].outcome == "failed"
     assert not cluster.queues["build"]
+
+
+def test_a_kubelets_statuses_and_events_survive_the_api_server(kubernetes):
+    cluster, now = FedCluster(), time.time()
+    kubernetes.create(node("n1"))
+    for name in ("pull", "mount", "crash"):
+        kubernetes.create(deployment(name))
+    [pull], [mount], [crash] = map(kubernetes.bound, ("pull", "mount", "crash"))
+    kubernetes.set_status(pull, containerStatuses=[waiting("ImagePullBackOff", 'Back-off pulling image "runner:1"')])
+    kubernetes.set_status(mount, containerStatuses=[waiting("ContainerCreating")])
+    missing = 'MountVolume.SetUp failed for volume "keys" : secret "deploy-key" not found'
+    kubernetes.create(event(mount["metadata"]["name"], "FailedMount", missing, now))
+    kubernetes.set_status(crash, phase="Running", containerStatuses=[crash_looping(now, 6, "5m0s", 137, "OOMKilled")])
+
+    said = {each.work.job: each.waiting for each in cluster.read(kubernetes).allocations.values()}
+    assert {job: (each.reason, each.verdict) for job, each in said.items()} == {
+        "pull": ("image", "needs_action"),
+        "mount": ("config", "needs_action"),
+        "crash": ("retry_delay", "needs_action"),
+    }
+    assert cluster.failures["crash"].out_of_memory

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from dashboard.delays import totals
-from dashboard.facts import Census, Fact, Failure
+from dashboard.facts import Census, Fact
 from dashboard.ledger import census, sources, writer
 from dashboard.ledger.bulk import BATCH, batches
 from dashboard.ledger.models import Source
@@ -40,8 +40,7 @@ def store(source: Source, facts: Sequence[Fact]) -> None:
     """Stores one batch. The caller holds the source's lock."""
     facts = ingestion.unexpired(source, facts)
     changes = writer.write(source, facts)
-    ingestion.keep(source, facts)
-    if any(isinstance(fact, Failure) for fact in facts):
-        totals.count_failures(source)
+    if failures := ingestion.keep(source, facts):
+        totals.count_failures(source, [failure.namespace for failure in failures])
     reconcile.follow_changes(source, changes)
     unasked.record(source, facts, changes.allocations)

@@ -151,59 +151,30 @@ class Ranking(models.Model):
         return f"jobs over {self.length} s"
 
 
-class DelayTotal(models.Model):
-    """Holds one bucket of a Prometheus histogram. It never decreases, even when samples are deleted."""
+class Total(models.Model):
+    """Holds a Prometheus counter, or one bucket of a histogram. It never decreases, even when rows are deleted."""
+
+    class Metric(models.TextChoices):
+        DELAYS = "delays"  # This has a pool and a phase.
+        FAILURES = "failures"
+        NAMESPACE_DELAYS = "namespace_delays"
+        NAMESPACE_FAILURES = "namespace_failures"  # Each namespace that has its own histogram has one of these too.
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
+    metric = models.CharField(max_length=32, choices=Metric)
+    namespace = models.TextField(blank=True)
     pool = models.TextField(blank=True)
-    phase = models.CharField(max_length=16)
-    bucket = models.SmallIntegerField()
+    phase = models.CharField(max_length=16, blank=True)
+    bucket = models.SmallIntegerField(default=0)
     count = models.BigIntegerField(default=0)
     seconds = models.FloatField(default=0)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["source", "pool", "phase", "bucket"], name="delaytotal_key")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["source", "metric", "namespace", "pool", "phase", "bucket"], name="total_key"
+            )
+        ]
 
     def __str__(self) -> str:
-        return f"{self.count} {self.phase}"
-
-
-class FailureTotal(models.Model):
-    """Counts a source's failures up to the one with `last_id`, including those that have since been deleted."""
-
-    source = models.OneToOneField(Source, models.CASCADE)
-    count = models.BigIntegerField(default=0)
-    last_id = models.BigIntegerField(default=0)
-
-    def __str__(self) -> str:
-        return str(self.count)
-
-
-class NamespaceDelayTotal(models.Model):
-    """Holds one bucket of the histogram of a namespace's total delays. It never decreases."""
-
-    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    namespace = models.TextField()
-    bucket = models.SmallIntegerField()
-    count = models.BigIntegerField(default=0)
-    seconds = models.FloatField(default=0)
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["source", "namespace", "bucket"], name="namespacedelay_key")]
-
-    def __str__(self) -> str:
-        return f"{self.count} in {self.namespace}"
-
-
-class NamespaceFailureTotal(models.Model):
-    """Counts a namespace's failures. Each namespace that has its own histogram has a row here too."""
-
-    source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    namespace = models.TextField()
-    count = models.BigIntegerField(default=0)
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["source", "namespace"], name="namespacefailure_key")]
-
-    def __str__(self) -> str:
-        return f"{self.count} in {self.namespace}"
+        return f"{self.count} {self.metric}"

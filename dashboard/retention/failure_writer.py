@@ -42,8 +42,10 @@ def blank(source: Source, fact: facts.Failure) -> FailureRecord:
     )
 
 
-def write(source: Source, stated: Sequence[facts.Failure], replaced: Collection[WorkKey]) -> bool:
-    """Stores the failures, and says whether anything changed.
+def write(
+    source: Source, stated: Sequence[facts.Failure], replaced: Collection[WorkKey]
+) -> tuple[list[FailureRecord], bool]:
+    """Stores the failures, and returns those that are new and whether anything changed.
 
     For a work in `replaced`, the stated task events replace the stored ones. For others they are merged.
     """
@@ -61,7 +63,7 @@ def write(source: Source, stated: Sequence[facts.Failure], replaced: Collection[
     describe(source, rows.values())
     policy, now = RetentionPolicy(source), source.now
     table.drop([row for row in table.new if policy.expiry_of(row) <= now])
-    return bool(table.save())
+    return table.new, bool(table.save())
 
 
 def restate(row: FailureRecord, fact: facts.Failure, *, whole: bool) -> None:

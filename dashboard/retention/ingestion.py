@@ -17,23 +17,26 @@ def unexpired(source: Source, stated: Sequence[Fact]) -> Sequence[Fact]:
     return without_expired(source, stated)
 
 
-def keep(source: Source, stated: Sequence[Fact]) -> None:
-    """Stores the failures and log tails among the facts.
+def keep(source: Source, stated: Sequence[Fact]) -> list[FailureRecord]:
+    """Stores the failures and log tails among the facts, and returns the failures that are new.
 
     The caller holds the source's lock, and has written the ledger.
     """
     histories = [fact for fact in stated if isinstance(fact, facts.History)]
+    new: list[FailureRecord] = []
     changed = bool(histories) and failure_writer.retract(source, histories)
     if nodes := {fact.key for fact in stated if isinstance(fact, facts.Node)}:
         changed |= failure_writer.follow_nodes(source, nodes)
     if children := [fact for fact in stated if isinstance(fact, facts.Work) and fact.parent]:
         changed |= failure_writer.follow_parents(source, children)
     if failures := [fact for fact in stated if isinstance(fact, facts.Failure)]:
-        changed |= failure_writer.write(source, failures, {history.work for history in histories})
+        new, written = failure_writer.write(source, failures, {history.work for history in histories})
+        changed |= written
     if source.keep_logs and (logs := [fact for fact in stated if isinstance(fact, facts.LogTail)]):
         changed |= log_tails.write(source, logs)
     if changed:
         live.publish("failures")
+    return new
 
 
 def kept_logs(source: Source, allocations: Collection[str]) -> set[str]:

@@ -8,7 +8,7 @@ from django.db.models import Count, F, Min, QuerySet, Sum
 
 from dashboard.common.viewer import Viewer
 from dashboard.delays import totals
-from dashboard.delays.models import DelayTotal, FailureTotal, NamespaceDelayTotal, NamespaceFailureTotal
+from dashboard.delays.models import Total
 from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queries.demand import Demand, demand_of
 from dashboard.delays.selection import Selection
@@ -76,24 +76,25 @@ def _histograms(rows: QuerySet[Any], *columns: str) -> dict[tuple[str, ...], Del
     return {labels: DelayHistogram(counts[labels], seconds[labels]) for labels in sorted(counts)}
 
 
-def _by_namespace(viewer: Viewer, rows: QuerySet[Any]) -> QuerySet[Any]:
-    """Hides the sum of the other namespaces from a team, although one of its patterns may match that label."""
-    return viewer.visible(rows.exclude(namespace=totals.OTHER) if viewer.restricted else rows)
+def _totals(viewer: Viewer, sources: Sequence[Source], metric: Total.Metric) -> QuerySet[Total]:
+    """Hides from a team the sums over several namespaces, although one of its patterns may match their labels."""
+    rows = viewer.visible(Total.objects.filter(source__in=sources, metric=metric))
+    return rows.exclude(namespace__in=["", totals.OTHER]) if viewer.restricted else rows
 
 
 def delay_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], DelayHistogram]:
     """Returns a histogram for each source name, pool and phase."""
-    return _histograms(viewer.visible(DelayTotal.objects.filter(source__in=sources)), "pool", "phase")
+    return _histograms(_totals(viewer, sources, Total.Metric.DELAYS), "pool", "phase")
 
 
 def namespace_histograms(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], DelayHistogram]:
     """Returns a histogram of the total delay for each source name and namespace."""
-    return _histograms(_by_namespace(viewer, NamespaceDelayTotal.objects.filter(source__in=sources)), "namespace")
+    return _histograms(_totals(viewer, sources, Total.Metric.NAMESPACE_DELAYS), "namespace")
 
 
 def namespace_failures(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str, ...], int]:
     """Returns a count for each source name and namespace in which something has started or failed."""
-    rows = _by_namespace(viewer, NamespaceFailureTotal.objects.filter(source__in=sources))
+    rows = _totals(viewer, sources, Total.Metric.NAMESPACE_FAILURES)
     return {(source, name): count for source, name, count in rows.values_list("source__name", "namespace", "count")}
 
 
@@ -101,5 +102,5 @@ def failure_counts(viewer: Viewer, sources: Sequence[Source]) -> dict[tuple[str,
     """Returns how many failures each source has ever had, by its name. These totals are not kept for a team."""
     if viewer.restricted:
         return {}
-    counts = dict(viewer.visible(FailureTotal.objects.filter(source__in=sources)).values_list("source", "count"))
+    counts = dict(_totals(viewer, sources, Total.Metric.FAILURES).values_list("source", "count"))
     return {(source.name,): counts.get(source.pk, 0) for source in sources}

@@ -1,6 +1,6 @@
 """Parses and describes the query parameters of lists. The query functions apply them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from rest_framework import serializers
 
 from dashboard.common.ids import LARGEST_ID
 from dashboard.common.moments import FORMATS, read_moment
+from dashboard.wording import listed
 
 LONGEST_SEARCH = 2000
 FLAGS = {"true": True, "True": True, "1": True, "false": False, "False": False, "0": False}
@@ -57,16 +58,30 @@ class MomentField(serializers.DateTimeField):
         return datetime.fromtimestamp(time, UTC)
 
 
+@extend_schema_field(OpenApiTypes.DATETIME)
+class MomentFilter(serializers.Field):  # type: ignore[type-arg]
+    """Gives Unix seconds. Text that is no time leaves the filter unset, as in the releases that did not know it."""
+
+    def __init__(self, help_text: str) -> None:
+        super().__init__(required=False, help_text=help_text)
+
+    def to_internal_value(self, data: Any) -> float | str:
+        return "" if (time := read_moment(str(data))) is None else time
+
+
 class WindowFilters(serializers.Serializer[None]):
-    """Gives `since` and `until` to the query function as Unix seconds."""
+    since = MomentFilter("At or after this time.")
+    until = MomentFilter("Before this time.")
 
-    since = MomentField(required=False, help_text="At or after this time.")
-    until = MomentField(required=False, help_text="Before this time.")
 
-    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
-        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
-            raise serializers.ValidationError({"since": "It is later than until."})
-        return asked | {end: asked[end].timestamp() for end in ("since", "until") if end in asked}
+def window_problem(query: Mapping[str, Any]) -> str:
+    """Says what is wrong with a list's window, if anything."""
+    times = {end: read_moment(query[end]) for end in ("since", "until") if query.get(end)}
+    if unread := [end for end, time in times.items() if time is None]:
+        return f"{listed(unread)} cannot be read, and cannot narrow the list. {FORMATS}"
+    since, until = times.get("since"), times.get("until")
+    is_reversed = since is not None and until is not None and since > until
+    return "The window is empty, because since is later than until." if is_reversed else ""
 
 
 class NoFilters(serializers.Serializer[None]):

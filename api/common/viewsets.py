@@ -14,7 +14,7 @@ from rest_framework.response import Response
 from api.common.authentication import viewer_of
 from api.common.base import valid
 from api.common.downloads import FORMAT, csv_response, wants_csv
-from api.common.filters import NoFilters
+from api.common.filters import NoFilters, WindowFilters, window_problem
 from api.common.pagination import PageQuery, page_response
 from dashboard.common.ids import ID_PATTERN
 from dashboard.common.paging import Cursor, CursorPage
@@ -65,10 +65,16 @@ class ListResource(viewsets.GenericViewSet[Any]):
 
     def reply_from(self, page: CursorPage[Any]) -> HttpResponseBase:
         """A download's first page is read before the reply begins, so that a refusal still gets its status."""
+        problem = window_problem(self.request.query_params) if issubclass(self.filters, WindowFilters) else ""
         if wants_csv(self.request):
+            if problem:  # A file has no place for the warning, and no release offered one.
+                raise serializers.ValidationError({"detail": problem})
             pages = self.every_page(self.viewer, self.given_filters(), page)
             return csv_response(self.request, self.get_serializer(), pages)
-        return page_response(self.request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+        response = page_response(self.request, self.get_serializer(page.rows, many=True).data, page.next_cursor)
+        if problem:
+            response.data["problem"] = problem
+        return response
 
 
 class ReadableResource(ListResource):

@@ -11,6 +11,7 @@ from dashboard.ledger.models.work import LONG, lasted_long
 
 M = TypeVar("M", bound=Model)
 Filters = Mapping[str, Any]  # This maps the name of each filter that is set to its value.
+HALF_A_MICROSECOND = 5e-7  # Times are shown rounded to the microsecond, and come back so in filters.
 URGENT_FIRST = ("rank", "waiting_since", "id")
 # These are the columns behind the filters on a model that refers to a work and a node.
 WORK_COLUMNS = {name: f"work__{name}" for name in ("namespace", "job", "name", "parent")} | {"node": "node__name"}
@@ -30,11 +31,15 @@ def filtered(rows: QuerySet[M], filters: Filters, **columns: str) -> QuerySet[M]
 
 def open_during(rows: QuerySet[M], start: str, since: float | None, until: float | None) -> QuerySet[M]:
     """Selects the rows that were open at some time from `since` up to `until`. They begin at the column `start`."""
+    if since is not None and until is not None and since > until:
+        return rows.none()
     if since is not None:
         # A row that began and ended in the same instant counts as open at that instant.
-        rows = rows.filter(Q(ended_at=None) | Q(ended_at__gt=since) | Q((f"{start}__gte", since)))
+        begun = Q((f"{start}__gte", since - HALF_A_MICROSECOND))
+        rows = rows.filter(Q(ended_at=None) | Q(ended_at__gte=since + HALF_A_MICROSECOND) | begun)
     if until is not None:
-        rows = rows.filter(Q((f"{start}__lte" if since == until else f"{start}__lt", until)))
+        edge = until + HALF_A_MICROSECOND if since == until else until - HALF_A_MICROSECOND
+        rows = rows.filter(Q((f"{start}__lt", edge)))
     return rows
 
 

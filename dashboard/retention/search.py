@@ -8,7 +8,7 @@ from django.db.models.functions import Coalesce
 
 from dashboard.common.text_search import contains
 from dashboard.common.viewer import Viewer
-from dashboard.ledger.querysets import Filters
+from dashboard.ledger.querysets import HALF_A_MICROSECOND, Filters
 from dashboard.ledger.search import MOST_WORDS, read_search, visible_work
 from dashboard.retention.log_text import folded
 from dashboard.retention.models import FailureRecord, Tail
@@ -17,7 +17,6 @@ NEWEST_FIRST = ("-failed_at", "-id")
 SEARCHED = ("job", "name", "namespace", "node", "task", "cause", "allocation")
 LOG_BYTES_SEARCHED = 64 * 2**20  # One search reads this much of the newest logs, so that it never takes long.
 SMALLEST_LOG = 4096  # Finding a smaller log costs as much as reading this many bytes.
-HALF_A_MICROSECOND = 5e-7
 QUOTES = "\"'\u201c\u201d\u2018\u2019"
 TERM = re.compile(rf"[{QUOTES}].+?[{QUOTES}](?!\S)|\S+")
 

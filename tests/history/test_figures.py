@@ -280,3 +280,26 @@ def test_lists_take_a_window(api, source):
     for route, ((since, until), jobs) in itertools.product(("waits", "allocations"), windows.items()):
         rows = api.get(f"/api/v1/{route}/", {"since": T + since, "until": T + until}).json()["results"]
         assert [row["job"] for row in rows] == jobs, (route, since)
+
+
+@pytest.mark.parametrize("route", ["waits", "allocations", "failures"])
+def test_a_list_names_the_problem_of_a_window_and_does_not_refuse_it(api, source, route):
+    ingest(source.pk, [queue(0), holding("a", 0, None, 1, key()), facts.Failure(key(), "x", T + 5, "Exit code 1")])
+    address = f"/api/v1/{route}/"
+    whole = api.get(address, {"since": ""}).json()
+    assert whole["results"]
+    assert "problem" not in whole
+    unread = api.get(address, {"since": "friday", "until": T + 99}).json()
+    assert (unread["results"], "since cannot be read" in unread["problem"]) == (whole["results"], True)
+    assert api.get(f"{address}{whole['results'][0]['id']}/", {"until": "friday"}).status_code == 200
+    swapped = api.get(address, {"since": T + 9, "until": T + 1}).json()
+    assert (swapped["results"], "since is later" in swapped["problem"]) == ([], True)
+    assert api.get(address, {"until": "friday", "format": "csv"}).status_code == 400
+
+
+@pytest.mark.parametrize("noise", [-3e-7, 3e-7])
+def test_a_window_takes_a_rows_times_as_they_are_shown(api, source, noise):
+    ingest(source.pk, [queue(10), queue(20, 0)])
+    WaitRecord.objects.update(since=T + 10 + noise, ended_at=T + 20 + noise)
+    for since, until, found in ((0, 10, 0), (10, 10, 1), (10, 20, 1), (20, 20, 0), (20, 30, 0)):
+        assert len(api.get("/api/v1/waits/", {"since": T + since, "until": T + until}).json()["results"]) == found

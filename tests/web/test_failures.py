@@ -134,8 +134,7 @@ def test_failures_are_narrowed_by_time_and_by_exact_node(viewer, api, source):
 def test_a_bad_window_is_named_and_lists_nothing(viewer, api, source, window, message):
     page = viewer.get("/failures/", window).text
     assert (message in page, "No failure" in page) == (True, False)
-    reply = api.get("/api/v1/failures/", window)
-    assert (reply.status_code, list(reply.json())) == (400, ["since"])
+    assert "since" in api.get("/api/v1/failures/", window).json()["problem"]
 
 
 def test_text_stays_text_on_every_page(operator, source):

@@ -59,6 +59,7 @@ class Review(NamedTuple):
     worst: list[ListedWait]
     spread: "DelayDistribution"
     pools: list[PoolUse]
+    pools_at_worst: list[PoolUse]  # These are the pools as they stood at `waiting.worst_time`.
     failures: FailureCounts
     changes: list[PastChange]
     before: EarlierWindow | None  # This is None if that window is too large, or no longer kept.
@@ -109,6 +110,7 @@ def review_of(viewer: Viewer, selection: Selection, period: Period, most: int, *
         listed_waits(viewer, waiting),
         percentiles.from_samples(selection, period.edges),
         reserved.pool_uses(selection, period, allocations, stack, measure),
+        pools_in(selection, instant(selection, waiting.worst_time), stack, measure) if waiting.total else [],
         failures_in(selection, period),
         changes_in(selection, period, waiting),
         earlier_window(selection, period.before, most),
@@ -118,33 +120,37 @@ def review_of(viewer: Viewer, selection: Selection, period: Period, most: int, *
 def earlier_window(selection: Selection, period: Period, most: int) -> EarlierWindow | None:
     from dashboard.delays import percentiles
 
-    if period.since < kept_since(selection):
-        return None
-    try:
-        waiting = read_waiting(selection, period, waits_in(selection, period, most))
-    except WindowTooLarge:
+    if (waiting := waiting_during(selection.viewer, selection, period, most)) is None:
         return None
     total = percentiles.from_samples(selection, period).phases["total"]
     return EarlierWindow(waiting, total, failures_in(selection, period).total)
 
 
-def moment_of(viewer: Viewer, selection: Selection, at: float, *, stack: str, measure: str) -> MomentInWindow:
-    selection, period = selection.visible_to(viewer), Period(at, at + INSTANT)
-    if period.until > (present := present_of(selection)):
-        period = Period(present - INSTANT, present)
-    waiting = read_waiting(selection, period, waits_in(selection, period, MOST_ROWS))
+def instant(selection: Selection, at: float) -> Period:
+    present = present_of(selection)
+    return Period(at, at + INSTANT) if at + INSTANT <= present else Period(present - INSTANT, present)
+
+
+def pools_in(selection: Selection, period: Period, stack: str, measure: str) -> list[PoolUse]:
     allocations = reserved.allocations_in(selection, period, MOST_ROWS, others=True)
-    pools = reserved.pool_uses(selection, period, allocations, stack, measure)
+    return reserved.pool_uses(selection, period, allocations, stack, measure)
+
+
+def moment_of(viewer: Viewer, selection: Selection, at: float, *, stack: str, measure: str) -> MomentInWindow:
+    selection = selection.visible_to(viewer)
+    period = instant(selection, at)
+    waiting = read_waiting(selection, period, waits_in(selection, period, MOST_ROWS))
+    pools = pools_in(selection, period, stack, measure)
     return MomentInWindow(period.since, waiting, listed_waits(viewer, waiting), pools)
 
 
-def lost_by_node(viewer: Viewer, selection: Selection, period: Period, most: int) -> list[tuple[str, float]] | None:
+def waiting_during(viewer: Viewer, selection: Selection, period: Period, most: int) -> WaitingFigures | None:
     """Returns None if the window has more than `most` waits, or begins before those that are kept."""
     selection = selection.visible_to(viewer)
     if period.since < kept_since(selection):
         return None
     try:
-        return read_waiting(selection, period, waits_in(selection, period, most)).lost["node"]
+        return read_waiting(selection, period, waits_in(selection, period, most))
     except WindowTooLarge:
         return None
 

@@ -31,17 +31,18 @@ def about_waits(review: Review) -> str:
 
 
 def about_room(review: Review) -> str:
-    """Describes the full pool in which most time was lost."""
+    """Describes the full pool in which most time was lost. Means over the window would hide a short-lived holder."""
     lost = dict(review.waiting.lost["pool"])
-    full = [use for use in review.pools if use.fullest >= FULL and (use.pool in lost or "" in lost)]
+    full = [use for use in review.pools_at_worst if use.fullest >= FULL and (use.pool in lost or "" in lost)]
     if not full:
         return ""
     use = max(full, key=lambda use: lost.get(use.pool, 0))
     largest, total = use.means[0], sum(getattr(mean, use.measure) for mean in use.means)
     where = f"pool {use.pool}" if use.pool else use.source
+    share, when = getattr(largest, use.measure) / total, clock_time(review.waiting.worst_time)
     return (
-        f"Up to {use.fullest:.0%} of the {MEASURE_NAMES[use.measure]} in {where} "
-        f"was reserved, and {largest.name or 'other work'} held {getattr(largest, use.measure) / total:.0%} of that."
+        f"At {when}, work in {where} had reserved {use.fullest:.0%} of the ready nodes' {MEASURE_NAMES[use.measure]}, "
+        f"and {largest.name or 'other work'} held {share:.0%} of that."
     )
 
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dashboard.delays.selection import Selection
+from dashboard.facts import Reason
 from dashboard.history.periods import Period, StepSums
 from dashboard.history.rows import SourceRows, of_named_work, open_in
 from dashboard.ledger import counts, node_history
@@ -44,6 +45,12 @@ class WaitingFigures(NamedTuple):
     @property
     def peak(self) -> Peak:
         return max(self.peaks, key=lambda peak: peak.copies)
+
+    @property
+    def worst_time(self) -> float:
+        """Returns the peak of the step in which most copies waited for capacity, or else the window's peak."""
+        depths = self.depth.get(Reason.CAPACITY)
+        return (self.peaks[depths.index(max(depths))] if depths else self.peak).time
 
     @property
     def total(self) -> float:

@@ -104,22 +104,26 @@ def in_detail(request: PageRequest, selection: Selection, period: Period, now: f
     shared = either_way(request, selection, period, now, clock, found.spread, depth, waiting.lost, before)
     own = review.review_context(request, found, clock)
     moment = {} if at is None else review.moment_context(request, selection, at)
+    all_charts = shared["charts"] | own["charts"] | moment.get("charts", {})
     unread = {"note": "The moment in the address cannot be read."} if at is None and request.text("at") else {}
     behind = history.is_behind(request.viewer, selection)
-    return shared | own | moment | unread | {"charts": shared["charts"] | own["charts"], "behind": behind}
+    return shared | own | moment | unread | {"charts": all_charts, "behind": behind, "approximate": waiting.approximate}
 
 
 def from_rollups(request: PageRequest, selection: Selection, window: Window, now: float) -> Context:
     spread, waited, behind = history.delay_history(request.viewer, selection, window)
     clock, period = {"times": list(window.starts), "step": window.step}, Period(window.start, window.end)
+    # Roll-ups know neither nodes nor which counts are means, so the waits themselves are read if they are few.
+    waiting = queries.waiting_during(request.viewer, selection, period, MOST_ROWS_LIVE)
     lost = {
         "reason": waited.reasons,
         "job": [(job_label(names, waited.jobs), seconds) for names, seconds in waited.jobs],
         "pool": waited.pools,
-        "node": queries.lost_by_node(request.viewer, selection, period, MOST_ROWS_LIVE) or [],
+        "node": waiting.lost["node"] if waiting else [],
     }
     return either_way(request, selection, period, now, clock, spread, charts.depth(clock, waited.depth), lost, None) | {
         "ranked_at": waited.ranked_at,
+        "approximate": waiting and waiting.approximate,
         "out_of_reach": selection.names_work and window.start + window.step < now - SAMPLE_DAYS * DAY,
         "behind": behind,
     }

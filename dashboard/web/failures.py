@@ -11,6 +11,7 @@ from dashboard.retention import ingestion
 from dashboard.retention.queries import groups
 from dashboard.retention.queries.failures import details_of, get_failure, related_to
 from dashboard.web.accounts import operator_action, team_action
+from dashboard.web.downloads import csv_query
 from dashboard.web.pages import Context, PageRequest, live_page, signed_in_viewer
 from dashboard.web.time_window import TimeWindowForm
 
@@ -27,7 +28,13 @@ def failures(request: PageRequest) -> Context:
     if not window.is_valid():
         return {"time_window": window}
     filters = {**request.filters(*FILTERS), **window.bounds}
-    return groups.grouped_failures(request.viewer, request.source_filter, filters, request.page())._asdict() | {
+    found = groups.grouped_failures(request.viewer, request.source_filter, filters, request.page())
+    shown = [group.latest for group in found.groups.rows if group.latest]
+    named = request.filters("source", "q", "job", *groups.EXACT_FILTERS) | (
+        {"pinned": "true"} if "pinned" in filters else {}
+    )
+    return found._asdict() | {
+        "csv_query": csv_query(named, window.bounds, {failure.parent for failure in shown}),
         "time_window": window,
         "filtered": bool(filters),
         "unsure": request.stale_chosen_sources,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
 
 from dashboard.delays.selection import Selection
 from dashboard.history import queries
@@ -11,6 +10,7 @@ from dashboard.history.reserved import MeanHeld, PoolUse
 from dashboard.history.summary import MEASURE_NAMES, summary_of
 from dashboard.web import charts
 from dashboard.web.charts import Chart, Clock
+from dashboard.web.downloads import csv_query
 from dashboard.web.pages import Context, PageRequest
 from dashboard.wording import hours, precise
 
@@ -81,13 +81,9 @@ def comparison(review: Review) -> list[tuple[str, str, str]]:
     )
 
 
-def waits_query(request: PageRequest, review: Review) -> str:
-    """Returns the query string that downloads the window's waits from the API, where `job` leaves out dispatches."""
+def waits_query(request: PageRequest, waits: list[queries.ListedWait], since: float, until: float) -> str:
     named = request.filters("source", "namespace", "job", "pool", "node")
-    if "job" in named and any(row.wait.work.parent == named["job"] for row in review.worst):
-        named["parent"] = named.pop("job")
-    since, until = map(charts.stamp, review.period)
-    return "?" + urlencode(named | {"since": since, "until": until, "format": "csv"})
+    return csv_query(named, {"since": since, "until": until}, {row.wait.work.parent for row in waits})
 
 
 def review_context(request: PageRequest, review: Review, clock: Clock) -> Context:
@@ -99,7 +95,7 @@ def review_context(request: PageRequest, review: Review, clock: Clock) -> Contex
         "summary": summary_of(review),
         "comparison": comparison(review),
         "before": {"since": charts.stamp(review.period.before.since), "until": charts.stamp(review.period.since)},
-        "waits_query": waits_query(request, review),
+        "waits_query": waits_query(request, review.worst, *review.period),
         "changes": review.changes[:MOST_CHANGES],
         "pool_charts": [pool_chart(clock, use) for use in review.pools[:MOST_POOLS]],
         "more_pools": review.pools[MOST_POOLS:],
@@ -124,4 +120,10 @@ def moment_context(request: PageRequest, selection: Selection, at: float) -> Con
         )
         for use in moment.pools[:MOST_POOLS]
     ]
-    return {"moment": moment, "held_in_pools": pools}
+    held = ((use.source, use.pool, mean.name or "other work", *mean[1:]) for use in moment.pools for mean in use.means)
+    return {
+        "moment": moment,
+        "held_in_pools": pools,
+        "moment_query": waits_query(request, moment.waits, moment.time, moment.time),
+        "charts": {"held": Chart("", {}, ["source", "pool", "holder", *MeanHeld._fields[1:]], held)},
+    }

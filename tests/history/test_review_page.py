@@ -1,5 +1,7 @@
 import csv
 import re
+from html import unescape
+from urllib.parse import urljoin
 
 import pytest
 from django.http import QueryDict
@@ -44,7 +46,7 @@ def incident(source):
 def test_a_window_opens_with_sentences_and_is_compared_with_the_one_before(viewer, incident):
     reply = viewer.get("/delays/", WINDOW)
     summary = words(reply, "summary")
-    for part in ("In the 10 min from", "peaked at 6 copies", "30 min 10 s in all", "95% of the memory in pool p"):
+    for part in ("In the 10 min from", "peaked at 6 copies", "30 min 10 s in all", "95% of the ready nodes"):
         assert part in summary
     assert "hog held 100% of that. The p95 of 1 start was 5 min 10 s, against 0 s in the window before." in summary
     assert summary.endswith("1 allocation failed.")
@@ -59,7 +61,7 @@ def test_a_window_opens_with_sentences_and_is_compared_with_the_one_before(viewe
 def test_a_moment_shows_what_waited_and_who_held_the_room(viewer, incident):
     moment = words(viewer.get("/delays/", WINDOW | {"at": T + 800}), "moment")
     assert "6 copies waited" in moment
-    assert "950 of 1,000 MB Job Copies Memory CPU hog 1 950" in moment
+    assert "950 of 1,000 MB CSV Job Copies Memory CPU hog 1 950" in moment
     assert "Nothing waited" in words(viewer.get("/delays/", WINDOW | {"at": T + 1100}), "moment")
 
 
@@ -113,3 +115,43 @@ def test_only_a_window_without_an_end_is_rendered_again(incident):
     page = resolve("/delays/").func
     assert page.fragments(QueryDict("since=now-6h"), READER, {}).keys() == {"status", "live"}
     assert page.fragments(QueryDict(f"since={T}&until={T + 9}"), READER, {}).keys() == {"status"}
+
+
+def test_the_sentences_name_who_held_the_room_while_work_queued(viewer, source):
+    def holding(job, since, until):
+        run = ran(job, since, since, work=key(job), ended=until, outcome="succeeded")
+        return replace(run, claim=facts.Claim(facts.Room(memory=900)))
+
+    room = facts.Shape(room=facts.Room(1000, 1000))
+    measured(source, node(pool="p", shape=room), holding("usual", 0, 900), holding("culprit", 900, 1000))
+    measured(source, queue(910, 6, pool="p"), queue(1000, 0), queue(700, 9, "quota", work=key("other")))
+    summary = words(viewer.get("/delays/", WINDOW), "summary")
+    assert "work in pool p had reserved 90% of the ready nodes" in summary
+    assert "culprit held 100% of that" in summary
+
+
+def test_a_mean_count_is_marked_in_a_window_and_in_an_overview(viewer, source):
+    ingest(source.pk, [queue(0, 9), queue(100, 1), queue(200, 0)])
+    addresses = "/delays/?range=6h", "/delays/?since=now-6h"
+    assert not any('id="approximate"' in viewer.get(address).text for address in addresses)
+    WaitRecord.objects.update(counts_json=None)
+    assert all('id="approximate"' in viewer.get(address).text for address in addresses)
+
+
+def test_the_lists_of_a_moment_and_of_other_pages_are_downloads(viewer, source, incident):
+    def linked(address, pattern, *columns):
+        link = unescape(re.search(pattern, viewer.get(address).text)[1])
+        reply = viewer.get(urljoin(address, link))
+        rows = csv.DictReader(b"".join(reply.streaming_content).decode().splitlines())
+        return [tuple(map(row.get, columns)) for row in rows]
+
+    moment, whole = f"/delays/?since={T}&until={T + 1200}&at={T + 700}", r'id="csv" href="([^"]*)"'
+    assert linked(moment, r'href="(/api/v1/waits/[^"]*)"', "job", "reason") == [("build", "capacity")]
+    assert linked(moment, r'href="([^"]*chart=held)"', "holder", "memory") == [("hog", "950.0")]
+    child = key("tests/dispatch-1")
+    ingest(source.pk, [facts.Work(child, T, parent="tests"), facts.Failure(child, "b", T + 9, "Exit code 2", "n1")])
+    ingest(source.pk, [queue(2000, work=key("late")), queue(2000, 1, "quota", work=key("over"))])
+    assert linked("/failures/?job=tests&since=now-6h", whole, "cause") == [("Exit code 2",)]
+    assert linked(f"/failures/?since={T + 10}", whole, "cause") == [("Out of memory",)]
+    assert linked("/?reason=capacity", whole, "job") == [("late",)]
+    assert linked("/nodes/?pool=p", whole, "name") == [("n1",)]

@@ -1,5 +1,6 @@
 """The gate against a model that decides everything again from scratch, through any sequence of events."""
 
+import random
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -182,7 +183,10 @@ class Gate(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def add_limit(self, data):
-        kind, (per, pool, node), most, (namespace, job), order = data.draw(self.limit_choices)
+        self.set_limit(*data.draw(self.limit_choices))
+
+    def set_limit(self, kind, where, most, work, order):
+        (per, pool, node), (namespace, job) = where, work
         terms = {"namespace": namespace, "job": job, "order": order, "start_timeout": START_TIMEOUT}
         self.limits.append(Limit(source=self.source, kind=kind, per=per, pool=pool, node=node, max=most, **terms))
         operator_actions.save_limit(self.limits[-1], "test")
@@ -254,15 +258,53 @@ class Gate(RuleBasedStateMachine):
         reconcile.lapse_overdue()
 
 
-@pytest.mark.parametrize(
+VARIANTS = pytest.mark.parametrize(
     ("limits", "lookups"),
     [(PLAIN_LIMITS, turns.MOST_LOOKUPS), (ALL_LIMITS, turns.MOST_LOOKUPS), (ALL_LIMITS, 0)],
     ids=["oldest", "looked up", "loaded"],
 )
+
+
+@pytest.mark.slow
+@VARIANTS
 def test_no_cap_is_exceeded_no_slot_is_idle_and_the_order_is_kept(db, monkeypatch, limits, lookups):
     monkeypatch.setattr(turns, "MOST_LOOKUPS", lookups)
     monkeypatch.setattr(Gate, "limit_choices", limits)
     monkeypatch.setattr(Gate, "tried", Counter())
     run_state_machine_as_test(Gate, settings=settings(max_examples=15, stateful_step_count=25))
     assert min(Gate.tried["granted"], Gate.tried["held"]) > 50
+    assert (Gate.tried["passed"] > 0) == (limits is ALL_LIMITS)
+
+
+@VARIANTS
+def test_the_same_holds_on_a_short_walk_through_every_rule(db, monkeypatch, limits, lookups):
+    """So few of Hypothesis's examples would be its simplest ones, in which nobody is passed."""
+    monkeypatch.setattr(turns, "MOST_LOOKUPS", lookups)
+    monkeypatch.setattr(Gate, "tried", Counter())
+    draw, model, teams, nodes = random.Random(lookups), Gate(), ["red", "rose", "blue"], list(POOLS)
+    ordered = [(("source", "", ""), 3, ("", ""), "fair"), (("job", "", ""), 1, ("r*", ""), "priority")]
+    plain = [(("pool", "", ""), 2, ("", ""), "oldest")]
+
+    def arrival():
+        return draw.choice(nodes), draw.random() < 0.5, draw.choice(teams), draw.choice(["a", "b"]), draw.randrange(3)
+
+    steps = [
+        lambda: model.arrive([arrival() for _ in range(5)]),
+        lambda: model.release(0),
+        lambda: model.start_or_end({draw.randrange(3): draw.random() < 0.5 for _ in range(2)}),
+        lambda: model.ask_again(draw.randrange(12)),
+        lambda: model.node_changes(draw.choice(nodes), draw.choice([None, 1, 2]), draw.random() < 0.8),
+        lambda: model.change_limit(draw.randrange(3), draw.randint(1, 3)),
+        lambda: model.time_passes(31),
+    ]
+    try:
+        model.set_limit("starting", ("node", "", ""), 1, ("", ""), "oldest")
+        for terms in ordered if limits is ALL_LIMITS else plain:
+            model.set_limit("active", *terms)
+        for step in steps * 5:
+            step()
+            model.those_whose_turn_it_is_have_gone_and_nobody_else()
+    finally:
+        model.teardown()
+    assert min(Gate.tried["granted"], Gate.tried["held"]) > 8
     assert (Gate.tried["passed"] > 0) == (limits is ALL_LIMITS)

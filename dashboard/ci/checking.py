@@ -18,6 +18,7 @@ from dashboard.ledger.models import AllocationRecord, NodeRecord, Source, WaitRe
 from dashboard.ledger.models.waits import StartEstimate
 from dashboard.ledger.queries.sources import all_sources
 from dashboard.ledger.spreads import machine_of
+from dashboard.limits.held_room import HeldRoom
 from dashboard.sources.base import GroupRequest, InvalidJob, JobRequest, JobText, SourceError
 from dashboard.wording import counted, listed
 
@@ -144,18 +145,24 @@ def describe(viewer: Viewer, source: Source, job: JobRequest, group: GroupReques
         return GroupCheck(work, found.wanted, found.placed, None, Verdict.CLEARS, summary, "", notes)
     why = found.diagnosis.explanation
     summary = name_others(why.summary, why.others, work, partial(viewer.sees, source.pk))
-    verdict, advice = with_autoscaler(source, found.diagnosis)
+    verdict, advice = with_autoscaler(source, found.diagnosis, found.wanted - found.placed)
     for sentence in filter(None, found.partial_advice if found.change else ()):
         advice = advice.replace(f" {sentence}", "")
     advice = f"{advice} {found.change}".strip()
     return GroupCheck(work, found.wanted, found.placed, why.reason, verdict, summary, advice, notes, why.evidence)
 
 
-def with_autoscaler(source: Source, diagnosis: facts.Diagnosis) -> tuple[Verdict, str]:
+def with_autoscaler(source: Source, diagnosis: facts.Diagnosis, copies: int) -> tuple[Verdict, str]:
     """Returns the verdict and advice that a wait with this diagnosis would get if it began now."""
     why, pool = diagnosis.explanation, diagnosis.need.pool or "all"
     wait = WaitRecord(since=source.now, pool=pool, advice=why.advice)
     node_within = autoscaling.pools_of(source).get(pool) if diagnosis.relievable else None
+    if (
+        node_within
+        and why.verdict is not Verdict.CLEARS
+        and 0 < copies == HeldRoom(source).take(diagnosis.need, copies)
+    ):
+        node_within = None  # It lacks only room that work at the gate reserves, for which no node is asked.
     verdicts.set_verdict(wait, why.verdict, node_within, wait.since)
     return Verdict(wait.verdict), autoscaling.advice_for(wait)
 

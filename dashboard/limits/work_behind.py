@@ -1,9 +1,11 @@
 """Passes the verdict of a stuck line at the gate on to the unplaced work that waits for the room which it reserves.
 
-To a connector, held batch work is running, and so will end by itself.
+To a connector, held batch work is running, and so will end by itself. Nor can it know that an autoscaler is asked for
+no node on account of that room.
 """
 
 from contextlib import suppress
+from functools import partial
 
 from django.db.models import Q
 
@@ -12,21 +14,24 @@ from dashboard.explain.checks import Matcher
 from dashboard.explain.outlook import outlook_of
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Diagnosis, Reason, Verdict
-from dashboard.ledger import verdicts
+from dashboard.ledger import autoscaling, verdicts
 from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source, Tally, WaitRecord
 from dashboard.ledger.spreads import machine_of
 from dashboard.ledger.timeline import RANKS
 from dashboard.ledger.wait_details import placed_allocation_of, placed_on
-from dashboard.limits.held_room import ABOUT_ROOM, HeldRoom, changed_by_the_line, places_first
+from dashboard.limits.held_room import ABOUT_ROOM, HeldRoom, changed_by_the_line, expect_no_node, places_first
 
 SAYS_CLEARS = Q(fact_json__contains=f'"verdict":"{Verdict.CLEARS}"')
+RELIEVABLE = Q(fact_json__contains='"relievable":true')
 
 
 def verdicts_behind(room: HeldRoom) -> dict[str, Verdict]:
     """Returns a verdict for each diagnosis that says `clears` only because it expects the stuck work to end."""
     if not room.stuck:
         return {}
-    stuck = {t.allocation: room.stuck[t.work_id, t.node_id] for t in room.tickets if room.is_stuck(t)}
+    stuck = {
+        c.allocation: room.stuck[c.work, c.node] for held in room.copies.values() for c in held if room.is_stuck(c)
+    }
     keys = Tally.objects.filter(source=room.source, reason__in=ABOUT_ROOM).values("diagnosis_key")
     diagnoses = [row.fact for row in DiagnosisRecord.objects.filter(source=room.source, key__in=keys)] if stuck else []
     behind = [
@@ -77,8 +82,36 @@ def review(source: Source) -> None:
         verdicts.restate(source, changing, change)
 
 
+def review_autoscaled(source: Source) -> None:
+    """Makes a wait in an autoscaled pool expect a new node only while it counts as demand."""
+    if not (pools := autoscaling.pools_of(source)):
+        return
+    alike = {"source": source, "reason__in": ABOUT_ROOM, "pool__in": pools}
+    keys = Tally.objects.filter(**alike).values("diagnosis_key")
+    hoping = DiagnosisRecord.objects.filter(RELIEVABLE, ~SAYS_CLEARS, source=source, key__in=keys)
+    if not hoping.exists():
+        return
+    unwanted = HeldRoom(source).wanting_no_node()
+    waits = WaitRecord.objects.filter(**alike, ended_at=None, derived=False, diagnosis_key__in=hoping.values("key"))
+    waits = waits if unwanted else waits.filter(node_expected_by=None)
+    dropped, restored = [], []
+    for pk, expected, *key in waits.values_list("id", "node_expected_by", "pool", "reason", "diagnosis_key"):
+        if expected and tuple(key) in unwanted:
+            dropped.append(pk)
+        elif not expected and tuple(key) not in unwanted:
+            restored.append(pk)
+
+    def drop(rows: list[WaitRecord]) -> None:
+        for wait in rows:
+            expect_no_node(wait)
+
+    verdicts.restate(source, dropped, drop)
+    verdicts.restate(source, restored, partial(autoscaling.apply_to, source))
+
+
 def review_all() -> None:
     for source in Source.objects.filter(pk__in=Tally.objects.filter(reason__in=ABOUT_ROOM).values("source")):
         if places_first(source):
             with suppress(Source.DoesNotExist):
                 review(source)
+                review_autoscaled(source)

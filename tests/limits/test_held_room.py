@@ -5,13 +5,13 @@ from msgspec.structs import replace
 
 from dashboard import facts
 from dashboard.explain.reasons import usual
-from dashboard.facts import BATCH, SERVICE, Claim, Need, Reason, Room, Shape
+from dashboard.facts import BATCH, SERVICE, Claim, Distinct, Need, Reason, Room, Shape, Verdict
 from dashboard.ingest import ingest
-from dashboard.ledger.models import Source, Tally
+from dashboard.ledger.models import AutoscaledPool, Source, Tally
 from dashboard.limits.models import Limit
 from dashboard.limits.tasks import review_stuck_lines
 from tests.limits.support import Caller
-from tests.support.facts import T, allocation, key, node, queue
+from tests.support.facts import T, allocation, key, node
 from tests.support.following import rows
 from tests.support.people import client_of
 from tests.support.teams import member_of
@@ -42,12 +42,14 @@ def fill(gate, kind=BATCH, **limit):
         gate.ask(name, "n1", job="crunch")
 
 
-def block(gate, job, memory, count=1, namespace="default"):
-    need = Need(pool="a", room=Room(memory=memory))
+def block(gate, job, memory, count=1, namespace="default", verdict=Verdict.CLEARS, distinct=()):
+    need, why = Need(pool="a", room=Room(memory=memory), distinct=distinct), usual(Reason.CAPACITY)
+    why = replace(why, verdict=verdict)
     diagnosis = facts.Diagnosis(
-        job, T, need, usual(Reason.CAPACITY), nearest=("n1", "n2"), relievable=True, copies_per_node=2000 // memory
+        job, T, need, why, nearest=("n1", "n2"), relievable=True, copies_per_node=2000 // memory
     )
-    ingest(gate.source.pk, [diagnosis, queue(0, count, work=key(job, namespace=namespace), pool="a", diagnosis=job)])
+    wait = facts.Wait(why, count, pool="a", diagnosis=job)
+    ingest(gate.source.pk, [diagnosis, facts.Queue(key(job, namespace=namespace), T, (wait,))])
 
 
 def blocked(api):
@@ -84,6 +86,34 @@ def test_copies_that_would_only_join_their_jobs_line_ask_for_no_node(gate, api, 
     fill(gate, per=per)
     block(gate, "crunch", 500, count=8)
     assert demand(api) == wanted
+
+
+def test_a_held_copy_still_counts_against_a_distinct_rule(gate, api):
+    fill(gate)
+    gate.release("a")
+    ingest(gate.source.pk, [allocation("a", 0, None, work=key("crunch"), ended=1, outcome="succeeded")])
+    block(gate, "one", 500, distinct=(Distinct("", 3, "default", "crunch", None),))
+    block(gate, "two", 500, distinct=(Distinct("", 4, "default", "crunch", None),))
+    assert {job: "whywait" in wait["summary"] for job, wait in blocked(api).items()} == {"one": False, "two": True}
+
+
+@pytest.mark.parametrize(("copies", "expected"), [(1, False), (2, True)])
+def test_an_autoscaled_pool_expects_a_node_only_if_one_is_asked_for(gate, api, copies, expected):
+    def expects_a_node():
+        before = blocked(api)["small"]
+        review_stuck_lines()
+        wait = blocked(api)["small"]
+        assert Tally.objects.get(reason="capacity", waits=1).verdict == wait["verdict"]
+        assert (wait["verdict"] == "clears") == ("new node joins" in wait["advice"]) == bool(demand(api))
+        assert wait["verdict"] == "clears" or before["advice"] == wait["advice"]
+        return wait["verdict"] == "clears"
+
+    AutoscaledPool.objects.create(source=gate.source, pool="a", node_within=86400)
+    fill(gate)
+    block(gate, "small", 1000, count=copies, verdict=Verdict.NEEDS_ACTION)
+    assert expects_a_node() is expected
+    assert api.delete(f"/api/v1/limits/{Limit.objects.get().pk}/").status_code == 204
+    assert expects_a_node()
 
 
 def test_work_behind_a_stuck_line_needs_a_person_unless_room_will_be_freed_elsewhere(gate, api):

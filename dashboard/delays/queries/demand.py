@@ -12,11 +12,11 @@ from django.db.models import Max, OuterRef, Subquery
 from dashboard.common.viewer import Viewer
 from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import copies_held
-from dashboard.facts import RELIEVABLE, Need, Room
+from dashboard.facts import RELIEVABLE, Room
 from dashboard.ledger.models import DiagnosisRecord, NodeRecord, Source
 from dashboard.ledger.querysets import unindexed, waiting_copies
 from dashboard.limits import autoscaling
-from dashboard.limits.held_room import ABOUT_ROOM, HeldRoom
+from dashboard.limits.held_room import DiagnosedNeed, HeldRoom
 
 NO_ROOM = Room()
 
@@ -41,10 +41,6 @@ class DiagnosedRoom(msgspec.Struct, gc=False):
     need: NeededRoom
     relievable: bool = False
     copies_per_node: int | None = None
-
-
-class DiagnosedNeed(msgspec.Struct, gc=False):
-    need: Need
 
 
 class DemandPart(NamedTuple):
@@ -78,18 +74,14 @@ def _queued(viewer: Viewer, source: Source) -> defaultdict[str, list[DemandPart]
     tallies = tallies.annotate(fact=Subquery(diagnoses.values("fact_json")))
     decode = msgspec.json.Decoder(DiagnosedRoom).decode
     pools = defaultdict(list)
-    held = HeldRoom(source)
-    bound_for_the_line = held.bound_for_the_line(viewer)
+    despite_held_room = HeldRoom(source).wanting_nodes(viewer)
     columns = "pool", "reason", "diagnosis_key", "total", "fact"
     for pool, reason, key, copies, fact in tallies.order_by("pool", "diagnosis_key").values_list(*columns):
         if fact is None:
             if reason in RELIEVABLE:
                 pools[pool].append(DemandPart(copies))
-        elif (diagnosis := decode(fact)).relievable:
-            if held.tickets and reason in ABOUT_ROOM and (copies := copies - bound_for_the_line[pool, key]) > 0:
-                copies -= held.take(msgspec.json.decode(fact, type=DiagnosedNeed).need, copies)
-            if copies > 0:
-                pools[pool].append(DemandPart(copies, diagnosis.need.room, diagnosis.copies_per_node, fact))
+        elif (diagnosis := decode(fact)).relievable and (wanted := despite_held_room.get((pool, reason, key), copies)):
+            pools[pool].append(DemandPart(wanted, diagnosis.need.room, diagnosis.copies_per_node, fact))
     return pools
 
 

@@ -22,7 +22,7 @@ CANDIDATES = "SELECT rowid FROM ledger_work_trigrams WHERE ledger_work_trigrams 
 NOTHING = Q(pk__in=[])
 SCHEME = re.compile(r"https?://", re.IGNORECASE)
 HOST_AND_PATH = re.compile(r"(localhost|[\w.-]+\.([a-z]{2,}|[0-9]+)|\S+:[0-9]+)/\S*", re.IGNORECASE)
-START_OF_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*")
+START_OF_ID = re.compile(r"(run-)?[0-9a-f]{8}[0-9a-f-]*")  # `whywait run` gives its ids this prefix.
 ALLOCATION_NAME = re.compile(r"(.+\..+)\[[0-9]+\]")  # Nomad names an allocation `job.group[0]`.
 UNKNOWN_URL = (
     "whywait does not understand this URL. It knows those of a job, allocation, evaluation, pipeline or build."

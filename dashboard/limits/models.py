@@ -181,6 +181,11 @@ class Limit(models.Model):
         return bool(self.namespace or self.job) or self.per in (Per.NAMESPACE, Per.JOB)
 
     @property
+    def compares_namespaces(self) -> bool:
+        """Says whether `fair` differs from `priority` here. A single slot is empty whenever it is granted."""
+        return self.order == Order.FAIR and self.max > 1 and self.per not in (Per.NAMESPACE, Per.JOB)
+
+    @property
     def work_filter(self) -> WorkFilter:
         return WorkFilter(self.pool, self.namespace, self.job)
 

@@ -88,10 +88,11 @@ def positions_in(source: Source, waiters: Sequence[Ticket]) -> dict[int, QueuePo
 def order_of(ticket: Ticket, usage: SlotUsage) -> str:
     """Names the order that has the last word on the ticket, unless that is `oldest`."""
     limits = [cap.limit for cap in usage.caps(ticket.node, ticket) if cap.limit]
-    orders = {limit.order for limit in (*limits, *(usage.node_limits(ticket) if usage.wants_node(ticket) else ()))}
-    if Order.FAIR in orders:
+    of_any_node = usage.node_limits(ticket) if usage.wants_node(ticket) else ()
+    if any(limit.compares_namespaces for limit in limits) or any(limit.order == Order.FAIR for limit in of_any_node):
         return "the namespace with the fewest slots goes first"
-    return f"the highest priority goes first, and it has {ticket.priority}" if Order.PRIORITY in orders else ""
+    by_priority = any(limit.order != Order.OLDEST for limit in (*limits, *of_any_node))
+    return f"the highest priority goes first, and it has {ticket.priority}" if by_priority else ""
 
 
 def position_behind_cap(cap: Cap, ticket: Ticket, usage: SlotUsage, position: int) -> QueuePosition:

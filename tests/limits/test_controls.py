@@ -1,17 +1,21 @@
 """An operator's controls do what they say."""
 
+import re
 import time
 
 import pytest
+from django.utils.html import strip_tags
 
 from dashboard.boosts.models import Maximum
+from dashboard.facts import Work
 from dashboard.ingest import ingest
 from dashboard.ledger.models import NodeRecord, Source
 from dashboard.limits import expiry
+from dashboard.limits.cautions import cautions_for
 from dashboard.limits.models import Change, Limit, Ticket
 from tests.limits.support import Caller
 from tests.support import events
-from tests.support.facts import T, allocation, node
+from tests.support.facts import T, allocation, key, node
 
 DAY = 86400
 
@@ -125,6 +129,49 @@ def test_saving_a_limit_returns_to_the_page_and_says_what_it_will_not_hold(sourc
     assert add_limit(operator, source, node="typo").text.count("No node is named typo") == 2
     assert add_limit(operator, source, pool="typo").text.count("No node is in pool typo") == 2
     assert "Give it --ready" in add_limit(operator, source, kind="starting").text
+
+
+@pytest.mark.parametrize(
+    ("terms", "warned"),
+    [
+        ({"job": "etl"}, False),
+        ({"job": "e*", "namespace": "r*"}, False),
+        ({"namespace": "red"}, False),
+        ({"namespace": "Red"}, True),
+        ({"job": "etl", "namespace": "blue"}, True),
+        ({"job": "etl/dispatch-1"}, True),
+        ({"job": "etl/*"}, True),
+    ],
+)
+def test_a_filter_that_matches_no_work_is_warned_of(source, terms, warned):
+    ingest(source.pk, [Work(key("etl/dispatch-1", namespace="red"), T, parent="etl")])
+    limit = Limit(source=source, kind="active", per="job", max=1, **terms)
+    assert any("seen no recent work" in text for text in cautions_for(limit, [], [])) is warned
+
+
+@pytest.mark.parametrize(("per", "most", "shares"), [("source", 2, True), ("source", 1, False), ("job", 2, False)])
+def test_a_fair_limit_with_nothing_to_share_says_that_it_goes_by_priority(gate, operator, per, most, shares):
+    gate.limit(per=per, max=most, order="fair")
+    [gate.ask(name) for name in "abc"]
+    assert ("fewest slots goes first" if shares else "highest priority goes first") in gate.last["summary"]
+    assert ("Fair needs two or more slots" not in operator.get("/limits/").text) is shares
+
+
+def test_a_limit_per_node_says_that_it_cannot_hold_work_with_no_node(gate, operator):
+    gate.limit(max=1)
+    gate.ask("a", "n1")
+    assert "cannot hold" not in operator.get("/limits/").text
+    gate.ask("b")
+    assert "cannot hold work that names no node" in operator.get("/limits/").text
+
+
+def test_a_row_of_the_line_names_its_namespace_and_node_and_an_id_that_can_be_searched(gate, operator):
+    gate.limit(per="source", max=1)
+    [gate.ask(f"run-{digit * 20}", f"node-{digit}", job=digit, namespace=f"team-{digit}") for digit in "12"]
+    row = strip_tags(re.search(r'<tr id="ticket-.*?</tr>', operator.get("/limits/").text, re.DOTALL)[0])
+    assert ("team-2" in row, "node-2" in row, "…" in row) == (True, True, False)
+    for page in ("/limits/", "/"):
+        assert "node-2" in operator.get(page, {"q": "run-222222222"}).text
 
 
 def test_a_starting_limit_says_that_it_cannot_hold_what_starts_at_once(gate, source, operator):

@@ -3,6 +3,7 @@
 A condition is a function that takes a `RuleScope` and yields a `RuleMatch` for each alert that should be open.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
@@ -114,7 +115,9 @@ def queue_depth(scope: RuleScope) -> Iterator[RuleMatch]:
     size = QueueSize(sum(tally.waits for tally in tallies), sum(tally.copies for tally in tallies))
     if size.copies <= rule.threshold:
         return
-    copies_for = {tally.reason: sum(t.copies for t in tallies if t.reason == tally.reason) for tally in tallies}
+    copies_for: Counter[str] = Counter()
+    for tally in tallies:
+        copies_for[tally.reason] += tally.copies
     reasons = sorted(copies_for, key=lambda reason: (-copies_for[reason], reason))
     queue = waits_for(scope, reasons)
     if rule.group_by:

@@ -81,12 +81,14 @@ def plain_explanation(assessment: Assessment) -> Explanation:
     return replace(explanation, verdict=assessment.outlook.verdict) if assessment.held_up else explanation
 
 
-def outline(assessment: Assessment, time: float) -> Diagnosis:
+def outline(assessment: Assessment, time: float, doubt: Doubt | None = None) -> Diagnosis:
     """Gives only the reason and the verdict, at a fraction of the cost. The kind must be one of `OUTLINED`."""
     explanation = usual(OUTLINED[assessment.kind])
     if assessment.held_up:
         outlook = assessment.outlook
         explanation = replace(explanation, verdict=outlook.verdict, advice=OUTLOOKS[outlook.lifetime])
+    if doubt:
+        explanation = replace(explanation, verdict=Verdict.UNKNOWN, advice=doubt.value)
     return diagnosis_of(assessment, time, explanation, ())
 
 

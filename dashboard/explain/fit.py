@@ -128,18 +128,20 @@ class Machine:
     @property
     def used(self) -> Mapping[str, int]:
         if self._used is None:
-            self._used = Usage(allocation.claim.room for allocation in self.allocations.values())
+            self._used = Usage(self.allocations.values())
         return self._used
 
 
 class Usage(dict[str, int]):
     """Maps each field of `Room` to its sum, which is worked out when it is first asked for."""
 
-    def __init__(self, rooms: Iterable[Room]) -> None:
-        self.rooms = list(rooms)
+    __slots__ = ("allocations",)
+
+    def __init__(self, allocations: Collection[PlacedAllocation]) -> None:
+        self.allocations = allocations
 
     def __missing__(self, name: str) -> int:
-        total = self[name] = sum(map(attrgetter(name), self.rooms))
+        total = self[name] = sum(map(attrgetter(f"claim.room.{name}"), self.allocations))
         return total
 
 

@@ -3,10 +3,11 @@
 A column is built when it is first requested. From then on only the rows that have changed are read again.
 """
 
+import weakref
 from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ class NodeTable:
         self.lifetimes: Counter[Lifetime] = Counter()
         self.attribute_names: Counter[str] = Counter()
         self.driver_names: Counter[str] = Counter()
-        self.cached = lru_cache(maxsize=16384)(self.make)
+        # Columns refer to the table weakly, so a table that is done with is freed without a full garbage collection.
+        self.cached = lru_cache(maxsize=16384)(partial(make, weakref.proxy(self)))
         self.ordered: tuple[int, Rows] = 0, np.zeros(0, np.intp)
         for machine in machines:
             self.set_node(machine.node)
@@ -58,10 +60,6 @@ class NodeTable:
 
     def get(self, key: str) -> Machine | None:
         return self.machines[self.rows[key]] if key in self.rows else None
-
-    def make(self, factory: Callable[..., Any], *arguments: Hashable) -> Any:
-        """Builds a column or test. Callers go through `cached`, so that needs with the same requirement share it."""
-        return factory(self, *arguments)
 
     def column(self, read: Callable[..., Hashable], *arguments: Hashable) -> "Column":
         column: Column = self.cached(Column, read, *arguments)
@@ -175,6 +173,11 @@ class NodeTable:
             self.ordered = self.node_version, np.argsort(ranks.take(names.codes()), kind="stable")
         order = self.ordered[1]
         return order.compress(mask.take(order))
+
+
+def make(table: NodeTable, factory: Callable[..., Any], *arguments: Hashable) -> Any:
+    """Builds a column or test. Callers go through `NodeTable.cached`, so that needs with one requirement share it."""
+    return factory(table, *arguments)
 
 
 def name_of(node: Node) -> str:

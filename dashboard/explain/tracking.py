@@ -310,8 +310,8 @@ class NeedTracker:
         outcome = assessment.kind, outlook.lifetime if outlook else None, doubt
         if outcome == waiting.outcome and not reword:
             return False
-        waiting.outlined = brief and assessment.kind in OUTLINED and not (doubt or need.node or need.blockers)
-        diagnosis = outline(assessment, now) if waiting.outlined else describe(assessment, now, doubt)
+        waiting.outlined = brief and assessment.kind in OUTLINED and not (need.node or need.blockers)
+        diagnosis = outline(assessment, now, doubt) if waiting.outlined else describe(assessment, now, doubt)
         if need.node == EACH_NODE:
             diagnosis = replace(diagnosis, need=replace(need, node=""))
         waiting.outcome, waiting.worded_version = outcome, -1 if waiting.outlined else table.version

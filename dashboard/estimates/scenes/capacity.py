@@ -62,7 +62,8 @@ def read(queue: OpenQueue, now: float, newcomers: Sequence[PendingWork] = ()) ->
     pending = sorted([*pending_work(queue), *newcomers], key=lambda work: -(work.need.priority or 0))
     pool = PoolReader(queue, pending)
     stints = [pool.stint(row) for row in (*pool.ended, *pool.running)]
-    matches = [pool.matching(work.need) if work.diagnosed and pool.nodes else None for work in pending]
+    matching = cache(pool.find_matching)
+    matches = [matching(work.need) if work.diagnosed and pool.nodes else None for work in pending]
     simulated = bool(pool.nodes) and sum(bits.bit_count() for bits in set(matches) if bits) <= MOST_MATCHES
     waiters = [pool.waiter(work, bits if simulated else None) for work, bits in zip(pending, matches, strict=True)]
     spells = spells_of(stints)
@@ -123,8 +124,8 @@ class PoolReader:
         self.positions = {node.pk: position for position, node in enumerate(self.nodes)}
         self.core_speed = max((node.shape.core_speed for node in self.nodes), default=0)
         self.claim = cache(lambda text: msgspec.json.decode(text, type=Claim))
-        self.requirement = cache(self.make_requirement)
-        self.matching = cache(self.find_matching)
+        # A cached method would make a cycle, and keep all these rows until a full garbage collection.
+        self.requirements: dict[tuple[Size, int | None, int | None], Requirement] = {}
         sizes = [size_of(work.need.room, work.need.devices, self.core_speed) for work in pending]
         sizes += [size_of(claim.room, claim.devices) for claim in (self.claim(row.claim_json) for row in self.running)]
         known = [size for size in sizes if any(size)]
@@ -150,6 +151,10 @@ class PoolReader:
             room = (*(capacity[d] for d in self.dimensions), slots or UNLIMITED) if self.dimensions else (slots,)
             hosts.append(Host(room, until=inf if node.state == facts.READY else -inf))
         return hosts
+
+    def requirement(self, size: Size, priority: int | None, matches: int | None) -> Requirement:
+        key = size, priority, matches
+        return self.requirements.get(key) or self.requirements.setdefault(key, self.make_requirement(*key))
 
     def make_requirement(self, size: Size, priority: int | None, matches: int | None) -> Requirement:
         hosts = None if matches is None else frozenset(n for n in range(len(self.nodes)) if matches >> n & 1)

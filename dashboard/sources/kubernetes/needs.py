@@ -1,8 +1,8 @@
 """Works out what a pod requires of a node, and what a bound pod takes from one."""
 
 from collections.abc import Iterator, MutableMapping
-from sys import intern
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -27,6 +27,7 @@ from dashboard.sources.kubernetes.selectors import NODE_NAME, label_tests, node_
 from dashboard.sources.kubernetes.volumes import Storage, claim_names
 
 ANY_ADDRESS = "0.0.0.0"
+T = TypeVar("T")
 
 
 class NeedBuilder:
@@ -72,8 +73,8 @@ class NeedBuilder:
             resources.devices_of(amounts),
             kind,
             pod.spec.priority or 0,
-            labels=tuple((intern(key), intern(value)) for key, value in sorted(pod.metadata.labels.items())),
-            repels=repels,
+            labels=shared(tuple(sorted(pod.metadata.labels.items()))),
+            repels=shared(repels),
             leaving=pod.metadata.deletion_timestamp is not None,
         )
 
@@ -132,6 +133,12 @@ class NeedBuilder:
         rules, _ = node_requirements(pod.spec)
         asked = {attribute_of(r.left): r.right for r in rules if r.operator in ("=", "In") and "," not in r.right}
         return next((asked[label] for label in self.pool_labels if label in asked), "")
+
+
+@lru_cache(maxsize=8192)
+def shared(value: T) -> T:
+    """Returns an equal value that is already in use, if there is one, since a workload's pods are alike."""
+    return value
 
 
 def queued_need(need: Need, kind: str, waiting: int, replicas: int) -> Need:

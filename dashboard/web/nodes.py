@@ -74,5 +74,6 @@ def node(request: PageRequest, pk: int) -> Context:
         "mark": busy_mark_of(viewer, node),
         "gate": gate_of(viewer, node),
         "boosts": boosts_on(viewer, node),
+        "taints": [taint for taint in node.shape.taints if not taint.implied],
         "attributes": sorted(node.shape.attributes.items()),
     }

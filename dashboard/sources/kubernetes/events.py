@@ -27,8 +27,7 @@ KEPT = frozenset(
         *("FailedScheduling", "FailedCreate", "Failed", "BackOff", "Unhealthy", "Killing", "Evicted", "Preempted"),
     )
 )
-# Events that begin like this follow one of the same reason that gives the cause, and would hide it.
-VAGUE = {"Failed": ("Error: ",), "FailedMount": ("Unable to attach or mount volumes",)}
+VAGUE_MOUNT = "Unable to attach or mount volumes"  # This follows the event that gives the cause, if there is one.
 COMBINED = "(combined from similar events): "
 NETWORK_PROBES = ("HTTP probe failed", 'Get "', "dial tcp")
 UNCLAIMED_FOR = 60.0  # An event may arrive this many seconds before its subject.
@@ -41,6 +40,10 @@ class EventNote(NamedTuple):
     message: str
     times: int
     uid: str
+
+    @property
+    def worth(self) -> tuple[bool, float]:
+        return not self.message.startswith(VAGUE_MOUNT), self.time
 
     @property
     def evidence(self) -> Evidence:
@@ -74,13 +77,17 @@ class EventNotes:
 
     def put(self, event: wire.KubeEvent) -> Subject | None:
         """Returns the event's subject if there is news of it."""
-        if event.reason not in KEPT or event.message.removeprefix(COMBINED).startswith(VAGUE.get(event.reason, ())):
+        # "Error: ErrImagePull" and its like only repeat the status, and would hide the event with the cause.
+        if event.reason not in KEPT or (event.reason == "Failed" and event.message.startswith("Error: ")):
             return None
         about, note = event.involved_object, note_of(event)
         subject = about.kind, about.namespace or event.metadata.namespace, about.name
         notes = self.by_subject.setdefault(subject, [])
-        if old := next((old for old in notes if (old.reason, old.container) == (note.reason, note.container)), None):
-            if old == note or old.time > note.time:
+        alike = (
+            old for old in notes if (old.reason, old.container, old.uid) == (note.reason, note.container, note.uid)
+        )
+        if old := next(alike, None):
+            if old == note or old.worth > note.worth:
                 return None
             notes.remove(old)
         notes.append(note)

@@ -16,7 +16,7 @@ DISRUPTIONS = {
     **dict.fromkeys(NODE_LOST, "Lost with its node"),
 }
 POD_REASONS = {"DeadlineExceeded": "It passed its deadline", "NodeLost": "Lost with its node"}
-PROBE_KILL = "probe, will be restarted"
+PROBE_KILLS = ("failed liveness probe", "failed startup probe")
 KILL_WITHIN = 120  # A container that is told to stop is taken to have obeyed if it ends within this many seconds.
 
 
@@ -82,7 +82,7 @@ def outcome_of(pod: wire.Pod) -> Outcome:
 
 def describe_ending(ending: wire.ContainerTerminated) -> str:
     if ending.reason == "OOMKilled":
-        return f"Out of memory (OOMKilled): exited with code {ending.exit_code}"
+        return f"Out of memory: OOMKilled with code {ending.exit_code}"
     if not pods.has_run(ending):
         return f"Could not be started: {scrubbed(ending.message or ending.reason).rstrip('.')}"
     if not ending.exit_code:
@@ -92,7 +92,8 @@ def describe_ending(ending: wire.ContainerTerminated) -> str:
 
 def describe_crash(crash: Crash, notes: list[EventNote]) -> str:
     killing = latest([note for note in notes if note.container == crash.container], "Killing")
-    if killing and PROBE_KILL in killing.message and 0 <= crash.time - killing.time < KILL_WITHIN:
+    just_before = killing and 0 <= crash.time - killing.time < KILL_WITHIN
+    if killing and just_before and any(words in killing.message for words in PROBE_KILLS):
         return f"Killed by its kubelet: {killing.message.partition(',')[0]}"
     return describe_ending(crash.ending)
 

@@ -163,8 +163,8 @@ class NamespaceQuotas:
         elif name == "count/pods" and verdict is not Verdict.CLEARS:
             outlook = "Pods that have ended count too, until they are deleted."
         advice = f"{outlook} With the quota's {name} at {shown(name, used + wanted * count)} it all fits now."
-        if len(shortages) == 1 and bare(name) in ROOM_NAMES and (each := (hard - used) // copies) > 0:
-            advice += f" So does a copy that asks for {shown(name, each)} or less."
+        if len(shortages) == copies == 1 and bare(name) in ROOM_NAMES and hard > used:
+            advice += f" One copy also fits if it asks for {shown(name, hard - used)} or less."
         evidence = tuple(
             Evidence(
                 "known",

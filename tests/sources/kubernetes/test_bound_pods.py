@@ -21,6 +21,7 @@ from tests.support.pods import (
 T = 1_800_000_000
 CREATING = waiting("ContainerCreating")
 NO_IMAGE = 'Failed to pull image "runner:1": rpc error: code = NotFound desc = docker.io/library/runner:1: not found'
+LIVENESS = "Container main failed liveness probe, will be restarted"
 NO_SECRET = 'MountVolume.SetUp failed for volume "keys" : secret "deploy-key" not found'
 
 
@@ -73,6 +74,8 @@ def test_a_pod_starts_runs_and_ends_at_its_own_times(cluster):
             "deploy-key",
         ),
         (CREATING, [("FailedMount", NO_SECRET), ("Pulling", 'Pulling image "a"')], ("starting", "clears"), "pulling"),
+        (CREATING, [("FailedMount", "Unable to attach or mount volumes: x")], ("starting", "unknown"), "volumes: x"),
+        (crash_looping(T, 1, "10s"), [("Killing", LIVENESS)], ("retry_delay", "clears"), "failed liveness probe"),
         (CREATING, [("FailedAttachVolume", "Multi-Attach error")], ("starting", "unknown"), "Multi-Attach"),
         (CREATING, [("FailedCreatePodSandBox", "no IP addresses")], ("starting", "unknown"), "no IP addresses"),
         (crash_looping(T, 1, "10s"), [], ("retry_delay", "clears"), "08:00:10"),
@@ -82,7 +85,9 @@ def test_a_pod_starts_runs_and_ends_at_its_own_times(cluster):
     ],
 )
 def test_a_bound_pod_that_does_not_run_is_explained(cluster, status, events, expected, words):
-    cluster.put(bound("web", T, status), *(event("web", *each, T + n) for n, each in enumerate(events)))
+    cluster.put(
+        bound("web", T, status), *(event("web", *each, T + n, container="main") for n, each in enumerate(events))
+    )
     assert said(cluster) == expected
     assert words in cluster.allocations["web"].waiting.summary
 
@@ -105,7 +110,7 @@ def test_an_init_container_is_named_until_it_is_overdue_or_keeps_failing(cluster
 
 def test_a_kubelet_that_never_reports_is_no_reason_to_keep_waiting(cluster):
     assert said(cluster.put(bound("web", T))) == ("starting", "clears")
-    assert said(cluster.after(61)) == ("starting", "unknown")
+    assert said(cluster.after(301)) == ("starting", "unknown")
 
 
 def test_pods_wait_while_their_node_is_unready_or_gone(cluster):

@@ -62,3 +62,8 @@ def test_a_failure_outlives_its_pod(cluster, api):
 def test_a_name_is_stated_again_before_it_would_be_swept(cluster):
     cluster.after(13 * 3600)
     assert set(cluster.source.jobaliasrecord_set.values_list("time", flat=True)) == {cluster.now}
+
+
+def test_a_node_shows_its_taints(cluster, operator):
+    cluster.put(node("n1", taints=[{"key": "gpu", "value": "a100", "effect": "NoSchedule"}]))
+    assert "gpu=a100" in operator.get(f"/nodes/{NodeRecord.objects.get().pk}/").text

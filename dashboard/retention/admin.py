@@ -89,7 +89,6 @@ class RetentionRuleAdmin(admin.ModelAdmin[RetentionRule]):
         if (loss := preview.loss(deleting=list(objs))).failures:
             listed.append(f"At the next sweep: {loss}, which the remaining rules do not keep for so long")
             listed += [f"Among them: {failure}, from {clock_time(failure.failed_at)}" for failure in loss.newest]
-            counts["failures"] = loss.failures
         return listed, counts, needed, protected
 
 

@@ -20,6 +20,7 @@ from dashboard.access import setup
 from dashboard.access.sent_forms import once
 from dashboard.common.viewer import Viewer
 from dashboard.ledger import deletion, sources
+from dashboard.ledger.dependent_settings import takes_settings_along
 from dashboard.ledger.queries.sources import all_sources
 from dashboard.web.pages import signed_in_viewer
 
@@ -98,7 +99,10 @@ def add_demo(request: HttpRequest) -> HttpResponse:
 
 @operator_action
 def remove_demo(request: HttpRequest) -> HttpResponse:
+    """Nothing in the demo is real, so this asks first only if settings would go with it."""
     for source in all_sources(signed_in_viewer(request)):
         if source.connector.simulated:
+            if takes_settings_along(source):
+                return redirect("admin:ledger_source_delete", source.pk)
             deletion.delete_source(source.pk)
     return redirect("waiting")

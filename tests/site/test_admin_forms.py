@@ -19,6 +19,7 @@ from dashboard.ledger.models import AutoscaledPool, Source
 from dashboard.limits.models import Limit
 from dashboard.retention.models import LogAllowance
 from dashboard.site.admin import PURPOSES
+from dashboard.site.deletion_lists import LIST_CHANGED
 from tests.support.admin import EDITABLE, one_of_each, open_form
 from tests.support.delays import measured
 from tests.support.facts import queue
@@ -156,6 +157,38 @@ def test_a_confirmation_names_every_setting_that_is_deleted(rows, operator, mode
     assert len(gone) >= (9 if model is Source else 1)
     for page in pages:
         assert [name for name in gone if name.lower() not in unescape(page).lower()] == []
+        assert page.count("<li>Silence: ") <= 1
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_setting_that_is_added_after_the_confirmation_was_opened_stops_the_deletion(operator, source, in_bulk):
+    path = page_of(Source, "changelist") if in_bulk else page_of(Source, "delete", source.pk)
+
+    def confirmation():
+        chosen = {"action": "delete_selected", "_selected_action": source.pk}
+        page = operator.post(path, chosen) if in_bulk else operator.get(path)
+        return dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', page.text))
+
+    rule = AlertRule.objects.create(name="Stuck", kind="failures", threshold=1, source=source)
+    earlier = confirmation()
+    Silence.objects.create(rule=rule, expires_at="2100-01-01T00:00Z")
+    assert LIST_CHANGED in operator.post(path, earlier, follow=True).text
+    assert Silence.objects.exists()
+    fresh = confirmation()
+    measured(source, queue(0))  # History that arrives meanwhile is no reason to ask again.
+    operator.post(path, fresh)
+    assert not Silence.objects.exists()
+
+
+@pytest.mark.one_database
+def test_removing_the_demo_asks_first_if_settings_would_go_with_it(operator):
+    operator.post("/demo/add/")
+    rule = AlertRule.objects.create(name="Mine", kind="failures", threshold=1, source=Source.objects.get())
+    assert "Alert rule: Mine" in operator.post("/demo/remove/", follow=True).text
+    assert Source.objects.exists()
+    rule.delete()
+    operator.post("/demo/remove/")
+    assert not Source.objects.exists()
 
 
 @pytest.mark.parametrize("in_bulk", [False, True])

@@ -104,6 +104,7 @@ class DeliverySerializer(serializers.ModelSerializer[Delivery]):
     created_at = TimeField()
     attempted_at = TimeField(allow_null=True)
     next_attempt_at = TimeField(allow_null=True)
+    error = serializers.CharField(source="problem", read_only=True)
     reply = serializers.SerializerMethodField(help_text="Its first 2 KB. Null without the admin scope.")
 
     class Meta:

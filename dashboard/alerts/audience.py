@@ -11,8 +11,8 @@ import msgspec
 from django.db.models import Q
 
 from dashboard.alerts import outbox, team_webhooks, withholding
-from dashboard.alerts.models import Alert, AlertPart, AlertRule, Announcement, Resolution, Webhook
-from dashboard.alerts.rule_scope import EXAMPLES, RuleMatch, RuleScope, WorkRows, led_by, work_column
+from dashboard.alerts.models import Alert, AlertDetails, AlertPart, AlertRule, Announcement, Resolution, Webhook
+from dashboard.alerts.rule_scope import EXAMPLES, RuleMatch, RuleScope, WorkRows, led_by, matching, work_column
 from dashboard.common.viewer import Viewer
 
 SILENCED_SINCE = 0  # In `Alert.told`, this stands for a webhook that is owed a reminder when the silence ends.
@@ -92,22 +92,18 @@ class Audience:
         match: RuleMatch,
         parts: Sequence[AlertPart],
         ending: Callable[[Sequence[str]], Resolution],
-        named_silenced_work: bool,
+        silences_changed: bool,
     ) -> Iterator[Notice]:
         """Yields what to do for each webhook, now that the alert has been described again."""
         rows = None if match.work is None else scope.unsilenced(match.work, **match.labels)
         members = cache(partial(members_of, rows))
         for webhook in self.webhooks:
             viewer, step = self.viewers[webhook.pk], self.step_for(webhook, alert, parts, scope.now)
-            if (
-                named_silenced_work
-                and not step
-                and alert.told.get(str(webhook.pk))
-                and not is_up_to_date(alert, webhook)
-            ):
+            own, unheard = team_webhooks.own_parts(viewer, alert, parts), set[int]()
+            if silences_changed and not step and is_overtaken(alert, webhook, own, match.work, rows):
                 # The rest of the work still fires, so the queued message gives way to one about that.
                 yield Notice(NoticeKind.MUTE, webhook)
-                step = NoticeKind.TELL
+                step, unheard = NoticeKind.TELL, last_announced(alert, webhook, rows)
             if step == NoticeKind.END:
                 left = self.covers.get((alert.pk, webhook.pk))
                 granted = left is not None and team_webhooks.may_hear(viewer, left)
@@ -116,8 +112,8 @@ class Audience:
             elif step == NoticeKind.MUTE:
                 yield Notice(step, webhook)
             elif step == NoticeKind.TELL or (self.rule.announce_every and alert.told.get(str(webhook.pk))):
-                own = [part for part in team_webhooks.own_parts(viewer, alert, parts) if not part.silenced]
-                if notice := self.news(scope, alert, webhook, own, rows, members, due=step == NoticeKind.TELL):
+                own = [part for part in own if not part.silenced]
+                if notice := self.news(scope, alert, webhook, own, rows, members, unheard, step == NoticeKind.TELL):
                     yield notice
 
     def news(
@@ -128,6 +124,7 @@ class Audience:
         own: list[AlertPart],
         rows: WorkRows | None,
         members: Callable[[], dict[int, str]],
+        unheard: set[int],
         due: bool,
     ) -> Notice | None:
         """Words a firing message if one is due, or if work has joined and the rule announces that."""
@@ -137,7 +134,7 @@ class Audience:
             work = [number for number, name in members().items() if not viewer.restricted or name in namespaces]
             stored = Announcement.objects.filter(alert=alert.pk, webhook=webhook).values_list("work", flat=True)
             known = stored.first() if alert.pk else None
-            joined = [] if known is None else sorted(set(work).difference(known))
+            joined = [] if known is None else sorted(set(work) - (set(known) - unheard))
             if joined and not due:
                 due = scope.now >= alert.told[str(webhook.pk)] + every and is_up_to_date(alert, webhook)
             if not due:
@@ -159,6 +156,25 @@ class Audience:
 def members_of(rows: WorkRows | None) -> dict[int, str]:
     """Returns the number and the namespace of each work among the rows."""
     return {} if rows is None else dict(rows.order_by().values_list(work_column(rows.model), "namespace"))
+
+
+def is_overtaken(
+    alert: Alert, webhook: Webhook, own: Sequence[AlertPart], rows: WorkRows | None, unsilenced: WorkRows | None
+) -> bool:
+    """Says whether the webhook has a message queued, and some of the work that it hears of is silenced."""
+    if rows is None or unsilenced is None or not alert.told.get(str(webhook.pk)) or is_up_to_date(alert, webhook):
+        return False
+    heard = Q(namespace__in=[part.namespace for part in own]) if webhook.team_id else Q()
+    return unsilenced.filter(heard).count() < rows.filter(heard).count()
+
+
+def last_announced(alert: Alert, webhook: Webhook, rows: WorkRows | None) -> set[int]:
+    """Returns the number of each work among the rows that the webhook's latest message named as having joined."""
+    told = Announcement.objects.filter(alert=alert, webhook=webhook).exclude(details_json="").first()
+    if rows is None or told is None or not (said := msgspec.json.decode(told.details_json, type=AlertDetails)).joined:
+        return set()
+    named = (matching(rows.model, {"namespace": one.namespace, "job": one.job}, exact=True) for one in said.examples)
+    return set(members_of(rows.filter(Q(*named, _connector=Q.OR))))
 
 
 def is_up_to_date(alert: Alert, webhook: Webhook) -> bool:

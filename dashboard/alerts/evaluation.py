@@ -181,9 +181,8 @@ def advance(
     alert.details = msgspec.structs.replace(details, title=details.title + group_in_words(alert))
     alert.fired_at, alert.described_at = alert.fired_at or now, now
     ending = partial(ending_for_team, scope, before, settings, found)
-    named = before.details.examples if before.fired_at and before.silences_digest != alert.silences_digest else ()
-    hushed = any(scope.covered(**alert.labels | {"namespace": one.namespace, "job": one.job}) for one in named)
-    return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending, hushed)), parts)
+    silences_changed = before.fired_at is not None and before.silences_digest != alert.silences_digest
+    return AlertChange(alert, list(told.notices(scope, alert, match, parts, ending, silences_changed)), parts)
 
 
 def is_outdated(before: Alert, alert: Alert, now: float, alerts: int) -> bool:
@@ -204,7 +203,8 @@ def ending_for_team(
     scope: RuleScope, alert: Alert, settings: int, found: Mapping[str, RuleMatch], namespaces: Sequence[str]
 ) -> Resolution:
     """Says why these namespaces have left an alert that goes on."""
-    moved = is_rest(alert) and any(match.labels.get("namespace") in namespaces for match in found.values())
+    others = (match.work for match in found.values() if match.key != groups.REST and match.work is not None)
+    moved = is_rest(alert) and any(rows.filter(namespace__in=namespaces).exists() for rows in others)
     return resolution_of(scope, alert, settings, moved)
 
 

@@ -24,7 +24,7 @@ def with_records(webhooks: Iterable[Webhook]) -> list[Webhook]:
         attempt = latest.get(webhook.pk)
         webhook.record = DeliveryRecord(
             attempted_at=attempt.attempted_at if attempt else None,
-            error=attempt.outcome if attempt and not 200 <= (attempt.status or 0) < 300 else "",
+            error=attempt.attempt_outcome if attempt and not 200 <= (attempt.status or 0) < 300 else "",
             waiting=counts.get((webhook.pk, Delivery.State.PENDING), 0),
             given_up=counts.get((webhook.pk, Delivery.State.FAILED), 0),
         )

@@ -23,7 +23,7 @@ NEWS_OF_FIRING = Q(type=FIRING, keep_alive=False, alert__isnull=False)
 def withhold(deliveries: QuerySet[Delivery], cause: str) -> None:
     # An attempt that is under way no longer counts, or its failure would queue the message again.
     deliveries.filter(state=Delivery.State.PENDING).update(
-        state=Delivery.State.WITHHELD, error=cause, claimed_until=F("claimed_until") + 0.001
+        state=Delivery.State.WITHHELD, withheld_because=cause, claimed_until=F("claimed_until") + 0.001
     )
     live.publish("alerts")
 

@@ -145,6 +145,15 @@ def test_a_silence_keeps_back_news_and_resolves_nothing(routed, router, source, 
     assert router.firing() == []
 
 
+def test_a_silenced_card_says_if_alertmanager_still_has_it(routed, source, operator):
+    rule("wait_age", 1, routed, group_by=["namespace"])
+    waits(source, 0, pay=1)
+    silence()
+    waits(source, 1, shop=1)
+    page = operator.get("/alerts/").text
+    assert (page.count('class="silenced"'), page.count("silence it in Alertmanager too")) == (2, 1)
+
+
 @pytest.mark.parametrize("removed", ["rule", "source"])
 def test_deleting_the_rule_or_the_source_resolves_it(routed, router, source, removed):
     made = rule("wait_age", 1, routed)

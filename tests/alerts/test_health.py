@@ -8,7 +8,7 @@ import pytest
 from dashboard.alerts import dispatcher, outbox
 from dashboard.alerts.models import Delivery, Webhook
 from dashboard.ingest import ingest
-from tests.support.alerts import evaluate, rule, webhook
+from tests.support.alerts import evaluate, rule, silence, webhook
 from tests.support.facts import queue
 from tests.support.receiver import answer
 
@@ -116,3 +116,14 @@ def test_a_webhook_whose_address_is_no_longer_allowed_can_be_turned_off(ops, set
         turn_off()
         assert not Webhook.objects.get().enabled
     assert "WHYWAIT_WEBHOOK_ALLOW" in change(api, ops, url=ops.url + "2").text
+
+
+def test_a_silence_does_not_hide_why_a_webhook_fails(ops, source, api):
+    ingest(source.pk, [queue(0)])
+    evaluate()
+    dispatcher.deliver()
+    silence()
+    evaluate()
+    assert api.get(f"/api/v1/webhooks/{ops.pk}/").json()["error"] == "HTTP 404"
+    [row] = api.get("/api/v1/deliveries/").json()["results"]
+    assert (row["state"], row["error"]) == ("withheld", "Not sent, because its alert was silenced.")

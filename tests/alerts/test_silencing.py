@@ -121,3 +121,16 @@ def test_a_card_with_many_builds_of_one_job_silences_that_job(operator, source, 
     evaluate()
     press(operator, Alert.objects.get(), card_form(operator))
     assert (Silence.objects.get().job, Alert.objects.get().silenced) == ("build", True)
+
+
+def test_a_queued_announcement_loses_only_the_silenced_job(source, hook):
+    rule("wait_age", 1, hook, announce_every=1)
+    ingest(source.pk, [stuck(f"older-{number}") for number in range(5)])
+    evaluate()
+    Delivery.objects.update(state="delivered")
+    ingest(source.pk, [stuck("pay", at=1), stuck("shop", at=1)])
+    evaluate(20)
+    silence(job="shop-job")
+    evaluate(21)
+    [queued] = sent(state="pending")
+    assert ([example["job"] for example in queued["examples"]], queued["joined"]) == (["pay-job"], 1)

@@ -94,7 +94,7 @@ def test_a_grant_that_goes_between_queueing_and_sending_takes_its_names_along(so
     outbox.resend(first := Delivery.objects.earliest("pk"))
     assert deliver() == []
     first.refresh_from_db()
-    assert (first.state, "is not granted" in first.error) == ("withheld", True)
+    assert (first.state, "is not granted" in first.outcome) == ("withheld", True)
 
 
 def test_a_team_that_loses_an_alert_hears_it_end_without_names(source, hook):
@@ -143,3 +143,30 @@ def test_deleting_a_team_in_the_admin_says_that_its_webhook_goes_too(operator):
     assert "the shop chat" in operator.get(f"/admin/access/team/{hook.team_id}/delete/").text
     operator.post(f"/admin/access/team/{hook.team_id}/delete/", {"post": "yes"})
     assert not Webhook.objects.exists()
+
+
+def test_a_queued_message_gives_way_when_work_that_only_it_names_is_silenced(source, hook):
+    shop, web = team_hook("shop"), team_hook("web", name="web")
+    router = webhook(name="router", format="alertmanager")
+    rule("wait_age", 1, shop, web, router)
+    older = [stuck(f"older-{number}") for number in range(5)]
+    other = queue(2, 1, "too_large", key("other", namespace="shop"))
+    ingest(source.pk, [*older, stuck("shop", at=1), other, stuck("web", at=1), stuck("pay", at=1)])
+    evaluate()
+    silence(job="shop-job"), silence(namespace="pay")
+    evaluate()
+    queued = {row.webhook: row.body for row in outbox.pending()}
+    assert ('"job":"other"' in queued[shop], "shop-job" in queued[shop]) == (True, False)
+    assert ("web-job" in queued[router], "pay-job" in queued[router]) == (True, False)
+    assert web.deliveries.count() == 1
+
+
+def test_work_that_leaves_the_shared_alert_for_one_of_its_own_has_not_cleared(source, hook, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_SEPARATE_ALERTS", 1)
+    shop = team_hook("shop")
+    rule("wait_age", 1, shop, group_by=["job"])
+    ingest(source.pk, [stuck("pay"), stuck("shop", at=1), stuck("web", at=2)])
+    evaluate()
+    ingest(source.pk, [stuck("pay", count=0, at=3)])
+    evaluate(20)
+    assert [resolution for resolution, _ in story(shop) if resolution] == ["regrouped"]

@@ -168,6 +168,7 @@ class Delivery(models.Model):
     attempts = models.IntegerField(default=0)
     holds_line = models.BooleanField(default=False)  # These go one at a time, before the webhook's others.
     keep_alive = models.BooleanField(default=False)  # It tells Alertmanager of no trouble that it has not heard of.
+    withheld_because = models.TextField(blank=True, default="")  # This counts only while the state is `withheld`.
     # The remaining fields describe the latest attempt.
     attempted_at = models.FloatField(null=True)
     status = models.IntegerField(null=True)
@@ -187,8 +188,16 @@ class Delivery(models.Model):
         return self.message_id
 
     @property
-    def outcome(self) -> str:
+    def attempt_outcome(self) -> str:
         return self.error or (f"HTTP {self.status}" if self.status else "")
+
+    @property
+    def problem(self) -> str:
+        return self.withheld_because if self.state == self.State.WITHHELD else self.error
+
+    @property
+    def outcome(self) -> str:
+        return self.problem or self.attempt_outcome
 
     @property
     def next_attempt_at(self) -> float | None:

@@ -37,6 +37,12 @@ def counts(group: PeerGroup, namespace: str, claim: Claim) -> bool:
     return all(selects(rule, namespace, claim.labels) for rule in group)
 
 
+def are_related(need: Need, namespace: str, claim: Claim) -> bool:
+    """Says whether a rule of a need selects an allocation, or a rule of the allocation selects the need."""
+    selected = any(selects(rule, namespace, claim.labels) for rule in need.peers)
+    return selected or any(selects_need(rule, need) for rule in claim.repels)
+
+
 def may_be_first(need: Need) -> bool:
     """Says whether a need asks to be near its own kind. The first such copy may go anywhere, or none ever could."""
     return all(selects_need(rule, need) for rule in need.peers if rule.relation is PeerRelation.NEAR)

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dashboard import facts
+from dashboard.explain import peers
 from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import OUTLINED, describe, outline
@@ -26,6 +27,7 @@ REVIEW_EVERY = 1.0
 REWORDINGS = 50  # This many diagnoses get fresh figures each second. A new reason is never held back.
 REWORDING_EFFORT = 9  # Wording a diagnosis takes about this many times as long as finding its reason.
 FEW_ROWS = 300  # If more nodes than this have changed, every need is assessed in full.
+FEW_MOVED = 100  # The same holds after this many changes to allocations, for needs that peer rules can select.
 BLAME_SCHEDULER_AFTER = 5.0  # Room is nearly always taken a moment after it is freed.
 PLACEMENTS_SEEN = 10  # A review looks at this many of the latest placements for work that overtakes a need.
 CONTESTS = 100  # This many needs a second are checked for services that compete for the same room.
@@ -84,7 +86,6 @@ class WaitingNeed:
         self.decisive_rows: frozenset[int] = frozenset()  # These nodes alone are enough to give it that outlook.
         self.overtaking = Overtaking(since, dialect)
         self.contested = False
-        self.repelled = False  # Another allocation's rule applied to it when it was last assessed.
         # These are the table's versions when the reason was last found and when the diagnosis was last worded.
         self.assessed_version = self.worded_version = -1
         self.outlined = False  # The diagnosis has no particulars yet.
@@ -115,6 +116,8 @@ class NeedTracker:
         self.effort = 0  # This counts the work of all reviews, in needs assessed.
         self.some_unseen = False  # The nodes may also have allocations of namespaces that are not followed.
         self.placements: deque[str] = deque(maxlen=PLACEMENTS_SEEN)
+        # These allocations came, went or changed since the last review. A full list stands for any number.
+        self.moved: list[PlacedAllocation] = []
         self.service_needs = 0
         self.contest_due = False  # The needs or the nodes have changed since contests were last looked for.
         self.next_contest = 0.0
@@ -136,6 +139,7 @@ class NeedTracker:
         if node in self.table.rows:
             if self.needs and key not in self.table.allocation_rows:
                 self.placements.append(key)
+            self.note_moved(key, allocation)
             self.table.add(node, key, allocation)
         else:
             self.awaiting_node.setdefault(node, {})[key] = allocation
@@ -146,12 +150,26 @@ class NeedTracker:
             allocation = self.table.machines[row].allocations[key]
             stuck = (waiting.reason, waiting.verdict) if waiting and waiting.verdict != facts.Verdict.CLEARS else None
             if (stuck, claim) != (allocation.stuck, allocation.claim):
-                self.table.add(self.table.keys[row], key, allocation._replace(stuck=stuck, claim=claim))
+                self.add(self.table.keys[row], key, allocation._replace(stuck=stuck, claim=claim))
 
     def remove(self, node: str, key: str) -> None:
+        self.note_moved(key)
         self.table.remove(key)
         if self.awaiting_node.get(node, {}).pop(key, None) and not self.awaiting_node[node]:
             del self.awaiting_node[node]
+
+    def note_moved(self, key: str, *new: PlacedAllocation) -> None:
+        if len(self.moved) < FEW_MOVED:
+            row = self.table.allocation_rows.get(key)
+            old = () if row is None else (self.table.machines[row].allocations[key],)
+            self.moved += (*old, *new)
+
+    def peers_moved(self, need: facts.Need) -> bool:
+        """Says whether an allocation that a peer rule relates to this need may have changed since the last review."""
+        if len(self.moved) >= FEW_MOVED:
+            return bool(need.namespace)
+        candidates = self.moved if need.peers else (each for each in self.moved if each.claim.repels)
+        return bool(need.namespace) and any(peers.are_related(need, a.work.namespace, a.claim) for a in candidates)
 
     def subscribe(self, need: facts.Need, subscriber: Hashable, now: float, since: float | None = None) -> WaitingNeed:
         """Records that a job waits with this need, and diagnoses the need if it is new."""
@@ -205,6 +223,7 @@ class NeedTracker:
                     new_reasons += 1
                     yield from waiting.subscribers
             self.review_again |= waiting.worded_version < version
+        self.moved.clear()
 
     def doubt_of(self, waiting: WaitingNeed) -> Doubt | None:
         if waiting.overtaking.last_at:
@@ -257,7 +276,7 @@ class NeedTracker:
             return False
         if need.ports or need.distinct or need.replaces or need.node:
             return False
-        if need.peers or waiting.repelled or self.table.rules_repelling(need):
+        if (need.peers and need.service_copies > 1) or self.peers_moved(need):
             return False
         scale = self.table.dialect.scale
         cpu, memory = getattr(need.room, scale.cpu), getattr(need.room, scale.memory)
@@ -290,7 +309,6 @@ class NeedTracker:
         else:
             waiting.matcher = waiting.matcher or Matcher(need, table)
             assessment, rows = Assessment(waiting.matcher), None
-        waiting.repelled = bool(table.rules_repelling(need))
         if assessment.fitting is None:
             waiting.vacancies.periods = []
         else:

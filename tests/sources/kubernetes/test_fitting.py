@@ -13,8 +13,11 @@ from dashboard.explain.assessment import Assessment
 from dashboard.explain.checks import Matcher
 from dashboard.explain.diagnose import describe, diagnose
 from dashboard.explain.others import name_others
+from dashboard.explain.tracking import NeedTracker
 from dashboard.facts import BATCH, SERVICE, WorkKey
+from dashboard.sources.kubernetes.dialect import KUBERNETES_DIALECT
 from dashboard.sources.kubernetes.needs import queued_need
+from dashboard.sources.kubernetes.nodes import node_fact
 from dashboard.sources.kubernetes.quantities import amount_of
 from dashboard.sources.kubernetes.resources import requests_of
 from dashboard.sources.kubernetes.scheduler_words import overruled
@@ -227,3 +230,30 @@ def test_columns_agree_with_each_node_taken_alone_while_pods_and_nodes_change():
     for key in list(table.rows):
         table.remove_node(key)
     assert (table.tagged, table.repelling, table.tainted) == ({}, {}, 0)
+
+
+def test_the_trackers_shortcuts_give_the_reasons_of_a_fresh_diagnosis(monkeypatch):
+    monkeypatch.setattr("dashboard.explain.tracking.BLAME_SCHEDULER_AFTER", 0)
+    rng, tracker, builder = random.Random(4), NeedTracker(KUBERNETES_DIALECT), ClusterModel().needs
+    builder.all_labels, tracker.rewordings, seen = True, 0, Counter()
+    for number in range(6):
+        tracker.set_node(node_fact(parsed(node(f"node-{number}", labels={ZONE: "abc"[number % 3]})), "default", 0))
+    for number in range(40):
+        spec = random_pod(rng, "p", 6, ["default"])["spec"]
+        rules = {key: spec[key] for key in ("affinity", "topologySpreadConstraints") if key in spec}
+        need = builder.need_of(parsed(pod("p", {"app": rng.choice(["web", "db"])}, cpu="1500m", **rules)))
+        tracker.subscribe(need, number, 0)
+    for now in range(1, 60):
+        key, name = f"holder-{rng.randrange(14)}", f"node-{rng.randrange(6)}"
+        tracker.remove(name, key)
+        if rng.random() < 0.9:
+            rules = {"podAntiAffinity": {REQUIRED: [{"topologyKey": ZONE} | WEB]}} if rng.random() < 0.2 else {}
+            holder = parsed(pod(key, {"app": rng.choice(["web", "db", "ci"])}, cpu=1, affinity=rules))
+            held = builder.claim_of(holder, rng.choice([BATCH, SERVICE]))
+            tracker.add(name, key, fit.PlacedAllocation(WorkKey("default", key, "pod"), held))
+        list(tracker.review(now))
+        for need, waiting in tracker.needs.items():
+            fresh = Assessment(Matcher(need, tracker.table))
+            assert waiting.outcome[:2] == (fresh.kind, fresh.outlook.lifetime if fresh.held_up else None)
+            seen[fresh.kind] += 1
+    assert min(seen[fit.ObstacleKind.ROOM], seen[fit.ObstacleKind.DISTINCT]) > 100

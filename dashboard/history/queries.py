@@ -77,8 +77,8 @@ def present_of(selection: Selection) -> float:
 
 
 def kept_since(selection: Selection) -> float:
-    """Returns the earliest time for which some source still has its waits and allocations."""
-    return min((source.now for source in selection.sources), default=time.time()) - KEEP_HISTORY
+    """Returns the earliest time for which every source still has its waits and allocations."""
+    return present_of(selection) - KEEP_HISTORY
 
 
 def window_totals(viewer: Viewer, selection: Selection, period: Period) -> WindowTotals:

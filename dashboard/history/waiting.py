@@ -98,9 +98,8 @@ def read_waiting(selection: Selection, period: Period, found: list[SourceRows]) 
     ranked = {grouping: largest_first(sums, position) for position, grouping in enumerate(GROUPINGS)}
     ranked["node"] = [row for row in ranked["node"] if row[0]]
     means = {reason: depth[reason].means() for reason, _ in ranked["reason"]}
-    return WaitingFigures(
-        ranked, means, peaks_of(changes, period), len(waits), nlargest(MOST_WAITS, waits), approximate, arrivals
-    )
+    worst = nlargest(MOST_WAITS, waits, key=lambda wait: (wait.lost, wait.most, -wait.pk))
+    return WaitingFigures(ranked, means, peaks_of(changes, period), len(waits), worst, approximate, arrivals)
 
 
 def largest_first(sums: dict[tuple[str, ...], float], position: int) -> list[tuple[str, float]]:

@@ -12,7 +12,7 @@ from dashboard import facts
 from dashboard.common.viewer import READER
 from dashboard.delays.models import DAY
 from dashboard.ingest import ingest
-from dashboard.ledger.models import NodeRecord, WaitRecord
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord
 from dashboard.web import delays
 from tests.support.delays import measured, ran
 from tests.support.facts import T, allocation, key, node, queue
@@ -155,3 +155,10 @@ def test_the_lists_of_a_moment_and_of_other_pages_are_downloads(viewer, source, 
     assert linked(f"/failures/?since={T + 10}", whole, "cause") == [("Out of memory",)]
     assert linked("/?reason=capacity", whole, "job") == [("late",)]
     assert linked("/nodes/?pool=p", whole, "name") == [("n1",)]
+
+
+def test_an_old_import_does_not_make_expired_details_look_complete(viewer, api, source):
+    Source.objects.create(name="old", kind="nomad", frozen_at=T - 100 * DAY)
+    assert "daily roll-ups" in viewer.get("/delays/?since=now-90d").text
+    assert api.get("/api/v1/history/", {"since": T - 90 * DAY}).json()["approximate"]
+    assert 'id="summary"' in viewer.get("/delays/?since=now-7d&source=old").text

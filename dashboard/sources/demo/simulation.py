@@ -27,7 +27,7 @@ DRAIN_EVERY, DRAIN_FOR = 5400, 300
 RETRY_AFTER = 1200
 RELEASES = 4
 PIECES = 4
-BURST, BURST_AFTER = 40, 180
+BURST, BURST_AFTER = 40, 360  # By then the batch job has taken over the pool from the builds ahead of it.
 
 
 @dataclass

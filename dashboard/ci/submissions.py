@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from django.db.models import Max, QuerySet
+from django.db.models import Max, QuerySet, TextField, Value
+from django.db.models.functions import Coalesce, Length, NullIf
 
 from dashboard.common.viewer import Viewer
 from dashboard.ledger import querysets
@@ -94,11 +95,14 @@ def confirmed_report(viewer: Viewer, source: Source, submission: Submission, nam
 def ledger_reports(
     viewer: Viewer, source: Source, works: QuerySet[WorkRecord], doubt: str
 ) -> Iterator[SubmissionReport]:
-    newest = works.order_by().values_list("namespace").annotate(last=Max("id")).order_by("-last")[:MOST_MATCHES]
-    for latest in works.filter(pk__in=[pk for _, pk in newest]):
-        # Work with an id of its own, such as a build, is a whole submission.
-        siblings = works.filter(namespace=latest.namespace, job=latest.job).order_by("-id")[:MOST_WORKS]
-        run = newest_run([latest] if latest.reference else list(siblings))
+    """Yields a report for each job, since the URL of a pipeline means several. Dispatches count with their parent."""
+    families = works.annotate(family_name=Coalesce(NullIf("parent", Value("")), "job", output_field=TextField()))
+    newest = families.order_by().values_list("namespace", "family_name").annotate(last=Max("id")).order_by("-last")
+    for latest in works.filter(pk__in=[pk for *_, pk in newest[:MOST_MATCHES]]):
+        # A build is a whole submission. Its id counts up, whereas rows are stored in the order that they are heard of.
+        siblings = works.filter(namespace=latest.namespace, job=latest.job)
+        siblings = siblings.order_by(Length("reference").desc(), "-reference", "-id")
+        run = newest_run(list(siblings[: 1 if latest.reference else MOST_WORKS]))
         deciding = next(work for state in STATES for work in run if work.state == state)
         state, detail = STATES[WorkState(deciding.state)]
         submission = Submission(latest.namespace, latest.job, state, detail, deciding.state_since)

@@ -115,6 +115,9 @@ class SubmissionFollower:
 
     def choose(self, results: list[Row]) -> Row | None:
         results = [row for row in results if row["namespace"] == os.environ.get("NOMAD_NAMESPACE")] or results
+        if len(results) > 1 and len({(row["source"], row["namespace"]) for row in results}) == 1:
+            jobs = listed(sorted(row["job"] for row in results), most=5)
+            raise click.ClickException(printable(f"Several jobs match: {jobs}. Give the name or URL of one."))
         if len(results) > 1:
             places = listed([f"{row['namespace']} in {row['source']}" for row in results], most=5)
             raise click.ClickException(printable(f"Several jobs match: {places}. Add --namespace or --source."))

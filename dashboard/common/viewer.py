@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from django.apps import apps
 from django.db import models
 from django.db.models import Q
 
@@ -121,7 +122,7 @@ class Viewer:
     def applicable(self, settings: models.QuerySet[M]) -> models.QuerySet[M]:
         """Narrows settings, such as rules, to those that may cover the viewer's work and name nobody else's.
 
-        In a setting, an empty source, namespace or job stands for any.
+        In a setting, an empty source, namespace or job stands for any, and a lone `*` names nobody.
         """
         settings = self._in_open_pools(self._in_bound_source(settings, "source"))
         if self.grants is None:
@@ -132,20 +133,27 @@ class Viewer:
             return settings.filter(in_sources)
         anywhere = replace(self, grants=frozenset(grant._replace(source_id=None) for grant in self.grants))
         own = self.granted() | Q(anywhere.granted(), source=None)
-        return settings.filter(in_sources, own | Q(namespace="", job=""))
+        return settings.filter(in_sources, own | Q(namespace__in=("", "*"), job__in=("", "*")))
 
     def _in_bound_source(self, rows: models.QuerySet[M], source_field: str) -> models.QuerySet[M]:
         return rows if self.source_id is None else rows.filter(**{source_field: self.source_id})
 
     def _in_open_pools(self, rows: models.QuerySet[M]) -> models.QuerySet[M]:
-        """Leaves out the rows whose `pool` is another team's own. See `Kind.team_pools`."""
+        """Leaves out the rows whose pool, or whose node's, is another team's own. See `Kind.team_pools`."""
         fields: dict[str, Any] = {model_field.name: model_field for model_field in rows.model._meta.fields}
-        if self.grants is None or not {"pool", "source"} <= fields.keys():
+        if self.grants is None or "source" not in fields:
             return rows
-        kinds = [kind.name for kind in KINDS.values() if kind.team_pools]
-        in_such_source = Q(source__in=fields["source"].related_model.objects.filter(kind__in=kinds)) | Q(source=None)
+        sources = fields["source"].related_model.objects
+        such_sources = sources.filter(kind__in=[kind.name for kind in KINDS.values() if kind.team_pools])
         own = replace(self, grants=frozenset(g._replace(namespace=f"{g.namespace}:*") for g in self.grants))
-        return rows.filter(~(in_such_source & Q(pool__regex=TEAM_POOL)) | own.granted("pool"))
+        closed = (Q(source__in=such_sources) | Q(source=None)) & Q(pool__regex=TEAM_POOL) & ~own.granted("pool")
+        rows = rows.exclude(closed) if "pool" in fields else rows
+        if "node" not in fields:
+            return rows
+        nodes = apps.get_model("ledger", "NodeRecord").objects.filter(closed, source__in=such_sources)
+        if fields["node"].is_relation:
+            return rows.exclude(node__in=nodes)
+        return rows.exclude(Q(source__in=such_sources) | Q(source=None), node__in=nodes.values("name"))
 
     def granted(self, namespace_field: str = "namespace", source_field: str = "source") -> Q:
         """Selects the rows that the viewer's grants cover."""

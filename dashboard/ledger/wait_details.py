@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import msgspec
 from django.db.models import Count, Min, Q
 
 from dashboard import facts
+from dashboard.common.viewer import Viewer
 from dashboard.explain import fit
 from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import ObstacleKind, PlacedAllocation
@@ -50,13 +52,9 @@ class WaitDetails(NamedTuple):
         return any(node.bars for node in self.nodes)
 
 
-def details_of(
-    wait: WaitRecord, offset: int, limit: int, sees: Callable[[str], bool], at: float | None = None
-) -> WaitDetails:
-    """Takes a wait from `dashboard.waits.queries.load`. Nodes are returned a page at a time, the best fit first.
-
-    `sees` says whether the reader may see the work of a namespace.
-    """
+def details_of(viewer: Viewer, wait: WaitRecord, offset: int, limit: int, at: float | None = None) -> WaitDetails:
+    """Takes a wait from `dashboard.waits.queries.load`. Nodes are returned a page at a time, the best fit first."""
+    sees = partial(viewer.sees, wait.source_id)
     if wait.ended_at is None:
         at, diagnosis = None, wait.diagnosis
     else:
@@ -66,13 +64,13 @@ def details_of(
     holders = [SizedHolder(holder.work, holder.node, holder.copies, holder.labels) for holder in named]
     if diagnosis is None:
         if at is not None and not holders and wait.reason == facts.Reason.CAPACITY:
-            holders = holders_in_pool(wait, at)
+            holders = holders_in_pool(viewer, wait, at)
         return with_holders(WaitDetails(wait.evidence, [], False, [], at=at), holders, "memory", sees)
     need, evidence, dialect = diagnosis.need, wait.evidence, wait.source.dialect
     if at is None:
-        nodes = nodes_for(wait.source_id, diagnosis, offset, limit + 1)
+        nodes = nodes_for(viewer, wait.source_id, diagnosis, offset, limit + 1)
     else:
-        nodes = past_nodes(wait, need.node, at, offset, limit + 1)
+        nodes = past_nodes(viewer, wait, need.node, at, offset, limit + 1)
     shown = nodes[:limit]
     machines = {node.pk: machine_of(node) for node in shown}
     rows = {row.key: row for row in placed_on(wait.source_id, machines, at) if row.key != need.replaces}
@@ -121,8 +119,8 @@ def past_diagnosis(wait: WaitRecord) -> facts.Diagnosis | None:
     return row.fact if row else None
 
 
-def past_nodes(wait: WaitRecord, key: str, at: float, offset: int, limit: int) -> list[NodeRecord]:
-    nodes = node_history.nodes_at(wait.source_id, at)
+def past_nodes(viewer: Viewer, wait: WaitRecord, key: str, at: float, offset: int, limit: int) -> list[NodeRecord]:
+    nodes = viewer.shared(node_history.nodes_at(wait.source_id, at))
     nodes = (nodes.filter(key=key) if key else nodes).alias(elsewhere=~Q(pool=wait.pool))
     return [
         node_history.turn_back(node, at) for node in nodes.order_by("elsewhere", "name", "id")[offset : offset + limit]
@@ -144,12 +142,12 @@ def placed_on(source_id: int, nodes: Collection[int], at: float | None) -> list[
     return sorted(chain(*parts), key=attrgetter("id"))
 
 
-def holders_in_pool(wait: WaitRecord, at: float) -> list[SizedHolder]:
+def holders_in_pool(viewer: Viewer, wait: WaitRecord, at: float) -> list[SizedHolder]:
     """Returns the work that was in the wait's pool, which is all that can be said without knowing its need."""
-    nodes = NodeRecord.objects.filter(source=wait.source_id).values_list("id", "name", "pool", "earlier_json")
+    nodes = viewer.shared(NodeRecord.objects.filter(source=wait.source_id))
     names = {
         pk: name
-        for pk, name, pool, earlier in nodes
+        for pk, name, pool, earlier in nodes.values_list("id", "name", "pool", "earlier_json")
         if wait.node_id in (None, pk)
         and wait.pool in ("", node_history.pool_at(node_history.setups_in(earlier), pool, at))
     }
@@ -165,8 +163,8 @@ def placed_allocation_of(row: AllocationRecord) -> PlacedAllocation:
     return PlacedAllocation(row.work.key, row.claim, False, row.work.parent, row.wanted_at, stuck)
 
 
-def nodes_for(source_id: int, diagnosis: facts.Diagnosis, offset: int, limit: int) -> list[NodeRecord]:
-    present = NodeRecord.objects.filter(source=source_id).exclude(state=facts.GONE)
+def nodes_for(viewer: Viewer, source_id: int, diagnosis: facts.Diagnosis, offset: int, limit: int) -> list[NodeRecord]:
+    present = viewer.shared(NodeRecord.objects.filter(source=source_id)).exclude(state=facts.GONE)
     if diagnosis.need.node:
         return list(present.filter(key=diagnosis.need.node)[offset:])
     nearest = sorted(present.filter(key__in=diagnosis.nearest), key=lambda node: diagnosis.nearest.index(node.key))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
 
-from dashboard.common.viewer import Viewer
+from dashboard.common.viewer import READER, Viewer
 from dashboard.facts import GONE
 from dashboard.ledger.models import AllocationRecord, NodeRecord, Source
 from dashboard.ledger.models.work import Phase
@@ -72,7 +72,7 @@ def watched_allocations(limit: Limit) -> QuerySet[Any]:
 
 
 def gauges_of(viewer: Viewer, limit: Limit, slotless: Slotless) -> list[Gauge]:
-    """Returns gauges for the limit's busiest scopes. A team gets none for another team's namespace or job."""
+    """Returns gauges for the limit's busiest scopes. A team gets none for another team's namespace, job or pool."""
     rows: QuerySet[Any]
     if limit.mode == Mode.ENFORCE:
         rows = counted_tickets(limit.source_id, slotless[limit.kind]).filter(limit.condition())
@@ -82,13 +82,13 @@ def gauges_of(viewer: Viewer, limit: Limit, slotless: Slotless) -> list[Gauge]:
     else:
         rows = NodeRecord.objects.filter(limit.work_filter.condition(), source=limit.source_id).exclude(state=GONE)
         if limit.per == Per.NODE:
+            rows = viewer.shared(rows)
             return node_gauges(rows.filter(name=limit.node) if limit.node else rows, limit.kind, limit.max)
         sums = {"used": Sum(RUN_BY_SCHEDULER[limit.kind], default=0)}
     if limit.per == Per.SOURCE:
         return [Gauge(limit.source.name, max=limit.max, **rows.aggregate(**sums))]
     columns = SCOPE_COLUMNS[limit.per]
-    if "namespace" in columns:
-        rows = viewer.visible(rows)
+    rows = viewer.visible(rows) if "namespace" in columns else viewer.shared(rows)
     if limit.per == Per.NODE:
         columns = ("node__name", "node", f"node__max_{limit.kind}")
     gauges = []
@@ -111,9 +111,9 @@ def node_gauges(nodes: QuerySet[Any], kind: str, most: int | None) -> list[Gauge
     ]
 
 
-def advertised_in(source: Source, slotless: Slotless) -> list[AdvertisedCaps]:
+def advertised_in(source: Source, slotless: Slotless, viewer: Viewer = READER) -> list[AdvertisedCaps]:
     """Returns the caps that the source's nodes advertise. Idle nodes follow the busy ones, so that each is seen."""
-    nodes = NodeRecord.objects.filter(source=source).exclude(state=GONE)
+    nodes = viewer.shared(NodeRecord.objects.filter(source=source)).exclude(state=GONE)
     found = []
     for kind, count in nodes.aggregate(**{kind: Count(f"max_{kind}") for kind in LimitKind.values}).items():
         capped, own = nodes.filter(**{f"max_{kind}__isnull": False}), f"node__max_{kind}"

@@ -117,7 +117,7 @@ def gate_overview(viewer: Viewer, sources: Sequence[Source], search: str, page: 
     bypasses = bypassed.select_related("work", "node").order_by("-closed_at")[:MOST_RECENT]
     changes = viewer.visible(Change.objects.filter(source__in=sources))
     slotless = loads.slotless_in({source.pk for source in sources})
-    advertised = [cap for source in sources for cap in loads.advertised_in(source, slotless)]
+    advertised = [cap for source in sources for cap in loads.advertised_in(source, slotless, viewer)]
     return GateOverview(
         limits=[
             (

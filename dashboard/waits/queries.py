@@ -101,7 +101,7 @@ def details_of(
     """
     if not viewer.sees_source(wait.source_id):
         return wait_details.WaitDetails([], [], False, [])
-    return wait_details.details_of(wait, offset, limit, partial(viewer.sees, wait.source_id), at)
+    return wait_details.details_of(viewer, wait, offset, limit, at)
 
 
 def open_waits_of(viewer: Viewer, work: WorkRecord, limit: int) -> NumberedPage[WaitRecord]:

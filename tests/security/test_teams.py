@@ -7,6 +7,7 @@ import re
 
 import pytest
 from django.contrib.auth.models import User
+from django.db.models import Q
 from django.http import QueryDict
 from django.test import Client
 from django.urls import get_resolver, resolve
@@ -19,11 +20,21 @@ from dashboard.limits.models import Limit, Ticket
 from dashboard.retention.models import FailureRecord, RetentionRule
 from dashboard.web.pages import LivePage
 from tests.security.test_routes import is_refusal, methods_of, routes
+from tests.support.facts import T
 from tests.support.people import client_of
-from tests.support.teams import MARK, THEIR_COPIES, THEIR_DELAY, THEIRS, member_of, two_teams
+from tests.support.teams import (
+    MARK,
+    THEIR_COPIES,
+    THEIR_DELAY,
+    THEIRS,
+    member_of,
+    shared_lines_and_own_workers,
+    two_teams,
+)
 
 # A search or filter repeats its text in the page, so each of these matches the other team without holding the mark.
 QUERIES = ["", "q=secret", "q=password", "q=holder", "range=7d", "node=n1", "open=true", "format=csv"]
+QUERIES += [f"since=now-2h&stack=job&at={T + 30:.0f}"]
 LEAKS = re.compile(rf"{MARK}|(?<![\d.])(?:{THEIR_COPIES // 1000},?5\d\d|{THEIR_DELAY}(?:\.0)?|48 min 37 s)(?![\w-])")
 API = "/api/v1"
 
@@ -36,8 +47,9 @@ def nobodys(model):
     return lambda: ([], model.objects.all())
 
 
-def everybodys(model):
-    return lambda: (model.objects.all(), [])
+def unless_marked(model, *fields):
+    theirs = Q(*((f"{field}__contains", MARK) for field in fields), _connector=Q.OR)
+    return lambda: (model.objects.exclude(theirs), model.objects.filter(theirs))
 
 
 WORK, FAILURES = split(WorkRecord, namespace="shop"), split(FailureRecord, namespace="shop")
@@ -49,7 +61,7 @@ ROUTES = {
     **dict.fromkeys(["/", "/nodes/", "/failures/", "/delays/", "/limits/", "/alerts/", "/metrics"], (READ, None)),
     "/work/ID/": (READ, WORK),
     "/failures/ID/": (READ, FAILURES),
-    **dict.fromkeys(["/nodes/ID/", "/nodes/ID/starts/", f"{API}/nodes/ID/"], (READ, everybodys(NodeRecord))),
+    **dict.fromkeys(["/nodes/ID/", "/nodes/ID/starts/", f"{API}/nodes/ID/"], (READ, unless_marked(NodeRecord, "name"))),
     **{
         f"{API}/{name}/": (READ, None)
         for name in (
@@ -63,7 +75,7 @@ ROUTES = {
     f"{API}/work/ID/": (READ, WORK),
     f"{API}/allocations/ID/": (READ, split(AllocationRecord, work__namespace="shop")),
     f"{API}/alerts/ID/": (READ, ALERTS),
-    f"{API}/limits/ID/": (READ, everybodys(Limit)),
+    f"{API}/limits/ID/": (READ, unless_marked(Limit, "namespace", "job", "node")),
     f"{API}/retention/ID/": (READ, nobodys(RetentionRule)),
     f"{API}/alert-rules/ID/": (READ, split(AlertRule, namespace="")),
     f"{API}/webhooks/ID/": (READ, nobodys(Webhook)),
@@ -124,7 +136,7 @@ def test_every_route_is_covered():
 
 @pytest.mark.slow
 def test_a_team_meets_nothing_of_another_team(db):
-    two_teams()
+    shared_lines_and_own_workers(two_teams())
     ann = member_of("sh*", logs=True)
     member, viewer, wrong = client_of(ann), rights.of_user(ann), []
     secret = rights.mint(Token(scopes=["read", "logs"], team=ann.teams.get()))
@@ -154,6 +166,23 @@ def test_a_team_meets_nothing_of_another_team(db):
                         sent = view.fragments(QueryDict(query), viewer, resolve(address).kwargs)
                         wrong += [("socket", address, query, leak) for leak in leaks(str(sent))]
     assert wrong == []
+
+
+def test_a_replay_tells_a_team_nothing_of_another_team(db):
+    shared_lines_and_own_workers(two_teams())
+    member = client_of(member_of("shop"))
+    changes = [{"limit": {"kind": "active", "per": per, "max": 1, "order": "fair"}} for per in ("node", "namespace")]
+    pools = [{}, {"pool": "main"}, {"pool": "shop:linux"}, {"pool": "mistyped"}]
+    changes += [{"add_nodes": pool | {"count": count}} for pool in pools for count in (1, -1)]
+    replies = [
+        member.post(f"{API}/what-if/", {"source": name} | change, "application/json")
+        for name in ("ci", "builds")
+        for change in changes
+    ]
+    assert [leak for reply in replies for leak in leaks(reply.text)] == []
+    assert {reply.json()["actual"]["count"] for reply in replies if reply.status_code == 200} == {1}
+    theirs = {"source": "builds", "add_nodes": {"pool": f"{THEIRS}:linux", "count": 1}}
+    assert member.post(f"{API}/what-if/", theirs, "application/json").status_code == 400
 
 
 def test_another_teams_exact_names_find_nothing(db):

@@ -11,6 +11,7 @@ from dashboard.alerts.models import AlertRule, Silence
 from dashboard.boosts.models import Boost
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.fit import Machine, PlacedAllocation
+from dashboard.explain.reasons import usual
 from dashboard.explain.table import NodeTable
 from dashboard.facts import Claim, Need, Port, Reason, Room, Shape, Verdict, WorkKey
 from dashboard.ledger.models import Source
@@ -125,3 +126,36 @@ def two_teams():
     alerts.evaluate(2)
     measured(source)
     return source
+
+
+def shared_lines_and_own_workers(source):
+    """Adds limits and alert groups that are counted for each namespace or job, and a Concourse worker of each team."""
+    for per, order in (("namespace", "oldest"), ("job", "priority"), ("source", "fair")):
+        for mode in ("enforce", "watch"):
+            Limit.objects.create(source=source, kind="active", per=per, order=order, mode=mode, max=1)
+    for named in ({"namespace": THEIRS}, {"job": f"{MARK}-*"}):
+        operator_actions.save_limit(Limit(source=source, kind="starting", per="node", max=1, **named), "operator")
+    live = {"reported_state": "live", "last_heard_at": time.time() + 3600, "lease_until": time.time() + 3600}
+    builds = Source.objects.create(name="builds", kind="concourse", **live)
+    workers = {"shared": "linux", "ours": "shop:linux", f"{MARK}-worker": f"{THEIRS}:linux"}
+    full = facts.Diagnosis("full", T, Need(refusal="It is full."), usual(Reason.CAPACITY), ("ours",))
+    measured(
+        builds,
+        full,
+        *(queue(5, work=ours(job), diagnosis="full") for job in ("waits", "waited")),
+        queue(5, work=ours("undiagnosed")),
+        *(node(name, pool=pool, max_active=5) for name, pool in workers.items()),
+        allocation(f"{MARK}-step", 9, None, node=f"{MARK}-worker", work=theirs("build"), placed=1, started=9),
+        allocation("our-step", 9, None, node="ours", work=ours("build"), placed=1, started=9),
+        queue(5, work=theirs("next"), pool=f"{THEIRS}:linux"),
+    )
+    measured(builds, *(queue(20, 0, work=ours(job)) for job in ("waited", "undiagnosed")))
+    for per in ("node", "pool"):
+        for more in ({}, {"job": "*"}):
+            Limit.objects.create(source=builds, kind="active", per=per, mode="watch", max=1, **more)
+    Limit.objects.create(source=builds, kind="active", per="node", node=f"{MARK}-worker", mode="watch", max=1)
+    for kind in ("wait_age", "queue_depth", "failures"):
+        for group_by in (["namespace"], ["job"], ["namespace", "job"]):
+            alerts.rule(kind, 0, window=86400, group_by=group_by)
+    alerts.evaluate(3)
+    alerts.evaluate(4)

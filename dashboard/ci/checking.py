@@ -133,7 +133,9 @@ def table_of(source: Source) -> NodeTable:
         if node in table.rows:
             why = msgspec.json.decode(waiting, type=facts.Explanation) if waiting else None
             stuck = (why.reason, why.verdict) if why and why.verdict is not Verdict.CLEARS else None
-            table.add(node, key, PlacedAllocation(WorkKey(*work), claim_of(claim), False, parent, wanted_at, stuck))
+            held = claim_of(claim)
+            stopping = held.leaving and not held.overdue
+            table.add(node, key, PlacedAllocation(WorkKey(*work), held, stopping, parent, wanted_at, stuck))
     return table
 
 

@@ -292,7 +292,7 @@ def requirement_obstacles(need: Need, node: Node, dialect: Dialect) -> Iterator[
         if rules.resolve(network, shape.attributes) not in shape.addresses:
             yield Obstacle(ObstacleKind.RULE, f"host network {network}", "it has no such network")
     if shape.taints and (wanted := taints.toleration_wanted(node, need.tolerations)):
-        yield Obstacle(ObstacleKind.RULE, wanted, "the work has none", taints.TAINT)
+        yield Obstacle(ObstacleKind.RULE, wanted, "the work lacks it", taints.TAINT)
     for driver in need.drivers:
         if problem := shape.drivers.get(driver, "not detected"):
             yield Obstacle(ObstacleKind.DRIVER, f"driver {driver}", f"it is {problem}", driver)

@@ -20,6 +20,7 @@ from dashboard.sources.kubernetes.volumes import claim_names
 from dashboard.wording import listed
 
 KINDS = ("Pod", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob", "ReplicaSet", "ReplicationController")
+GROUPS = ("", "apps", "batch", "extensions")
 MOST_WORKLOADS, MOST_NAMESPACES, MOST_COPIES = 500, 20, 2**31
 NEW = "(new)"  # No pod has a label with this value, so it stands for a hash or id that is yet to be made.
 DAEMON_TOLERATIONS = (
@@ -51,6 +52,9 @@ def read_job(settings: Settings, text: JobText) -> JobRequest:
     objects = objects_in(text.content, text.namespace)
     # As with kubectl, the last of two objects with one name is what the cluster ends up with.
     workloads = list({(each.namespace, str(each)): each for each in objects if is_workload(each)}.values())
+    skipped = [each for each in objects if has_pods(each) and not is_workload(each)]
+    if misspelt := next((each for each in skipped if api_group(each).lower() in GROUPS), None):
+        raise InvalidJob(f"{misspelt} is not valid: Kubernetes has no such kind in its apiVersion. Letter case counts.")
     if not workloads:
         found = listed(list(dict.fromkeys(each.kind[:60] for each in objects)), 5) or "nothing"
         raise InvalidJob(f"The manifest has {found}, and no {listed(KINDS[:6], 6, 'or')} to check.")
@@ -60,14 +64,25 @@ def read_job(settings: Settings, text: JobText) -> JobRequest:
     with reader(settings) as get:
         manifest = ManifestReader(Surroundings(get, objects))
         groups = tuple(map(manifest.group_of, workloads, plans))
+    if skipped:
+        note = f"whywait cannot check {listed(list(map(str, skipped)))}, whose pods are not counted."
+        groups = (groups[0]._replace(notes=(*groups[0].notes, note)), *groups[1:])
     first = workloads[0]
     return JobRequest(first.namespace, first.name, groups, canary_note=SURGE, without_canary="maxUnavailable: 1")
 
 
 def is_workload(thing: ManifestObject) -> bool:
     """Other projects define kinds of the same names, such as Volcano's Job."""
-    group = str(thing.fields.get("apiVersion", "")).rpartition("/")[0]
-    return thing.kind in KINDS and group in ("", "apps", "batch", "extensions")
+    return thing.kind in KINDS and api_group(thing) in GROUPS
+
+
+def api_group(thing: ManifestObject) -> str:
+    return str(thing.fields.get("apiVersion", "")).rpartition("/")[0]
+
+
+def has_pods(thing: ManifestObject) -> bool:
+    spec = thing.fields.get("spec")
+    return isinstance(spec, dict) and not spec.keys().isdisjoint(("containers", "template", "jobTemplate"))
 
 
 def plan_of(owner: ManifestObject) -> wire.WorkloadSpec:

@@ -33,7 +33,7 @@ class ManifestObject(NamedTuple):
     fields: dict[str, Any]
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.name}"
+        return f"{clipped(self.kind, 60)} {self.name}".strip()
 
     def read(self, model: type[T], *path: str) -> T:
         """Converts the object, or the part of it at this path."""

@@ -179,7 +179,12 @@ def unavailable(assessment: Assessment) -> Explanation:
 
 
 def distinct(assessment: Assessment) -> Explanation:
+    # A workload's placed pods have the same anti-affinity as its waiting ones, which need not be said twice.
+    mirrored = {
+        replace(r, relation=PeerRelation.REPELS) for r in assessment.need.peers if r.relation is PeerRelation.APART
+    }
     causes, outlook = assessment.causes(ObstacleKind.DISTINCT), assessment.outlook
+    causes = [cause for cause in causes if cause.subject not in mirrored] or causes
     failed = [cause.subject for cause in causes if isinstance(cause.subject, PeerRule)]
     keeps_away = any(rule.relation in (PeerRelation.APART, PeerRelation.REPELS) for rule in failed)
     others = holders_on(assessment, assessment.closest) if keeps_away else ()

@@ -69,6 +69,8 @@ def explain_unseen(pod: wire.Pod, refusal: wire.KubeCondition | None) -> Explana
     advice = f"Check that a scheduler named {name} runs, or correct schedulerName."
     if name == "default-scheduler":
         advice = "Check that kube-scheduler runs, and whether its queue is long."
+    if pod.spec.resource_claims:
+        advice = f"A scheduler passes over a pod until its resource claims exist, which whywait cannot see. {advice}"
     return Explanation(Reason.SCHEDULER, Verdict.UNKNOWN, summary, advice)
 
 

@@ -74,6 +74,8 @@ def test_manifests_are_checked_as_the_cluster_would_treat_them(kubernetes, produ
 
     [update] = check(deployment("web", 2, cpu=1, affinity=apart("web")))
     assert (update["reason"], "maxUnavailable: 1" in update["advice"]) == ("distinct", True)
+    [small] = check(job("small"), deployment("slow") | {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout"})
+    assert small["notes"] == ["whywait cannot check Rollout slow, whose pods are not counted."]
     [urgent] = check(pod("urgent", cpu=2, priorityClassName="urgent"))
     assert (urgent["reason"], urgent["notes"]) == (None, ["It would evict work of a lower priority on 1 node."])
     [misspelt] = check(pod("urgent", priorityClassName="urgnet"))

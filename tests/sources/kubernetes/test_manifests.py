@@ -55,6 +55,7 @@ def test_a_nomad_job_is_not_a_manifest(text):
     [
         ("", "has nothing, and no Pod"),
         (yaml.safe_dump(SETTINGS), "has ConfigMap, and no Pod"),
+        (f"{TEXT}---\n{TEXT.replace('Deployment', 'deployment')}", "deployment web is not valid.*no such kind"),
         ("just words", "has no kind"),
         (TEXT.replace("64Mi", "64MB"), "Deployment web is not valid: memory: 64MB is not a quantity"),
         (TEXT.replace("memory", "memroy"), "memroy is not a resource"),

@@ -17,7 +17,7 @@ OPERATOR = {"operator"}
 READ, ADMIN, GATE = {*PEOPLE, "read", "admin"}, {"operator", "admin"}, {"operator", "admin", "gate"}
 
 PAGES = ["/", "/work/ID/", "/nodes/", "/nodes/ID/", "/nodes/ID/starts/", "/failures/", "/failures/ID/"]
-PAGES += ["/delays/", "/limits/", "/alerts/"]
+PAGES += ["/delays/", "/limits/", "/alerts/", "/capacity/"]
 BUTTONS = [f"/failures/ID/{verb}/" for verb in ("pin", "unpin", "delete-logs")]
 BUTTONS += [f"/limits/tickets/ID/{verb}/" for verb in ("free", "let-through", "remove")] + ["/nodes/ID/cap/"]
 BUTTONS += ["/alerts/ID/silence/", "/alerts/silences/ID/end/", "/demo/add/", "/demo/remove/"]
@@ -36,7 +36,8 @@ CLASSIFIED = {
     **dict.fromkeys([("GET", "/tokens/"), ("POST", "/tokens/"), ("POST", "/tokens/ID/revoke/")], PEOPLE),
     ("GET", "/metrics"): READ,
     **{(method, "/check/"): PEOPLE for method in ("GET", "POST")},
-    ("POST", "/api/v1/check/"): READ,
+    **{("POST", f"/api/v1/{name}/"): READ for name in ("check", "what-if")},
+    **{("POST", f"/{name}/replay/"): PEOPLE for name in ("capacity", "limits")},
     ("GET", "/api/v1/submissions/"): READ,
     **{
         ("GET", f"/api/v1/{name}/"): READ

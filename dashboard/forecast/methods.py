@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dashboard.forecast.backlog import with_backlog
 from dashboard.forecast.record import FEWEST_TRIALS, Method, Trial, is_refuted, judge
 from dashboard.forecast.scene import Scene, as_it_was
 from dashboard.forecast.simulation import SimulatedEstimates, Simulations
@@ -43,7 +44,9 @@ class Estimator:
 
     @cached_property
     def survival(self) -> Floats:
-        return remaining_by_survival(self.scene, self.scene.waiters)
+        remaining = remaining_by_survival(self.scene, self.scene.waiters)
+        # Without stints the waits are not for room or slots, so they do not stand behind one another.
+        return with_backlog(self.scene, remaining) if self.scene.stints else remaining
 
     @cached_property
     def simulations(self) -> Simulations:

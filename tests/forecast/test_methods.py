@@ -62,6 +62,19 @@ def test_work_that_has_long_had_room_is_estimated_from_similar_waits():
     assert p50s([waiter(age=100), waiter(age=5000)], history("a", 100), spells, room=2) == [200, None]
 
 
+def test_a_burst_from_one_job_drains_at_its_pace_unless_every_wait_takes_as_long():
+    def bounds(lengths, stints):
+        spells = [Spell(job("a"), ONE, n * 1000, n * 1000 + length) for n, length in enumerate(lengths)]
+        return Estimator(Scene(NOW, [waiter()] * 40 + [waiter("b")], spells, stints)).remaining(SURVIVAL)
+
+    varied, steady = [1.15**n for n in range(50)], range(300, 350)
+    first, *_, last, other = bounds(varied, history("a", 100))
+    assert last[0] > 3 * first[0]
+    assert last[1] > 40 * np.mean(varied) > other[1]
+    for unqueued in bounds(steady, history("a", 100)), bounds(varied, []):
+        assert unqueued[39] == pytest.approx(unqueued[0])
+
+
 def test_expected_arrivals_of_a_higher_priority_delay_it():
     urgent = [Stint(0, job("b"), Requirement((1,), 9), t, t, t + 80, 0) for t in range(0, 99_900, 100)]
     assert p50s([waiter()], [*history("a", 1000), running("a", 0), *urgent])[0] > 3000

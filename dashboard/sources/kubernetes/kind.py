@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from os.path import expanduser
 from pathlib import Path
 
@@ -51,10 +52,17 @@ def from_environment(environment: Mapping[str, str]) -> Settings | None:
             options[IN_CLUSTER] = in_cluster_server(environment)
         else:
             options[FILE] = str(Path(expanduser(given)).absolute())  # noqa: PTH111 (Path's raises for an unknown user.)
+            options["context"] = options.get("context") or first_context(options[FILE])
         check_pool_label(options)
         return Settings(context_of(options).address, options)
     except SourceError as error:
         raise SourceError(f"WHYWAIT_KUBECONFIG: {error}") from None
+
+
+@cache
+def first_context(file: str) -> str:
+    """The file is read again for new credentials, but `kubectl config use-context` must not move the source."""
+    return context_of({FILE: file}).name
 
 
 def in_cluster_server(environment: Mapping[str, str]) -> str:

@@ -93,6 +93,7 @@ class KubeContext:
     cluster: ClusterEntry = field(repr=False)
     user: UserEntry = field(repr=False)
     folder: Path | None  # Its paths are relative to this. A kubeconfig from a form has none, and may use no path.
+    name: str = ""
 
     @property
     def address(self) -> str:
@@ -173,7 +174,7 @@ def choose(text: str, name: str, folder: Path | None) -> KubeContext:
     name = name or config.current_context or (config.contexts[0].name if len(config.contexts) == 1 else "")
     context = entry(config.contexts, "context", name).context
     user = entry(config.users, "user", context.user).user if context.user else UserEntry()
-    return KubeContext(entry(config.clusters, "cluster", context.cluster).cluster, user, folder)
+    return KubeContext(entry(config.clusters, "cluster", context.cluster).cluster, user, folder, name)
 
 
 def entry(entries: tuple[NamedEntry, ...], noun: str, name: str) -> NamedEntry:

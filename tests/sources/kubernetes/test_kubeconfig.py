@@ -155,9 +155,12 @@ def test_the_in_cluster_token_is_read_again_every_minute(tmp_path, monkeypatch):
 
 
 def test_a_source_does_not_go_on_in_another_cluster_when_the_context_is_switched(tmp_path):
-    kept = KubeCredentials(Settings("https://production.test:6443", options_of(tmp_path, PLAIN)))
+    first = options_of(tmp_path, PLAIN)
+    kept = KubeCredentials(Settings("https://production.test:6443", first))
+    assert options_of(tmp_path, PLAIN.replace("current-context: 007", "current-context: staging")) == first
+    assert authorization(kept.current()) == "Bearer 0123"
     kept.discard(kept.current())
-    (tmp_path / "config").write_text(PLAIN.replace("current-context: 007", "current-context: staging"))
+    (tmp_path / "config").write_text(PLAIN.replace("production.test", "elsewhere.test"))
     with pytest.raises(Refused, match="another server"):
         kept.current()
 

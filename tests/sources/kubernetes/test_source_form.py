@@ -64,5 +64,5 @@ def test_variables_store_only_the_path_and_leave_the_form_nothing_to_change(oper
     (tmp_path / "config").write_text(PASTED)
     assert adopt_environment({"WHYWAIT_KUBECONFIG": str(tmp_path / "config")}) == {"kubernetes"}
     source = Source.objects.get(name="kubernetes", kind="kubernetes", address="https://a.test")
-    assert source.settings.options == {"kubeconfig_file": str(tmp_path / "config")}
+    assert source.settings.options == {"kubeconfig_file": str(tmp_path / "config"), "context": "a"}
     assert 'name="kubeconfig"' not in operator.get(f"/admin/ledger/source/{source.pk}/change/").text

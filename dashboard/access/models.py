@@ -49,7 +49,7 @@ class Grant(models.Model):
     team = models.ForeignKey(Team, models.CASCADE, related_name="grants")
     namespace = models.CharField(
         max_length=LONGEST_NAME,
-        help_text="A Nomad namespace or a Concourse team. * matches any text. {group} stands for the person's group.",
+        help_text="A namespace, or a Concourse team. * matches any text. {group} stands for the person's group.",
     )
     source = models.ForeignKey(
         Source, models.CASCADE, related_name="+", null=True, blank=True, help_text="Leave empty for every source."

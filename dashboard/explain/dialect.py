@@ -18,6 +18,8 @@ class Dialect:
     scale = CLOCK_SCALE
     least = Room(cpu=1, memory=1, disk=1)  # Advice never suggests a smaller request.
     lost_states: tuple[str, ...] = ("down",)  # The allocations on a node in one of these states are out of reach.
+    serves_by_priority = False  # Freed room is sure to be offered to the waiting work of the highest priority first.
+    allocation, task = "allocation", "task"  # Pages call a placed copy, and each of its parts, by these names.
     slot = "an allocation slot"
     count = "count"  # This is the setting that says how many copies a service wants.
 

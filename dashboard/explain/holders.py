@@ -13,7 +13,7 @@ def largest_holders(
 ) -> tuple[OtherWork, ...]:
     """Returns the jobs that hold most of the `lacking` resources, largest first, and then one entry for the rest.
 
-    Jobs of the `decisive` lifetime are named in preference to larger ones, because the verdict depends on them.
+    After the largest, jobs of the `decisive` lifetime are named first, because the verdict depends on them.
     """
     by_job: dict[tuple[str, str, Lifetime], list[PlacedAllocation]] = {}
     for each in allocations:
@@ -22,7 +22,7 @@ def largest_holders(
     order = sorted(
         totals, key=lambda key: (*(-getattr(totals[key].room, n) for n in lacking), -totals[key].copies, key)
     )
-    named = set(sorted(order, key=lambda key: key[2] is not decisive)[:MOST_NAMED])
+    named = set(sorted(order, key=lambda key: key != order[0] and key[2] is not decisive)[:MOST_NAMED])
     rest = [each for key in order if key not in named for each in by_job[key]]
     unnamed = [OtherWork("", "", len(rest), room_of(rest, lacking))] if rest else []
     return (*(totals[key] for key in order if key in named), *unnamed)

@@ -31,8 +31,9 @@ def preemption_note(assessment: Assessment) -> PreemptionNote:
         return PreemptionNote()
     outranked = assessment.closest & (assessment.occupancy.column(LOWEST_PRIORITY) <= preemption.up_to)
     if not outranked.any():
+        margin = " by enough" if preemption.up_to < (need.priority or 0) - 1 else ""
         return PreemptionNote(
-            evidence=f"Preemption does not apply: at priority {need.priority} it outranks no holder by enough."
+            evidence=f"Preemption does not apply: at priority {need.priority} it outranks no holder{margin}."
         )
     closest = [row for row in assessment.nearest if outranked[row]] or outranked.nonzero()[0].tolist()
     for machine in map(assessment.occupancy.machine, closest[:NODES_TRIED]):

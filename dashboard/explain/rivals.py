@@ -10,7 +10,7 @@ from dashboard.explain import fit
 from dashboard.explain.checks import Matcher
 from dashboard.explain.dialect import Dialect
 from dashboard.explain.fit import Lifetime, Machine, PlacedAllocation
-from dashboard.explain.occupancy import FREE, Amounts, as_float
+from dashboard.explain.occupancy import FREE, Amounts, Occupancy, as_float
 from dashboard.explain.table import Mask
 from dashboard.facts import Need
 
@@ -69,12 +69,21 @@ def contested_needs(queue: Sequence[tuple[Matcher, int]]) -> set[Need]:
     Each need comes with its number of waiting jobs. Nobody can say which of two services gets a freed node, so both
     are returned if there is room for only one.
     """
-    services = [(matcher, jobs * matcher.need.service_copies) for matcher, jobs in queue if matcher.need.service_copies]
-    if not services:
+    if (service := next((matcher for matcher, _ in queue if matcher.need.service_copies), None)) is None:
         return set()
-    taken = services[0][0].occupancy.after(Lifetime.ENDS)
+    taken = service.occupancy.after(Lifetime.ENDS)
+    dialect = taken.table.dialect
+    left = {name: taken.column(FREE[name]).copy() for name in dialect.scale.names}
+    turns: dict[int, list[tuple[Matcher, int]]] = {}
+    for matcher, jobs in queue:
+        turns.setdefault((matcher.need.priority or 0) if dialect.serves_by_priority else 0, []).append((matcher, jobs))
+    return {need for turn in sorted(turns, reverse=True) for need in share_out(turns[turn], taken, left)}
+
+
+def share_out(queue: Sequence[tuple[Matcher, int]], taken: Occupancy, left: dict[str, Amounts]) -> set[Need]:
+    """Takes the room that these services would keep out of `left`, and returns the needs that may then get none."""
+    services = [(matcher, jobs * matcher.need.service_copies) for matcher, jobs in queue if matcher.need.service_copies]
     scale = taken.table.dialect.scale
-    left = {name: taken.column(FREE[name]).copy() for name in scale.names}
     disputed = np.zeros(len(taken.table.present), bool)  # A service that found no room would have fitted on these.
     given: dict[Need, Mask] = {}
     contested: set[Need] = set()

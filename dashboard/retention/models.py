@@ -121,7 +121,7 @@ class Tail(models.Model):
 class RetentionRule(models.Model):
     source = models.ForeignKey(Source, models.CASCADE, null=True, blank=True, help_text="Leave empty for any source.")
     namespace = models.CharField(
-        max_length=LONGEST_NAME, blank=True, help_text="A Nomad namespace or a Concourse team. Leave empty for any."
+        max_length=LONGEST_NAME, blank=True, help_text="A namespace, or a Concourse team. Leave empty for any."
     )
     job = models.CharField(
         max_length=LONGEST_NAME,

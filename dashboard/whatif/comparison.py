@@ -131,7 +131,8 @@ class Experiment:
         if len(own) < FEW_STARTS:
             yield f"The window has only {counted(len(own), 'start')}, so its figures say little about other times."
         if question.limit and not replay.gate.proposed:
-            yield "A watched limit holds nothing. Enforce it to see what it would hold."
+            hint = " Enforce it to see what it would hold." if past.source.gate.applies else ""
+            yield f"A watched limit holds nothing.{hint}"
         elif question.limit and (ungated := sum(not copy.job.gated for copy in own)):
             yield (
                 f"A limit holds only work that asks the gate. {counted(ungated, 'start')} did not ask, "

@@ -28,6 +28,8 @@ class KubernetesDialect(Dialect):
     scale = EXACT_SCALE
     least = Room(millicores=10, memory_bytes=10 * MIB, disk_bytes=10 * MIB)
     lost_states = (UNREACHABLE,)
+    serves_by_priority = True
+    allocation, task = "pod", "container"
     slot = "a pod slot"
     count = "replicas"
 

@@ -59,6 +59,14 @@ def test_a_failure_outlives_its_pod(cluster, api):
     assert not results(api, "waits", open="true", job="worker")
 
 
+def test_pages_speak_of_pods_and_containers(cluster, api, operator):
+    cluster.put(bound("worker", cluster.now, crash_looping(cluster.now, 5, "2m40s", 137, "OOMKilled"), phase="Running"))
+    [failure], [wait] = results(api, "failures"), results(api, "waits", open="true", job="worker")
+    assert "<dt>Pod</dt>" in (page := operator.get(failure["url"]).text)
+    assert "Container events" in page
+    assert "Latest pods" in operator.get(wait["url"]).text
+
+
 def test_a_name_is_stated_again_before_it_would_be_swept(cluster):
     cluster.after(13 * 3600)
     assert set(cluster.source.jobaliasrecord_set.values_list("time", flat=True)) == {cluster.now}

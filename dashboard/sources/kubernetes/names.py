@@ -1,20 +1,28 @@
-"""Reads the names that kubectl prints, such as `job.batch/build` and `pod/build-x7k2p`."""
+"""Reads the names that kubectl prints or takes, such as `job.batch/build`, `deploy/web` and `pod/build-x7k2p`."""
 
 import re
 
 from dashboard.sources.base import Locator
 from dashboard.sources.kubernetes import wire
 
-QUALIFIED = re.compile(
-    r"(pod|job|cronjob|deployment|statefulset|daemonset|replicaset)(?:\.apps|\.batch)?/([a-z0-9.-]+)"
-)
+QUALIFIED = re.compile(r"([A-Za-z]+)(?:\.apps|\.batch)?/([a-z0-9.-]+)")
+SHORT_NAMES = {
+    "pod": "po",
+    "job": "job",
+    "cronjob": "cj",
+    "deployment": "deploy",
+    "statefulset": "sts",
+    "daemonset": "ds",
+    "replicaset": "rs",
+}
+KIND_OF_WORD = {word: kind for kind, short in SHORT_NAMES.items() for word in (kind, f"{kind}s", short)}
 RESOURCE_OF_KIND = {each.kind.lower(): each for each in wire.RESOURCES.values()}
 
 
 def split(text: str) -> tuple[str, str]:
     """Returns the kind in lower case, or "" if the text gives none, and the name."""
     found = QUALIFIED.fullmatch(text)
-    return (found[1], found[2]) if found else ("", text)
+    return (kind, found[2]) if found and (kind := KIND_OF_WORD.get(found[1].lower())) else ("", text)
 
 
 def locate(url: str) -> Locator | None:

@@ -7,6 +7,11 @@ from dashboard.facts import BATCH, SERVICE, WorkKey
 from dashboard.sources.kubernetes import wire
 
 WORKLOAD_KINDS = frozenset(each.kind for each in wire.RESOURCES.values() if each.type is wire.Workload)
+# Each of these custom owners has one above it, whose kind is given here and whose name is in this label of the pod.
+LABELLED_OWNERS = {
+    "EphemeralRunner": ("autoscalingrunnerset", "actions.github.com/scale-set-name"),
+    "TaskRun": ("pipelinerun", "tekton.dev/pipelineRun"),
+}
 LONGEST_CHAIN = 10  # Nothing stops objects from owning each other in a circle.
 
 
@@ -42,6 +47,9 @@ def unseen_owner(owner: wire.OwnerReference, owned: wire.ObjectMeta) -> WorkKey:
     suffix = f"-{owned.labels.get('pod-template-hash')}"
     if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
         return WorkKey(owned.namespace, owner.name.removesuffix(suffix), "deployment")
+    kind, label = LABELLED_OWNERS.get(owner.kind, ("", ""))
+    if name := owned.labels.get(label):
+        return WorkKey(owned.namespace, name, kind)
     return WorkKey(owned.namespace, owner.name, owner.kind.lower())
 
 

@@ -149,7 +149,7 @@ class ClusterState:
         return self.workloads.get(uid) or self.workloads.setdefault(uid, TrackedWorkload(kind))
 
     def find_owner(self, owner: wire.OwnerReference) -> wire.ObjectMeta | None:
-        tracked = self.workloads.get(owner.uid)
+        tracked = self.workloads.get(owner.uid) or self.pods.get(owner.uid)
         return tracked.latest.metadata if tracked and tracked.latest else None
 
     def work(self, lineage: Lineage) -> TrackedWork:

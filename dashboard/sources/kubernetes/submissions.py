@@ -72,11 +72,11 @@ class ObjectReader:
 
     def job_of(self, kind: str, meta: wire.ObjectMeta) -> str:
         def find(owner: wire.OwnerReference) -> wire.ObjectMeta | None:
-            if owner.kind not in WORKLOAD_KINDS or not VALID_NAME.fullmatch(owner.name):
+            if owner.kind not in (*WORKLOAD_KINDS, "Pod") or not VALID_NAME.fullmatch(owner.name):
                 return None
-            return next(
-                (each.metadata for each in self.named(wire.Workload, owner.kind, meta.namespace, owner.name)), None
-            )
+            where = owner.kind, meta.namespace, owner.name
+            found = self.named(wire.Pod, *where) if owner.kind == "Pod" else self.named(wire.Workload, *where)
+            return found[0].metadata if found else None
 
         return lineage_of(kind, meta, find).work.job
 

@@ -126,6 +126,12 @@ class MissingPods:
         meta = self.workload.metadata
         return f"kubectl -n {meta.namespace} {verb} {self.tracked.kind.lower()} {meta.name}"
 
+    def next_attempt(self) -> str:
+        """Any change to a workload has its controller try at once, and an annotation replaces no pod."""
+        minutes = round(LONGEST_RETRY.get(self.tracked.kind, LONGEST_OTHER_RETRY) / 60)
+        hurry = f" To have it try now, run: {self.command('annotate')} --overwrite retry=$(date +%s)"
+        return f"its controller tries again, which can take {minutes} min.{hurry if minutes > 1 else ''}"
+
     def pause(self) -> Explanation | None:
         spec = self.workload.spec
         if spec.paused:
@@ -202,9 +208,8 @@ class MissingPods:
             return replace(found, evidence=(*found.evidence, *evidence))
         if not named:
             return None
-        longest = LONGEST_RETRY.get(self.tracked.kind, LONGEST_OTHER_RETRY)
         summary = f"Its quota was used up: ResourceQuota {named[1]} refused its last pod, and would take one now."
-        advice = f"Clears when its controller tries again, which can take {round(longest / 60)} min."
+        advice = f"Clears when {self.next_attempt()}"
         return Explanation(Reason.QUOTA, Verdict.CLEARS, summary, advice, evidence)
 
     def rejection(self) -> Explanation | None:
@@ -222,7 +227,8 @@ class MissingPods:
         elif "failed calling webhook" in said or "status unknown for quota" in said:
             verdict, advice = Verdict.UNKNOWN, "That part of the control plane did not answer: check that it runs."
         evidence = (Evidence("scheduler", refusal.message, refusal.time),)
-        advice += f" This is the answer to its attempt at {clock_time(refusal.time)}, and it tries again by itself."
+        advice += f" This is the answer to its attempt at {clock_time(refusal.time)}, and stands until "
+        advice += self.next_attempt()
         return Explanation(
             Reason.REJECTED, verdict, f"Kubernetes refuses to create its pods: {said}.", advice, evidence
         )

@@ -3,6 +3,7 @@
 import pytest
 
 from dashboard.facts import WorkKey
+from dashboard.sources.kubernetes import names
 from tests.support.kubernetes import deployment, job, manifest, node, pod
 from tests.support.pods import (
     FedCluster,
@@ -51,6 +52,39 @@ def test_work_is_named_after_the_topmost_owner(cluster):
     works = [cluster.allocations[name].work[1:] for name in "abcd"]
     assert works == [("store", "shop"), ("runner-7", "ephemeralrunner"), ("nightly-29", "job"), ("d", "pod")]
     assert cluster.works["nightly-29"].parent == "nightly"
+
+
+def test_a_custom_owners_owner_is_read_from_a_label_and_a_pod_may_own_pods(cluster):
+    cluster.put(
+        owned(bound("a", T, labels={"actions.github.com/scale-set-name": "linux"}), "EphemeralRunner", "linux-x7"),
+        owned(bound("b", T, labels={"tekton.dev/pipelineRun": "release"}), "TaskRun", "release-test"),
+        *(owned(bound("c", T), "Pod", "driver"), owned(bound("driver", T), "SparkApplication", "sums")),
+    )
+    works = [cluster.allocations[name].work[1:] for name in "abc"]
+    assert works == [("linux", "autoscalingrunnerset"), ("release", "pipelinerun"), ("sums", "sparkapplication")]
+
+
+@pytest.mark.parametrize("word", ["deployment.apps", "deployments", "deploy", "Deployment"])
+def test_a_name_may_give_its_kind_in_any_way_that_kubectl_takes(word):
+    assert names.split(f"{word}/web") == ("deployment", "web")
+    assert names.split("service/web") == ("", "service/web")
+
+
+@pytest.mark.parametrize(
+    ("priority", "policy", "verdicts"),
+    [(9, "Never", ["clears", "clears"]), (9, "Always", ["clears", "unknown"]), (0, "Never", ["unknown", "clears"])],
+)
+def test_freed_room_goes_to_the_highest_priority(cluster, priority, policy, verdicts):
+    urgent = unschedulable("urgent", T, memory="2Gi", priority=priority, restartPolicy=policy)
+    cluster.put(holder(memory="2Gi", restartPolicy="Never"), urgent, unschedulable("web", T, memory="2Gi", priority=0))
+    cluster.after(30)
+    assert [said(cluster, name)[0][1] for name in ("urgent", "web")] == verdicts
+
+
+def test_the_largest_holder_is_named_though_small_services_decide_the_verdict(cluster):
+    cluster.put(*(bound(name, T, running(T), phase="Running", memory="8Mi") for name in "abc"))
+    cluster.put(holder(memory="1Gi", restartPolicy="Never"), unschedulable("web", T, memory="2Gi"))
+    assert [other.job for other in cluster.queues["web"][0].explanation.others] == ["holder", "a", "b", ""]
 
 
 def test_a_pod_waits_a_moment_for_its_owner_to_arrive(cluster):
@@ -117,6 +151,13 @@ def test_a_quota_of_another_scope_is_not_blamed(cluster):
     cluster.put(quota("0", "0", "pods", scopes=["BestEffort"]), job("b"))
     assert not said(cluster.after(3), "b")
     assert said(cluster.after(15), "b") == [("scheduler", "unknown", 1)]
+
+
+def test_a_refusal_says_how_long_it_may_stand_and_how_to_end_it_sooner(cluster):
+    refused = event("web", "FailedCreate", 'serviceaccount "ci" not found', T, "StatefulSet")
+    [wait] = cluster.put(deployment("web") | {"kind": "StatefulSet"}, refused).after(3).queues["web"]
+    assert wait.last_attempt_at == T
+    assert "17 min. To have it try now, run: kubectl -n default annotate statefulset web" in wait.explanation.advice
 
 
 def test_an_old_refusal_is_not_repeated(cluster):

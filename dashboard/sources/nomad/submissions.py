@@ -3,6 +3,7 @@
 The ledger cannot say, because for a moment after `nomad job run` it still shows the earlier run.
 """
 
+import time
 from collections.abc import Iterator
 from typing import TypeVar
 from urllib.parse import quote
@@ -19,6 +20,7 @@ from dashboard.sources.nomad.jobs import PER_NODE, launches_others
 T = TypeVar("T")
 TIMEOUT = 5
 ROLLING_BACK = " - rolling back to job version"
+ROLLOUT_DECIDES = 20  # Within this many seconds of a copy's failure, its deployment retries it or fails itself.
 
 
 def submissions(settings: Settings, wanted: Locator) -> list[Submission]:
@@ -180,7 +182,8 @@ class SubmittedJob:
                 yield "succeeded"
             elif copy.ClientStatus == "failed" or failures.timed_out(copy):
                 retried = copy.FollowupEvalID or copy.NextAllocation or (blocked and self.job.Type not in PER_NODE)
-                yield "waiting" if retried else "failed"
+                undecided = rollout is not None and time.time() < copy.ModifyTime * wire.NANO + ROLLOUT_DECIDES
+                yield "waiting" if retried or undecided else "failed"
             elif copy.ClientStatus == "running" and not unproven and all(map(is_up, tasks)):
                 yield "running"
             else:

@@ -1,5 +1,6 @@
 """Loads Django and checks the database, which every server command does first."""
 
+import ctypes
 import fcntl
 import os
 from contextlib import suppress
@@ -14,10 +15,13 @@ from django.db import Error as DatabaseError
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
+M_ARENA_MAX = -8
+
 
 def prepare(*, migrate: bool = False) -> None:
     """Loads Django and checks the schema. SQLite is always migrated, and PostgreSQL only if `migrate` is set."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "dashboard.site.settings"
+    share_heaps()
     try:
         django.setup()
         with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
@@ -27,6 +31,12 @@ def prepare(*, migrate: bool = False) -> None:
         raise click.ClickException(str(error)) from None
     except DatabaseError as error:
         raise click.ClickException(f"Cannot use the database: {str(error).splitlines()[0]}") from None
+
+
+def share_heaps() -> None:
+    """Has all threads use two heaps. glibc would give each its own, which stays as large as that thread's peak."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 2)
 
 
 def update_schema(may_migrate: bool) -> None:

@@ -5,7 +5,7 @@ Nodes, needs and jobs all vary, and grow with the size. The work is in 200 names
 request is also timed for a member of the busiest team and of a middling one, against an operator.
 
 `python -m tests.benchmarks.pages --members` times only the members, and `--keep FOLDER` saves the databases there, so
-that later runs need not fill them.
+that later runs need not fill them. `--history N` sets the number of finished allocations, which take longest to fill.
 """
 
 import argparse
@@ -62,7 +62,7 @@ PATHS = [
 ROUNDS = 7
 
 
-def fill(scale):
+def fill(scale, history):
     from dashboard import facts
     from dashboard.delays.tasks import measure_batch, rank_jobs
     from dashboard.explain.diagnose import diagnose
@@ -77,7 +77,7 @@ def fill(scale):
     nodes = [variety.node(n, now) for n in range(int(5000 * scale))]
     ingest(source.pk, nodes)
 
-    finished = int(1_000_000 * scale)
+    finished = int(history * scale)
     for numbers in batches(range(finished), 5000):
         stated = []
         for n in numbers:
@@ -174,14 +174,14 @@ def compare(environments):
                 report_ratio(f"{team}, {path}", (large, "operator", team, path), (large, team, team, path))
 
 
-def filled(environment, size, keep):
+def filled(environment, size, history, keep):
     """Returns the environment of a database of this size, which is filled unless an earlier run has kept it."""
-    code = "from dashboard.site.startup import prepare; prepare(); from tests.benchmarks.pages import fill; fill({})"
+    code = "from dashboard.site.startup import prepare; prepare(); from tests.benchmarks.pages import fill; fill{}"
     if keep:
-        environment = environment | {"WHYWAIT_DATA_DIR": str(keep / f"{size:g}")}
+        environment = environment | {"WHYWAIT_DATA_DIR": str(keep / f"{size:g}-{history}")}
     done = Path(environment["WHYWAIT_DATA_DIR"], "filled")
     if not done.exists():
-        subprocess.run([sys.executable, "-c", code.format(size)], env=environment, check=True)
+        subprocess.run([sys.executable, "-c", code.format((size, history))], env=environment, check=True)
         done.touch()
     return environment
 
@@ -190,11 +190,13 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("scale", type=float, nargs="?", default=1.0)
     parser.add_argument("--members", action="store_true")
+    parser.add_argument("--history", type=int, default=1_000_000)
     parser.add_argument("--keep", type=Path)
     asked = parser.parse_args()
     sizes = [asked.scale] if asked.members else [asked.scale / 10, asked.scale]
     with ExitStack() as stack:
-        compare([filled(stack.enter_context(scratch_product()).env, size, asked.keep) for size in sizes])
+        products = {size: stack.enter_context(scratch_product()) for size in sizes}
+        compare([filled(product.env, size, asked.history, asked.keep) for size, product in products.items()])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from dashboard.ledger.models import Source, WaitRecord
 PRESENT = 0  # A `Depth` row with this span holds the number of copies that are waiting now.
 # Such a row has this start, which is after any window's, so one index range finds it together with the changes.
 LAST = 2**62
+ALL_JOBS = "*"  # A `Depth` row that sums a namespace has this job. One that sums a source has none.
 NEEDED = ("pool", "reason", *counts.COLUMNS)
 OF_WORK = ("work__namespace", "work__job", "work__parent")
 Names = tuple[str, str, str, str]  # The parts are a pool, a reason, a namespace and a job.
@@ -31,9 +32,10 @@ def digests_of(job: str) -> tuple[int, int]:
     return first, first + 2**32 - 1
 
 
-def digest_of(names: Names) -> int:
+def digest_of(names: Names, *, by_job: bool) -> int:
     """Hashes names that are too long to index. One job's digests are adjacent, so the same index also finds a job."""
-    return digests_of(names[-1])[0] + hashed(names)
+    _, _, namespace, job = names
+    return digests_of(job if by_job else namespace)[0] + hashed(names)
 
 
 def loss_of(source: Source, wait: Any) -> Loss:
@@ -104,13 +106,14 @@ def save(source: Source, signed: list[tuple[Loss, int]]) -> None:
             for span, first in oldest
             if when >= first
         ]
-        for rows in (changes[False, (*names[:2], "", "")], changes[True, names]):
+        of_source, of_namespace = changes[False, (*names[:2], "", "")], changes[False, (*names[:3], ALL_JOBS)]
+        for rows in (of_source, of_namespace, changes[True, names]):
             for period, change, weighted_change in deltas:
                 before = rows.get(period, (0, 0))
                 rows[period] = before[0] + change, before[1] + weighted_change
     values, decreased = [], []
     for (by_job, names), rows in changes.items():
-        digest = digest_of(names)
+        digest = digest_of(names, by_job=by_job)
         values += [(source.pk, by_job, *period, digest, *names, *sums) for period, sums in rows.items() if any(sums)]
         decreased += [digest] if rows[PRESENT, LAST][0] < 0 else []
     columns = bulk.columns_of(Depth)

@@ -115,7 +115,7 @@ class Depth(models.Model):
     """
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
-    by_job = models.BooleanField()  # If this is false, the row sums all jobs and names none.
+    by_job = models.BooleanField()  # If this is false, the row sums all jobs of a source or of a namespace.
     span = models.IntegerField()
     start = models.BigIntegerField()
     digest = models.BigIntegerField()  # `losses.digest_of` hashes the four names below.
@@ -137,12 +137,12 @@ class Depth(models.Model):
 
 
 class Ranking(models.Model):
-    """Caches the jobs that lost the most time in the `length` seconds before `made_at`."""
+    """Caches each namespace's jobs that lost the most time in the `length` seconds before `made_at`."""
 
     source = models.ForeignKey(Source, models.CASCADE, db_index=False)
     length = models.IntegerField()
     made_at = models.FloatField()
-    jobs = models.JSONField()  # Each item is [[namespace, job], copy-seconds].
+    jobs = models.JSONField()  # Each item is [[namespace, job], copy-seconds], the most first.
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["source", "length"], name="ranking_key")]

@@ -1,15 +1,16 @@
 """Finds the oldest open waits without sorting the queue."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from django.db.models import Window
-from django.db.models.functions import RowNumber
+from django.db.models import Model, Q, QuerySet
 
 from dashboard.delays.selection import Selection
 from dashboard.facts import Verdict
-from dashboard.ledger.models import Tally, WaitRecord
+from dashboard.ledger.models import GroupTally, Tally, WaitRecord
 from dashboard.ledger.timeline import RANKS
+
+M = TypeVar("M", bound=Model)
 
 
 class OldestWait(NamedTuple):
@@ -18,19 +19,23 @@ class OldestWait(NamedTuple):
     reason: str
 
 
+def chosen(selection: Selection, rows: QuerySet[M]) -> QuerySet[M]:
+    """Narrows waits or their tallies to the selection's pool and namespaces."""
+    named = Q(namespace=selection.namespace) if selection.namespace else Q()
+    return selection.viewer.visible(rows.filter(selection.in_pool, named))
+
+
+def tallies_of(selection: Selection) -> QuerySet[Any]:
+    """Selects the sums of the open waits. It cannot narrow them by job or node."""
+    tallies: QuerySet[Any] = GroupTally.objects.all() if selection.names_work else Tally.objects.all()
+    return chosen(selection, tallies.filter(source__in=selection.sources))
+
+
 def oldest_waits(selection: Selection, most: int) -> Iterator[OldestWait]:
     """Yields the `most` oldest waits of each source, reason and verdict, as the index is sorted only within those."""
     clocks = {source.pk: source.now for source in selection.sources}
-    if selection.viewer.restricted:
-        own = selection.among(WaitRecord.objects.filter(ended_at=None))
-        place = Window(RowNumber(), partition_by=["source", "reason"], order_by="waiting_since")
-        oldest = own.annotate(place=place).filter(place__lte=most)
-        for source, reason, since, pk in oldest.values_list("source", "reason", "waiting_since", "id"):
-            yield OldestWait(max(clocks[source] - since, 0), pk, reason)
-        return
-    tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
-    waits = WaitRecord.objects.filter(selection.in_pool, ended_at=None).order_by("waiting_since")
-    for source, reason, verdict in tallies.values_list("source", "reason", "verdict").distinct():
+    waits = chosen(selection, WaitRecord.objects.filter(ended_at=None)).order_by("waiting_since")
+    for source, reason, verdict in tallies_of(selection).values_list("source", "reason", "verdict").distinct():
         group = waits.filter(source=source, reason=reason, rank=RANKS[Verdict(verdict)])
         for since, pk in group.values_list("waiting_since", "id")[:most]:
             yield OldestWait(max(clocks[source] - since, 0), pk, reason)

@@ -1,11 +1,13 @@
 """Reads queue depth and time lost from `Depth`. A wait that is still open counts up to its source's current time."""
 
 from collections import Counter, defaultdict
+from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from django.db.models import Case, F, FloatField, QuerySet, Sum, When
 
-from dashboard.delays.losses import LAST, PRESENT, digests_of
+from dashboard.delays.losses import ALL_JOBS, LAST, PRESENT, digests_of
 from dashboard.delays.models import Depth, Ranking
 from dashboard.delays.selection import Selection, Window
 from dashboard.ledger.models import Source
@@ -24,9 +26,14 @@ class Queues(NamedTuple):
     ranked_at: float | None  # This is None unless a stored ranking of the jobs was used.
 
 
-def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool) -> QuerySet[Depth]:
-    """Selects the current numbers of waiting copies, and every change since the window's start."""
+def rows_of(source: Source, selection: Selection, window: Window, *, by_job: bool = False) -> QuerySet[Depth]:
+    """Selects the current numbers of waiting copies, and every change since the window's start.
+
+    It takes the widest sums that fit the selection, unless `by_job` asks for each job's own rows.
+    """
     names = {name: value for name in ("pool", "namespace", "job") if (value := getattr(selection, name))}
+    if not (by_job := by_job or bool(selection.job)):
+        names |= {"job": ALL_JOBS} if selection.names_work else {"namespace": "", "job": ""}
     # SQLite would use the index only up to `by_job` if that were compared as a bare boolean.
     rows = Depth.objects.filter(source=source, span__in=[PRESENT, window.span], by_job__in=[by_job])
     rows = selection.viewer.visible(rows)
@@ -43,7 +50,7 @@ def later_from(source: Source, window: Window) -> float:
 
 def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, list[float]]:
     """Returns each reason's copy-seconds in each step, by undoing the changes one step at a time from now."""
-    rows = rows_of(source, selection, window, by_job=selection.names_work)
+    rows = rows_of(source, selection, window)
     levels: defaultdict[str, float] = defaultdict(float)
     changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
     weighted_changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
@@ -66,12 +73,12 @@ def depth_of(source: Source, selection: Selection, window: Window) -> dict[str, 
     return depth
 
 
-def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int) -> Lost:
+def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window: Window, most: int | None) -> Lost:
     """Returns the copy-seconds lost, grouped by the columns in `names`, the most first.
 
     It counts the copies that wait now as if they had waited throughout, and subtracts the time before each change.
     """
-    rows = rows_of(source, selection, window, by_job=selection.names_work or "job" in names)
+    rows = rows_of(source, selection, window, by_job="job" in names)
     length = min(source.now, window.end) - window.start
     lost = Case(
         When(span=PRESENT, then=F("change") * length),
@@ -86,11 +93,13 @@ def lost_by(names: tuple[str, ...], source: Source, selection: Selection, window
 def lost_by_job(source: Source, selection: Selection, window: Window) -> tuple[Lost, float | None]:
     """Returns the jobs that lost the most time and, if a stored ranking was used, when that was made.
 
-    A stored ranking covers all of a source's work up to the source's current time, so it suits no other selection.
+    A stored ranking covers whole namespaces up to the source's current time, so it suits no other selection.
     """
-    ranking_applies = not (selection.pool or selection.names_work) and source.frozen_at in (None, window.end)
+    ranking_applies = not (selection.pool or selection.job) and source.frozen_at in (None, window.end)
     if ranking_applies and (ranking := Ranking.objects.filter(source=source, length=window.length).first()):
-        return ranking.jobs, ranking.made_at
+        is_chosen = cache(lambda name: selection.namespace in ("", name) and selection.viewer.sees(source.pk, name))
+        chosen = (row for row in ranking.jobs if is_chosen(row[0][0]))
+        return list(islice(chosen, MOST_ROWS)), ranking.made_at
     return lost_by(JOB, source, selection, window, MOST_ROWS), None
 
 

@@ -9,8 +9,8 @@ from dashboard.delays.selection import Selection
 from dashboard.facts import NodeSetup
 from dashboard.history.periods import Period
 from dashboard.ledger import node_history
-from dashboard.ledger.models import NodeRecord, Source
-from dashboard.ledger.querysets import parts_open_during
+from dashboard.ledger.models import NodeRecord, Source, WaitRecord
+from dashboard.ledger.querysets import parts_open_during, unindexed
 
 MOST_ROWS = 300_000
 
@@ -51,12 +51,16 @@ def open_in(
             continue
         changed = NodeRecord.objects.filter(source=source, earlier_json__isnull=False)
         moved = {pk: node_history.setups_in(text) for pk, text in changed.values_list("id", "earlier_json")}
-        chosen = rows.filter(source=source)
+        chosen = rows
         if selection.pool:
             chosen = chosen.filter(Q((pool, selection.pool)) | Q(node__in=moved))
         if selection.node:
             chosen = chosen.filter(node__name=selection.node)
-        parts = parts_open_during(chosen, start, period.since, until)
+        parts = parts_open_during(chosen.filter(source=source), start, period.since, until)
+        if selection.viewer.restricted and rows.model is WaitRecord:
+            # Open waits have an index by namespace, which SQLite passes over for the far wider one by source.
+            of_source = chosen.alias(origin=unindexed("source")).filter(origin=source.pk)
+            parts[0] = parts_open_during(of_source, start, period.since, until)[0]
         for part in parts:
             if (left := left - part[: left + 1].count()) < 0:
                 raise WindowTooLarge(most, noun)

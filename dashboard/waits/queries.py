@@ -76,9 +76,9 @@ def list_waits(viewer: Viewer, filters: Filters, cursor: Cursor) -> CursorPage[W
     search = exact.pop("q", "")
     rows = querysets.open_during(querysets.waits(), "since", exact.pop("since", None), exact.pop("until", None))
     rows = filtered(viewer.visible(rows), exact, **WORK_COLUMNS)
-    if search:
+    if search or viewer.restricted:
         # The matches have to be sorted, so only their ids are. Other tables are then joined to one page of them.
-        matches = cursor.window(rows.filter(work__in=find_work(viewer, search)))
+        matches = cursor.window(rows.filter(work__in=find_work(viewer, search)) if search else rows)
         rows = querysets.waits().filter(pk__in=matches.values("pk"))
     page = cursor.page(rows)
     return page._replace(rows=load(viewer, page.rows))

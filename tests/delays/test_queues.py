@@ -1,11 +1,18 @@
+from importlib import import_module
+
 import pytest
+from django.apps import apps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dashboard import facts
+from dashboard.common.viewer import reader_of
+from dashboard.delays import rankings
 from dashboard.delays.models import DAY, HOUR, MINUTE, Depth
+from dashboard.delays.queries.history import still_waiting
 from dashboard.delays.queues import queues
-from dashboard.delays.selection import Selection, Window
+from dashboard.delays.selection import RANGES, Selection, Window
+from dashboard.ledger import bulk
 from dashboard.ledger.deletion import delete_source
 from dashboard.ledger.models import Source
 from tests.support.delays import measured
@@ -36,6 +43,36 @@ def test_depth_and_time_lost_count_ended_and_open_waits(db):
     assert read(source, job="web").reasons == read(source, pool="b").reasons == [("port", 210)]
     assert read(source, namespace="other").reasons == []
     assert read(source, since=180).jobs == [(("ci", "default", "web"), 90)]
+
+
+@pytest.mark.parametrize("ranked_earlier", [False, True])
+def test_a_namespace_and_its_team_get_their_own_sums_and_worst_jobs(db, monkeypatch, ranked_earlier):
+    source = frozen(100)
+    measured(source, *(queue(ZERO, 9, work=key(f"big-{n}", namespace="large")) for n in range(10)))
+    measured(source, *(queue(ZERO, n, work=key(f"job-{n}", namespace="small"), pool="p") for n in (1, 2)))
+    monkeypatch.setattr(rankings, "MOST_ROWS_ON_DEMAND", 0 if ranked_earlier else 1000)
+    rankings.refresh(source)
+    window = RANGES["1h"].ending(source.now)
+    assert queues(Selection([source]), window).reasons == [("capacity", 9300)]
+    for chosen in (Selection([source], namespace="small"), Selection([source], viewer=reader_of("sm*"))):
+        found = queues(chosen, window)
+        assert (found.reasons, found.pools) == ([("capacity", 300)], [("p", 300)])
+        assert found.jobs == [(("ci", "small", "job-2"), 200), (("ci", "small", "job-1"), 100)]
+        assert bool(found.ranked_at) == ranked_earlier
+        waiting = still_waiting(chosen.viewer, chosen)
+        assert (waiting.copies, {wait.namespace for wait in waiting.oldest}) == (3, {"small"})
+
+
+def test_the_migration_makes_the_namespace_sums_that_would_have_been_kept(db):
+    def stored():
+        return set(Depth.objects.values_list(*bulk.columns_of(Depth)))
+
+    source = frozen(100)
+    measured(source, *(queue(ZERO + n, n, work=key(f"job-{n}", namespace=f"team-{n % 2}")) for n in range(1, 6)))
+    kept = stored()
+    assert Depth.objects.filter(by_job=False).exclude(job="").delete()[0]
+    import_module("dashboard.delays.migrations.0007_depth_of_namespaces").sum_by_namespace(apps, None)
+    assert stored() == kept
 
 
 def test_dispatches_are_summed_under_their_job(db):

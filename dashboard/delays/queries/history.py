@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from django.db.models import Sum
 
 from dashboard.common.viewer import Viewer
-from dashboard.delays.oldest import oldest_waits
+from dashboard.delays.oldest import oldest_waits, tallies_of
 from dashboard.delays.queues import Queues, queues
 from dashboard.delays.selection import RANGES, Selection, Window
 from dashboard.delays.starts import StartingSeries, starts_on
-from dashboard.ledger.models import AllocationRecord, NodeRecord, Tally, WaitRecord
+from dashboard.ledger.models import AllocationRecord, NodeRecord, WaitRecord
 from dashboard.waits.queries import waits_by_id
 
 if TYPE_CHECKING:  # That module imports NumPy, which is large, so it is loaded only when somebody asks for a figure.
@@ -65,13 +65,12 @@ def default_range(viewer: Viewer, selection: Selection) -> str:
 def still_waiting(viewer: Viewer, selection: Selection) -> StillWaiting:
     """Returns the work that has not started. It is in no percentile yet, and may have waited longest of all."""
     selection = selection.visible_to(viewer)
-    if selection.names_work or selection.node:
+    if selection.job or selection.node:
         waits = selection.among(WaitRecord.objects.filter(ended_at=None))
         copies = waits.aggregate(copies=Sum("count"))["copies"]
         ids = list(waits.order_by("waiting_since", "id").values_list("id", flat=True)[:MOST_OLDEST])
     else:
-        tallies = Tally.objects.filter(selection.in_pool, source__in=selection.sources)
-        copies = tallies.aggregate(copies=Sum("copies"))["copies"]
+        copies = tallies_of(selection).aggregate(copies=Sum("copies"))["copies"]
         candidates = sorted(oldest_waits(selection, MOST_OLDEST), key=lambda wait: (-wait.age, wait.id))
         ids = [wait.id for wait in candidates[:MOST_OLDEST]]
     clocks = {source.pk: source.now for source in selection.sources}

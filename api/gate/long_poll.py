@@ -158,6 +158,8 @@ def call_view(scope: Any, body: bytes) -> Outcome:
         django_request = ASGIRequest(scope, io.BytesIO(body))
     except UnicodeError:
         return Answer({"detail": "The URL is not UTF-8."}, 400)
+    except Exception:  # Django raises several kinds for a malformed header, and any would fail the whole batch.
+        return Answer({"detail": "The Content-Type header cannot be read."}, 400)
     return django_handler().get_response(django_request)
 
 

@@ -146,18 +146,28 @@ def test_a_server_answers_while_the_database_is_locked_and_notices_what_changed_
     assert "Traceback" not in product.log.read_text()
 
 
+def secret_for(source, scope):
+    return rights.mint(Token(name=scope, scopes=[scope], source=source, last_used_at=timezone.now()))
+
+
+def request(secret, content_type="application/json", **body):
+    content = json.dumps({"job": "j", "name": "n", "allocation": "a"} | body).encode()
+    headers = {"host": "localhost", "authorization": f"Bearer {secret}", "content-type": content_type}
+    headers["content-length"] = str(len(content))
+    scope = {"type": "http", "method": "POST", "path": "/api/v1/gate/acquire/", "query_string": b"wait=0"}
+    return scope | {"headers": [(name.encode(), value.encode()) for name, value in headers.items()]}, content
+
+
+@pytest.mark.parametrize("parameters", ["a*=unknown''%41", "a*=x; a*0=y"])
+def test_a_malformed_content_type_fails_no_other_request_of_its_batch(source, parameters):
+    secret = secret_for(source, "gate")
+    malformed, admitted = long_poll.call_views([request(secret, f"application/json; {parameters}"), request(secret)])
+    assert malformed.status == 400
+    assert admitted.ask.allocation == "a"
+
+
 def test_a_burst_of_requests_is_checked_with_one_query_and_each_by_its_own_token(source, django_assert_num_queries):
-    def secret(scope):
-        return rights.mint(Token(name=scope, scopes=[scope], source=source, last_used_at=timezone.now()))
-
-    def request(secret, **body):
-        content = json.dumps({"job": "j", "name": "n", "allocation": "a"} | body).encode()
-        headers = {"host": "localhost", "authorization": f"Bearer {secret}", "content-type": "application/json"}
-        headers["content-length"] = str(len(content))
-        scope = {"type": "http", "method": "POST", "path": "/api/v1/gate/acquire/"}
-        return scope | {"headers": [(name.encode(), value.encode()) for name, value in headers.items()]}, content
-
-    gating, reading = secret("gate"), secret("read")
+    gating, reading = secret_for(source, "gate"), secret_for(source, "read")
     burst = [request(reading), request(gating, ttl="soon"), *(request(gating, allocation=f"a{n}") for n in range(20))]
     with django_assert_num_queries(1):
         forbidden, mistyped, *admitted = long_poll.call_views(burst)

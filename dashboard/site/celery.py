@@ -4,10 +4,11 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from celery import Celery, Task, beat
+from celery.concurrency.thread import TaskPool
 from django.db import InterfaceError, OperationalError
 
 from dashboard.common.bursts import bursts
@@ -37,6 +38,14 @@ class DatabaseTolerantTask(Task):  # type: ignore[type-arg]
             log.warning("%s was cut short, and will run again: %s", self.name, error)
 
 
+class EmbeddedPool(TaskPool):
+    """Drops the tasks that arrive once it has been stopped. The next start finds their work in the database."""
+
+    def on_apply(self, *args: Any, **kwargs: Any) -> Any:
+        with suppress(RuntimeError):
+            return super().on_apply(*args, **kwargs)
+
+
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")
 app = Celery("whywait", task_cls=DatabaseTolerantTask)
 app.config_from_object("django.conf:settings", namespace="CELERY")
@@ -51,7 +60,7 @@ app.conf.beat_schedule = {
 def embedded() -> Iterator[None]:
     """Runs a worker and beat as threads of this process."""
     worker: Any = app.WorkController(
-        pool_cls="threads", concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
+        pool_cls=EmbeddedPool, concurrency=THREADS, without_heartbeat=True, without_mingle=True, without_gossip=True
     )
     clock: Any = beat.EmbeddedService(cast(Celery, app), thread=True, scheduler_cls=SCHEDULER)
     threading.Thread(target=worker.start, name="worker", daemon=True).start()

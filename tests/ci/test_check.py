@@ -1,6 +1,7 @@
 """Checks jobs against two nodes of 2,000 MHz and 2,048 MB. tests/ci/test_on_nomad.py compares with Nomad's planner."""
 
 import json
+import re
 from datetime import datetime
 
 import pytest
@@ -152,7 +153,9 @@ def test_a_check_writes_and_logs_nothing(ask, caplog):
     with CaptureQueriesContext(connection) as queries:
         assert ask(web(9000) | {"ID": "s3cret"}).json()["results"][0]["verdict"] == "needs_action"
         assert ask({"ID": "s3cret"}).status_code == 400
-    assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
+    # On PostgreSQL, a long read declares a cursor for its query.
+    statements = [re.sub(r"^DECLARE .*? CURSOR .*?FOR ", "", query["sql"]) for query in queries]
+    assert {statement.split()[0] for statement in statements} == {"SELECT"}
     assert "s3cret" not in caplog.text + str(queries.captured_queries)
 
 

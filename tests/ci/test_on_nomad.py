@@ -148,7 +148,9 @@ def test_wait_judges_the_newest_submission(cluster):
     def service_reverted():
         nomad.run(good := service("api", AutoRevert=True))
         eventually(lambda: nomad.get("job/api")["Stable"])
-        status, said = run_then_wait(service("api", "echo broken; exit 1", AutoRevert=True))
+        # On a busy machine the script could otherwise live long enough to count as healthy.
+        broken = service("api", "echo broken; exit 1", AutoRevert=True, MinHealthyTime=30 * SECOND)
+        status, said = run_then_wait(broken)
         assert (status, "rolling back" in said, "broken" in said) == (4, True, True), said
         nomad.run(good)
         eventually(lambda: state("api") == "running")

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from dashboard.client.why import describe_holders
-from dashboard.common.viewer import READER
+from dashboard.common.viewer import READER, reader_of
 from dashboard.explain.diagnose import diagnose
 from dashboard.explain.table import NodeTable
 from dashboard.facts import BATCH, SERVICE, Claim, Need, Queue, Room, Shape, Wait, Work
@@ -56,7 +56,7 @@ def test_the_page_groups_dispatches_links_to_their_wait_and_draws_the_shortfall(
 
 
 def test_holders_that_the_reader_may_not_see_are_one_unnamed_total(wait):
-    found = details_of(get_wait(READER, wait["id"]), 0, 10, lambda namespace: namespace == "pay")
+    found = details_of(reader_of("pay"), get_wait(READER, wait["id"]), 0, 10)
     assert [(holder.job, holder.copies, holder.memory, holder.stuck, holder.labels) for holder in found.holders] == [
         ("another team's work", 4, 1216, None, ()),
         ("db", 1, 500, None, []),

@@ -119,7 +119,7 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
     with following():
         submit(nomad, job("triple", task(memory=1500), type="service", count=3))
         answer("triple", "needs_action", "triple itself", "Lowering its count to 2")
-        assert [row["waiting"] for row in rows(api, "demand")] == [1]
+        assert [row["waiting"] for row in eventually(lambda: rows(api, "demand"))] == [1]
         remove(nomad, "triple")
 
         submit(nomad, job("tiny", task(memory=16), type="service", Priority=1))

@@ -88,14 +88,30 @@ def gone_live(nodes, jobs, needs):
             observer.join()
 
 
-def time_to_change(url, product, eligibility, reason):
+def time_to_change(url, product, path, reason):
     """Returns the seconds until every job that needs a large node has this reason, and how many there are."""
     counts = f"""SELECT sum(reason = '{reason}'), count(*) FROM ledger_wait JOIN ledger_work work ON work_id = work.id
         WHERE ledger_wait.ended_at IS NULL AND job LIKE '{LARGE}-%' AND reason != 'constraint'"""
     began = time.perf_counter()
-    httpx.get(f"{url}/v1/mark/{eligibility}").raise_for_status()
+    httpx.get(f"{url}/{path}").raise_for_status()
     eventually(lambda: len(set(query(product, counts))) == 1, 120, every=0.05)
     return time.perf_counter() - began, query(product, counts)[1]
+
+
+def report_staying_live(url, product, observer, paths_and_reasons):
+    """Makes each change to the nodes three times, and then reports what the observer saw from the start."""
+    changes = []
+    for path, reason in paths_and_reasons * 3:
+        changes.append(time_to_change(url, product, path, reason))
+        time.sleep(2.3)
+    detail = f"{changes[0][1]:,} reasons each time: {', '.join(f'{seconds:.2f}' for seconds, _ in changes)} s"
+    report("a class of nodes changed to every reason stored, slowest", max(changes)[0], 2, " s", detail)
+    report("slowest request, from the start", observer.slowest, 0.5, " s")
+    longest = max(later - earlier for earlier, later in pairwise(observer.renewals.values()))
+    report("longest delay of a lease renewal", max(longest - LONGEST_RENEWAL_INTERVAL, 0), 0.5, " s")
+    since_live = observer.states[observer.states.index("live") :]
+    report("time not live, once it had been", 100 * (1 - since_live.count("live") / len(since_live)), 0, "%")
+    report("peak memory", peak_memory(product.server.pid), 600, " MB")
 
 
 def main(nodes=5000, jobs=2000, steady_for=60):
@@ -118,18 +134,8 @@ def main(nodes=5000, jobs=2000, steady_for=60):
         report(
             "steady state: CPU", share, 50, "% of a core", f"over {time.perf_counter() - began:.0f} s, with a relist"
         )
-        changes = []
-        for eligibility, reason in [("ineligible", "nodes_unavailable"), ("eligible", "capacity")] * 3:
-            changes.append(time_to_change(url, product, eligibility, reason))
-            time.sleep(2.3)
-        detail = f"{changes[0][1]:,} reasons each time: {', '.join(f'{seconds:.2f}' for seconds, _ in changes)} s"
-        report("a class of nodes changed to every reason stored, slowest", max(changes)[0], 2, " s", detail)
-        report("slowest request, from the start", observer.slowest, 0.5, " s")
-        longest = max(later - earlier for earlier, later in pairwise(observer.renewals.values()))
-        report("longest delay of a lease renewal", max(longest - LONGEST_RENEWAL_INTERVAL, 0), 0.5, " s")
-        since_live = observer.states[observer.states.index("live") :]
-        report("time not live, once it had been", 100 * (1 - since_live.count("live") / len(since_live)), 0, "%")
-        report("peak memory", peak_memory(pid), 600, " MB")
+        changes = [("v1/mark/ineligible", "nodes_unavailable"), ("v1/mark/eligible", "capacity")]
+        report_staying_live(url, product, observer, changes)
 
 
 if __name__ == "__main__":

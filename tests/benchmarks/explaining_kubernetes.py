@@ -5,12 +5,10 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 
 import httpx
 
-from tests.benchmarks.explaining import LONGEST_RENEWAL_INTERVAL, Observer, cpu, peak_memory, query
-from tests.benchmarks.large_kubernetes import LARGE
+from tests.benchmarks.explaining import Observer, cpu, peak_memory, query, report_staying_live
 from tests.benchmarks.measuring import report, scratch_product
 from tests.support.programs import eventually, free_port
 
@@ -56,16 +54,6 @@ def gone_live(nodes, pending, needs):
             observer.join()
 
 
-def time_to_change(url, product, state, reason):
-    """Returns the seconds until every pod that needs a large node has this reason, and how many there are."""
-    counts = f"""SELECT sum(reason = '{reason}'), count(*) FROM ledger_wait JOIN ledger_work work ON work_id = work.id
-        WHERE ledger_wait.ended_at IS NULL AND job LIKE '{LARGE}-%' AND reason != 'constraint'"""
-    began = time.perf_counter()
-    httpx.get(f"{url}/mark/{state}").raise_for_status()
-    eventually(lambda: len(set(query(product, counts))) == 1, 120, every=0.05)
-    return time.perf_counter() - began, query(product, counts)[1]
-
-
 def main(nodes=5000, pending=2000, steady_for=60):
     with gone_live(nodes, pending, "equal") as (_, product, _, equal_seconds):
         equal_memory, equal_cpu = peak_memory(product.server.pid), cpu(product.server.pid)
@@ -81,18 +69,8 @@ def main(nodes=5000, pending=2000, steady_for=60):
         time.sleep(steady_for)
         share = 100 * (cpu(pid) - before) / (time.perf_counter() - began)
         report("steady state: CPU", share, 50, "% of a core", f"over {steady_for} s, with a new list of the pods")
-        changes = []
-        for state, reason in [("cordoned", "nodes_unavailable"), ("ready", "capacity")] * 3:
-            changes.append(time_to_change(url, product, state, reason))
-            time.sleep(2.3)
-        detail = f"{changes[0][1]:,} reasons each time: {', '.join(f'{seconds:.2f}' for seconds, _ in changes)} s"
-        report("a class of nodes changed to every reason stored, slowest", max(changes)[0], 2, " s", detail)
-        report("slowest request, from the start", observer.slowest, 0.5, " s")
-        longest = max(later - earlier for earlier, later in pairwise(observer.renewals.values()))
-        report("longest delay of a lease renewal", max(longest - LONGEST_RENEWAL_INTERVAL, 0), 0.5, " s")
-        since_live = observer.states[observer.states.index("live") :]
-        report("time not live, once it had been", 100 * (1 - since_live.count("live") / len(since_live)), 0, "%")
-        report("peak memory", peak_memory(pid), 600, " MB")
+        changes = [("mark/cordoned", "nodes_unavailable"), ("mark/ready", "capacity")]
+        report_staying_live(url, product, observer, changes)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,13 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
+from tests.benchmarks.large_nomad import LARGE
 from tests.support import kubernetes
 from tests.support.random_pods import HOST, REQUIRED, ZONE
 
 PODS_A_NODE, BATCH_PODS_A_NODE = 10, 3
 REPLACED_A_SECOND = 10
 NAMESPACES = 20
-LARGE = "large"  # Only nodes of this class can hold the pods whose names begin with it.
 EXPIRED = b'{"type":"ERROR","object":{"kind":"Status","code":410}}\n'
 encode = msgspec.json.encode
 

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import time
 import uuid
 
 import pytest
@@ -47,6 +48,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("both_databases")
     yield
     items.sort(key=likely_length, reverse=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules and tests live to the end, so no search for cycles need visit them.
 
 
 def likely_length(item):
@@ -103,6 +108,12 @@ def direct_reads():
     with connection.execute_wrapper(found := DirectReads()):
         yield found
     assert found == []
+
+
+@pytest.fixture
+def stopped_clock(time_machine):
+    """Keeps a count of queries the same on a slow machine. The gate reads more for a ticket that is not brand new."""
+    time_machine.move_to(time.time(), tick=False)
 
 
 @pytest.fixture

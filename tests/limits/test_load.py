@@ -34,6 +34,7 @@ def asks(names, **where):
     return [gate.Ask(key(job=f"job-{name}"), name, **where) for name in names]
 
 
+@pytest.mark.usefixtures("stopped_clock")
 def test_a_crowd_is_served_in_order_with_as_many_queries_as_a_few(caller, source):
     caller.limit(per="source", max=2)
 

@@ -189,6 +189,7 @@ def cost(action):
 
 
 @pytest.mark.parametrize("order", ["oldest", "priority", "fair"])
+@pytest.mark.usefixtures("stopped_clock")
 def test_a_first_ask_and_a_release_cost_no_more_in_a_long_line(source, order):
     def join(first, last):
         numbers = range(first, last)

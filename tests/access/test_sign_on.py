@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from dashboard.access import identities, personal_tokens, rights, setup
 from dashboard.access.models import Identity, Team
 from dashboard.site import environment
+from tests.support.browser import new_context
 from tests.support.identity_provider import CLIENT_ID, CLIENT_SECRET, IdentityProvider
 from tests.support.product import PASSWORD
 from tests.support.programs import free_port
@@ -176,7 +177,7 @@ def test_a_person_signs_on_in_a_browser_and_makes_a_token(product, browser, tmp_
     teams = b"teams: [{name: Shop, groups: [shop], grants: [{namespace: shop}]}]"
     product.run("apply", "-", input=teams, WHYWAIT_TOKEN=product.token("admin"))
 
-    page = browser.new_page()
+    page = new_context(browser).new_page()
 
     def reach_consent():
         page.get_by_role("link", name="Use single sign-on").click()

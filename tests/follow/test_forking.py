@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 from tests.support.postgres import Postgres
 from tests.support.product import Product
 
@@ -50,6 +52,7 @@ show_backend(False)
 """
 
 
+@pytest.mark.one_database
 def test_the_second_process_opens_its_own_connections_to_postgresql(tmp_path):
     with Postgres() as postgres, closing(Product(tmp_path, postgres.url)) as product:
         assert len(set(product.python(BACKENDS).split())) == 5

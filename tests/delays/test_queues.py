@@ -71,7 +71,7 @@ def test_the_migration_makes_the_namespace_sums_that_would_have_been_kept(db):
     measured(source, *(queue(ZERO + n, n, work=key(f"job-{n}", namespace=f"team-{n % 2}")) for n in range(1, 6)))
     kept = stored()
     assert Depth.objects.filter(by_job=False).exclude(job="").delete()[0]
-    import_module("dashboard.delays.migrations.0007_depth_of_namespaces").sum_by_namespace(apps, None)
+    import_module("dashboard.delays.migrations.0005_depth_of_namespaces").sum_by_namespace(apps, None)
     assert stored() == kept
 
 

@@ -39,5 +39,5 @@ def test_the_running_totals_equal_those_that_an_upgrade_counts_afresh(db, batche
     kept = stored()
     GroupTally.objects.all().delete()
     WaitRecord.objects.update(namespace="", family=0)
-    import_module("dashboard.ledger.migrations.0008_count_groups").count_groups(apps, None)
+    import_module("dashboard.ledger.migrations.0006_count_groups").count_groups(apps, None)
     assert stored() == kept

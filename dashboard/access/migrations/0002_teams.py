@@ -48,7 +48,7 @@ class Migration(migrations.Migration):
                 (
                     "namespace",
                     models.CharField(
-                        help_text="A Nomad namespace or a Concourse team. * matches any text. {group} stands for the person's group.",
+                        help_text="A namespace, or a Concourse team. * matches any text. {group} stands for the person's group.",
                         max_length=500,
                     ),
                 ),

@@ -4,7 +4,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
     dependencies = [
         ("delays", "0002_count_failures"),
-        ("ledger", "0005_work_outcome"),
+        ("ledger", "0004_pools_outcomes_and_sizes"),
     ]
 
     operations = [
@@ -24,5 +24,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="sample",
             index=models.Index(fields=["namespace", "started_at"], name="sample_namespace"),
+        ),
+        migrations.AddField(
+            model_name="loss",
+            name="counts_json",
+            field=models.TextField(null=True),
         ),
     ]

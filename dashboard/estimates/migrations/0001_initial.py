@@ -8,7 +8,7 @@ class Migration(migrations.Migration):
     initial = True
 
     dependencies = [
-        ("ledger", "0006_work_size_and_retry_time"),
+        ("ledger", "0004_pools_outcomes_and_sizes"),
     ]
 
     operations = [

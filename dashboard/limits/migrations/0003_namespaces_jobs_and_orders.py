@@ -121,4 +121,9 @@ class Migration(migrations.Migration):
             model_name="ticket",
             index=models.Index(fields=["source", "stage", "namespace", "job"], name="ticket_job"),
         ),
+        migrations.AddField(
+            model_name="ticket",
+            name="never_asked",
+            field=models.BooleanField(db_default=False, default=False),
+        ),
     ]

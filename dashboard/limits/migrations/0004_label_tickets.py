@@ -16,6 +16,6 @@ def copy_from_work(apps: Any, schema_editor: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("ledger", "0008_count_groups"), ("limits", "0003_namespaces_jobs_and_orders")]
+    dependencies = [("ledger", "0006_count_groups"), ("limits", "0003_namespaces_jobs_and_orders")]
 
     operations = [migrations.RunPython(copy_from_work, migrations.RunPython.noop)]

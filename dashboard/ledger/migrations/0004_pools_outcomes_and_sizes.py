@@ -51,4 +51,14 @@ class Migration(migrations.Migration):
                 "constraints": [models.UniqueConstraint(fields=("source", "pool"), name="autoscaled_pool")],
             },
         ),
+        migrations.AddField(
+            model_name="workrecord",
+            name="outcome",
+            field=models.CharField(max_length=16, null=True),
+        ),
+        migrations.AddField(model_name="waitrecord", name="due_at", field=models.FloatField(null=True)),
+        migrations.AddField(model_name="workrecord", name="cpu", field=models.BigIntegerField(null=True)),
+        migrations.AddField(model_name="workrecord", name="memory", field=models.BigIntegerField(null=True)),
+        migrations.AddField(model_name="workrecord", name="priority", field=models.IntegerField(null=True)),
+        migrations.AddField(model_name="workrecord", name="url", field=models.TextField(null=True)),
     ]

@@ -4,7 +4,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("ledger", "0006_work_size_and_retry_time"),
+        ("ledger", "0004_pools_outcomes_and_sizes"),
     ]
 
     operations = [

@@ -29,5 +29,5 @@ def count_groups(apps: Any, editor: object) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("ledger", "0007_groups_and_aliases")]
+    dependencies = [("ledger", "0005_groups_and_aliases")]
     operations = [migrations.RunPython(count_groups, migrations.RunPython.noop)]

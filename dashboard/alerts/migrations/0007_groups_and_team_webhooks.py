@@ -6,7 +6,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
     dependencies = [
         ("access", "0003_identity"),
-        ("alerts", "0007_headers_and_alertmanager"),
+        ("alerts", "0006_headers_and_alertmanager"),
     ]
 
     operations = [
@@ -112,5 +112,10 @@ class Migration(migrations.Migration):
             options={
                 "constraints": [models.UniqueConstraint(fields=("alert", "webhook"), name="announcement_key")],
             },
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="withheld_because",
+            field=models.TextField(blank=True, default=""),
         ),
     ]

@@ -3,7 +3,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("ledger", "0008_count_groups"),
+        ("ledger", "0006_count_groups"),
     ]
 
     operations = [

@@ -24,5 +24,5 @@ def sum_by_namespace(apps: Any, _: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("delays", "0006_one_table_of_totals")]
+    dependencies = [("delays", "0004_one_table_of_totals")]
     operations = [migrations.RunPython(sum_by_namespace)]

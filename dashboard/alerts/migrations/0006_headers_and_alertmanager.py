@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("alerts", "0006_port_label"),
+        ("alerts", "0005_alert_parts"),
     ]
 
     operations = [

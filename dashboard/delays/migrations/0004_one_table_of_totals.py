@@ -1,4 +1,4 @@
-"""Moves the four tables of Prometheus totals into one."""
+"""Moves the two tables of Prometheus totals into one."""
 
 import django.db.models.deletion
 from django.db import migrations, models
@@ -7,13 +7,11 @@ from django.db import migrations, models
 OLD_TOTALS = (
     ("'delays', '', pool, phase, bucket, seconds", "delays_delaytotal"),
     ("'failures', '', '', '', 0, 0", "delays_failuretotal"),
-    ("'namespace_delays', namespace, '', '', bucket, seconds", "delays_namespacedelaytotal"),
-    ("'namespace_failures', namespace, '', '', 0, 0", "delays_namespacefailuretotal"),
 )
 
 
 class Migration(migrations.Migration):
-    dependencies = [("delays", "0005_namespace_totals")]
+    dependencies = [("delays", "0003_namespaces")]
 
     operations = [
         migrations.CreateModel(
@@ -60,6 +58,4 @@ class Migration(migrations.Migration):
         ),
         migrations.DeleteModel(name="DelayTotal"),
         migrations.DeleteModel(name="FailureTotal"),
-        migrations.DeleteModel(name="NamespaceDelayTotal"),
-        migrations.DeleteModel(name="NamespaceFailureTotal"),
     ]

@@ -7,7 +7,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("ledger", "0009_node_heard_at"),
+        ("ledger", "0007_node_heard_at"),
     ]
 
     operations = [
@@ -85,5 +85,13 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="sourcechange",
             constraint=models.UniqueConstraint(fields=("source", "time", "key"), name="source_change_key"),
+        ),
+        migrations.AddIndex(
+            model_name="waitrecord",
+            index=models.Index(
+                condition=models.Q(("ended_at", None)),
+                fields=["source", "reason", "rank", "namespace", "waiting_since"],
+                name="wait_oldest_in",
+            ),
         ),
     ]

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import httpx
 
 from dashboard.sources.base import Locator, Settings, Submission, SubmissionState, Unreachable
+from dashboard.sources.clock import sent_at
 from dashboard.sources.nomad import failures, parsing, wire
 from dashboard.sources.nomad.api import connection_errors
 from dashboard.sources.nomad.health import checks_of
@@ -35,16 +36,16 @@ def submissions(settings: Settings, wanted: Locator) -> list[Submission]:
         return [found for name in namespaces if (found := submission_of(client, wanted._replace(namespace=name)))]
 
 
-def fetch(client: httpx.Client, path: str, **params: str) -> bytes | None:
+def fetch(client: httpx.Client, path: str, **params: str) -> httpx.Response:
     reply = client.get(f"/v1/{path}", params=params, timeout=TIMEOUT)
     if not (reply.is_success or reply.status_code == 404):
         raise Unreachable(f"Nomad answered {reply.status_code} when it was asked about the job.")
-    return reply.content if reply.is_success else None
+    return reply
 
 
-def decoded(data: bytes | None, kind: type[T]) -> T | None:
+def decoded(reply: httpx.Response, kind: type[T]) -> T | None:
     try:
-        return None if data is None else parsing.decode(data, kind)
+        return parsing.decode(reply.content, kind) if reply.is_success else None
     except parsing.MALFORMED:
         raise Unreachable("Nomad's answer about the job cannot be read.") from None
 
@@ -64,14 +65,15 @@ def submission_of(client: httpx.Client, wanted: Locator) -> Submission | None:
             return Submission(job.Namespace, job.ID, "running", "It is registered, and has launched nothing yet.")
     # Evaluations are read before allocations, so that a finished evaluation's placements are among those.
     evaluations = decoded(fetch(client, f"{path}/evaluations", **scope), list[wire.Evaluation])
-    allocations = decoded(fetch(client, f"{path}/allocations", **scope), list[wire.NomadAllocation])
+    reply = fetch(client, f"{path}/allocations", **scope)
+    allocations, now = decoded(reply, list[wire.NomadAllocation]), sent_at(reply) or time.time()
     if evaluations is None or allocations is None:
         return None
     deployments = []
     if job.Type not in ("batch", "sysbatch"):
         deployments = decoded(fetch(client, f"{path}/deployments", **scope), list[wire.Deployment]) or []
     groups = [group for group in job.TaskGroups or () if wanted.name in ("", group.Name)]
-    return SubmittedJob(job, evaluations, allocations, deployments).judge(groups) if groups else None
+    return SubmittedJob(job, evaluations, allocations, deployments, now).judge(groups) if groups else None
 
 
 class SubmittedJob:
@@ -83,8 +85,10 @@ class SubmittedJob:
         evaluations: list[wire.Evaluation],
         allocations: list[wire.NomadAllocation],
         deployments: list[wire.Deployment],
+        now: float,
     ) -> None:
         self.job, self.allocations = job, allocations
+        self.now = now  # This is on Nomad's clock.
         self.evaluations = [each for each in evaluations if each.CreateIndex >= job.CreateIndex]
         self.deployments = {each.JobVersion: each for each in sorted(deployments, key=lambda each: each.CreateIndex)}
         self.undecided = any(e.Status == "pending" and wire.seconds(e.WaitUntil) is None for e in self.evaluations)
@@ -182,7 +186,7 @@ class SubmittedJob:
                 yield "succeeded"
             elif copy.ClientStatus == "failed" or failures.timed_out(copy):
                 retried = copy.FollowupEvalID or copy.NextAllocation or (blocked and self.job.Type not in PER_NODE)
-                undecided = rollout is not None and time.time() < copy.ModifyTime * wire.NANO + ROLLOUT_DECIDES
+                undecided = rollout is not None and self.now < copy.ModifyTime * wire.NANO + ROLLOUT_DECIDES
                 yield "waiting" if retried or undecided else "failed"
             elif copy.ClientStatus == "running" and not unproven and all(map(is_up, tasks)):
                 yield "running"

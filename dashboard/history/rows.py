@@ -10,7 +10,7 @@ from dashboard.facts import NodeSetup
 from dashboard.history.periods import Period
 from dashboard.ledger import node_history
 from dashboard.ledger.models import NodeRecord, Source, WaitRecord
-from dashboard.ledger.querysets import parts_open_during, unindexed
+from dashboard.ledger.querysets import of_job, parts_open_during, unindexed
 
 MOST_ROWS = 300_000
 
@@ -33,9 +33,7 @@ class SourceRows(NamedTuple):
 
 def of_named_work(selection: Selection, prefix: str = "work__") -> Q:
     named = Q((f"{prefix}namespace", selection.namespace)) if selection.namespace else Q()
-    if selection.job:
-        named &= Q((f"{prefix}job", selection.job)) | Q((f"{prefix}parent", selection.job))
-    return named
+    return named & of_job(selection.job, prefix) if selection.job else named
 
 
 def open_in(

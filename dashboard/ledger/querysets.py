@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from django.db.models import BigIntegerField, ExpressionWrapper, F, Model, Q, QuerySet, Sum
+from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, Model, Q, QuerySet, Sum, When
 
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import Source, Tally, WaitRecord
 from dashboard.ledger.models.work import LONG, lasted_long
+from dashboard.ledger.timeline import RANKS
 
 M = TypeVar("M", bound=Model)
 Filters = Mapping[str, Any]  # This maps the name of each filter that is set to its value.
 HALF_A_MICROSECOND = 5e-7  # Times are shown rounded to the microsecond, and come back so in filters.
 URGENT_FIRST = ("rank", "waiting_since", "id")
+# A tally stores a verdict, where the indexes of waits have its rank.
+TALLY_RANK = Case(*(When(verdict=verdict, then=rank) for verdict, rank in RANKS.items()))
 # These are the columns behind the filters on a model that refers to a work and a node.
 WORK_COLUMNS = {name: f"work__{name}" for name in ("namespace", "job", "name", "parent")} | {"node": "node__name"}
 
@@ -58,10 +61,10 @@ def unindexed(column: str) -> ExpressionWrapper[Any]:
     return ExpressionWrapper(F(column) + 0, BigIntegerField())
 
 
-def of_job(job: str) -> Q:
+def of_job(job: str, prefix: str = "") -> Q:
     """Selects a job and the jobs that were dispatched or launched from it."""
     # The second condition repeats the partial index's own, without which SQLite does not use it.
-    return Q(job=job) | Q(parent=job, parent__gt="")
+    return Q((f"{prefix}job", job)) | Q((f"{prefix}parent", job), (f"{prefix}parent__gt", ""))
 
 
 def waits() -> QuerySet[WaitRecord]:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from django.db.models import Case, Exists, F, OuterRef, Q, QuerySet, Subquery, Sum, When
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from dashboard.common.paging import ROWS, NumberedPage
 from dashboard.common.viewer import Viewer
 from dashboard.facts import Verdict
 from dashboard.ledger import querysets
 from dashboard.ledger.models import GroupTally, Source, WaitRecord, WorkRecord
-from dashboard.ledger.querysets import URGENT_FIRST, Filters
+from dashboard.ledger.querysets import TALLY_RANK, URGENT_FIRST, Filters
 from dashboard.ledger.search import NOTHING, WorkSearch, is_url, read_search, url_problem, visible_work
 from dashboard.ledger.timeline import RANKS
 from dashboard.waits.queries import waits_by_id
@@ -156,7 +156,7 @@ def positions_of(waits: QuerySet[WaitRecord], chosen: Filters) -> QuerySet[WaitR
 
 
 def tallied_groups(families: QuerySet[GroupTally], pool: str | None) -> Iterable[DispatchGroup]:
-    ranked = families.annotate(rank=Case(*(When(verdict=verdict, then=rank) for verdict, rank in RANKS.items())))
+    ranked = families.annotate(rank=TALLY_RANK)
     same = {name: OuterRef(name) for name in ("family", "reason", "rank", *(["pool"] if pool else []))}
     oldest = WaitRecord.objects.filter(ended_at=None, **same).order_by("waiting_since", "id")[:1]
     rows = ranked.values_list(

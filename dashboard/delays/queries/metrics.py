@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from django.db.models import Count, F, Min, QuerySet, Sum
+from django.db.models import Count, Min, OuterRef, QuerySet, Subquery, Sum
 
 from dashboard.common.viewer import Viewer
 from dashboard.delays import totals
@@ -13,8 +13,8 @@ from dashboard.delays.oldest import oldest_waits
 from dashboard.delays.queries.demand import Demand, demand_of
 from dashboard.delays.selection import Selection
 from dashboard.facts import GONE, READY
-from dashboard.ledger.models import NodeRecord, Source, WaitRecord
-from dashboard.ledger.querysets import unindexed, waiting_copies
+from dashboard.ledger.models import GroupTally, NodeRecord, Source, WaitRecord
+from dashboard.ledger.querysets import TALLY_RANK, unindexed, waiting_copies
 
 
 class SourceLoad(NamedTuple):
@@ -57,11 +57,11 @@ def load_of(viewer: Viewer, source: Source, most_nodes: int) -> SourceLoad:
 
 
 def namespace_queues(viewer: Viewer, source: Source) -> list[NamespaceQueue]:
-    """Reads the whole queue once, because no sum keeps the age of a namespace's oldest wait."""
-    # With a team, SQLite must not choose the index on the source, which narrows far less.
-    origin = unindexed("source") if viewer.restricted else F("source")
-    waits = viewer.visible(WaitRecord.objects.alias(origin=origin).filter(origin=source.pk, ended_at=None), "origin")
-    sums = waits.values_list("namespace", "reason").annotate(Sum("count"), Min("waiting_since")).order_by()
+    """Sums the tallies, and looks up the oldest wait of each in an index, so that it need not read the queue."""
+    tallies = viewer.visible(GroupTally.objects.filter(source=source)).alias(rank=TALLY_RANK)
+    alike = {column: OuterRef(column) for column in ("source", "reason", "rank", "namespace")}
+    oldest = WaitRecord.objects.filter(ended_at=None, **alike).order_by("waiting_since").values("waiting_since")[:1]
+    sums = tallies.values_list("namespace", "reason").annotate(total=Sum("copies"), since=Min(Subquery(oldest)))
     now = source.now
     return [NamespaceQueue(name, reason, copies, max(now - since, 0)) for name, reason, copies, since in sums]
 

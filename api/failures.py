@@ -10,10 +10,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import TimeField, absolute, read_only_text, rfc3339
+from api.common.base import TimeField, absolute, read_only_text
 from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter, WindowFilters
 from api.common.viewsets import ReadableResource
 from api.retention import RetentionRules
+from dashboard.common.moments import rfc3339
 from dashboard.retention import ingestion
 from dashboard.retention.models import FailureRecord
 from dashboard.retention.queries import failures as queries

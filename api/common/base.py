@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,11 +13,9 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.utils.serializer_helpers import BindingDict
 
+from dashboard.common.moments import rfc3339
+
 M = TypeVar("M", bound=Model)
-
-
-def rfc3339(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
 
 
 def absolute(request: Request, path: str) -> str:

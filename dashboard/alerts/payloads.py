@@ -1,7 +1,6 @@
 """Builds the body of a webhook message, in the standard format or in Slack's."""
 
 import re
-from datetime import UTC, datetime
 from html import escape
 from typing import Any
 
@@ -9,6 +8,7 @@ from django.conf import settings
 
 from dashboard.alerts.models import Alert, AlertExample
 from dashboard.client.server import DEFAULT_URL
+from dashboard.common.moments import rfc3339
 from dashboard.wording import clipped, printable
 
 FIRING, RESOLVED = "alert.firing", "alert.resolved"
@@ -22,7 +22,7 @@ def link(path: str) -> str:
 
 
 def stamp(time: float | None) -> str | None:
-    return None if time is None else datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
+    return None if time is None else rfc3339(time)
 
 
 def type_of(alert: Alert) -> str:

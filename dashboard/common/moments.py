@@ -1,7 +1,7 @@
-"""Reads a time that someone has put in a URL."""
+"""Reads a time that someone has put in a URL, and writes one for a URL or a program."""
 
 import re
-from datetime import UTC
+from datetime import UTC, datetime
 
 from django.utils.dateparse import parse_datetime
 
@@ -23,3 +23,7 @@ def read_moment(text: str) -> float | None:
         return min(time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).timestamp(), LAST_SECOND) if time else None
     except (ValueError, OverflowError):
         return None
+
+
+def rfc3339(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")

@@ -1,9 +1,9 @@
 """Prepares the data that `figures.js` draws, and the same figures as tables to download."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dashboard.common.moments import rfc3339
 from dashboard.delays.models import CROWD_CLASSES
 from dashboard.ledger.bulk import encoded
 from dashboard.web.formats import reason_label
@@ -35,13 +35,9 @@ class Chart(NamedTuple):
         return encoded(self.data)
 
 
-def stamp(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
-
-
 def over_time(kind: str, clock: Clock, data: dict[str, Any], columns: Mapping[str, Sequence[Any]]) -> Chart:
     return Chart(
-        kind, clock | data, ["time", *columns], zip(map(stamp, clock["times"]), *columns.values(), strict=False)
+        kind, clock | data, ["time", *columns], zip(map(rfc3339, clock["times"]), *columns.values(), strict=False)
     )
 
 

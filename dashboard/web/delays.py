@@ -7,7 +7,7 @@ from django.http import Http404, HttpRequest, HttpResponseBadRequest, QueryDict
 from django.template.loader import render_to_string
 from django.urls import path
 
-from dashboard.common.moments import read_moment
+from dashboard.common.moments import read_moment, rfc3339
 from dashboard.common.spreadsheets import download
 from dashboard.common.viewer import Viewer
 from dashboard.delays.models import DAY, PHASES, SAMPLE_DAYS
@@ -90,7 +90,7 @@ def delays(request: PageRequest) -> Context:
 
 
 def window_link(period: Period) -> dict[str, str]:
-    return {"since": charts.stamp(period.since), "until": charts.stamp(period.until)}
+    return {"since": rfc3339(period.since), "until": rfc3339(period.until)}
 
 
 def in_detail(request: PageRequest, selection: Selection, period: Period, now: float) -> Context:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from dashboard.common.moments import rfc3339
 from dashboard.delays.selection import Selection
 from dashboard.history import queries
 from dashboard.history.queries import Review
@@ -59,7 +60,7 @@ def pool_chart(clock: Clock, use: PoolUse) -> PoolChart:
 
 
 def reserved_rows(review: Review) -> Iterator[tuple[Any, ...]]:
-    times = list(map(charts.stamp, review.period.edges[:-1]))
+    times = list(map(rfc3339, review.period.edges[:-1]))
     for use in review.pools:
         for name, amounts in use.holders:
             for step, (time, amount) in enumerate(zip(times, amounts, strict=True)):
@@ -88,13 +89,13 @@ def waits_query(request: PageRequest, waits: list[queries.ListedWait], since: fl
 
 def review_context(request: PageRequest, review: Review, clock: Clock) -> Context:
     header = ["time", "source", "pool", "holder", "reserved", "capacity", "unit"]
-    changes = ((charts.stamp(change.time), change.kind, change.text) for change in review.changes)
+    changes = ((rfc3339(change.time), change.kind, change.text) for change in review.changes)
     failures = review.failures.steps
     return {
         "review": review,
         "summary": summary_of(review),
         "comparison": comparison(review),
-        "before": {"since": charts.stamp(review.period.before.since), "until": charts.stamp(review.period.since)},
+        "before": {"since": rfc3339(review.period.before.since), "until": rfc3339(review.period.since)},
         "waits_query": waits_query(request, review.worst, *review.period),
         "changes": review.changes[:MOST_CHANGES],
         "pool_charts": [pool_chart(clock, use) for use in review.pools[:MOST_POOLS]],

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from dashboard.boosts.models import Boost
 from dashboard.boosts.queries import boosts_of
-from dashboard.common.moments import read_moment
+from dashboard.common.moments import read_moment, rfc3339
 from dashboard.common.paging import ROWS, NumberedPage
 from dashboard.common.viewer import Viewer
 from dashboard.ledger.models import WaitRecord, WorkRecord
@@ -14,7 +14,6 @@ from dashboard.ledger.wait_details import NodeFit, WaitDetails
 from dashboard.retention.queries.failures import latest_failures_of
 from dashboard.waits import queries
 from dashboard.waits.standing import get_work
-from dashboard.web.charts import stamp
 from dashboard.web.pages import Context, PageRequest, live_page
 
 MOST_CARDS = 8
@@ -59,7 +58,7 @@ def card(request: PageRequest, wait: WaitRecord) -> tuple[WaitRecord, WaitDetail
 
 def review_link(wait: WaitRecord) -> str:
     since, until = int(wait.since) - MARGIN, int(wait.counted_at) + MARGIN
-    return "?" + urlencode({"source": wait.source.name, "since": stamp(since), "until": stamp(until)})
+    return "?" + urlencode({"source": wait.source.name, "since": rfc3339(since), "until": rfc3339(until)})
 
 
 def timeline(viewer: Viewer, work: WorkRecord) -> Context:

@@ -1,7 +1,7 @@
 import pytest
 
-from api.common.base import rfc3339
 from dashboard import facts
+from dashboard.common.moments import rfc3339
 from dashboard.delays.models import DAY
 from dashboard.ledger.models import Source
 from tests.support.delays import measured, ran

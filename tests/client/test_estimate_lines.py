@@ -4,8 +4,8 @@ import time
 
 import httpx
 
-from api.common.base import rfc3339
 from dashboard.client import gate, why
+from dashboard.common.moments import rfc3339
 
 
 def estimate(seconds):

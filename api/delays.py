@@ -12,13 +12,13 @@ from rest_framework.views import APIView
 from api.common.authentication import viewer_of
 from api.common.base import valid
 from api.common.filters import MomentField
-from api.common.selection import name_parameter, sources_for
+from api.common.selection import WindowQuery, name_parameter, sources_for, stale_header
 from api.demand import DemandList
 from dashboard.delays.queries.history import percentiles_by_phase
 from dashboard.delays.selection import Selection
 
 
-class DelaysQuery(serializers.Serializer[None]):
+class DelaysQuery(WindowQuery):
     source = name_parameter("A source's name.")  # type: ignore[assignment]
     namespace = name_parameter("A namespace or team.")
     job = name_parameter("A job, with those dispatched or launched from it.")
@@ -26,11 +26,6 @@ class DelaysQuery(serializers.Serializer[None]):
     node = name_parameter("A node's name.")
     since = MomentField(required=False, help_text="Started at or after this. By default a day before `until`, or now.")
     until = MomentField(required=False, help_text="Started before this.")
-
-    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
-        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
-            raise serializers.ValidationError({"since": "It is later than until."})
-        return asked
 
 
 class PhaseSerializer(serializers.Serializer[Any]):
@@ -59,8 +54,7 @@ class Delays(APIView):
         since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
         sources = sources_for(request, asked.pop("source", ""))
         found = percentiles_by_phase(viewer_of(request), Selection(sources, **asked), since, until)
-        stale = ", ".join(source.name for source in sources if source.stale)
-        return Response(DelaysSerializer(found).data, headers={"Whywait-Stale-Sources": stale} if stale else None)
+        return Response(DelaysSerializer(found).data, headers=stale_header(sources))
 
 
 urlpatterns = [path("delays/", Delays.as_view()), path("demand/", DemandList.as_view())]

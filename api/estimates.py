@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 from api.common.authentication import viewer_of
 from api.common.base import TimeField, valid
 from api.common.filters import MomentField
-from api.common.selection import name_parameter, sources_for
+from api.common.selection import WindowQuery, name_parameter, sources_for
 from dashboard.estimates.queries import record_of
 
 
@@ -25,15 +25,10 @@ class EstimateSerializer(serializers.Serializer[Any]):
     within_p90 = serializers.FloatField(allow_null=True, help_text="The share of those that started by their p90.")
 
 
-class EstimatesQuery(serializers.Serializer[None]):
+class EstimatesQuery(WindowQuery):
     source = name_parameter("A source's name.")  # type: ignore[assignment]
     since = MomentField(required=False, help_text="Made at or after this. By default, all that are kept.")
     until = MomentField(required=False, help_text="Made before this.")
-
-    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
-        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
-            raise serializers.ValidationError({"since": "It is later than until."})
-        return asked
 
 
 class EstimateRecordSerializer(serializers.Serializer[Any]):

@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 from api.common.authentication import viewer_of
 from api.common.base import TimeField, valid
 from api.common.filters import MomentField
-from api.common.selection import sources_for
+from api.common.selection import sources_for, stale_header
 from api.delays import DelaysQuery
 from dashboard.delays.models import DAY
 from dashboard.delays.selection import Selection
@@ -94,8 +94,7 @@ class WindowHistory(APIView):
             "reserved": reserved,
             "changes": changes,
         }
-        stale = ", ".join(source.name for source in selection.sources if source.stale)
-        return Response(HistorySerializer(found).data, headers={"Whywait-Stale-Sources": stale} if stale else None)
+        return Response(HistorySerializer(found).data, headers=stale_header(selection.sources))
 
 
 urlpatterns = [path("history/", WindowHistory.as_view())]

@@ -11,6 +11,7 @@ from rest_framework.utils.urls import replace_query_param
 
 from api.common.base import TimeField, absolute, read_only_text, valid
 from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WindowFilters, WorkAndNodeFilters
+from api.common.selection import stale_header
 from api.common.viewsets import ReadableResource
 from api.estimates import EstimateSerializer
 from dashboard.facts import Reason, Verdict
@@ -119,8 +120,8 @@ class Waits(ReadableResource):
 
     def list(self, request: Request) -> HttpResponseBase:
         response = super().list(request)
-        if stale := [source.name for source in all_sources(self.viewer) if source.stale]:
-            response["Whywait-Stale-Sources"] = ", ".join(stale)
+        for header, value in stale_header(all_sources(self.viewer)).items():
+            response[header] = value
         return response
 
     @extend_schema(responses=WaitDetailSerializer, parameters=[OpenApiParameter("nodes_offset", int)])

@@ -1,4 +1,7 @@
-"""Chooses the sources for the routes that sum over sources rather than list rows."""
+"""Chooses the sources and the window for the routes that sum over sources rather than list rows."""
+
+from collections.abc import Iterable
+from typing import Any
 
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -6,6 +9,15 @@ from rest_framework.request import Request
 from api.common.authentication import viewer_of
 from dashboard.ledger.models import Source
 from dashboard.ledger.queries.sources import all_sources
+
+
+class WindowQuery(serializers.Serializer[None]):
+    """Refuses a window that ends before it begins. A subclass declares `since` and `until`."""
+
+    def validate(self, asked: dict[str, Any]) -> dict[str, Any]:
+        if "since" in asked and "until" in asked and asked["since"] > asked["until"]:
+            raise serializers.ValidationError({"since": "It is later than until."})
+        return asked
 
 
 def name_parameter(help_text: str) -> serializers.CharField:
@@ -18,3 +30,9 @@ def sources_for(request: Request, named: str = "") -> list[Source]:
     if named and not sources:
         raise serializers.ValidationError({"source": [f"There is no source named {named} that you may read."]})
     return sources
+
+
+def stale_header(sources: Iterable[Source]) -> dict[str, str]:
+    """Names the stale sources, so that a caller can tell an empty answer from an idle cluster."""
+    stale = ", ".join(source.name for source in sources if source.stale)
+    return {"Whywait-Stale-Sources": stale} if stale else {}

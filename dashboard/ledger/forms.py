@@ -30,7 +30,7 @@ class SourceForm(forms.ModelForm[Source]):
                 self.initial[option.name] = self.stored.get(option.name, "")
             elif option.name in self.stored:
                 self.fields[option.name].widget.attrs["placeholder"] = "Stored. Leave empty to keep it."
-        if "enabled" in self.fields and self.kind.uses_gate:
+        if "enabled" in self.fields and self.kind.gate.applies:
             self.fields["enabled"].help_text += f" {LINE_FREEZES}"
         if "address" in self.fields:
             self.fields["address"].required = True

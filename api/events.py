@@ -91,7 +91,7 @@ class Events(APIView):
             raise exceptions.PermissionDenied("This needs a token that is bound to a source of pushed events.")
         try:
             push = parsing.parse(body_of(request), time.time())
-        except parsing.Excessive as error:
+        except parsing.BodyOverLimit as error:
             raise TooLarge(str(error)) from None
         except parsing.BadEvent as error:
             return Response({"detail": str(error), "line": error.line, "field": error.field}, status=400)

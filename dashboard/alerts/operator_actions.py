@@ -10,7 +10,8 @@ from dashboard.common import live
 from dashboard.ledger.transactions import write_transaction
 
 LONGEST_AUTHOR = 200  # This is the length of the column.
-MENDING = ("url", "headers", "format", "enabled")  # A change to one of these may let a webhook's messages through.
+# A change to one of these may let a webhook's messages through.
+DELIVERY_FIELDS = ("url", "headers", "format", "enabled")
 AlertSetting = AlertRule | Silence | Webhook
 
 
@@ -36,7 +37,7 @@ def save_webhook(webhook: Webhook, author: str) -> None:
         save(webhook, author)
         if before and before.format != webhook.format:
             outbox.reformat_backlog(webhook)
-        if before and webhook.enabled and any(getattr(before, name) != getattr(webhook, name) for name in MENDING):
+        if before and webhook.enabled and any(getattr(before, f) != getattr(webhook, f) for f in DELIVERY_FIELDS):
             outbox.retry_backlog(webhook)
 
 

@@ -14,7 +14,9 @@ from dashboard.ledger.models import AutoscaledPool, DiagnosisRecord, Source, Wai
 from dashboard.wording import clock_time, duration
 
 
-class DiagnosedRelief(msgspec.Struct, gc=False):
+class RelievableFlag(msgspec.Struct, gc=False):
+    """Decodes only the field of a stored diagnosis that says whether another node would help."""
+
     relievable: bool = False
 
 
@@ -58,7 +60,7 @@ def is_affected(wait: WaitRecord) -> bool:
 def relievable_diagnoses(source: Source, waits: Sequence[WaitRecord]) -> set[str]:
     keys = {wait.diagnosis_key for wait in waits} - {""}
     stored = DiagnosisRecord.objects.filter(source=source, key__in=keys).values_list("key", "fact_json")
-    return {key for key, fact in stored if msgspec.json.decode(fact, type=DiagnosedRelief).relievable}
+    return {key for key, fact in stored if msgspec.json.decode(fact, type=RelievableFlag).relievable}
 
 
 def apply_settings(source: Source) -> None:

@@ -13,17 +13,17 @@ from dashboard.facts import WorkKey
 from dashboard.ledger import bulk
 from dashboard.ledger.models import AllocationRecord, Source
 from dashboard.sources.pushed import nodes
-from dashboard.sources.pushed.events import Seen
+from dashboard.sources.pushed.events import NodeSeen
 from dashboard.sources.pushed.nodes import DOWN, NodeStatus, Outage
 from dashboard.transitions.models import PushedNode, Sighting
 
 
-def record_sightings(source: Source, sightings: Sequence[Seen]) -> list[facts.Node]:
+def record_sightings(source: Source, sightings: Sequence[NodeSeen]) -> list[facts.Node]:
     """Updates each node's status, and returns a fact for each state that it passed through, the current one last."""
     table = bulk.Table(PushedNode, fixed=("source_id", "node"))
     stored = PushedNode.objects.filter(source=source, node__in={seen.node for seen in sightings})
     records = {record.node: record for record in table.track(stored)}
-    by_node: dict[str, list[Seen]] = defaultdict(list)
+    by_node: dict[str, list[NodeSeen]] = defaultdict(list)
     for seen in sorted(sightings, key=attrgetter("time")):
         by_node[seen.node].append(seen)
     node_facts: list[facts.Node] = []
@@ -51,7 +51,7 @@ def overrule_cap(source: Source, node: str, kind: str, most: int | None) -> list
     return [status.fact(node)]
 
 
-def record_outages(source: Source, sightings: Sequence[Seen]) -> set[WorkKey]:
+def record_outages(source: Source, sightings: Sequence[NodeSeen]) -> set[WorkKey]:
     """Stores the sightings, and returns the works that had an allocation on a node whose outages have changed."""
     names = {seen.node for seen in sightings}
     before = outages(source, names)

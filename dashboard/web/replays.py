@@ -73,7 +73,7 @@ def lines(question: Question) -> Generator[bytes, None, None]:
         yield problem(str(error))
 
 
-async def as_they_come(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
+async def stream_async(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
     """Under ASGI, Django reads a synchronous iterator to its end before it sends anything."""
     try:
         while chunk := await sync_to_async(lambda: next(chunks, b""))():
@@ -94,7 +94,7 @@ def replay_view(read: Callable[[Viewer, QueryDict], Question]) -> Callable[[Http
             chunks = lines(read(viewer, request.POST))
         except Unanswerable as error:
             return HttpResponse(problem(error.message), JSON_LINES, status=400)
-        content = as_they_come(chunks) if hasattr(request, "scope") else chunks
+        content = stream_async(chunks) if hasattr(request, "scope") else chunks
         return StreamingHttpResponse(content, JSON_LINES, headers={"X-Accel-Buffering": "no"})
 
     return view

@@ -17,6 +17,8 @@ EVENTS_KEPT = 30
 
 
 class Leaf(NamedTuple):
+    """A leaf is a step of a build's plan that contains no other, such as a get, a put or a task."""
+
     kind: str
     name: str
     type: str = ""  # This is the step's resource type.

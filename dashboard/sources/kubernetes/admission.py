@@ -87,7 +87,7 @@ COLLECTIONS: dict[type[wire.KubeObject], tuple[str, str]] = {
 OPTIONAL = (LimitRange, PriorityClass, RuntimeClass)  # The source can be followed without the right to list these.
 
 
-class Surroundings:
+class ClusterObjects:
     """Lists the cluster's objects when they are first asked for, together with those that the manifest would add."""
 
     def __init__(self, get: Callable[..., bytes | None], objects: list[ManifestObject]) -> None:
@@ -156,7 +156,7 @@ def problems_of(spec: wire.PodSpec, owner: ManifestObject) -> Iterator[str]:
             yield "a topology spread needs a maxSkew of 1 or more, and DoNotSchedule or ScheduleAnyway"
 
 
-def with_defaults(spec: wire.PodSpec, namespace: str, cluster: Surroundings) -> wire.PodSpec:
+def with_defaults(spec: wire.PodSpec, namespace: str, cluster: ClusterObjects) -> wire.PodSpec:
     for item in container_limits(namespace, cluster):
         containers, first = (tuple(limited(c, item) for c in part) for part in (spec.containers, spec.init_containers))
         spec = replace(spec, containers=containers, init_containers=first)
@@ -175,7 +175,7 @@ def with_defaults(spec: wire.PodSpec, namespace: str, cluster: Surroundings) -> 
     return spec
 
 
-def container_limits(namespace: str, cluster: Surroundings) -> list[LimitRangeItem]:
+def container_limits(namespace: str, cluster: ClusterObjects) -> list[LimitRangeItem]:
     ranges = cluster.named(LimitRange, namespace).values()
     return [item for each in ranges for item in each.spec.limits if item.type == "Container"]
 
@@ -186,7 +186,7 @@ def limited(container: wire.PodContainer, item: LimitRangeItem) -> wire.PodConta
     return replace(container, resources=wire.ResourceRequirements(requests, limits | own.limits))
 
 
-def refusal_of(spec: wire.PodSpec, namespace: str, cluster: Surroundings) -> Explanation | None:
+def refusal_of(spec: wire.PodSpec, namespace: str, cluster: ClusterObjects) -> Explanation | None:
     """Takes a spec that has its defaults."""
     names: list[tuple[type[wire.KubeObject], str]] = [
         (wire.KubeNamespace, namespace),

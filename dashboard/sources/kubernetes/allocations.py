@@ -6,7 +6,7 @@ from dashboard import facts
 from dashboard.facts import Fact, Outcome
 from dashboard.sources.durations import BatchRuns, RecentDurations
 from dashboard.sources.kubernetes import failures, pods, wire
-from dashboard.sources.kubernetes.containers import NO_SUCH_NODE, KubeletReport, NodeTrouble, Standing, explain_node
+from dashboard.sources.kubernetes.containers import NO_SUCH_NODE, KubeletReport, NodeTrouble, PodWait, explain_node
 from dashboard.sources.kubernetes.failures import Crash, LogRequest
 from dashboard.sources.kubernetes.owners import kind_of
 from dashboard.sources.kubernetes.tracked import TrackedPod, TrackedWork
@@ -62,7 +62,7 @@ class BoundPods:
         if crash and crashed:
             self.report_failure(tracked, work, crash, None, with_log=bool(waiting) or crash.time > now - OLDEST_LOG)
 
-    def standing(self, tracked: TrackedPod, now: float) -> Standing:
+    def standing(self, tracked: TrackedPod, now: float) -> PodWait:
         pod, trouble = tracked.latest, self.node_troubles.get(tracked.latest.spec.node_name)
         if pod.spec.node_name not in self.context.tracker.table.rows:
             if now < (due := pods.placed_at(pod) + NODE_GRACE):
@@ -72,9 +72,9 @@ class BoundPods:
         if pods.is_deleted(pod):
             # Only a StatefulSet waits for a pod to be gone before it replaces it.
             holds_up = trouble and tracked.owner and tracked.owner.kind == "StatefulSet"
-            return Standing(explain_node(pod, trouble) if trouble and holds_up else None)
+            return PodWait(explain_node(pod, trouble) if trouble and holds_up else None)
         if trouble:
-            return Standing(explain_node(pod, trouble))
+            return PodWait(explain_node(pod, trouble))
         notes = self.context.notes.about("Pod", pod.metadata)
         return KubeletReport(pod, notes, now, self.start_times.longest(tracked), tracked.alike).standing()
 

@@ -33,7 +33,9 @@ UNREADY_AFTER = 120
 LONGEST_QUOTE = 300
 
 
-class Standing(NamedTuple):
+class PodWait(NamedTuple):
+    """Says why a bound pod waits, if it does."""
+
     waiting: Explanation | None
     recheck_at: float | None = None  # The explanation may change at this time with no news of the pod.
 
@@ -58,10 +60,10 @@ class KubeletReport:
         self.pod, self.notes, self.now, self.usual, self.alike = pod, notes, now, usual, alike
         self.node = pod.spec.node_name
 
-    def standing(self) -> Standing:
+    def standing(self) -> PodWait:
         pod, mains = self.pod, self.pod.status.container_statuses
         if not mains and pod.status.phase == "Running":
-            return Standing(None)
+            return PodWait(None)
         if mains and not any(self.is_down("container", status) for status in mains):
             return self.readiness()
         for role, status in pods.statuses_of(pod):
@@ -73,21 +75,21 @@ class KubeletReport:
         ending = status.state.terminated
         return pods.will_restart(self.pod, role, ending) if ending else status.state.running is None
 
-    def trouble(self, role: str, status: wire.ContainerStatus) -> Standing | None:
+    def trouble(self, role: str, status: wire.ContainerStatus) -> PodWait | None:
         waiting, who = status.state.waiting or wire.ContainerWaiting(), f"{role} {status.name} on {self.node}"
         if status.state.terminated or waiting.reason in RESTARTING:
             return self.restart(role, status, waiting)
         if waiting.reason in ORDINARY:
             return None
         if waiting.reason in IMAGE_ERRORS:
-            return Standing(self.image(who, status, waiting))
+            return PodWait(self.image(who, status, waiting))
         said = quoted(waiting.message or waiting.reason)
         evidence = (Evidence("scheduler", f"{waiting.reason}: {scrubbed(waiting.message)}"),)
         if waiting.reason == "CreateContainerConfigError":
-            return Standing(self.configuration(who, said, evidence))
+            return PodWait(self.configuration(who, said, evidence))
         summary = f"Starting on {self.node}: {role} {status.name} cannot be created: {said}."
         advice = "The kubelet keeps trying. Correct what it objects to."
-        return Standing(Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence))
+        return PodWait(Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, advice, evidence))
 
     def image(self, who: str, status: wire.ContainerStatus, waiting: wire.ContainerWaiting) -> Explanation:
         failed = latest([note for note in self.notes if note.container in ("", status.name)], "Failed")
@@ -123,7 +125,7 @@ class KubeletReport:
             times = min(times, max(doublings, self.alike))
         return Repeats(times, min(self.alike, times))
 
-    def restart(self, role: str, status: wire.ContainerStatus, waiting: wire.ContainerWaiting) -> Standing:
+    def restart(self, role: str, status: wire.ContainerStatus, waiting: wire.ContainerWaiting) -> PodWait:
         ending = status.state.terminated or status.last_state.terminated
         found = BACK_OFF.search(waiting.message)
         back_off = int(found[1] or 0) * 60 + int(found[2]) if found else 0
@@ -146,9 +148,9 @@ class KubeletReport:
         evidence = (Evidence("scheduler", f"{waiting.reason}: {scrubbed(waiting.message)}"),) if found else ()
         summary = f"{summary} {when}.{tries.sentence}"
         explanation = Explanation(Reason.RETRY_DELAY, verdict, summary, advice, evidence, due_at=due)
-        return Standing(explanation, late_at if verdict is Verdict.CLEARS else None)
+        return PodWait(explanation, late_at if verdict is Verdict.CLEARS else None)
 
-    def setup_failure(self) -> Standing | None:
+    def setup_failure(self) -> PodWait | None:
         """Explains a volume or a network that cannot be set up. No event says when that succeeds after all."""
         note = latest(self.notes, *SETUP_FAILURES, *PROGRESS)
         begun = any(status.state.waiting is None for _, status in pods.statuses_of(self.pod))
@@ -156,17 +158,17 @@ class KubeletReport:
             return None
         if MISSING.search(note.message):
             who = f"pod {self.pod.metadata.name} on {self.node}"
-            return Standing(self.configuration(who, quoted(note.message), (note.evidence,)))
+            return PodWait(self.configuration(who, quoted(note.message), (note.evidence,)))
         verdict = Verdict.NEEDS_ACTION if note.time - pods.placed_at(self.pod) > LONG_STEP else Verdict.UNKNOWN
         step = "mounting its volumes" if "Volume" in note.reason or "Mount" in note.reason else "setting up the pod"
         summary = f"Starting on {self.node}: {step} has failed: {quoted(note.message)}."
         advice = f"The kubelet keeps trying. If it goes on failing, read its log on {self.node}."
-        return Standing(Explanation(Reason.STARTING, verdict, summary, advice, (note.evidence,)))
+        return PodWait(Explanation(Reason.STARTING, verdict, summary, advice, (note.evidence,)))
 
     def has_sandbox(self) -> bool:
         return wire.condition(self.pod.status.conditions, "PodReadyToStartContainers") is not None
 
-    def step(self) -> Standing:
+    def step(self) -> PodWait:
         pod, note = self.pod, latest(self.notes, *PROGRESS)
         statuses = list(pods.statuses_of(pod))
         since = max(pods.placed_at(pod), note.time if note else 0)
@@ -184,7 +186,7 @@ class KubeletReport:
             check = f"Read its log: {kubectl('logs', pod, f'-c {status.name}')}"
             if (last := status.last_state.terminated) and (tries := self.tries(status, last, 0)).times > 1:
                 summary = f"Starting on {self.node}: {step}.{tries.sentence}"
-                return Standing(Explanation(Reason.STARTING, tries.verdict, summary, check, evidence))
+                return PodWait(Explanation(Reason.STARTING, tries.verdict, summary, check, evidence))
         elif note and note.reason == "Pulling":
             step = quoted(note.message[:1].lower() + note.message[1:])
         elif not (statuses or note):
@@ -197,27 +199,27 @@ class KubeletReport:
         if self.now >= since + allowed:
             compared = f", and its recent starts took about {duration(self.usual)}" if self.usual else ""
             summary += f" Nothing has happened since {clock_time(since)}{compared}."
-            return Standing(Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, check, evidence))
+            return PodWait(Explanation(Reason.STARTING, Verdict.UNKNOWN, summary, check, evidence))
         advice = "Clears when its containers run. Many starting at once on a node slow each other down."
-        return Standing(Explanation(Reason.STARTING, Verdict.CLEARS, summary, advice, evidence), since + allowed)
+        return PodWait(Explanation(Reason.STARTING, Verdict.CLEARS, summary, advice, evidence), since + allowed)
 
-    def readiness(self) -> Standing:
+    def readiness(self) -> PodWait:
         """Explains a workload's running pod that stays unready, which holds up its rollout and gets no traffic."""
         pod = self.pod
         since = pods.changed_at(pod, "Ready", "False")
         if since is None or kind_of(pod.spec) != SERVICE or owner_of(pod.metadata) is None:
-            return Standing(None)
+            return PodWait(None)
         unready = [status for _, status in pods.statuses_of(pod) if status.state.running and not status.ready]
         since = max([since, *map(running_since, unready)])
         if self.now < since + UNREADY_AFTER:
-            return Standing(None, since + UNREADY_AFTER)
+            return PodWait(None, since + UNREADY_AFTER)
         note = latest(self.notes, "Unhealthy")
         probe = "startup" if any(status.started is False for status in unready) else "readiness"
         what = f"container {listed([status.name for status in unready])} has not passed its {probe} probe"
         what = what if unready else "the pod has not been ready"
         summary = f"Running on {self.node}, but not ready: {what} since {clock_time(since)}."
         advice = f"See why: {kubectl('describe pod', pod)}"
-        return Standing(
+        return PodWait(
             Explanation(Reason.UNHEALTHY, Verdict.UNKNOWN, summary, advice, (note.evidence,) if note else ())
         )
 

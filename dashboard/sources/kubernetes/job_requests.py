@@ -9,7 +9,7 @@ from dashboard.explain.reasons import usual
 from dashboard.facts import Need, Reason, Verdict, WorkKey
 from dashboard.sources.base import Admission, GroupRequest, InvalidJob, JobRequest, JobText, Settings
 from dashboard.sources.kubernetes import admission, wire
-from dashboard.sources.kubernetes.admission import MarkedStorageClass, Surroundings
+from dashboard.sources.kubernetes.admission import ClusterObjects, MarkedStorageClass
 from dashboard.sources.kubernetes.api import reader
 from dashboard.sources.kubernetes.manifests import ManifestObject, objects_in
 from dashboard.sources.kubernetes.needs import NeedBuilder
@@ -62,7 +62,7 @@ def read_job(settings: Settings, text: JobText) -> JobRequest:
         raise InvalidJob(f"A manifest may have {MOST_WORKLOADS} workloads, in {MOST_NAMESPACES} namespaces.")
     plans = [plan_of(each) for each in workloads]
     with reader(settings) as get:
-        manifest = ManifestReader(Surroundings(get, objects))
+        manifest = ManifestReader(ClusterObjects(get, objects))
         groups = tuple(map(manifest.group_of, workloads, plans))
     if skipped:
         note = f"whywait cannot check {listed(list(map(str, skipped)))}, whose pods are not counted."
@@ -136,7 +136,7 @@ def needs_spare_pod(owner: ManifestObject, replicas: int) -> bool:
 
 
 class ManifestReader:
-    def __init__(self, cluster: Surroundings) -> None:
+    def __init__(self, cluster: ClusterObjects) -> None:
         self.cluster, self.quotas = cluster, QuotaRoom(cluster)
         self.needs = NeedBuilder(all_labels=True)
         self.needs.namespaces = cluster.named(wire.KubeNamespace)

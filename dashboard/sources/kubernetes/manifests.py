@@ -54,7 +54,7 @@ def objects_in(text: str, namespace: str) -> list[ManifestObject]:
     if len(text) > LARGEST:
         raise InvalidJob("The manifest is larger than 1 MB.")
     try:
-        documents = Cleaner().clean(documents_in(text), 0)
+        documents = ManifestCleaner().clean(documents_in(text), 0)
     except (UnicodeError, RecursionError):
         raise InvalidJob("The manifest is nested too deeply, or holds text that is not valid Unicode.") from None
     return [object_of(fields, namespace) for fields in flattened(documents)]
@@ -98,7 +98,7 @@ def yaml_problem(error: Exception, text: str) -> str:
     return f"The manifest is not YAML{where}: {clipped(' '.join(problem.split()), 200)}.{hint}"
 
 
-class Cleaner:
+class ManifestCleaner:
     """Drops null fields, which Kubernetes reads as absent, and bounds what aliases expand to."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from dashboard.explain.reasons import usual
 from dashboard.facts import BATCH, Explanation, Reason, Verdict
 from dashboard.sources.base import Admission
 from dashboard.sources.kubernetes import wire
-from dashboard.sources.kubernetes.admission import Surroundings
+from dashboard.sources.kubernetes.admission import ClusterObjects
 from dashboard.sources.kubernetes.manifests import ManifestObject
 from dashboard.sources.kubernetes.owners import kind_of
 from dashboard.sources.kubernetes.quantities import amount_of
@@ -16,7 +16,7 @@ from dashboard.sources.kubernetes.resources import requested_by
 
 
 class QuotaRoom:
-    def __init__(self, cluster: Surroundings) -> None:
+    def __init__(self, cluster: ClusterObjects) -> None:
         self.cluster = cluster
         # The manifest's earlier workloads take this much, by namespace, quota and resource.
         self.taken: Counter[tuple[str, str, str]] = Counter()

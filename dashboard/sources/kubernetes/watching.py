@@ -69,7 +69,7 @@ class ObjectChange(NamedTuple):
     deleted: bool = False
 
 
-class LostTrack(Exception):
+class RelistNeeded(Exception):
     """The watch cannot go on from where it was, so the resource must be listed again."""
 
 
@@ -94,7 +94,7 @@ async def lines_of(reply: httpx.Response) -> AsyncIterator[bytes]:
             for line in filter(bytearray.strip, lines):
                 yield bytes(line)
         elif len(buffer) > LONGEST_LINE:
-            raise LostTrack
+            raise RelistNeeded
 
 
 class ResourceWatcher:
@@ -122,7 +122,7 @@ class ResourceWatcher:
                 began, version = time.monotonic(), self.version
                 try:
                     await self.watch()
-                except LostTrack:
+                except RelistNeeded:
                     self.version = ""
                 self.behind_since = self.behind_since or time.monotonic()
                 progressed = self.version not in ("", version) or time.monotonic() - began > WATCH_SECONDS / 2
@@ -135,7 +135,7 @@ class ResourceWatcher:
         async with self.listing:
             # A page's token expires in a few minutes. Larger pages take less time in all.
             for size in (PAGE_SIZE, PAGE_SIZE * 2, PAGE_SIZE * 4):
-                with suppress(LostTrack):
+                with suppress(RelistNeeded):
                     await self.report(ListEnd(self.resource.name, await self.read_pages(size)))
                     return
         raise Unreachable(f"Kubernetes' list of {self.resource.name} keeps expiring before its last page is read.")
@@ -150,7 +150,7 @@ class ResourceWatcher:
             try:
                 body = await self.api.get(self.path, LIST_TIMEOUT, limit=size, **after)
             except ErrorReply as error:
-                raise LostTrack if error.code == 410 else error from None
+                raise RelistNeeded if error.code == 410 else error from None
             page, found = await asyncio.to_thread(self.decode_page, body, unreadable)
             for thing in found:
                 uids.add(thing.metadata.uid)
@@ -197,26 +197,26 @@ class ResourceWatcher:
                         heard_at = time.monotonic()
                 except httpx.TimeoutException:
                     self.behind_since = heard_at
-                    raise LostTrack from None
+                    raise RelistNeeded from None
                 except (httpx.TransportError, OSError):
                     return  # If more than this connection has failed, the next request says so.
         except ErrorReply as error:
             # 410 means that the version is too old, and 504 that it is newer than this API server's own.
-            raise LostTrack if error.code in (410, 504) else error from None
+            raise RelistNeeded if error.code in (410, 504) else error from None
 
     async def take(self, line: bytes) -> None:
         try:
             event = msgspec.json.decode(line, type=WatchEvent)
         except MALFORMED:
-            raise LostTrack from None
+            raise RelistNeeded from None
         if event.type == "ERROR":
-            raise LostTrack
+            raise RelistNeeded
         try:
             thing, readable = self.decoder.decode(event.object), True
         except MALFORMED:
             thing, readable = self.stand_in(event.object), False
         if not thing.metadata.resource_version:
-            raise LostTrack
+            raise RelistNeeded
         if event.type in ("ADDED", "MODIFIED", "DELETED"):
             deleted = event.type == "DELETED"
             (self.unreadable.discard if readable or deleted else self.unreadable.add)(self.label(thing))

@@ -5,7 +5,7 @@ Python's GzipFile reads padding and headers byte by byte, and any number of memb
 
 import zlib
 
-from dashboard.sources.pushed.parsing import LARGEST_BODY, Excessive
+from dashboard.sources.pushed.parsing import LARGEST_BODY, BodyOverLimit
 
 MOST_MEMBERS = 100_000
 MOST_FILLER = 4 * 2**20
@@ -28,9 +28,11 @@ def gunzip(zipped: bytes) -> bytes:
         position += len(piece) - len(rest)
         filler += max(len(piece) - len(rest) - (len(body) - before), 0)
         if members > MOST_MEMBERS:
-            raise Excessive(f"The body has more than {MOST_MEMBERS:,} gzip members. Compress it in one piece.")
+            raise BodyOverLimit(f"The body has more than {MOST_MEMBERS:,} gzip members. Compress it in one piece.")
         if filler > MOST_FILLER:
-            raise Excessive(f"The body has more than {MOST_FILLER >> 20} MB of gzip padding, headers or empty blocks.")
+            raise BodyOverLimit(
+                f"The body has more than {MOST_FILLER >> 20} MB of gzip padding, headers or empty blocks."
+            )
     if member and len(body) <= LARGEST_BODY:
         raise zlib.error("it ends in the middle of a member")
     return bytes(body)

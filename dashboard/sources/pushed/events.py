@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 from dashboard.facts import Outcome, Reason, Room, WorkKey
 
 
-class Seen(Struct, frozen=True, gc=False):
+class NodeSeen(Struct, frozen=True, gc=False):
     """A `node.seen` event reports on a node. An unset field leaves the node's value as it was."""
 
     node: str
@@ -87,7 +87,7 @@ WorkEvent = QueueEvent | AllocationEvent
 class Push(Struct):
     """A push holds the events of one request."""
 
-    nodes: list[Seen] = []
+    nodes: list[NodeSeen] = []
     works: list[WorkEvent] = []
     logs: dict[str, str] = {}
 

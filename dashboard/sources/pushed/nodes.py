@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import UNSET, Struct
 
 from dashboard import facts
-from dashboard.sources.pushed.events import Seen
+from dashboard.sources.pushed.events import NodeSeen
 from dashboard.sources.pushed.wire import STATES
 
 DOWN = "down"
@@ -38,7 +38,7 @@ class NodeStatus(Struct):
     cpus: list[tuple[float, int]] = []
     memories: list[tuple[float, int]] = []
 
-    def update(self, seen: Seen) -> None:
+    def update(self, seen: NodeSeen) -> None:
         if self.first_seen_at is not None or not self.seen_at:
             self.first_seen_at = min(seen.time, self.first_seen_at or inf)
         if seen.pool is not UNSET:

@@ -19,11 +19,11 @@ UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 EVENT_DECODER = msgspec.json.Decoder(RawEvent)
 
 
-class Excessive(Exception):
+class BodyOverLimit(Exception):
     """The body is past a limit, and the message says which."""
 
 
-class TooMany(Excessive):
+class TooMany(BodyOverLimit):
     def __str__(self) -> str:
         return f"The body holds more than {MOST_EVENTS:,} events. Send them in several requests."
 

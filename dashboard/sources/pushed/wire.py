@@ -9,7 +9,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from dashboard.facts import LOG_TAIL_BYTES, Outcome, Reason, WorkKey
 from dashboard.sources.pushed import optional_fields
-from dashboard.sources.pushed.events import DetailedWaiting, Ended, Placed, Push, Seen, Started, Waiting, WorkEnded
+from dashboard.sources.pushed.events import DetailedWaiting, Ended, NodeSeen, Placed, Push, Started, Waiting, WorkEnded
 from dashboard.wording import clipped, clock_time, listed
 
 TYPES = ("node.seen", "work.waiting", "allocation.placed", "allocation.started", "allocation.ended", "work.ended")
@@ -87,12 +87,12 @@ def add(push: Push, sent: RawEvent, now: float) -> None:
             push.works.append(Placed(*common) if kind == "allocation.placed" else Started(*common))
 
 
-def seen(sent: RawEvent, time: float) -> Seen:
+def seen(sent: RawEvent, time: float) -> NodeSeen:
     caps = cap("max_starting", sent.max_starting), cap("max_active", sent.max_active)
     pool = UNSET if sent.pool is None else text("pool", sent.pool, LONGEST_NAME)
     state = choice("state", sent.state, STATES) if sent.state else UNSET
     size = optional_fields.amount(sent.cpu), optional_fields.amount(sent.memory)
-    return Seen(name("node", sent.node), time, pool, state, *caps, *size)
+    return NodeSeen(name("node", sent.node), time, pool, state, *caps, *size)
 
 
 def cap(field: str, value: float | UnsetType | None) -> int | UnsetType | None:

@@ -1,3 +1,5 @@
+"""Collects the routes of the API, its schema and `/metrics`."""
+
 from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter

@@ -1,3 +1,5 @@
+"""Stores each source's maximum CPU boost, and the boosts that agents have reported."""
+
 import time
 
 from django.core.exceptions import ValidationError

@@ -14,7 +14,7 @@ from dashboard.common.threads import DatabaseThreads
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 Rows = Iterable[Sequence[Any]]
-# A download no longer counts as a read once it has begun, so all downloads take turns on one thread.
+# The cap on concurrent reads does not cover a download that has begun, so all downloads take turns on one thread.
 DOWNLOADS = DatabaseThreads("csv", 1)
 
 

@@ -13,7 +13,7 @@ class JobKey(NamedTuple):
 
 
 class Waiter(NamedTuple):
-    """A waiter is an open wait."""
+    """A waiter is an open wait, with the copies that have yet to be placed or granted."""
 
     id: int
     job: JobKey

@@ -1,3 +1,5 @@
+"""Stores limits, the tickets of work that has asked the gate, and the log of operators' changes."""
+
 from enum import StrEnum
 from typing import NamedTuple
 

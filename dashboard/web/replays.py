@@ -74,7 +74,7 @@ def lines(question: Question) -> Generator[bytes, None, None]:
 
 
 async def stream_async(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
-    """Under ASGI, Django reads a synchronous iterator to its end before it sends anything."""
+    """Yields each chunk at once. Under ASGI, Django would read a synchronous iterator to its end before sending."""
     try:
         while chunk := await sync_to_async(lambda: next(chunks, b""))():
             yield chunk

@@ -1,3 +1,5 @@
+"""Stores the alerts that rules raise."""
+
 import json
 from enum import StrEnum
 from typing import NamedTuple

@@ -1,3 +1,5 @@
+"""Stores alert rules and silences, which share their filters."""
+
 import math
 from collections.abc import Mapping
 

@@ -1,3 +1,5 @@
+"""Stores webhooks, and the deliveries of messages to them."""
+
 import base64
 import secrets
 import time

@@ -15,9 +15,8 @@ from dashboard.sources.base import GatePolicy, Kind, Refused, Settings
 from dashboard.sources.kinds import KINDS, dialect_of
 from dashboard.wording import duration
 
-LONGEST_SILENCE = (
-    60  # A followed source is stale after this many seconds of silence, whatever its follower last reported.
-)
+# A followed source is stale after this many seconds of silence, whatever its follower last reported.
+LONGEST_SILENCE = 60
 valid_name = RegexValidator(
     r"\A[A-Za-z0-9][\w.-]{0,63}\Z", "Use up to 64 letters, digits, dots, dashes or underscores."
 )

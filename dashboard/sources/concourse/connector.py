@@ -27,9 +27,8 @@ POLL = 2.0
 PREPARATIONS, ACCESS, CONFIGS, CENSUS = 2, 3, 15, 60
 PREPARATIONS_A_POLL = 100
 MISSES = 2  # A pending build keeps its reason through this many failed readings.
-EXCESS_POLLS = (
-    3  # `active_tasks` must be too high for this many polls to count, since for a moment it is ahead of the events.
-)
+# `active_tasks` must be too high for this many polls to count, since for a moment it is ahead of the events.
+EXCESS_POLLS = 3
 HISTORY = 100  # This many finished builds are read at the start, and as many failed ones from before those.
 MOST_STREAMS, HISTORY_STREAMS = 2000, 4
 WAIT_FOR_RUNNING, WAIT_FOR_HISTORY = 60, 8

@@ -75,7 +75,7 @@ class TrackedPod:
         self.removed: facts.Outcome | bool = False  # This is `GONE` if its removal was not seen.
 
     def store(self, pod: wire.Pod) -> None:
-        """A bound pod is seldom read again, and takes far less memory when it is encoded."""
+        """Keeps a bound pod encoded, because it is seldom read again and then takes far less memory."""
         self.is_bound = bool(pod.spec.node_name)
         self.stored: wire.Pod | bytes = msgspec.msgpack.encode(pod) if self.is_bound else pod
 
@@ -92,7 +92,7 @@ class TrackedPod:
         self.stored = stored
 
     def join(self, work: TrackedWork) -> None:
-        """Runner pods have random names, so those with no workload are compared with those of the same prefix."""
+        """Assigns the pod to a work. One with no workload may have a random name, so its family is its prefix."""
         namespace, job, name = work.key
         prefix = self.latest.metadata.generate_name if self.owner is None else ""
         self.work, self.family = work, (namespace, work.parent or prefix or job, name)

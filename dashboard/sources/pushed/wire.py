@@ -20,7 +20,7 @@ LONGEST_NAME = 255
 LONGEST_TEXT = 10_000
 LARGEST_COUNT = 1_000_000
 LARGEST_EXIT_CODE = 2**32 - 1  # Exit codes are unsigned on Windows.
-EARLIEST = 946_684_800  # 2000-01-01
+EARLIEST = 946_684_800  # This is the start of the year 2000.
 FURTHEST_AHEAD = 86_400
 
 

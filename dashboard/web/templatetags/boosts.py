@@ -1,3 +1,5 @@
+"""Formats a CPU boost's factor and duration in templates."""
+
 from django import template
 
 from dashboard.wording import duration

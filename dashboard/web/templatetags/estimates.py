@@ -1,3 +1,5 @@
+"""Words a start estimate in templates."""
+
 import math
 
 from django import template

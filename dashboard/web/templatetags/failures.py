@@ -1,3 +1,5 @@
+"""Lets templates show a failure's log in its colours."""
+
 from django import template
 
 from dashboard.web.ansi import coloured

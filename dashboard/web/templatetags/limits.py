@@ -1,3 +1,5 @@
+"""Lets templates show the cap that applies to a node."""
+
 from django import template
 from django.utils.html import format_html
 

@@ -51,12 +51,12 @@ def without_those_in_doubt(due: QuerySet[Delivery]) -> QuerySet[Delivery]:
 def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
     """Returns those of the claimed messages that may be sent now, and withholds the others."""
     viewers = team_webhooks.viewers_of(delivery.webhook for delivery in claimed)
-    silenced = silenced_after_resolving(claimed)
+    silences = list(Silence.objects.filter(expires_at__gt=timezone.now()))
     allowed = []
     for delivery in claimed:
         row = Delivery.objects.filter(pk=delivery.pk)
         granted = team_webhooks.may_hear(viewers[delivery.webhook_id], delivery.covers)
-        alert = silenced.get(delivery.alert_id) if delivery.type == FIRING else None
+        alert = silenced_after_ending(delivery, silences)
         if granted and not alert:
             allowed.append(delivery)
             continue
@@ -67,15 +67,30 @@ def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
     return allowed
 
 
-def silenced_after_resolving(claimed: Sequence[Delivery]) -> dict[int | None, Alert]:
-    """Finds the resolved alerts that a silence covers. Their work is gone, so what they last said decides."""
-    silences = list(Silence.objects.filter(expires_at__gt=timezone.now()))
-    ids = {delivery.alert_id for delivery in claimed if silences and delivery.alert_id}
-    found: dict[int | None, Alert] = {}
-    for alert in Alert.objects.filter(pk__in=ids, resolved_at__isnull=False).select_related("rule", "source"):
-        if alert.rule and alert.source:
-            scope = RuleScope(alert.rule, alert.source, time.time(), (), silences, frozenset())
-            named = [] if alert.details.others else [alert.labels | job._asdict() for job in alert.named_jobs]
-            if scope.covered(**alert.labels) or (named and all(scope.covered(**labels) for labels in named)):
-                found[alert.pk] = alert
-    return found
+def silenced_after_ending(delivery: Delivery, silences: Sequence[Silence]) -> Alert | None:
+    """Returns a firing message's alert if it is over for the webhook and silenced. What it last said decides."""
+    alert = delivery.alert if silences and delivery.type == FIRING else None
+    if not (alert and alert.rule and alert.source):
+        return None
+    if alert.resolved_at is None and str(delivery.webhook_id) in alert.told:
+        return None  # The evaluation decides, from the work itself.
+    scope = RuleScope(alert.rule, alert.source, time.time(), (), silences, frozenset())
+    if scope.covered(**alert.labels):
+        return alert
+    if delivery.covers is None:
+        named = [] if alert.details.others else [job._asdict() for job in alert.named_jobs]
+    else:
+        named = work_told_to_team(alert, delivery.webhook_id)
+    return alert if named and all(scope.covered(**alert.labels | labels) for labels in named) else None
+
+
+def work_told_to_team(alert: Alert, webhook_id: int) -> list[dict[str, str]]:
+    """Returns the labels of each job in a team's queued messages, or of its namespace if not all jobs are known."""
+    queued = alert.deliveries.filter(webhook=webhook_id, type=FIRING, state=Delivery.State.PENDING)
+    namespaces = {name for covers in queued.values_list("covers", flat=True) for _, name in covers or () if name}
+    labels = {name: [{"namespace": name}] for name in namespaces}
+    for part in alert.parts.filter(namespace__in=namespaces):
+        examples = [one for one in alert.details.examples if one.namespace == part.namespace] or [part.example]
+        if len(examples) >= part.count:
+            labels[part.namespace] = [{"namespace": one.namespace, "job": one.job} for one in examples]
+    return [each for of_namespace in labels.values() for each in of_namespace]

@@ -5,7 +5,7 @@ import pytest
 
 from dashboard import facts
 from dashboard.access.models import Grant, Team
-from dashboard.alerts import groups, outbox
+from dashboard.alerts import groups, outbox, withholding
 from dashboard.alerts.models import Delivery, Webhook
 from dashboard.ingest import ingest
 from dashboard.ledger.models import Source
@@ -170,3 +170,38 @@ def test_work_that_leaves_the_shared_alert_for_one_of_its_own_has_not_cleared(so
     ingest(source.pk, [stuck("pay", count=0, at=3)])
     evaluate(20)
     assert [resolution for resolution, _ in story(shop) if resolution] == ["regrouped"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "terms", "hears"),
+    [
+        (["shop", "pay"], {"namespace": "shop"}, ["pay"]),
+        (["shop", "pay"], {"job": "shop-job"}, ["pay"]),
+        (["shop", "pay"], {"namespace": "shop", "job": "another"}, ["pay", "shop"]),
+        (["shop"], {"namespace": "shop"}, ["pay"]),
+    ],
+)
+def test_a_teams_silence_holds_back_its_queued_message_about_work_that_has_gone(
+    source, hook, monkeypatch, ending, terms, hears
+):
+    monkeypatch.setattr(withholding, "APPLIED_WITHIN", 0)
+    rule("wait_age", 1, team_hook("shop"), team_hook("pay", name="pay"))
+    ingest(source.pk, [stuck("pay"), stuck("shop")])
+    evaluate()
+    ingest(source.pk, [stuck(namespace, count=0, at=1) for namespace in ending])
+    evaluate(20)
+    silence(**terms)
+    deliver()
+    assert sorted({row.webhook.name for row in Delivery.objects.filter(state="delivered")}) == hears
+
+
+@pytest.mark.parametrize("granted", [["shop"], ["shop", "pay"]])
+def test_a_silence_on_the_last_work_of_an_alert_hides_no_earlier_work_from_a_team(source, hook, monkeypatch, granted):
+    monkeypatch.setattr(withholding, "APPLIED_WITHIN", 0)
+    rule("wait_age", 1, team_hook(*granted))
+    steps = [[stuck("pay"), stuck("shop")], [stuck("shop", count=0, at=1)], [stuck("pay", count=0, at=2)]]
+    for turn, step in enumerate(steps):
+        ingest(source.pk, step)
+        evaluate(20 * turn)
+    silence(namespace="pay")
+    assert len(deliver()) == 2

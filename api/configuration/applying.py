@@ -169,6 +169,7 @@ class Applier:
         rules = section.rules(instance, entry.fields)
         if unknown := [name for name in entry.fields if name not in rules]:
             raise serializers.ValidationError({name: no_such_field(rules) for name in unknown[:10]})
+        self.respell(entry, rules)
         filler = SecretFiller(self.document, self.variables)
         wanted = self.complete(section, entry, rules, filler)
         self.unset |= filler.unset
@@ -195,6 +196,14 @@ class Applier:
             self.report.notes.append(
                 f"The {section.noun} {saved} gets a random signing secret. To know it, rotate it or give `secret`."
             )
+
+    def respell(self, entry: FileEntry, rules: Mapping[str, FieldRule]) -> None:
+        """Spells an entry's names as they are stored, in its own object or in those that it refers to."""
+        own = entry.stored.fields | {"name": entry.stored.name} if entry.stored else {}
+        targets = {path[0]: self.stored.names[key] for path, key, _ in references(rules, entry.fields)}
+        entry.fields = {
+            name: matching.spelt_as(value, [own.get(name), targets.get(name)]) for name, value in entry.fields.items()
+        }
 
     def complete(
         self, section: Section, entry: FileEntry, rules: Mapping[str, FieldRule], filler: SecretFiller

@@ -1,5 +1,7 @@
 """Reads and writes the configuration file's YAML, and remembers the line of every value that it reads."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ DEEPEST = 12
 MOST_VALUES = 100_000
 # Text that is copied from a web page has this in place of spaces. A name that really has one writes the escape \_.
 NO_BREAK_SPACE = "\xa0"
+# Composing takes quadratic time in a run of accents, so it is done in pieces that are longer than any name.
+BEYOND_ASCII = re.compile(r"[\0-\x7f]?[^\0-\x7f]{1,2000}")
 YAML_TAG = "tag:yaml.org,2002:"
 ORDINARY_TAGS = {
     YAML_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value")
@@ -48,8 +52,13 @@ class Document:
         return Mistake(line, field, clipped(message, 1000))
 
 
+def composed(text: str) -> str:
+    """Joins letters with their accents, which some macOS tools save apart."""
+    return BEYOND_ASCII.sub(lambda found: unicodedata.normalize("NFC", found[0]), text)
+
+
 def read(text: str) -> Document:
-    text = text.replace(NO_BREAK_SPACE, " ")
+    text = composed(text.replace(NO_BREAK_SPACE, " "))
     try:
         check_nesting(text)
         root = yaml.compose(text, yaml.CSafeLoader)
@@ -159,8 +168,14 @@ class ReadableDumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         # Unless they are escaped, these characters are read as line ends or spaces.
         needs_escapes = any(character in value for character in f"\x85\u2028\u2029{NO_BREAK_SPACE}")
+        needs_escapes |= composed(value) != value
         needs_escapes |= value.endswith("\n")  # Such a block may be followed by the mark that ends the whole file.
         return super().represent_scalar(tag, value, '"' if needs_escapes else "|" if "\n" in value else style)
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = composed(text) == text  # Only escapes keep a letter apart from its accent when it is read.
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
 
 
 def write(sections: dict[str, Any]) -> str:

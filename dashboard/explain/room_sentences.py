@@ -59,10 +59,17 @@ def holders_on(assessment: Assessment, nodes: Mask) -> tuple[OtherWork, ...]:
 
 
 def count_advice(assessment: Assessment) -> str:
+    """No waiting copy fits now, so a count above that of the placed copies also needs running work to end."""
     need, outlook = assessment.need, assessment.outlook
-    count = need.service_count - need.service_copies + outlook.copies
-    helps = count > 0 and outlook.nodes is None
-    return f"Lowering its {assessment.dialect.count} to {count:,} ends the wait." if helps else ""
+    placed = need.service_count - need.service_copies
+    if outlook.nodes is not None or placed + outlook.copies <= 0:
+        return ""
+    lowering, later = f"Lowering its {assessment.dialect.count} to", placed + outlook.copies
+    if not outlook.copies:
+        return f"{lowering} {placed:,} ends the wait."
+    if placed > 0:
+        return f"{lowering} {placed:,} ends the wait now, and to {later:,} once running work ends."
+    return f"{lowering} {later:,} ends the wait once running work ends."
 
 
 def decisive_node(assessment: Assessment) -> Machine:

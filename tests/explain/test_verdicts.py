@@ -113,6 +113,18 @@ def test_a_service_clears_only_if_all_its_copies_will_fit():
     assert "With 316 MB of memory or less it starts now, and with 948 MB of memory or less it starts once" in advice
 
 
+@pytest.mark.parametrize(
+    ("count", "said"),
+    [
+        (3, "Lowering its count to 2 ends the wait once running work ends."),
+        (4, "Lowering its count to 1 ends the wait now, and to 3 once running work ends."),
+    ],
+)
+def test_a_lower_count_says_whether_batch_work_must_end_first(count, said):
+    nodes = [holder("crunch", 2000, BATCH)], [holder("shop", 1100, SERVICE)]
+    assert said in answer(wanting(1000, service_copies=3, service_count=count), *nodes)[2]
+
+
 @pytest.mark.parametrize(("priority", "enabled", "said"), [(100, False, True), (100, True, False), (10, False, False)])
 def test_preemption_is_advised_only_where_it_would_work(priority, enabled, said):
     low = [holder("tiny", 16, SERVICE, priority=1), holder("bulk", 1800, SERVICE, priority=1)]

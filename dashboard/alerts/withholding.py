@@ -70,10 +70,10 @@ def sendable(claimed: Sequence[Delivery]) -> list[Delivery]:
 def silenced_after_ending(delivery: Delivery, silences: Sequence[Silence]) -> Alert | None:
     """Returns a firing message's alert if it is over for the webhook and silenced. What it last said decides."""
     alert = delivery.alert if silences and delivery.type == FIRING else None
+    if alert and alert.resolved_at is None and str(delivery.webhook_id) in alert.told:
+        return None  # The evaluation decides, from the work itself.
     if not (alert and alert.rule and alert.source):
         return None
-    if alert.resolved_at is None and str(delivery.webhook_id) in alert.told:
-        return None  # The evaluation decides, from the work itself.
     scope = RuleScope(alert.rule, alert.source, time.time(), (), silences, frozenset())
     if scope.covered(**alert.labels):
         return alert

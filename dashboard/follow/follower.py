@@ -13,6 +13,7 @@ from dashboard.common.live import in_thread
 from dashboard.facts import Census, Fact, WorkKey
 from dashboard.follow import leases
 from dashboard.ingest import FOLLOWER_BATCH, LeaseLost, ingest
+from dashboard.ledger import run_times
 from dashboard.ledger.bulk import batches
 from dashboard.ledger.missed_placements import missed_queues
 from dashboard.ledger.models import Source, SourceState
@@ -94,6 +95,9 @@ class Follower:
     async def has_failure(self, work: WorkKey, since: float) -> bool:
         kept = FailureRecord.objects.filter(source=self.source, failed_at__gte=since, **work._asdict())
         return await in_thread(kept.exists)
+
+    async def recent_successes(self) -> list[tuple[WorkKey, float]]:
+        return await in_thread(run_times.recent_successes, self.source.pk)
 
     async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
         ticket = await in_thread(gate.acquire, self.source.pk, gate.Ask(work, allocation))

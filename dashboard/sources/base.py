@@ -66,6 +66,9 @@ class Feed(Protocol):
     async def has_failure(self, work: WorkKey, since: float) -> bool:
         """Says whether a failure of this work is stored that happened at or after `since`."""
 
+    async def recent_successes(self) -> list[tuple[WorkKey, float]]:
+        """Returns the seconds that the latest stored successes ran, oldest first, with any parent as their job."""
+
     async def ask_gate(self, work: WorkKey, allocation: str) -> bool:
         """Says whether the allocation may start. Only the demo calls this, since real allocations ask over HTTP."""
 

@@ -1,6 +1,7 @@
 """Remembers how long each job's copies take, in order to tell when one has taken far longer than is usual."""
 
 import math
+from collections.abc import Iterable
 from typing import Protocol
 
 from dashboard import facts
@@ -27,8 +28,11 @@ class RecentDurations:
         self.seconds: dict[tuple[str, str, str], float] = {}
 
     def add(self, placed: TimedCopy, seconds: float) -> None:
-        group = placed.family
-        self.seconds[group] = max(seconds, self.seconds.pop(group, 0) * FADING)
+        self.extend([(placed.family, seconds)])
+
+    def extend(self, durations: Iterable[tuple[tuple[str, str, str], float]]) -> None:
+        for group, seconds in durations:
+            self.seconds[group] = max(seconds, self.seconds.pop(group, 0) * FADING)
         if len(self.seconds) > MOST_GROUPS:
             self.seconds = dict(list(self.seconds.items())[MOST_GROUPS // 2 :])
 

@@ -51,6 +51,7 @@ class ClusterFollower:
         self.wanted_logs: asyncio.LifoQueue[tuple[LogRequest, int]] = asyncio.LifoQueue()
 
     async def run(self) -> None:
+        self.state.bound.batch_runs.successes.extend(await self.feed.recent_successes())
         async with asyncio.TaskGroup() as tasks:
             for job in (self.heartbeat, self.keep_reporting, *(watcher.run for watcher in self.watchers)):
                 tasks.create_task(job())

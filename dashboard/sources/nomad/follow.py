@@ -93,6 +93,7 @@ class Connection:
         self.namespace_missing = await self.api.lacks_its_namespace()
         for version in await self.api.server_versions():
             self.intake.region.cluster.note_version(version)
+        self.intake.region.batch_runs.successes.extend(await self.feed.recent_successes())
         # The stream opens first, so that nothing falls between it and the lists.
         async with self.api.stream() as lines, self.tasks:
             self.tasks.create_task(self.lag.watch())

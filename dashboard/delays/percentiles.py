@@ -106,7 +106,10 @@ def from_rollups(selection: Selection, window: Window) -> DelayDistribution:
     whole = np.zeros((2, SERIES, BUCKETS))
     steps = []
     for start in window.starts:
-        cells = np.frombuffer(b"".join(packed.pop(start, ())), CELL)
+        if start not in packed:
+            steps.append([Summary()] * len(PHASES))
+            continue
+        cells = np.frombuffer(b"".join(packed.pop(start)), CELL)
         indexes = cells["cell"].astype(np.intp)
         sums = [np.bincount(indexes, cells[name], SERIES * BUCKETS) for name in ("count", "milliseconds")]
         step = np.reshape(sums, whole.shape)

@@ -18,7 +18,7 @@ from dashboard.access import rights
 from dashboard.access.models import Token
 from dashboard.alerts.models import AlertRule
 from dashboard.ledger.models import Source
-from tests.support import databases
+from tests.support import databases, forkserver
 from tests.support.browser import chromium
 from tests.support.kubernetes import ControlPlane
 from tests.support.nomad import Lab
@@ -37,6 +37,7 @@ os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
 
 def pytest_configure():
     databases.template_folder()
+    forkserver.shared_folder()
     # The command sets the same threshold. At Python's default, much of a run goes on looking for cycles.
     gc.set_threshold(50_000, 5, 10)
 
@@ -76,6 +77,11 @@ def uses_the_database(item):
     )
 
 
+def delete_all_rows(style, tables, **_):
+    """Replaces Django's TRUNCATE, which makes new files for each table and is many times slower. It locks alike."""
+    return [f"LOCK {', '.join(tables)}", *(f"DELETE FROM {table}" for table in tables)]
+
+
 @pytest.fixture(scope="session")
 def django_db_setup(django_test_environment, django_db_blocker):
     """Gives this process a copy of the template. On SQLite it is a file, so that threads really contend for it."""
@@ -96,6 +102,8 @@ def django_db_setup(django_test_environment, django_db_blocker):
     post_migrate.disconnect(create_contenttypes)
     post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
     post_migrate.connect(restore_initial_rows, sender=AlertRule._meta.app_config)
+    if server:
+        connection.ops.sql_flush = delete_all_rows
     yield
     if server:
         connection.close()

@@ -3,19 +3,24 @@
 Each process still reads its own environment, loads Django, takes signals and exits as one started by `python` does.
 """
 
+import atexit
 import gc
 import importlib
 import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
+from fcntl import LOCK_EX, flock
 from functools import cache
 from itertools import cycle
+from pathlib import Path
 
 # None of these may read Django's settings or the environment while it is imported.
 PRELOADED = """
@@ -28,18 +33,41 @@ uvicorn.protocols.http.auto uvicorn.protocols.websockets.auto uvloop yaml
 """
 # Forks of one Python hash strings alike, which would hide a process that relies on another's hashes.
 turns = cycle(range(2))
+started = []  # Python warns if the `Popen` of a running process is dropped.
+
+
+@cache
+def shared_folder():
+    """The first process of a run owns the folder of the servers' sockets, and its xdist workers inherit the name.
+
+    The owner also holds a named pipe open. The servers end when that closes, however the tests end.
+    """
+    if "TEST_FORKSERVER_DIR" not in os.environ:
+        os.environ["TEST_FORKSERVER_DIR"] = folder = tempfile.mkdtemp(prefix="whywait-forks-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        os.mkfifo(f"{folder}/running")
+        os.open(f"{folder}/running", os.O_RDWR)
+    return Path(os.environ["TEST_FORKSERVER_DIR"])
 
 
 @cache
 def server(turn, root):
-    """Returns a server and the socket to it. The server ends when the socket closes, however the tests end."""
-    ours, theirs = socket.socketpair()
-    env = os.environ | {"PYTHONPATH": root}
-    for name in ("DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE"):
-        env.pop(name, None)
-    with theirs:
-        command = [sys.executable, "-m", __name__]
-        return subprocess.Popen(command, cwd=root, env=env, stdin=theirs, stdout=subprocess.DEVNULL), ours
+    """Returns the path of a server's socket. The first caller of a run starts the server."""
+    path = shared_folder() / str(turn)
+    with path.with_suffix(".lock").open("w") as lock:
+        flock(lock, LOCK_EX)
+        if not path.exists():
+            env = os.environ | {"PYTHONPATH": root}
+            for name in ("DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE"):
+                env.pop(name, None)
+            with (
+                path.with_name("running").open() as running,
+                socket.create_server(str(path), family=socket.AF_UNIX) as listener,
+            ):
+                command = [sys.executable, "-m", __name__, str(listener.fileno())]
+                files = {"stdin": running, "stdout": subprocess.DEVNULL, "pass_fds": [listener.fileno()]}
+                started.append(subprocess.Popen(command, cwd=root, env=env, **files))
+    return str(path)
 
 
 class ForkedProcess:
@@ -47,10 +75,9 @@ class ForkedProcess:
 
     def __init__(self, command, env, stdout, stderr):
         self.args, self.returncode = command, None
-        self.socket, theirs = socket.socketpair()
-        with theirs:
-            files = [theirs.fileno(), stdout.fileno(), stderr.fileno()]
-            socket.send_fds(server(next(turns), env["PYTHONPATH"])[1], [b"."], files)
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.connect(server(next(turns), env["PYTHONPATH"]))
+        socket.send_fds(self.socket, [b"."], [stdout.fileno(), stderr.fileno()])
         self.socket.sendall(json.dumps([command[1:], env, os.getcwd()]).encode() + b"\n")  # noqa: PTH109
         self.pid = self.read_number()
 
@@ -85,15 +112,15 @@ class ForkedProcess:
 
 
 def fork_for_each_request():
-    """Returns only in a new process, with the files that were sent for it."""
+    """Returns only in a new process, with its caller's socket."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with socket.socket(fileno=os.dup(0)) as requests:
-        while files := socket.recv_fds(requests, 1, 3)[1]:
+    with socket.socket(fileno=int(sys.argv[1])) as listener:
+        while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+            caller, _ = listener.accept()
             if os.fork() == 0:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return files
-            for file in files:
-                os.close(file)
+                return caller
+            caller.close()
     os._exit(0)
 
 
@@ -112,11 +139,12 @@ def main():
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    reply, stdout, stderr = fork_for_each_request()
+    caller = fork_for_each_request()
+    stdout, stderr = socket.recv_fds(caller, 1, 2)[1]
     for number, file in enumerate([os.open(os.devnull, os.O_RDONLY), stdout, stderr]):
         os.dup2(file, number)
         os.close(file)
-    with socket.socket(fileno=reply) as caller, caller.makefile() as request:
+    with caller, caller.makefile() as request:
         (option, target, *arguments), env, folder = json.loads(request.readline())
         fork_and_report(caller)
     os.chdir(folder)

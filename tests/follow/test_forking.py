@@ -1,11 +1,10 @@
 """The second process of an import. Each case runs in a process of its own, because the test's has threads."""
 
-from contextlib import closing
+import sys
 
 import pytest
 
 from tests.support.postgres import Postgres
-from tests.support.product import Product
 
 PROGRAM = """
 import os
@@ -34,6 +33,8 @@ def test_a_process_that_dies_is_an_error(product):
 
 
 BACKENDS = """
+import django
+django.setup()
 from django.db import connection
 from dashboard.follow.forking import forked
 
@@ -53,6 +54,8 @@ show_backend(False)
 
 
 @pytest.mark.one_database
-def test_the_second_process_opens_its_own_connections_to_postgresql(tmp_path):
-    with Postgres() as postgres, closing(Product(tmp_path, postgres.url)) as product:
-        assert len(set(product.python(BACKENDS).split())) == 5
+def test_the_second_process_opens_its_own_connections_to_postgresql(product):
+    """The program uses no table, so the database is not migrated."""
+    with Postgres() as postgres:
+        done = product.complete([sys.executable, "-c", BACKENDS], product.env | {"DATABASE_URL": postgres.url})
+    assert (done.returncode, len(set(done.stdout.split()))) == (0, 5), done.stderr.decode()

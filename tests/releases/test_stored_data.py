@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.releases.filling import CONCOURSE_PASSWORD, NOMAD_TOKEN, STEERING_TOKEN
 from tests.releases.fixtures import RELEASES, read, read_json
 from tests.releases.installation import PASSWORD, Installation
+from tests.releases.upgrading import upgrade_sqlite
 from tests.support.events import lines
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
@@ -89,7 +90,10 @@ def test_every_table_of_the_fixture_has_rows(stored, database):
 
 @pytest.mark.parametrize("database", DATABASES)
 def test_the_database_of_a_release_opens_whole(stored, release, database):
-    stored.run("migrate")
+    if database == "sqlite":
+        upgrade_sqlite(stored, release)
+    else:
+        stored.run("migrate")
     recorded = read_json(release, database)
     with stored.serving("web", recorded["time"]):
         assert_data_is_kept(stored, recorded)

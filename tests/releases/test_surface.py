@@ -2,16 +2,16 @@
 
 import pytest
 
-from tests.releases.fixtures import RELEASES, read, read_json
+from tests.releases.fixtures import RELEASES, read_json
 from tests.releases.installation import Installation
 from tests.releases.surface import breaks, describe, of_schema
+from tests.releases.upgrading import upgrade_sqlite
 
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_nothing_that_a_release_offered_is_gone_or_narrower(release, tmp_path):
     installation = Installation(tmp_path)
-    installation.sqlite_file.write_bytes(read(release, "sqlite.db"))
-    installation.run("migrate")
+    upgrade_sqlite(installation, release)
     schema, surface = describe(installation)
     released = of_schema(read_json(release, "schema")) | read_json(release, "surface")
     found = list(breaks(released, of_schema(schema) | surface))

@@ -14,8 +14,8 @@ from dashboard.delays.models import CROWD_CLASSES, DAY, HOUR, MINUTE, PHASES, Bl
 from dashboard.delays.selection import Selection, Window
 from dashboard.delays.tasks import measure_batch, measure_delays
 from dashboard.ingest import ingest
-from dashboard.ledger.deletion import delete_source
 from dashboard.ledger.models import AllocationRecord, Source, WorkRecord
+from tests.support.databases import rolled_back
 from tests.support.delays import measure, measured, ran
 from tests.support.facts import T, allocation, key, node, queue
 
@@ -118,6 +118,7 @@ def test_a_backlog_of_many_batches_is_caught_up_with_few_queries(source, django_
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 12), st.sampled_from("xy")), max_size=10), st.integers())
 @pytest.mark.parametrize("unit", [1, 200], ids=["quick starts", "slow starts"])
+@rolled_back()
 def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, seed):
     dice = random.Random(seed)
     source = Source.objects.create(name="crowded", kind="pushed")
@@ -135,7 +136,6 @@ def test_the_crowd_does_not_depend_on_the_order_of_arrival(db, unit, starts, see
     expected = {name: min(most for most in CROWD_CLASSES if most >= crowd) for name, crowd in expected.items()}
     assert dict(Sample.objects.filter(source=source).values_list("allocation__key", "crowd")) == expected
     assert_rollups_match_samples(source)
-    delete_source(source.pk)
 
 
 def test_starts_that_arrive_out_of_order_read_only_their_neighbours(source):

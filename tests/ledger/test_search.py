@@ -14,6 +14,7 @@ from dashboard.ledger import deletion, search
 from dashboard.ledger.models import JobAliasRecord, Source, WorkRecord
 from dashboard.site.expiry import sweep
 from dashboard.sources.nomad.replay import Replay
+from tests.support.databases import rolled_back
 from tests.support.facts import T, allocation, key, node, queue
 from tests.support.recordings import stream_of
 
@@ -27,6 +28,7 @@ def found(text):
 @pytest.mark.parametrize("common", [1, search.COMMON])
 @settings(max_examples=40)
 @given(works=st.sets(st.builds(key, NAMES, NAMES, NAMES), min_size=2, max_size=6), data=st.data())
+@rolled_back()
 def test_a_search_finds_exactly_the_work_that_contains_every_word(db, common, works, data):
     part = st.builds(lambda name, start: name[start:] or name, st.sampled_from(min(works)), st.integers(0, 2))
     words = data.draw(st.lists(part | NAMES, min_size=1, max_size=2))
@@ -35,7 +37,6 @@ def test_a_search_finds_exactly_the_work_that_contains_every_word(db, common, wo
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "COMMON", common)
         result = found(" ".join(words).replace("a", "A"))
-    deletion.delete_source(source.pk)
     assert result == {work for work in works if all(word.lower() in " ".join(work).lower() for word in words)}
 
 

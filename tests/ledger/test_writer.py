@@ -10,6 +10,7 @@ from dashboard import facts
 from dashboard.ingest import ingest
 from dashboard.ledger.bulk import Table
 from dashboard.ledger.models import AllocationRecord, GroupTally, NodeRecord, Source, Tally, WaitRecord
+from tests.support.databases import rolled_back
 from tests.support.facts import T, allocation, key, node, queue
 
 Span = namedtuple("Span", ["reason", "since", "until", "count", "waiting_since"])
@@ -123,8 +124,8 @@ def fact_of(at, step):
 
 @settings(max_examples=80)
 @given(st.lists(steps, max_size=14))
+@rolled_back()
 def test_batching_changes_nothing_and_the_sums_stay_true(db, told):
-    Source.objects.all().delete()
     stated = [fact_of(at, step) for at, step in enumerate(told)]
     together, apart = (Source.objects.create(name=name, kind="pushed") for name in ("together", "apart"))
     ingest(together.pk, stated)

@@ -53,7 +53,9 @@ def token_from(client, path):
 
 def everything_stored():
     models = [model for model in apps.get_models() if model._meta.managed and model._meta.app_label != "sessions"]
-    return {model: list(model._base_manager.order_by("pk").values()) for model in models}
+    keys = {model._meta.db_table: model._meta.pk.column for model in models}
+    with connection.cursor() as cursor:
+        return {table: cursor.execute(f"SELECT * FROM {table} ORDER BY {pk}").fetchall() for table, pk in keys.items()}
 
 
 def send_twice(client, path, typed):

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from fcntl import LOCK_EX, flock
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psycopg
+from django.db import transaction
 
 from tests.support.programs import ROOT, program
 
@@ -31,6 +32,14 @@ def url_of(server, database):
 def drop(server, database):
     with suppress(psycopg.OperationalError):
         execute(server, f"DROP DATABASE IF EXISTS {database} WITH (FORCE)")
+
+
+@contextmanager
+def rolled_back():
+    """Undoes what one example of a property-based test stored, which is much quicker than deleting it."""
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
 
 
 @cache

@@ -31,6 +31,8 @@ class RoomBar(NamedTuple):
 
     @property
     def amounts(self) -> str:
+        if self.wanted > self.total:  # No room that is freed can help, so this counts from the whole node.
+            return f"{in_units(self.name, self.wanted - self.total)} too small"
         short = f"{in_units(self.name, self.short)} short"
         return short if self.short else f"{in_units(self.name, self.free)} free"
 

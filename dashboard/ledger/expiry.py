@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import CASCADE, Exists, Model, OuterRef, Q, QuerySet
+from django.db.models import CASCADE, Exists, OuterRef, Q, QuerySet
 
 from dashboard.facts import GONE
 from dashboard.ledger.models import (
@@ -44,29 +44,28 @@ def expired(now: float) -> Iterator[tuple[str, QuerySet[Any]]]:
         )
         yield "job aliases", aliases.filter(Q(time__lt=cutoff) | ~Exists(of_its_job))
         works = WorkRecord.objects.filter(Q(ended_at=None) | Q(ended_at__lt=cutoff), source=source, seen_at__lt=cutoff)
-        yield "works", works.filter(unused(WorkRecord, cutoff))
+        yield "works", unused(works, cutoff)
         # A pushed source never reports that a node has gone, so a node that stays down counts as gone.
         left = Q(state__in=[GONE, "down"] if source.pushed else [GONE], stated_at__lt=cutoff)
-        yield (
-            "nodes",
-            NodeRecord.objects.filter(left | Q(stated_at=None), source=source).filter(unused(NodeRecord, cutoff)),
-        )
+        yield "nodes", unused(NodeRecord.objects.filter(left | Q(stated_at=None), source=source), cutoff)
 
 
-def unused(model: type[Model], cutoff: float) -> Q:
-    """Matches the works or nodes that no open or recent ledger row refers to.
+def unused(candidates: QuerySet[Any], cutoff: float) -> QuerySet[Any]:
+    """Selects those of the works or nodes that no open or recent ledger row refers to.
 
     A row in another app always counts as a use, because that app expires its own rows.
     """
+    if not candidates.exists():  # The full query has many subqueries, and is slow to build and to plan.
+        return candidates.none()
     condition = Q()
-    for relation in model._meta.get_fields(include_hidden=True):
+    for relation in candidates.model._meta.get_fields(include_hidden=True):
         other = relation.related_model
         if getattr(relation, "on_delete", None) is not CASCADE or not isinstance(other, type):
             continue
-        rows = other._base_manager.filter(**{relation.remote_field.name: OuterRef("pk")})  # type: ignore[union-attr]
+        rows = other._base_manager.filter(**{relation.remote_field.name: OuterRef("pk")})  # type: ignore[attr-defined]
         if other in (WaitRecord, AllocationRecord, HoldRecord):
             rows = rows.filter(Q(ended_at=None) | Q(ended_at__gte=cutoff))
         elif other is NodeChange:
             rows = rows.filter(time__gte=cutoff)
         condition &= Q(~Exists(rows))
-    return condition
+    return candidates.filter(condition)

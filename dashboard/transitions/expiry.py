@@ -52,7 +52,7 @@ def surplus_quiet_nodes(source: Source, cutoff: float) -> QuerySet[NodeRecord]:
     silent = NodeRecord.objects.filter(~Exists(heard), source=source, stated_at__lt=cutoff).exclude(
         state__in=[DOWN, GONE]
     )
-    quiet = silent.filter(unused(NodeRecord, cutoff))
+    quiet = unused(silent, cutoff)
     ranked = quiet.alias(uncapped=Q(max_starting=None, max_active=None)).order_by("uncapped", "pk")
     ranked = ranked.alias(place=Window(RowNumber(), partition_by="pool", order_by=["uncapped", "pk"]))
     kept = ranked.filter(place__lte=QUIET_NODES_PER_POOL).values_list("pk", flat=True)[:QUIET_NODES_PER_SOURCE]

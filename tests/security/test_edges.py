@@ -143,7 +143,7 @@ def test_fields_of_the_api(ids, api, operator, attempt, route):
 
 
 @pytest.mark.parametrize("model", admin.site._registry, ids=lambda model: model._meta.label)
-def test_lists_and_forms_of_the_admin(ids, operator, attempt, model):
+def test_lists_and_forms_of_the_admin(stopped_clock, ids, operator, attempt, model):
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     relations = [f"{field.name}__id__exact" for field in model._meta.fields if field.is_relation]
     for text in TEXTS:
@@ -159,9 +159,14 @@ def test_lists_and_forms_of_the_admin(ids, operator, attempt, model):
         form = operator.get(path).context["adminform"].form
         typed = {field.html_name: field.value() for field in form if field.value() not in (None, False)}
         for name in form.fields:
+            outcomes = []
             for text in TEXTS:
                 with attempt(path, name, text):
                     if answered(operator.post(path, typed | {name: text, "_confirmed": "1"})).status_code == 302:
+                        # A checkbox, or a field that the form ignores, stores the same whatever the text is.
+                        if (stored := list(model.objects.order_by("pk").values())) in outcomes:
+                            continue
+                        outcomes.append(stored)
                         answered(operator.get(listing))
                         if text not in WORDS:
                             act_on_settings(operator)

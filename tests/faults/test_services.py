@@ -1,6 +1,7 @@
 """What whywait stands on goes away, and comes back."""
 
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -9,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.faults.truth import assert_whole, has_delays, matches_nomad, push, pushing
+from tests.support import databases
 from tests.support.browser import signed_in
 from tests.support.nomad import job
 from tests.support.programs import eventually, missing
@@ -93,6 +95,7 @@ def test_a_full_disk_gives_503_and_freeing_it_is_enough(product):
         product.env["DATABASE_URL"] = ""  # The disk in question is SQLite's.
     ballast = product.folder / "data/ballast"
     with small_disk(ballast.parent):
+        shutil.copy(databases.template(), ballast.parent)
         client, api = product.client(product.token("ingest", source="ci")), product.api
         product.start()
         with suppress(OSError):

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.nomad import job, task
+from tests.support.nomad import job, silent_task
 from tests.support.programs import eventually, program
 
 COPIES, LIMIT = 24, 3
@@ -74,7 +74,7 @@ def test_an_undrained_node_starts_three_at_a_time_and_nothing_fails(lab, product
     patient = {"HealthyDeadline": 1800 * 10**9, "MinHealthyTime": 10**9}
     group = {"Update": patient | {"ProgressDeadline": 0}, "Migrate": patient, "EphemeralDisk": {"SizeMB": 150}}
     artifacts.open.set()
-    run(job("fleet", task(Artifacts=download), count=COPIES, type="service", group=group))
+    run(job("fleet", silent_task(Artifacts=download), count=COPIES, type="service", group=group))
     eventually(lambda: running("fleet") == COPIES, 300, every=1)
 
     drain = f"node/{nomad.node_id()}/drain"

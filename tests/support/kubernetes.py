@@ -19,6 +19,7 @@ import httpx
 import pytest
 import yaml
 
+from tests.support.go import go_environment
 from tests.support.programs import ROOT, eventually, free_port, program
 
 # The node lifecycle controller is left out, because it would mark nodes with no kubelet as not ready.
@@ -155,7 +156,8 @@ class ControlPlane:
 
     def start(self, name, *flags):
         with (self.folder / f"{name}.log").open("a") as log:
-            self.processes[name] = subprocess.Popen([program(name), *flags], cwd=self.folder, stdout=log, stderr=log)
+            command, env = [program(name), *flags], go_environment()
+            self.processes[name] = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log, stderr=log)
 
     def start_etcd(self):
         clients, peers = (f"http://127.0.0.1:{self.port + offset}" for offset in (1, 2))

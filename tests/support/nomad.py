@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.go import go_environment
 from tests.support.programs import ROOT, eventually, free_port, missing, program
 
 # Nomad's defaults probe cloud metadata addresses, Consul, Vault, Docker and an update server. All are turned off.
@@ -51,6 +52,11 @@ VERSIONS = [pytest.param(None, id="newest"), *OLDER]
 def task(name="main", script="exec sleep 900", cpu=20, memory=32, **more):
     config = {"command": "/bin/sh", "args": ["-c", script]}
     return {"Name": name, "Driver": "raw_exec", "Config": config, "Resources": {"CPU": cpu, "MemoryMB": memory}} | more
+
+
+def silent_task(*arguments, **more):
+    """A task whose output is not kept, so that Nomad starts no process to collect it."""
+    return task(*arguments, LogConfig={"Disabled": True}, **more)
 
 
 def job(name, *tasks, count=1, type="batch", group=None, **more):
@@ -114,7 +120,8 @@ class Lab:
     def start(self, name):
         configs = [f"-config={self.folder}/{name}{suffix}.hcl" for suffix in ("", ".extra")]
         with (self.folder / f"{name}.log").open("a") as log:
-            self.agents[name] = subprocess.Popen([self.nomad, "agent", *configs], stdout=log, stderr=log)
+            command = [self.nomad, "agent", *configs]
+            self.agents[name] = subprocess.Popen(command, env=go_environment(), stdout=log, stderr=log)
 
     def start_server(self):
         def has_leader():

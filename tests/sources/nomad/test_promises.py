@@ -12,7 +12,7 @@ from dashboard import facts
 from dashboard.sources.nomad import follow
 from tests.sources.nomad.test_differential import picture_of
 from tests.support.following import add_source, following, rows
-from tests.support.nomad import job, task
+from tests.support.nomad import job, silent_task
 from tests.support.programs import eventually
 
 pytestmark = pytest.mark.slow
@@ -46,19 +46,19 @@ def explanations(nomad):
 def test_a_stuck_job_starts_once_it_asks_for_what_the_advice_says(lab):
     nomad, rng, followed = lab(["", ""]), random.Random(13), Counter()
     for number, node in enumerate(("client-1", "client-2")):
-        holder = task(cpu=rng.randrange(500, 1200), memory=rng.randrange(500, 1200))
+        holder = silent_task(cpu=rng.randrange(500, 1200), memory=rng.randrange(500, 1200))
         assert not submit(nomad, job(f"holder-{number}", holder, type="service", Constraints=on(node)))
     for number in range(10):
         name, kind, count = f"stuck-{number}", *rng.choice([("batch", 1), ("service", 1), ("service", 3)])
         size = {"cpu": rng.choice([20, 1700, 2500]), "memory": rng.choice([32, 1700, 2500])}
         size["memory"] = 1700 if size == {"cpu": 20, "memory": 32} else size["memory"]
-        assert submit(nomad, job(name, task(**size), type=kind, count=count))
+        assert submit(nomad, job(name, silent_task(**size), type=kind, count=count))
         found = explanations(nomad)[name]
         assert found.verdict == "needs_action"
         advised = re.search(r"With (.*?) or less it starts now", found.advice)[1]
         for amount, unit in re.findall(r"([\d,]+) (MHz|MB)", advised):
             size["cpu" if unit == "MHz" else "memory"] = int(amount.replace(",", ""))
-        assert not submit(nomad, job(name, task(**size), type=kind, count=count)), (found, size)
+        assert not submit(nomad, job(name, silent_task(**size), type=kind, count=count)), (found, size)
         eventually(lambda name=name, count=count: len(nomad.allocations(name, "running")) == count)
         followed.update([found.reason, count])
         remove(nomad, name)
@@ -73,14 +73,14 @@ def test_once_all_batch_work_has_ended_every_wait_that_was_to_clear_has(lab, tmp
         for node in ("client-1", "client-2"):
             lasting = rng.randrange(200, 1200)
             for kind, made in (
-                ("service", task(memory=lasting)),
-                ("batch", task(script=script, memory=1900 - lasting)),
+                ("service", silent_task(memory=lasting)),
+                ("batch", silent_task(script=script, memory=1900 - lasting)),
             ):
                 assert not submit(nomad, job(f"{kind}-{node}-{turn}", made, type=kind, Constraints=on(node)))
         for number in range(6):
             kind = "service" if number < 2 else "batch"
-            name, made = f"waits-{turn}-{number}", task(memory=rng.randrange(300, 2000))
-            made |= {} if kind == "service" else task(script="true", memory=made["Resources"]["MemoryMB"])
+            name, made = f"waits-{turn}-{number}", silent_task(memory=rng.randrange(300, 2000))
+            made |= {} if kind == "service" else silent_task(script="true", memory=made["Resources"]["MemoryMB"])
             counts[name] = rng.choice([1, 2])
             assert submit(nomad, job(name, made, type=kind, count=counts[name]))
         said = {name: found.verdict for name, found in explanations(nomad).items() if name in counts}
@@ -117,14 +117,14 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
         return eventually(check)
 
     with following():
-        submit(nomad, job("triple", task(memory=1500), type="service", count=3))
+        submit(nomad, job("triple", silent_task(memory=1500), type="service", count=3))
         answer("triple", "needs_action", "triple itself", "Lowering its count to 2")
         assert [row["waiting"] for row in eventually(lambda: rows(api, "demand"))] == [1]
         remove(nomad, "triple")
 
-        submit(nomad, job("tiny", task(memory=16), type="service", Priority=1))
-        submit(nomad, job("low", task(memory=1800), type="service", count=2, Priority=1))
-        submit(nomad, job("high", task(memory=1000), type="service", Priority=100))
+        submit(nomad, job("tiny", silent_task(memory=16), type="service", Priority=1))
+        submit(nomad, job("low", silent_task(memory=1800), type="service", count=2, Priority=1))
+        submit(nomad, job("high", silent_task(memory=1000), type="service", Priority=100))
         wait = answer("high", "needs_action", "low (service, 1,800 MB)", "preemption for service jobs is off.")
         assert [(h["job"], h["memory"], h["cpu"], h["kind"]) for h in wait["holders"]] == [
             *[("low", 1800, 20, "service")] * 2,
@@ -133,11 +133,11 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
         remove(nomad, "high", "low", "tiny")
 
         template = {"DestPath": "local/a", "EmbeddedTmpl": '{{ with nomadVar "nomad/jobs/holder" }}{{ .k }}{{ end }}'}
-        blocked = task(script="true", memory=320, Templates=[template])
+        blocked = silent_task(script="true", memory=320, Templates=[template])
         nomad.run(job("holder", blocked, ParameterizedJob={}, Constraints=on("client-2")))
         dispatches = [nomad.put("job/holder/dispatch", {})["DispatchedJobID"] for _ in range(6)]
         eventually(lambda: all(nomad.allocations(name) for name in dispatches))
-        submit(nomad, job("victim", task(memory=512), type="service", Constraints=on("client-2")))
+        submit(nomad, job("victim", silent_task(memory=512), type="service", Constraints=on("client-2")))
         wait = answer("victim", "needs_action", "holder (6 batch copies, 1,920 MB, stuck: a template")
         assert {(holder["parent"], holder["stuck"]) for holder in wait["holders"]} == {("holder", "template")}
         nomad.put("var/nomad/jobs/holder", {"Items": {"k": "v"}})
@@ -145,12 +145,12 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
         remove(nomad, "victim", *dispatches)
 
         def small(number):
-            made = task(script=f"until [ -e {tmp_path}/{number} ]; do sleep 0.3; done", memory=600)
+            made = silent_task(script=f"until [ -e {tmp_path}/{number} ]; do sleep 0.3; done", memory=600)
             return job(f"small-{number}", made, Priority=45, Constraints=on("client-2"))
 
         for number in range(3):
             submit(nomad, small(number))
-        submit(nomad, job("big", task(memory=1800), Priority=50, Constraints=on("client-2")))
+        submit(nomad, job("big", silent_task(memory=1800), Priority=50, Constraints=on("client-2")))
         answer("big", "clears", "no waiting work in its pool outranks it", "Preemption does not apply")
         for number in range(3):
             submit(nomad, small(number + 3))
@@ -165,7 +165,7 @@ def test_reported_cases_of_waiting_for_room(lab, transactional_db, api, monkeypa
             # Reserving every core fails while any other Nomad task runs on the machine, so these are only placed.
             for client in ("client-1", "client-2"):
                 nomad.agents[client].send_signal(signal.SIGSTOP)
-            pinned = task() | {"Resources": {"Cores": cores, "MemoryMB": 16}}
+            pinned = silent_task() | {"Resources": {"Cores": cores, "MemoryMB": 16}}
             submit(nomad, job("cores-low", pinned, count=2, Priority=50))
             submit(nomad, job("cores-high", pinned, Priority=100))
             answer("cores-high", "clears", "whole core", "Nomad does not preempt for cores")

@@ -1,7 +1,6 @@
 """The files that the commands make, and those that they refuse."""
 
 import resource
-import shutil
 import sqlite3
 import stat
 import subprocess
@@ -10,18 +9,17 @@ from contextlib import closing
 
 import pytest
 
-from tests.support import databases
-
 pytestmark = [pytest.mark.slow, pytest.mark.one_database]
 
 
-def test_a_backup_is_private_and_no_damaged_one_is_left_or_loaded(product, tmp_path):
+def test_the_database_is_private_and_no_damaged_backup_is_left_or_loaded(product, tmp_path):
     product.env["DATABASE_URL"] = ""
     data, backup = product.folder / "data", tmp_path / "backup"
     data.mkdir(exist_ok=True)
-    shutil.copyfile(databases.template(), data / "whywait.sqlite3")
+    (data / "whywait.sqlite3").unlink(missing_ok=True)
+    data.chmod(0o755)
     product.run("backup", backup)
-    assert stat.S_IMODE(backup.stat().st_mode) == 0o600
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (data / "whywait.sqlite3", backup)] == [0o600, 0o600]
 
     cramped = subprocess.run(
         [sys.executable, "-B", "-m", "dashboard.site", "backup", tmp_path / "half"],

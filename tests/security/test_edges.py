@@ -19,6 +19,7 @@ from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
 from dashboard.retention.models import FailureRecord
 from dashboard.site.expiry import sweep
 from dashboard.steering.models import Steering
+from tests.support.admin import EDITABLE, fields_of
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.events import ended, placed, push, seen, waiting
 
@@ -156,13 +157,19 @@ def test_lists_and_forms_of_the_admin(stopped_clock, ids, operator, attempt, mod
             answered(operator.post(listing, {"action": "delete_selected", "_selected_action": text}))
     if row := model.objects.order_by("pk").last():
         path = f"{listing}{row.pk}/change/"
-        form = operator.get(path).context["adminform"].form
-        typed = {field.html_name: field.value() for field in form if field.value() not in (None, False)}
-        for name in form.fields:
+        page = operator.get(path)
+        if model not in EDITABLE:
+            assert not page.context["adminform"].form.fields
+            return
+        typed = fields_of(page) | {"_confirmed": "1"}
+        with attempt(path, "as it is"):
+            assert operator.post(path, typed).status_code == 302
+        for name in page.context["adminform"].form.fields:
+            name = f"{name}_0" if f"{name}_0" in typed else name  # A date and a time have a box each.
             outcomes = []
             for text in TEXTS:
                 with attempt(path, name, text):
-                    if answered(operator.post(path, typed | {name: text, "_confirmed": "1"})).status_code == 302:
+                    if answered(operator.post(path, typed | {name: text})).status_code == 302:
                         # A checkbox, or a field that the form ignores, stores the same whatever the text is.
                         if (stored := list(model.objects.order_by("pk").values())) in outcomes:
                             continue

@@ -40,6 +40,7 @@ def test_work_over_quota_waits_with_no_pod_until_its_holders_end(kubernetes):
 
     kubernetes.set_ended(holder)
     kubernetes.patch(quota, spec={"hard": {"requests.cpu": "2"}})
+    kubernetes.bound("second")  # A pod that has only just been created is neither waiting nor placed.
     eventually(lambda: not any(cluster.read(kubernetes).queues.values()))
     placed = [each for each in cluster.allocations.values() if each.work.job == "second"]
     assert [each.wanted_at for each in placed] == [batch.since]

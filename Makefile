@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Many tests sleep while a server works, so it takes six workers to keep two cores busy.
 JOBS ?= 6
+SLOW_JOBS ?= $(JOBS)
 BIN := .venv/bin
 # Without cached bytecode, each worker would compile every test again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +15,7 @@ test: .venv/dev-installed
 	$(BIN)/pytest -n $(JOBS) -m "not slow" $(ARGS)
 
 test-slow: .venv/dev-installed
-	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
+	$(BIN)/pytest -n $(SLOW_JOBS) -m slow $(ARGS)
 
 test-postgres: .venv/dev-installed
 	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -n $(JOBS) -m both_databases $(ARGS)

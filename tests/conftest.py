@@ -38,8 +38,8 @@ os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
 def pytest_configure():
     databases.template_folder()
     forkserver.shared_folder()
-    # The server sets the same threshold. At Python's default, much of a run goes on looking for cycles.
-    gc.set_threshold(200_000, 10, 10)
+    # The command sets the same threshold. At Python's default, much of a run goes on looking for cycles.
+    gc.set_threshold(50_000, 5, 10)
 
 
 @pytest.hookimpl(wrapper=True)

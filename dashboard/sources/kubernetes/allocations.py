@@ -38,7 +38,7 @@ class BoundPods:
             tracked.alike = tracked.alike + 1 if same else 1
         deadline = wire.seconds(pod.metadata.deletion_timestamp)
         tracked.stopping = deadline is not None and now < deadline + LATE_STOP
-        waiting, recheck_at = self.standing(tracked, now)
+        waiting, recheck_at = self.pod_wait(tracked, now)
         tracked.waiting = waiting
         self.timers.set(key, deadline + LATE_STOP if deadline and tracked.stopping else recheck_at)
         if first or (waiting is None and started_at and not started_before):
@@ -62,7 +62,7 @@ class BoundPods:
         if crash and crashed:
             self.report_failure(tracked, work, crash, None, with_log=bool(waiting) or crash.time > now - OLDEST_LOG)
 
-    def standing(self, tracked: TrackedPod, now: float) -> PodWait:
+    def pod_wait(self, tracked: TrackedPod, now: float) -> PodWait:
         pod, trouble = tracked.latest, self.node_troubles.get(tracked.latest.spec.node_name)
         if pod.spec.node_name not in self.context.tracker.table.rows:
             if now < (due := pods.placed_at(pod) + NODE_GRACE):
@@ -76,7 +76,7 @@ class BoundPods:
         if trouble:
             return PodWait(explain_node(pod, trouble))
         notes = self.context.notes.about("Pod", pod.metadata)
-        return KubeletReport(pod, notes, now, self.start_times.longest(tracked), tracked.alike).standing()
+        return KubeletReport(pod, notes, now, self.start_times.longest(tracked), tracked.alike).pod_wait()
 
     def hold_room(self, tracked: TrackedPod, work: TrackedWork, claim: facts.Claim) -> None:
         """Changes the node's row only if that matters to other work, because each change has its needs reviewed."""

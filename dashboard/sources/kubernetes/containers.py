@@ -60,7 +60,7 @@ class KubeletReport:
         self.pod, self.notes, self.now, self.usual, self.alike = pod, notes, now, usual, alike
         self.node = pod.spec.node_name
 
-    def standing(self) -> PodWait:
+    def pod_wait(self) -> PodWait:
         pod, mains = self.pod, self.pod.status.container_statuses
         if not mains and pod.status.phase == "Running":
             return PodWait(None)

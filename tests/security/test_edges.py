@@ -9,7 +9,6 @@ from functools import cache
 
 import pytest
 from django.contrib import admin
-from django.db import transaction
 from django.urls import reverse
 from drf_spectacular.generators import SchemaGenerator
 
@@ -21,6 +20,7 @@ from dashboard.site.expiry import sweep
 from dashboard.steering.models import Steering
 from tests.support.admin import EDITABLE, fields_of
 from tests.support.alerts import evaluate, rule, webhook
+from tests.support.databases import rolled_back
 from tests.support.events import ended, placed, push, seen, waiting
 
 pytestmark = pytest.mark.slow
@@ -85,9 +85,8 @@ def attempt():
     @contextmanager
     def attempt(*what):
         try:
-            with transaction.atomic():
+            with rolled_back():
                 yield
-                transaction.set_rollback(True)
         except Exception as error:
             errors.append(f"{' '.join(str(part)[:50] for part in what)}: {error!r:.150}")
 

@@ -36,7 +36,7 @@ def drop(server, database):
 
 @contextmanager
 def rolled_back():
-    """Undoes what one example of a property-based test stored, which is much quicker than deleting it."""
+    """Undoes what is stored inside it, which is much quicker than deleting it."""
     with transaction.atomic():
         yield
         transaction.set_rollback(True)

@@ -4,6 +4,8 @@ import shutil
 import signal
 import time
 import uuid
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 from django.contrib.auth.models import Permission
@@ -18,7 +20,7 @@ from dashboard.access import rights
 from dashboard.access.models import Token
 from dashboard.alerts.models import AlertRule
 from dashboard.ledger.models import Source
-from tests.support import databases, forkserver
+from tests.support import cpu, databases, forkserver
 from tests.support.browser import chromium
 from tests.support.kubernetes import ControlPlane
 from tests.support.nomad import Lab
@@ -33,6 +35,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Playwright's synchronous API leaves an event loop running on the test's thread.
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
+SERVERS = {"product", "fleet", "lab", "control_plane", "browser"}
 
 
 def pytest_configure():
@@ -47,6 +50,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if uses_the_database(item) and not item.get_closest_marker("one_database"):
             item.add_marker("both_databases")
+        item.runtest = partial(cpu.call_with_large_stack, item.runtest)
     yield
     items.sort(key=likely_length, reverse=True)
 
@@ -55,13 +59,26 @@ def pytest_collection_finish():
     gc.freeze()  # The modules and tests live to the end, so no search for cycles need visit them.
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Goes first, so that waiting for a core does not count towards the test's timeout."""
+    with nullcontext() if mostly_waits(item) else cpu.own_core():
+        return (yield)
+
+
+def mostly_waits(item):
+    """Says whether the test spends most of its time waiting for other processes."""
+    starts_servers = not SERVERS.isdisjoint(item.fixturenames) or hasattr(item.module, "Product")
+    return bool(starts_servers or item.get_closest_marker("xdist_group")) and not item.get_closest_marker("cpu_bound")
+
+
 def likely_length(item):
     """Ranks the tests that wait for other processes highest. They start first, and short ones fill the cores last."""
     return (
         bool(item.get_closest_marker("timeout")),
         bool(item.get_closest_marker("xdist_group")),
         "lab" in item.fixturenames,
-        not {"product", "fleet"}.isdisjoint(item.fixturenames) or hasattr(item.module, "Product"),
+        mostly_waits(item),
         bool(item.get_closest_marker("slow")),
         hasattr(item.module, "st"),  # The module has property-based tests.
     )

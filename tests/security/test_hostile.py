@@ -59,6 +59,7 @@ def test_hostile_names_and_logs_stay_text_on_every_page_and_in_the_terminal(prod
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.cpu_bound
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(product, tmp_path):
     # `web` alone: with a worker, the webhooks that this invents would be looked up and called.

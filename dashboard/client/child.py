@@ -1,5 +1,6 @@
 """Runs a command as if nothing stood between it and its caller, and keeps the end of what it writes."""
 
+import math
 import os
 import re
 import select
@@ -73,7 +74,8 @@ class Child:
     def wait(self) -> int:
         """Returns the command's exit code, or the negative of the signal that killed it."""
         assert self.process
-        status = self.process.wait()
+        # Any timeout makes this poll. A blocking wait would not run the handler of a signal that another thread got.
+        status = self.process.wait(math.inf)
         self.exited_at = time.monotonic()
         return status
 

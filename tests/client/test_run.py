@@ -13,6 +13,7 @@ from collections import namedtuple
 from contextlib import suppress
 from itertools import count
 
+import psutil
 import pytest
 
 from tests.support.product import COMMAND, Product
@@ -138,6 +139,15 @@ def test_a_signal_reaches_the_command_and_cancels_the_run(machine, number):
 
     assert (process.wait(60), process.stdout.read()) == (7, b"caught\n")
     assert (machine.outcomes(), machine.rows("failures")) == (["cancelled"], [])
+
+
+def test_a_signal_that_the_system_gives_to_another_thread_reaches_the_command_too(machine):
+    process = machine.start("--", "sh", "-c", "echo up; exec cat")
+    eventually(lambda: [row["phase"] for row in machine.rows("allocations")] == ["running"])
+    other_thread = next(thread.id for thread in psutil.Process(process.pid).threads() if thread.id != process.pid)
+    os.kill(other_thread, signal.SIGTERM)
+
+    assert process.wait(20) == 128 + signal.SIGTERM
 
 
 def test_ctrl_c_reaches_the_command_once(machine):

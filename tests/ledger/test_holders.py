@@ -52,7 +52,7 @@ def test_the_page_groups_dispatches_links_to_their_wait_and_draws_the_shortfall(
     assert re.findall(r">([\d,]+) MB</td>", table) == ["1,200", "500", "16"]
     [link] = re.findall(r'href="([^"]+)">stuck: template', table)
     assert link in [work.get_absolute_url() for work in WorkRecord.objects.filter(parent="load")]
-    assert '<i class="short" style="width:24.6%" title="668 MB">' in page
+    assert '<i class="short" style="width:24.6%" title="668 MB more than is free">' in page
 
 
 def test_holders_that_the_reader_may_not_see_are_one_unnamed_total(wait):

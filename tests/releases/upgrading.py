@@ -2,18 +2,17 @@
 
 import sqlite3
 from contextlib import closing
-from fcntl import LOCK_EX, flock
 
 from tests.releases.fixtures import read
 from tests.support.databases import template_folder
+from tests.support.programs import first_to_need
 
 
 def upgrade_sqlite(installation, release):
     """The first caller runs `whywait migrate` on the release's file. The others wait for it, and get a copy."""
     upgraded = template_folder() / f"{release}.upgraded"
-    with upgraded.with_suffix(".lock").open("w") as lock:
-        flock(lock, LOCK_EX)
-        if upgraded.exists():
+    with first_to_need(upgraded) as first:
+        if not first:
             installation.sqlite_file.write_bytes(upgraded.read_bytes())
             return
         installation.sqlite_file.write_bytes(read(release, "sqlite.db"))

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import uuid
 from contextlib import closing, contextmanager, suppress
-from fcntl import LOCK_EX, flock
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +16,7 @@ from urllib.parse import urlsplit
 import psycopg
 from django.db import transaction
 
-from tests.support.programs import ROOT, program
+from tests.support.programs import ROOT, first_to_need, program
 
 
 def execute(server, statement):
@@ -59,10 +58,9 @@ def template(server=None):
     """Returns the template's name on the PostgreSQL server of this run or, without a server, its SQLite file."""
     folder = template_folder()
     file = folder / "whywait.sqlite3"
-    with (folder / ("postgresql-state" if server else "sqlite-state")).open("a+") as state:
-        flock(state, LOCK_EX)
-        state.seek(0)
-        if state.read() != "migrated":
+    migrated = folder / ("postgresql-migrated" if server else "sqlite-migrated")
+    with first_to_need(migrated) as first:
+        if first:
             if server:
                 execute(server, f"CREATE DATABASE {folder.name} TEMPLATE template0")
             env = os.environ | {"WHYWAIT_DATA_DIR": str(folder), "DATABASE_URL": ""}
@@ -74,7 +72,7 @@ def template(server=None):
             if not server:
                 with closing(sqlite3.connect(file)) as connection:
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            state.write("migrated")
+            migrated.touch()
     return folder.name if server else file
 
 
@@ -85,9 +83,8 @@ def run_tool(name, *arguments):
 def load_schema(url, migrate):
     """The first caller of a run calls `migrate`. The others wait for it, and load a dump of what it made."""
     dump = template_folder() / "migrated.dump"
-    with dump.with_suffix(".lock").open("w") as lock:
-        flock(lock, LOCK_EX)
-        if not dump.exists():
+    with first_to_need(dump) as first:
+        if first:
             migrate()
             run_tool("pg_dump", "--format=custom", "--file", dump, url)
             return

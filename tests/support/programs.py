@@ -7,6 +7,7 @@ import shutil
 import socket
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -64,6 +65,14 @@ def free_port(span=1):
             continue
         return first
     raise RuntimeError("No port is free.")
+
+
+@contextmanager
+def first_to_need(path):
+    """Yields whether the file is yet to be made. Other processes that need it wait until the block ends."""
+    with path.with_name(f"{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield not path.exists()
 
 
 def eventually(check, seconds=45, every=0.1):

@@ -79,6 +79,7 @@ def likely_length(item):
         bool(item.get_closest_marker("xdist_group")),
         "lab" in item.fixturenames,
         mostly_waits(item),
+        bool(item.get_closest_marker("cpu_bound")),
         bool(item.get_closest_marker("slow")),
         hasattr(item.module, "st"),  # The module has property-based tests.
     )

@@ -24,7 +24,7 @@ from tests.support.postgres import Postgres
 from tests.support.programs import eventually
 from tests.support.receiver import Receiver
 
-pytestmark = pytest.mark.parametrize("release", RELEASES)
+pytestmark = [pytest.mark.parametrize("release", RELEASES), pytest.mark.cpu_bound]
 DATABASES = ("sqlite", "postgresql")
 JOB_LINK = "https://nomad.example.invalid/ui/jobs/api@default"
 # A release gave each of these answers wrongly. The corrected one is required in its place.

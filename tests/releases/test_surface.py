@@ -8,6 +8,7 @@ from tests.releases.surface import breaks, describe, of_schema
 from tests.releases.upgrading import upgrade_sqlite
 
 
+@pytest.mark.cpu_bound
 @pytest.mark.parametrize("release", RELEASES)
 def test_nothing_that_a_release_offered_is_gone_or_narrower(release, tmp_path):
     installation = Installation(tmp_path)

@@ -3,20 +3,24 @@
 import fcntl
 import os
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+BUSY = 80  # Below this percentage of CPU use, a test that has a core must be waiting for something.
 
 
 @contextmanager
 def own_core():
-    """Waits until fewer such tests run on this machine than it has cores.
+    """Waits until fewer such tests run on this machine than it has cores, or until the machine has time to spare.
 
     Processes that take turns on a core empty each other's caches, and need a third more CPU time.
     """
     with Path(tempfile.gettempdir(), f"whywait-test-cores-{os.getuid()}").open("a") as locks:
         while not any(try_lock(locks, core) for core in os.sched_getaffinity(0)):
-            time.sleep(0.05)
+            if psutil.cpu_percent(interval=0.05) < BUSY:
+                break
         yield
 
 

@@ -24,6 +24,7 @@ from tests.support import cpu, databases, forkserver
 from tests.support.browser import chromium
 from tests.support.kubernetes import ControlPlane
 from tests.support.nomad import Lab
+from tests.support.ordering import likely_length, mostly_waits
 from tests.support.people import client_of
 from tests.support.product import Product
 from tests.support.reads import DirectReads
@@ -35,7 +36,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Playwright's synchronous API leaves an event loop running on the test's thread.
 os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "true"
-SERVERS = {"product", "fleet", "lab", "control_plane", "browser"}
 
 
 def pytest_configure():
@@ -64,25 +64,6 @@ def pytest_runtest_protocol(item):
     """Goes first, so that waiting for a core does not count towards the test's timeout."""
     with nullcontext() if mostly_waits(item) else cpu.own_core():
         return (yield)
-
-
-def mostly_waits(item):
-    """Says whether the test spends most of its time waiting for other processes."""
-    starts_servers = not SERVERS.isdisjoint(item.fixturenames) or hasattr(item.module, "Product")
-    return bool(starts_servers or item.get_closest_marker("xdist_group")) and not item.get_closest_marker("cpu_bound")
-
-
-def likely_length(item):
-    """Ranks the tests that wait for other processes highest. They start first, and short ones fill the cores last."""
-    return (
-        bool(item.get_closest_marker("timeout")),
-        bool(item.get_closest_marker("xdist_group")),
-        "lab" in item.fixturenames,
-        mostly_waits(item),
-        bool(item.get_closest_marker("cpu_bound")),
-        bool(item.get_closest_marker("slow")),
-        hasattr(item.module, "st"),  # The module has property-based tests.
-    )
 
 
 def uses_the_database(item):

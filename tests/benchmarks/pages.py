@@ -122,7 +122,7 @@ def fill(scale, history):
 def answer():
     """Times each request that comes on standard input: who asks, whose rows the path names, and the path."""
     from django.contrib.auth.models import User
-    from django.db import connection
+    from django.db import connection, reset_queries
     from django.test.utils import CaptureQueriesContext
 
     from dashboard.ledger.models import NodeRecord, WaitRecord
@@ -140,6 +140,7 @@ def answer():
         ids[name] = {"work": wait.work_id, "wait": wait.pk, "node": NodeRecord.objects.first().pk}
         ids[name]["failure"] = failure and failure.pk  # At a small scale, a team may have none.
     for who, whose, path in map(json.loads, sys.stdin):
+        reset_queries()  # Once Django's log of queries is full, every later count would be 0.
         with CaptureQueriesContext(connection) as queries:
             began = time.perf_counter()
             reply = clients[who].get(path.format(**ids[whose]), SERVER_NAME="localhost")

@@ -17,6 +17,7 @@ from types import FrameType
 
 TAIL_BYTES = 64 * 1024
 LINGER = 1  # Output from processes that the command left running is passed on for this many seconds.
+LAST_WRITE = 2  # A run that is being stopped waits this many seconds for a reader that has stalled.
 PIPE_BYTES = 1024 * 1024  # No pipe can hold more than this.
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 STOPPING = (*FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
@@ -33,6 +34,7 @@ class Child:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.stopped_by = 0
+        self.stopped_at = -math.inf
         self.interruptible = False
         self.exited_at: float | None = None
         self.pumps: list[threading.Thread] = []
@@ -44,7 +46,7 @@ class Child:
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
         if number in STOPPING:
-            self.stopped_by = number
+            self.stopped_by, self.stopped_at = number, time.monotonic()
             if self.interruptible:
                 self.interruptible = False
                 raise Stopped
@@ -89,9 +91,18 @@ class Child:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
 
-    def drain(self) -> None:
+    def drain(self) -> bool:
+        """Passes on the rest of the output, unless the run is being stopped and nobody reads. Says whether it did."""
+        assert self.process
+        assert self.exited_at is not None
         for pump in self.pumps:
-            pump.join()
+            while pump.is_alive():
+                # A command that succeeded in spite of an earlier signal was not stopped by it.
+                stopping = self.stopped_at > self.exited_at or (self.stopped_by and self.process.returncode)
+                if stopping and time.monotonic() > max(self.stopped_at, self.exited_at) + LAST_WRITE:
+                    return False
+                pump.join(0.25)
+        return True
 
     def pump(self, read_end: int, destination: int) -> None:
         overdue = 0

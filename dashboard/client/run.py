@@ -154,7 +154,8 @@ class Run:
         for thread in threads:
             thread.start()
         code, ended_at = self.child.wait(), time.time()
-        self.child.drain()
+        if not self.child.drain() and code == 0:
+            code = -self.child.stopped_by  # Its output was cut short, as if the signal had come while it wrote.
         self.command_ended.set()
         self.news.set()
         for thread in threads:

@@ -16,6 +16,7 @@ from itertools import count
 import psutil
 import pytest
 
+from dashboard.client.child import LAST_WRITE
 from tests.support.product import COMMAND, Product
 from tests.support.programs import eventually, free_port
 
@@ -148,6 +149,26 @@ def test_a_signal_that_the_system_gives_to_another_thread_reaches_the_command_to
     os.kill(other_thread, signal.SIGTERM)
 
     assert process.wait(20) == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("script", ["exec yes", "head -c 70000 /dev/zero"], ids=["still writing", "has ended"])
+def test_a_signal_ends_a_run_whose_output_nobody_reads(machine, script):
+    process = machine.start("--", "sh", "-c", script)
+    eventually(lambda: [row["phase"] for row in machine.rows("allocations")] == ["running"])
+    process.terminate()
+
+    assert (process.wait(20), machine.outcomes()) == (128 + signal.SIGTERM, ["cancelled"])
+
+
+def test_a_command_that_outlives_a_signal_loses_no_output_to_a_slow_reader(machine):
+    process = machine.start("--", "sh", "-c", "trap '' HUP; echo up; read go; head -c 70000 /dev/zero")
+    assert process.stdout.readline() == b"up\n"
+    process.send_signal(signal.SIGHUP)
+    time.sleep(0.5)
+    process.stdin.close()
+    time.sleep(LAST_WRITE + 1)
+
+    assert (len(process.stdout.read()), process.wait(20)) == (70000, 0)
 
 
 def test_ctrl_c_reaches_the_command_once(machine):

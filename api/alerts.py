@@ -7,7 +7,7 @@ from django.utils import timezone
 from rest_framework import exceptions, serializers
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import StrictSerializer, TimeField, absolute, read_only_text, with_changes
+from api.common.base import StrictSerializer, TimeField, absolute_url, read_only_text, with_changes
 from api.common.filters import ChoiceFilter, FlagFilter, IdFilter, SourceFilters
 from api.common.relations import RelatedById, SourceName
 from api.common.viewsets import ReadableResource
@@ -130,7 +130,7 @@ class AlertExampleSerializer(serializers.Serializer[AlertExample]):
     url = serializers.SerializerMethodField()
 
     def get_url(self, example: AlertExample) -> str:
-        return absolute(self.context["request"], example.path)
+        return absolute_url(self.context["request"], example.path)
 
 
 class AlertSerializer(serializers.ModelSerializer[Alert]):
@@ -164,7 +164,7 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
         ]
 
     def get_url(self, alert: Alert) -> str:
-        return absolute(self.context["request"], alert.details.path)
+        return absolute_url(self.context["request"], alert.details.path)
 
     def get_resolution(self, alert: Alert) -> str | None:
         return alert.resolution or None

@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import TimeField, read_only_text, valid
+from api.common.base import TimeField, read_only_text, validated
 from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.selection import name_parameter, sources_for
 from api.estimates import EstimateSerializer
@@ -76,7 +76,7 @@ class CheckJob(APIView):
         responses={200: JobCheckSerializer, 503: OpenApiResponse(description="The source is stale or unreachable.")},
     )
     def post(self, request: Request) -> Response:
-        asked = valid(CheckQuery, request.data)
+        asked = validated(CheckQuery, request.data)
         content = asked["job"] if isinstance(asked["job"], str) else msgspec.json.encode(asked["job"]).decode()
         text = JobText(content, asked.get("namespace", ""), asked["variables"], asked["variable_files"])
         try:
@@ -125,7 +125,7 @@ class SubmissionList(APIView):
         operation_id="submissions_list", parameters=[SubmissionQuery, FORMAT], responses=SubmissionPageSerializer
     )
     def get(self, request: Request) -> HttpResponseBase:
-        asked = valid(SubmissionQuery, request.query_params)
+        asked = validated(SubmissionQuery, request.query_params)
         sources_for(request, asked.get("source", ""))
         reports, doubts = find_submissions(viewer_of(request), asked)
         if wants_csv(request):

@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import valid
+from api.common.base import validated
 from api.common.filters import MomentField
 from api.common.selection import WindowQuery, name_parameter, sources_for, stale_header
 from api.demand import DemandList
@@ -50,7 +50,7 @@ class Delays(APIView):
 
     @extend_schema(parameters=[DelaysQuery], responses=DelaysSerializer)
     def get(self, request: Request) -> Response:
-        asked = valid(DelaysQuery, request.query_params)
+        asked = validated(DelaysQuery, request.query_params)
         since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
         sources = sources_for(request, asked.pop("source", ""))
         found = percentiles_by_phase(viewer_of(request), Selection(sources, **asked), since, until)

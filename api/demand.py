@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import valid
+from api.common.base import validated
 from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.pagination import PageQuery, page_response
 from api.common.selection import name_parameter, sources_for
@@ -48,7 +48,7 @@ class DemandList(APIView):
         responses={200: DemandPageSerializer, 503: OpenApiResponse(description="A selected source is stale.")},
     )
     def get(self, request: Request) -> HttpResponseBase:
-        asked = valid(DemandQuery, request.query_params)
+        asked = validated(DemandQuery, request.query_params)
         sources, pool = sources_for(request, asked.get("source", "")), asked.get("pool", "")
         if stale := [f"{source.name} is {source.state}. {source.detail}".strip() for source in sources if source.stale]:
             return Response({"detail": f"Demand is not known: {' '.join(stale)}"}, 503, headers={"Retry-After": "10"})

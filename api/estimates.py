@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import TimeField, valid
+from api.common.base import TimeField, validated
 from api.common.filters import MomentField
 from api.common.selection import WindowQuery, name_parameter, sources_for
 from dashboard.estimates.queries import record_of
@@ -45,7 +45,7 @@ class Estimates(APIView):
 
     @extend_schema(parameters=[EstimatesQuery], responses=EstimateRecordSerializer)
     def get(self, request: Request) -> Response:
-        asked = valid(EstimatesQuery, request.query_params)
+        asked = validated(EstimatesQuery, request.query_params)
         since, until = (asked[end].timestamp() if end in asked else None for end in ("since", "until"))
         sources = sources_for(request, asked.get("source", ""))
         return Response(EstimateRecordSerializer(record_of(viewer_of(request), sources, since, until)).data)

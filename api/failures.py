@@ -10,7 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.routers import SimpleRouter
 
-from api.common.base import TimeField, absolute, read_only_text
+from api.common.base import TimeField, absolute_url, read_only_text
 from api.common.filters import FlagFilter, JobFilters, SearchFilter, TextFilter, WindowFilters
 from api.common.viewsets import ReadableResource
 from api.retention import RetentionRules
@@ -47,7 +47,7 @@ class FailureSerializer(serializers.ModelSerializer[FailureRecord]):
         read_only_fields = fields
 
     def get_url(self, failure: FailureRecord) -> str:
-        return absolute(self.context["request"], failure.get_absolute_url())
+        return absolute_url(self.context["request"], failure.get_absolute_url())
 
 
 class TaskEventSerializer(serializers.Serializer[Any]):

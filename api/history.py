@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import TimeField, valid
+from api.common.base import TimeField, validated
 from api.common.filters import MomentField
 from api.common.selection import sources_for, stale_header
 from api.delays import DelaysQuery
@@ -75,10 +75,10 @@ class WindowHistory(APIView):
 
     @extend_schema(parameters=[HistoryQuery], responses=HistorySerializer)
     def get(self, request: Request) -> Response:
-        asked = valid(HistoryQuery, request.query_params)
+        asked = validated(HistoryQuery, request.query_params)
         since, until = (asked.pop(end).timestamp() if end in asked else None for end in ("since", "until"))
         selection = Selection(sources_for(request, asked.pop("source", "")), **asked)
-        present = queries.present_of(selection)
+        present = queries.current_time(selection)
         until = present if until is None else min(until, present)
         period = Period(max(until - DAY, 0), until) if since is None else Period(since, max(since, until))
         try:

@@ -7,7 +7,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from api.common.base import TimeField, absolute, read_only_text
+from api.common.base import TimeField, absolute_url, read_only_text
 from api.common.filters import (
     ChoiceFilter,
     JobFilters,
@@ -103,10 +103,10 @@ class WorkSerializer(serializers.ModelSerializer[WorkRecord]):
 
     def get_failure_url(self, record: WorkRecord) -> str | None:
         path = record.failure_id and reverse("failure", args=[record.failure_id])
-        return absolute(self.context["request"], path) if path else None
+        return absolute_url(self.context["request"], path) if path else None
 
     def get_url(self, record: WorkRecord) -> str:
-        return absolute(self.context["request"], record.get_absolute_url())
+        return absolute_url(self.context["request"], record.get_absolute_url())
 
 
 class WorkFilters(JobFilters):

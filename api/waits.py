@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
-from api.common.base import TimeField, absolute, read_only_text, valid
+from api.common.base import TimeField, absolute_url, read_only_text, validated
 from api.common.filters import ChoiceFilter, SearchFilter, TextFilter, WindowFilters, WorkAndNodeFilters
 from api.common.selection import stale_header
 from api.common.viewsets import ReadableResource
@@ -48,7 +48,7 @@ class WaitSerializer(serializers.ModelSerializer[WaitRecord]):
         ]
 
     def get_url(self, wait: WaitRecord) -> str:
-        return absolute(self.context["request"], wait.work.get_absolute_url())
+        return absolute_url(self.context["request"], wait.work.get_absolute_url())
 
 
 class EvidenceSerializer(serializers.Serializer[Any]):
@@ -126,7 +126,7 @@ class Waits(ReadableResource):
 
     @extend_schema(responses=WaitDetailSerializer, parameters=[OpenApiParameter("nodes_offset", int)])
     def retrieve(self, request: Request, **lookup: str) -> Response:
-        offset = valid(NodesOffset, request.query_params)["nodes_offset"]
+        offset = validated(NodesOffset, request.query_params)["nodes_offset"]
         wait = self.get_object()
         found = queries.details_of(self.viewer, wait, offset, NODES_AT_ONCE)
         following = replace_query_param(request.build_absolute_uri(), "nodes_offset", offset + NODES_AT_ONCE)

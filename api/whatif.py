@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import valid, with_changes
+from api.common.base import validated, with_changes
 from api.common.filters import MomentField
 from api.common.selection import name_parameter
 from api.delays import PhaseSerializer
@@ -120,7 +120,7 @@ class WhatIf(APIView):
     def post(self, request: Request) -> Response:
         from dashboard.whatif import running  # This loads NumPy, which is large.
 
-        asked = valid(WhatIfQuery, request.data)
+        asked = validated(WhatIfQuery, request.data)
         source = source_for(request, asked.get("source"))
         limit = None if asked.get("limit") is None else proposed_limit(request, source, asked["limit"])
         nodes = asked.get("add_nodes")

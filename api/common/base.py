@@ -18,7 +18,7 @@ from dashboard.common.moments import rfc3339
 M = TypeVar("M", bound=Model)
 
 
-def absolute(request: Request, path: str) -> str:
+def absolute_url(request: Request, path: str) -> str:
     return f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
 
 
@@ -36,7 +36,7 @@ def fields_of(serializer: Callable[[], serializers.Serializer[None]]) -> Binding
     return serializer().fields
 
 
-def valid(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
+def validated(serializer: type[serializers.Serializer[None]], data: Any) -> dict[str, Any]:
     checked = serializer(data=data)
     checked.fields = fields_of(serializer)
     checked.is_valid(raise_exception=True)

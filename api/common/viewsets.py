@@ -12,7 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from api.common.authentication import viewer_of
-from api.common.base import valid
+from api.common.base import validated
 from api.common.downloads import FORMAT, csv_response, wants_csv
 from api.common.filters import NoFilters, WindowFilters, window_problem
 from api.common.pagination import PageQuery, page_response
@@ -48,7 +48,8 @@ class ListResource(viewsets.GenericViewSet[Any]):
         return viewer_of(self.request)
 
     def given_filters(self) -> dict[str, Any]:
-        return {name: value for name, value in valid(self.filters, self.request.query_params).items() if value != ""}
+        given = validated(self.filters, self.request.query_params)
+        return {name: value for name, value in given.items() if value != ""}
 
     def every_page(self, viewer: Viewer, filters: dict[str, Any], page: CursorPage[Any]) -> Iterator[Any]:
         yield page.rows
@@ -60,7 +61,7 @@ class ListResource(viewsets.GenericViewSet[Any]):
         return self.reply_from(self.list_query(self.viewer, self.given_filters(), self.first_cursor()))
 
     def first_cursor(self) -> Cursor:
-        bounds = valid(PageQuery, self.request.query_params)
+        bounds = validated(PageQuery, self.request.query_params)
         return Cursor(ROWS_AT_ONCE) if wants_csv(self.request) else Cursor(bounds["limit"], bounds["cursor"])
 
     def reply_from(self, page: CursorPage[Any]) -> HttpResponseBase:

@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from api.common.authentication import viewer_of
-from api.common.base import valid
+from api.common.base import validated
 from api.configuration import applying, document, exporting
 
 
@@ -70,7 +70,7 @@ class ConfigurationView(APIView):
     )
     def post(self, request: Request) -> Response:
         """Makes the settings match a YAML file. If the file has a mistake, nothing is changed."""
-        asked = valid(ApplyRequestSerializer, request.data)
+        asked = validated(ApplyRequestSerializer, request.data)
         try:
             report = applying.apply(request, document.read(asked.pop("text")), **asked)
         except document.InvalidConfiguration as error:

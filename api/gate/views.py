@@ -14,7 +14,7 @@ from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
 
 from api.common.authentication import bearer_secret, viewer_of
-from api.common.base import TimeField, read_only_text, valid
+from api.common.base import TimeField, read_only_text, validated
 from api.common.filters import (
     ChoiceFilter,
     SourceFilters,
@@ -193,7 +193,8 @@ class Acquire(APIView):
     )
     def post(self, request: Request) -> Response:
         """Waits for a slot. Asking again keeps the place in line, or renews the grant."""
-        timing, given = valid(WaitOptionSerializer, request.query_params), valid(AcquireSerializer, request.data)
+        timing = validated(WaitOptionSerializer, request.query_params)
+        given = validated(AcquireSerializer, request.data)
         work = WorkKey(given.get("namespace") or "default", given["job"], given["name"])
         node, pool = given.get("node") or "", given.get("pool") or ""
         ask = gate.Ask(work, given["allocation"], node, pool, given.get("ttl"), **timing)
@@ -214,7 +215,7 @@ class Release(APIView):
     @extend_schema(request=ReleaseSerializer, responses=ReleasedSerializer)
     def post(self, request: Request) -> Response:
         """Frees an allocation's slots, or its place in line. Doing so twice is harmless."""
-        given = valid(ReleaseSerializer, request.data)
+        given = validated(ReleaseSerializer, request.data)
         source_id, allocation = source_id_for(request, given.get("source")), given["allocation"]
         own = not queries.is_another_teams(viewer_of(request), source_id, allocation)
         return Response({"released": own and gate.release(source_id, allocation)})
@@ -235,7 +236,7 @@ class AcquireAsWorkload(APIView):
     )
     def post(self, request: Request, source: str) -> Response:
         """Acquires a slot for a Nomad allocation, whose workload identity must have the audience `whywait`."""
-        timing = valid(WaitOptionSerializer, request.query_params)
+        timing = validated(WaitOptionSerializer, request.query_params)
         if (token := bearer_secret(request)) is None:
             raise exceptions.NotAuthenticated("Send the task's workload identity as Authorization: Bearer JWT.")
         found = find_source(Viewer(), source)  # The caller is unknown until this source has checked its identity.

@@ -34,8 +34,8 @@ class WindowTotals(NamedTuple):
 
 class ListedWait(NamedTuple):
     wait: WaitRecord
-    copies: float
-    lost: float
+    copies: float  # At most this many copies waited at once.
+    lost: float  # This is copies times seconds, within the window.
 
 
 class FailureCounts(NamedTuple):
@@ -72,13 +72,13 @@ class MomentInWindow(NamedTuple):
     pools: list[PoolUse]
 
 
-def present_of(selection: Selection) -> float:
+def current_time(selection: Selection) -> float:
     return max((source.now for source in selection.sources), default=time.time())
 
 
 def kept_since(selection: Selection) -> float:
     """Returns the earliest time for which every source still has its waits and allocations."""
-    return present_of(selection) - KEEP_HISTORY
+    return current_time(selection) - KEEP_HISTORY
 
 
 def window_totals(viewer: Viewer, selection: Selection, period: Period) -> WindowTotals:
@@ -94,14 +94,16 @@ def window_totals(viewer: Viewer, selection: Selection, period: Period) -> Windo
     return WindowTotals(waiting, sized, changes_in(selection, period, waiting))
 
 
-def review_of(viewer: Viewer, selection: Selection, period: Period, most: int, *, stack: str, measure: str) -> Review:
-    """`most` limits the waits and the allocations. `stack` and `measure` say how each pool's use is shown."""
+def review_of(
+    viewer: Viewer, selection: Selection, period: Period, most_rows: int, *, stack: str, measure: str
+) -> Review:
+    """`most_rows` limits the waits and the allocations. `stack` and `measure` say how each pool's use is shown."""
     from dashboard.delays import percentiles
 
     selection = selection.visible_to(viewer)
     waits, allocations = (
-        waits_in(selection, period, most),
-        reserved.allocations_in(selection, period, most, others=True),
+        waits_in(selection, period, most_rows),
+        reserved.allocations_in(selection, period, most_rows, others=True),
     )
     waiting = read_waiting(selection, period, waits)
     return Review(
@@ -113,21 +115,21 @@ def review_of(viewer: Viewer, selection: Selection, period: Period, most: int, *
         pools_in(selection, instant(selection, waiting.worst_time), stack, measure) if waiting.total else [],
         failures_in(selection, period),
         changes_in(selection, period, waiting),
-        earlier_window(selection, period.before, most),
+        earlier_window(selection, period.before, most_rows),
     )
 
 
-def earlier_window(selection: Selection, period: Period, most: int) -> EarlierWindow | None:
+def earlier_window(selection: Selection, period: Period, most_rows: int) -> EarlierWindow | None:
     from dashboard.delays import percentiles
 
-    if (waiting := waiting_during(selection.viewer, selection, period, most)) is None:
+    if (waiting := waiting_during(selection.viewer, selection, period, most_rows)) is None:
         return None
     total = percentiles.from_samples(selection, period).phases["total"]
     return EarlierWindow(waiting, total, failures_in(selection, period).total)
 
 
 def instant(selection: Selection, at: float) -> Period:
-    present = present_of(selection)
+    present = current_time(selection)
     return Period(at, at + INSTANT) if at + INSTANT <= present else Period(present - INSTANT, present)
 
 
@@ -144,13 +146,13 @@ def moment_of(viewer: Viewer, selection: Selection, at: float, *, stack: str, me
     return MomentInWindow(period.since, waiting, listed_waits(viewer, waiting), pools)
 
 
-def waiting_during(viewer: Viewer, selection: Selection, period: Period, most: int) -> WaitingFigures | None:
-    """Returns None if the window has more than `most` waits, or begins before those that are kept."""
+def waiting_during(viewer: Viewer, selection: Selection, period: Period, most_rows: int) -> WaitingFigures | None:
+    """Returns None if the window has more than `most_rows` waits, or begins before those that are kept."""
     selection = selection.visible_to(viewer)
     if period.since < kept_since(selection):
         return None
     try:
-        return read_waiting(selection, period, waits_in(selection, period, most))
+        return read_waiting(selection, period, waits_in(selection, period, most_rows))
     except WindowTooLarge:
         return None
 

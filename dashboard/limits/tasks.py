@@ -6,6 +6,7 @@ from dashboard.limits import builds_behind, reconcile, stuck_lines, work_behind
 
 @shared_task
 def lapse_overdue() -> None:
+    """Ends the gate's overdue places, grants and starts, even while nobody asks it."""
     reconcile.lapse_overdue()
 
 

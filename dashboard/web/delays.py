@@ -56,7 +56,7 @@ def is_fixed(query: QueryDict) -> bool:
 def delays(request: PageRequest) -> Context:
     pool, namespace, job, node = map(request.text, FILTERS)
     selection = Selection(request.chosen_sources, pool, namespace, job, node).visible_to(request.viewer)
-    now = queries.present_of(selection)
+    now = queries.current_time(selection)
     form = TimeWindowForm(request.query, now)
     form.presets = PRESETS | {"now-90d": "90 days", "now-365d": "Year"}
     context = {"time_window": form, "fixed": is_fixed(request.query), "charts": {}}

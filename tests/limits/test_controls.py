@@ -13,7 +13,7 @@ from dashboard.ledger.models import NodeRecord, Source
 from dashboard.limits import expiry
 from dashboard.limits.cautions import cautions_for
 from dashboard.limits.models import Change, Limit, Ticket
-from tests.limits.support import Caller
+from tests.limits.support import Caller, granted, in_line
 from tests.support import events
 from tests.support.facts import T, allocation, key, node
 
@@ -41,8 +41,8 @@ def test_a_freed_holder_does_not_take_its_slot_back_by_renewing(gate, source, op
     gate.ask("hung", "n1")
     ingest(source.pk, [allocation("hung", 0, None, started=0) if started else allocation("hung", 0)])
     assert "is freed" in press(operator, "free", "hung")
-    assert gate.ask("hung", "n1") == "n1"
-    assert gate.ask("next", "n1") == "n1"
+    assert gate.ask("hung", "n1") == granted(node="n1")
+    assert gate.ask("next", "n1") == granted(node="n1")
     assert "and 1 more without a slot" in operator.get("/limits/").text
 
 
@@ -51,7 +51,7 @@ def test_a_freed_name_queues_again_once_it_is_released(gate, operator):
     [gate.ask(name, "n1") for name in "ab"]
     press(operator, "free", "a")
     gate.release("a")
-    assert gate.ask("a", "n1") == 1
+    assert gate.ask("a", "n1") == in_line(position=1)
 
 
 def test_tickets_stay_in_their_pool_when_their_node_moves(gate, source):
@@ -59,10 +59,14 @@ def test_tickets_stay_in_their_pool_when_their_node_moves(gate, source):
     gate.limit(per="pool", pool="gpu", max=1)
     [gate.ask(name, "n1", pool="gpu") for name in "abc"]
     ingest(source.pk, [node(at=1, pool="cpu")])
-    assert gate.ask("other", "n1", pool="cpu") == "n1"
-    assert [gate.ask(name, "n1", pool="gpu") for name in "abc"] == ["n1", 1, 2]
-    assert gate.ask("raced", "n1", pool="gpu", keep_pool=True) == 3
-    assert gate.ask("follows its node", "n1", pool="gpu") == "n1"
+    assert gate.ask("other", "n1", pool="cpu") == granted(node="n1")
+    assert [gate.ask(name, "n1", pool="gpu") for name in "abc"] == [
+        granted(node="n1"),
+        in_line(position=1),
+        in_line(position=2),
+    ]
+    assert gate.ask("raced", "n1", pool="gpu", keep_pool=True) == in_line(position=3)
+    assert gate.ask("follows its node", "n1", pool="gpu") == granted(node="n1")
 
 
 def test_buttons_say_what_happened_and_a_second_press_is_no_error(gate, operator):
@@ -73,7 +77,7 @@ def test_buttons_say_what_happened_and_a_second_press_is_no_error(gate, operator
     again = press(operator, "let-through", "b")
     assert '<p class="notice" role="status">build g has a slot already.' in again
     assert "was removed from the line" in press(operator, "remove", "c")
-    assert gate.ask("d", "n1") == 1
+    assert gate.ask("d", "n1") == in_line(position=1)
     assert "2 hold a slot, which is over the limit. The line moves when all of them have ended." in str(
         gate.client.get("/api/v1/waits/?open=true").json()
     )

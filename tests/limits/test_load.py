@@ -20,7 +20,7 @@ from dashboard.ingest import ingest
 from dashboard.ledger.models import NodeRecord
 from dashboard.limits import gate, models
 from dashboard.limits.models import Ticket
-from tests.limits.support import Caller
+from tests.limits.support import Caller, granted, in_line
 from tests.support.facts import key, node
 from tests.support.programs import eventually
 
@@ -71,9 +71,9 @@ def test_past_the_longest_line_a_newcomer_waits_without_a_place(caller, monkeypa
     assert {name: caller.ask(name, "n1") for name in "abcde"} == {"a": "n1", "b": 1, "c": 2, "d": 3, "e": 3}
     assert "the line is full at 2" in caller.last["summary"]
     assert not Ticket.objects.filter(allocation__in=["d", "e"]).exists()
-    assert caller.ask("elsewhere", "n2") == "n2"
+    assert caller.ask("elsewhere", "n2") == granted(node="n2")
     caller.release("a")
-    assert caller.ask("e", "n1") == 2
+    assert caller.ask("e", "n1") == in_line(position=2)
 
 
 def test_a_renewal_that_is_written_late_loses_neither_a_grant_nor_a_newer_deadline(caller, source):

@@ -22,7 +22,7 @@ from dashboard.limits.queue_positions import positions_of
 from dashboard.limits.slot_usage import SlotUsage
 from dashboard.simulate.model import Copy, Requirement, SlotLimit
 from dashboard.simulate.simulator import simulate
-from tests.limits.support import Caller
+from tests.limits.support import Caller, in_line
 from tests.support.facts import T, allocation, key, node
 
 
@@ -45,11 +45,11 @@ def test_each_namespace_and_job_has_its_own_slots(caller):
     caller.limit(per="namespace", max=2)
     caller.limit(per="job", max=1)
     assert caller.ask("a", namespace="red", job="x") is None
-    assert caller.ask("b", namespace="red", job="x") == 1
+    assert caller.ask("b", namespace="red", job="x") == in_line(position=1)
     assert caller.last["summary"].endswith("number 1 in line; job x is at its limit of 1 active.")
     assert caller.ask("c", namespace="blue", job="x") is None
     assert caller.ask("d", namespace="red", job="y") is None
-    assert caller.ask("e", namespace="red", job="z") == 2
+    assert caller.ask("e", namespace="red", job="z") == in_line(position=2)
     assert caller.last["summary"].endswith("namespace red is at its limit of 2 active.")
     caller.release("a")
     assert holders() == ["b", "c", "d"]
@@ -60,7 +60,7 @@ def test_dispatches_count_with_their_parent_even_if_that_is_learnt_later(caller,
     ingest(source.pk, [facts.Work(key("etl/dispatch-2"), T, parent="etl")])
     assert caller.ask("a", job="etl/dispatch-1") is None
     ingest(source.pk, [facts.Work(key("etl/dispatch-1"), T, parent="etl")])
-    assert caller.ask("b", job="etl/dispatch-2") == 1
+    assert caller.ask("b", job="etl/dispatch-2") == in_line(position=1)
 
 
 def test_a_filter_holds_and_counts_only_what_it_matches(caller):
@@ -68,7 +68,7 @@ def test_a_filter_holds_and_counts_only_what_it_matches(caller):
     assert caller.ask("a", namespace="team-a", job="build") is None
     assert caller.ask("b", namespace="Team-a", job="test") is None
     assert caller.ask("c", namespace="team-a", job="test") is None
-    assert caller.ask("d", namespace="team-b", job="unit-test") == 1
+    assert caller.ask("d", namespace="team-b", job="unit-test") == in_line(position=1)
     assert "whywait's limit of 1 active for matching jobs in matching namespaces" in caller.last["summary"]
 
 
@@ -76,11 +76,11 @@ def test_priority_comes_from_the_request_or_else_the_work(caller, source):
     caller.limit(per="source", max=1, order="priority")
     ingest(source.pk, [facts.Work(key("batch"), T, priority=50)])
     [caller.ask(name, job="batch") for name in "abc"]
-    assert caller.ask("plain", job="other", priority="unreadable") == 3
-    assert caller.ask("hotfix", job="batch", priority=95) == 1
+    assert caller.ask("plain", job="other", priority="unreadable") == in_line(position=3)
+    assert caller.ask("hotfix", job="batch", priority=95) == in_line(position=1)
     assert "number 1 in line (the highest priority goes first, and it has 95)" in caller.last["summary"]
     ingest(source.pk, [facts.Work(key("other"), T, priority=60)])
-    assert caller.ask("c", job="batch", priority=70) == 2
+    assert caller.ask("c", job="batch", priority=70) == in_line(position=2)
     assert positions() == {"hotfix": 1, "c": 2, "plain": 3, "b": 4}
     line = queries.gate_overview(READER, [source], "", 1).line.rows
     assert [ticket.allocation for ticket, _ in line] == ["hotfix", "c", "plain", "b"]
@@ -93,7 +93,7 @@ def test_fair_overrules_priority_which_overrules_oldest(caller):
     caller.limit(per="source", max=100, order="priority")
     [caller.ask(name, namespace="red") for name in "abc"]
     caller.ask("urgent", namespace="red", priority=9)
-    assert caller.ask("blue", namespace="blue") == 3
+    assert caller.ask("blue", namespace="blue") == in_line(position=3)
     caller.limit(per="source", max=100, order="fair")
     assert positions() == {"blue": 1, "urgent": 2, "c": 3}
     caller.release("a")
@@ -104,7 +104,7 @@ def test_the_order_of_a_limit_per_node_reaches_work_that_waits_for_any_node(call
     ingest(source.pk, [node("n1", pool="p"), node("n2", pool="p")])
     caller.limit(max=1, order="fair")
     [caller.ask(name, pool="p", namespace="red") for name in "abcd"]
-    assert caller.ask("blue", pool="p", namespace="blue") == 1
+    assert caller.ask("blue", pool="p", namespace="blue") == in_line(position=1)
     caller.release("a")
     assert holders() == ["b", "blue"]
 

@@ -11,7 +11,7 @@ from dashboard.sources.kubernetes.admission import ClusterObjects
 from dashboard.sources.kubernetes.manifests import ManifestObject
 from dashboard.sources.kubernetes.owners import kind_of
 from dashboard.sources.kubernetes.quantities import amount_of
-from dashboard.sources.kubernetes.quotas import bare, covers, shown, usage_of
+from dashboard.sources.kubernetes.quotas import amount_used, covers, figure_of, resource_of, usage_of
 from dashboard.sources.kubernetes.resources import requested_by
 
 
@@ -42,29 +42,32 @@ class QuotaRoom:
                 yield Admission(0, usual(Reason.REJECTED, detail, "Give it, or add a LimitRange with a default."))
             if not (wanted := usage.get(name)):
                 continue
-            key, hard = (owner.namespace, quota.metadata.name, name), amount_of(bare(name), limit)
-            used = max(amount_of(bare(name), quota.status.used.get(name, 0)) + self.taken[key] - own[name], 0)
+            key, hard = (owner.namespace, quota.metadata.name, name), amount_of(resource_of(name), limit)
+            used = max(amount_used(quota, name) + self.taken[key] - own[name], 0)
             admitted = min(max(hard - used, 0) // wanted, copies)
             self.taken[key] += admitted * wanted - own[name]
             if admitted < copies:
                 takes_turns = kind_of(spec) == BATCH
                 clears = hard - used + ending[name] >= wanted * (1 if takes_turns else copies)
                 summary = (
-                    f"Its quota is used up: {title} limits {name} to {shown(name, hard)}, "
-                    f"each copy needs {shown(name, wanted)}, and other work has {shown(name, used)} in use."
+                    f"Its quota is used up: {title} limits {name} to {figure_of(name, hard)}, "
+                    f"each copy needs {figure_of(name, wanted)}, and other work has {figure_of(name, used)} in use."
                 )
                 outlook = "Clears as work in its namespace ends." if clears else "Waiting would not free enough."
-                advice = f"{outlook} With the quota's {name} at {shown(name, used + wanted * copies)} it all fits now."
+                advice = (
+                    f"{outlook} With the quota's {name} at {figure_of(name, used + wanted * copies)} it all fits now."
+                )
                 verdict = Verdict.CLEARS if clears else Verdict.NEEDS_ACTION
                 yield Admission(admitted, Explanation(Reason.QUOTA, verdict, summary, advice))
 
 
 def unsized_container(spec: wire.PodSpec, name: str) -> str:
     """A quota on CPU or memory admits only pods that give that amount. This returns a container that does not."""
-    if bare(name) not in ("cpu", "memory") or spec.resources:
+    if resource_of(name) not in ("cpu", "memory") or spec.resources:
         return ""
     for container in (*spec.containers, *spec.init_containers):
-        if bare(name) not in (container.resources.limits if name.startswith("limits.") else requested_by(container)):
+        stated = container.resources.limits if name.startswith("limits.") else requested_by(container)
+        if resource_of(name) not in stated:
             return container.name
     return ""
 

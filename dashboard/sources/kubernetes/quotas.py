@@ -21,7 +21,7 @@ from dashboard.sources.kubernetes.tracked import TrackedPod
 EXCEEDED = re.compile(r"exceeded quota: ([^,\s]+), requested: (\S+), used: ")
 ROOM_NAMES = {"cpu": "millicores", "memory": "memory_bytes", "ephemeral-storage": "disk_bytes"}
 PODS_COUNTED = 2000  # This many of a namespace's pods are counted each second, at most.
-WORKS_REWORDED = 100  # This many of its waits for a quota get fresh figures each second, at most.
+WAITS_REFRESHED = 100  # This many of its waits for a quota get fresh figures each second, at most.
 OUTLOOKS = {
     Lifetime.ENDS: (Verdict.CLEARS, "Clears when enough of its namespace's work has ended."),
     Lifetime.UNSURE: (Verdict.UNKNOWN, "It fits once the quota's holders end, but they may not."),
@@ -30,13 +30,18 @@ OUTLOOKS = {
 }
 
 
-def bare(name: str) -> str:
+def resource_of(name: str) -> str:
+    """Returns the resource that a quota's entry limits, such as `cpu` for `requests.cpu`."""
     return name.removeprefix("requests.").removeprefix("limits.")
 
 
-def shown(name: str, amount: int) -> str:
-    in_bytes = name.endswith("storage") or bare(name).startswith("hugepages-")
-    return figure("memory_bytes" if in_bytes else ROOM_NAMES.get(bare(name), ""), amount)
+def figure_of(name: str, amount: int) -> str:
+    in_bytes = name.endswith("storage") or resource_of(name).startswith("hugepages-")
+    return figure("memory_bytes" if in_bytes else ROOM_NAMES.get(resource_of(name), ""), amount)
+
+
+def amount_used(quota: wire.ResourceQuota, name: str) -> int:
+    return amount_of(resource_of(name), quota.status.used.get(name, 0))
 
 
 def usage_of(spec: wire.PodSpec) -> dict[str, int]:
@@ -95,7 +100,7 @@ class NamespaceQuotas:
         """`refusal` gives the amounts that a template does not, such as a LimitRange's defaults or a claim's size."""
         found = EXCEEDED.search(refusal)
         pairs = (pair.partition("=") for pair in found[2].split(",")) if found else ()
-        refused = {name: amount_of(bare(name), amount) for name, _, amount in pairs}
+        refused = {name: amount_of(resource_of(name), amount) for name, _, amount in pairs}
         usage = usage_of(spec) if spec and self.quotas else {}
         for _, quota in sorted(self.quotas.items()):
             named = found is not None and found[1] == quota.metadata.name
@@ -103,14 +108,14 @@ class NamespaceQuotas:
             if named:
                 wanted = wanted | {name: max(amount, wanted.get(name, 0)) for name, amount in refused.items()}
             for name, limit in quota.status.hard.items():
-                used, hard = amount_of(bare(name), quota.status.used.get(name, 0)), amount_of(bare(name), limit)
+                used, hard = amount_used(quota, name), amount_of(resource_of(name), limit)
                 if wanted.get(name) and used + wanted[name] > hard:
                     yield Shortage(quota, name, wanted[name], used, hard)
 
-    def next_count(self, now: float) -> float:
+    def schedule_recount(self, now: float) -> float:
         """Forgets the last count if it is due, and returns when the waits should be explained again."""
         if now >= self.recount_at:
-            self.recount_at = now + max(1, len(self.pods) / PODS_COUNTED, self.asked / WORKS_REWORDED)
+            self.recount_at = now + max(1, len(self.pods) / PODS_COUNTED, self.asked / WAITS_REFRESHED)
             self.holders, self.asked = {}, 0
         self.asked += 1
         return self.recount_at
@@ -128,10 +133,11 @@ class NamespaceQuotas:
                     counted += amount
                     # A pod that has ended still counts as an object, until it is deleted.
                     freed[holding[-1].lifetime] += amount if name != "count/pods" or pod.stopping else 0
-            if name == "pods" or bare(name) in ROOM_NAMES:
+            if name == "pods" or resource_of(name) in ROOM_NAMES:
                 # The quota counts a pod a moment before whywait sees it, and for a moment after it has ended.
-                freed[Lifetime.UNSURE] += max(amount_of(bare(name), quota.status.used.get(name, 0)) - counted, 0)
-            lacking = [ROOM_NAMES[bare(name)]] if bare(name) in ROOM_NAMES and not name.startswith("limits.") else []
+                freed[Lifetime.UNSURE] += max(amount_used(quota, name) - counted, 0)
+            room_name = ROOM_NAMES.get(resource_of(name))
+            lacking = [room_name] if room_name and not name.startswith("limits.") else []
             self.holders[key] = QuotaHolders(
                 freed, {each: largest_holders(holding, lacking, each) for each in Lifetime}
             )
@@ -153,30 +159,30 @@ class NamespaceQuotas:
         lifetime = self.lifetime_of(worst, copies)
         (verdict, outlook), others = OUTLOOKS[lifetime], self.holders_of(quota, name).others[lifetime]
         figures = (
-            f"ResourceQuota {quota.metadata.name} limits {name} to {shown(name, hard)}, "
-            f"each copy needs {shown(name, wanted)}"
+            f"ResourceQuota {quota.metadata.name} limits {name} to {figure_of(name, hard)}, "
+            f"each copy needs {figure_of(name, wanted)}"
         )
-        summary = f"Its quota is used up: {figures}, and it has {shown(name, used)} in use"
+        summary = f"Its quota is used up: {figures}, and it has {figure_of(name, used)} in use"
         summary += f" by {OTHER_WORK}." if others else "."
         if wanted > hard:
             summary, outlook, others = f"Too large for its quota: {figures}.", "It would never fit.", ()
         elif name == "count/pods" and verdict is not Verdict.CLEARS:
             outlook = "Pods that have ended count too, until they are deleted."
-        advice = f"{outlook} With the quota's {name} at {shown(name, used + wanted * count)} it all fits now."
-        if len(shortages) == copies == 1 and bare(name) in ROOM_NAMES and hard > used:
-            advice += f" One copy also fits if it asks for {shown(name, hard - used)} or less."
+        advice = f"{outlook} With the quota's {name} at {figure_of(name, used + wanted * count)} it all fits now."
+        if len(shortages) == copies == 1 and resource_of(name) in ROOM_NAMES and hard > used:
+            advice += f" One copy also fits if it asks for {figure_of(name, hard - used)} or less."
         evidence = tuple(
             Evidence(
                 "known",
                 f"ResourceQuota {other.quota.metadata.name} also lacks {other.name}: each copy needs "
-                f"{shown(other.name, other.wanted)}, with {shown(other.name, other.used)} of "
-                f"{shown(other.name, other.hard)} in use.",
+                f"{figure_of(other.name, other.wanted)}, with {figure_of(other.name, other.used)} of "
+                f"{figure_of(other.name, other.hard)} in use.",
             )
             for other in shortages
             if other is not worst
         )
         if evidence:
             advice = (
-                f"{outlook} Raise the quota's {name} to {shown(name, used + wanted * count)}, and the other limits."
+                f"{outlook} Raise the quota's {name} to {figure_of(name, used + wanted * count)}, and the other limits."
             )
         return Explanation(Reason.QUOTA, verdict, summary, advice, evidence, others)

@@ -201,7 +201,7 @@ class MissingPods:
         pod_spec = None if self.tracked.kind == "Deployment" else spec
         shortages = list(self.quotas.shortages(pod_spec, refusal.message if refusal else ""))
         if shortages or named:
-            self.before(self.quotas.next_count(self.now))
+            self.before(self.quotas.schedule_recount(self.now))
         evidence = (Evidence("scheduler", refusal.message, refusal.time),) if refusal and named else ()
         if shortages:
             found = self.quotas.explain(shortages, spec, count)

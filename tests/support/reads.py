@@ -6,12 +6,14 @@ from pathlib import Path
 
 from django.template.base import Template
 
+from tests.support.cpu import call_with_large_stack
 from tests.support.programs import ROOT
 
 VIEW_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/web/")
 SOURCE_FOLDERS = (f"{ROOT}/api/", f"{ROOT}/dashboard/")
 SIGN_IN_LIBRARIES = ("/django/contrib/auth/", "/django/contrib/sessions/", "/axes/")
 RENDER = Template.render.__code__
+TEST_CALL = call_with_large_stack.__code__  # Only pytest's own frames lie beyond this one.
 
 
 @cache
@@ -24,7 +26,7 @@ def owner_of(file):
 def culprit(frame):
     """Names the view, serializer or template that is running a query from this frame, if one is."""
     caller = template = serializer = None
-    while frame:
+    while frame and frame.f_code is not TEST_CALL:
         code = frame.f_code
         if caller is None and (owner := owner_of(code.co_filename)):
             if owner == "sign-in":

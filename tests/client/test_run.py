@@ -69,8 +69,11 @@ class Machine:
     def occupy(self, *flags):
         """Takes the only slot, until its standard input is closed."""
         holder = self.start("--max-active", "1", *flags, "--", "cat")
-        eventually(lambda: [row["phase"] for row in self.rows("allocations")] == ["running"])
+        self.wait_until_running()
         return holder
+
+    def wait_until_running(self):
+        eventually(lambda: [row["phase"] for row in self.rows("allocations")] == ["running"])
 
     def rows(self, route, **filters):
         return self.product.rows(route, node=self.name, **filters)
@@ -144,7 +147,7 @@ def test_a_signal_reaches_the_command_and_cancels_the_run(machine, number):
 
 def test_a_signal_that_the_system_gives_to_another_thread_reaches_the_command_too(machine):
     process = machine.start("--", "sh", "-c", "echo up; exec cat")
-    eventually(lambda: [row["phase"] for row in machine.rows("allocations")] == ["running"])
+    machine.wait_until_running()
     other_thread = next(thread.id for thread in psutil.Process(process.pid).threads() if thread.id != process.pid)
     os.kill(other_thread, signal.SIGTERM)
 
@@ -154,7 +157,7 @@ def test_a_signal_that_the_system_gives_to_another_thread_reaches_the_command_to
 @pytest.mark.parametrize("script", ["exec yes", "head -c 70000 /dev/zero"], ids=["still writing", "has ended"])
 def test_a_signal_ends_a_run_whose_output_nobody_reads(machine, script):
     process = machine.start("--", "sh", "-c", script)
-    eventually(lambda: [row["phase"] for row in machine.rows("allocations")] == ["running"])
+    machine.wait_until_running()
     process.terminate()
 
     assert (process.wait(20), machine.outcomes()) == (128 + signal.SIGTERM, ["cancelled"])

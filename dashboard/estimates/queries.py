@@ -34,6 +34,8 @@ class EstimateRecord(NamedTuple):
 def add_estimates(waits: Iterable[WaitRecord]) -> None:
     """Gives each open wait its estimate or the reason that it has none. The caller has checked who may see them."""
     waits = [wait for wait in waits if wait.ended_at is None]
+    if not waits:
+        return
     estimated = [wait for wait in waits if is_estimated(wait.reason, wait.verdict)]
     stored = ForecastRecord.objects.filter(
         source__in={wait.source_id for wait in estimated},

@@ -62,6 +62,8 @@ def adjust(source: Source, before: GroupSums, after: GroupSums) -> None:
         for group in before.works.keys() | after.works.keys()
         if (before.works[group], before.copies[group]) != (after.works[group], after.copies[group])
     }
+    if not changed:
+        return
     table = bulk.Table(GroupTally, fixed=("source_id", "key", "family", *WaitGroup._fields))
     stored = {row.key: row for row in table.track(GroupTally.objects.filter(source=source, key__in=changed))}
     for key, group in changed.items():

@@ -16,7 +16,7 @@ def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, 
         rows = NodeRecord.objects.filter(source=source, key__in=wanted).values_list("key", "id", "pool", "earlier_json")
         return {row[0]: row[1:] for row in rows}
 
-    found = find(keys)
+    found = find(keys) if keys else {}
     missing = sorted(set(keys) - found.keys())
     bulk.insert(NodeRecord, [NodeRecord(source_id=source.pk, key=key, name=key) for key in missing])
     return found | find(missing) if missing else found
@@ -25,7 +25,7 @@ def ensure_nodes(source: Source, keys: Collection[str]) -> dict[str, tuple[int, 
 def write_nodes(source: Source, node_facts: Sequence[facts.Node]) -> list[NodeRecord]:
     """Stores the facts, and returns the nodes that changed."""
     if not node_facts:
-        return []  # Django takes as long to build a query that can match nothing as to run one.
+        return []
     keys = {fact.key for fact in node_facts}
     ensure_nodes(source, keys)
     table = bulk.Table(NodeRecord, fixed=("source_id", "key", "starting", "held", "running"))

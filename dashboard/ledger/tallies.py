@@ -31,6 +31,8 @@ def adjust_waits(source: Source, before: Sums, after: Sums) -> None:
         for group in before[0].keys() | after[0].keys()
         if any(delta := (after[0][group] - before[0][group], after[1][group] - before[1][group]))
     }
+    if not deltas:
+        return
     table = bulk.Table(Tally, fixed=("source_id", "pool", "reason", "verdict", "diagnosis_key"))
     rows = Tally.objects.filter(source=source, diagnosis_key__in={group[3] for group in deltas})
     stored = {group_of(row): row for row in table.track(rows)}

@@ -158,7 +158,9 @@ class Batch:
 
     def load_rows(self, keys: Collection[str]) -> None:
         """Loads the named allocations with their holds and neighbours, the open waits, and replayed works whole."""
-        waits = self.waits.track(WaitRecord.objects.filter(work__in=self.old_works, ended_at=None))
+        waits = self.waits.track(
+            WaitRecord.objects.filter(work__in=self.old_works, ended_at=None) if self.old_works else ()
+        )
         found: list[AllocationRecord] = []
         holds: list[HoldRecord] = []
         for chunk in bulk.batches(list(keys), 5000):

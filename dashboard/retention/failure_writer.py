@@ -118,6 +118,8 @@ def follow_nodes(source: Source, keys: Collection[str]) -> bool:
     """Updates the node names and pools of stored failures. A node may be described only after a failure on it."""
     on_them = FailureRecord.objects.filter(source=source, node_key__in=keys)
     copied = list(on_them.values_list("node_key", "node", "pool").distinct())
+    if not copied:
+        return False
     nodes = names_of(source, {key for key, _, _ in copied})
     changed = {
         key

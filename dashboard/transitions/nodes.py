@@ -71,6 +71,8 @@ def record_outages(source: Source, sightings: Sequence[NodeSeen]) -> set[WorkKey
 
 
 def outages(source: Source, names: Collection[str]) -> dict[str, list[Outage]]:
+    if not names:
+        return {}
     # `down=True` is written in SQL as the bare column, which SQLite does not look up in an index.
     seen = Sighting.objects.filter(source=source)
     later = seen.filter(node=OuterRef("node"), down__in=[False], time__gt=OuterRef("time")).order_by("time")

@@ -36,6 +36,13 @@ class WaitSpan(NamedTuple):
     ended_at: float | None
 
 
+def diagnoses_of(waits: list[WaitRecord]) -> dict[tuple[int, str], DiagnosisRecord]:
+    shared = DiagnosisRecord.objects.filter(
+        source__in={wait.source_id for wait in waits}, key__in={wait.diagnosis_key for wait in waits}
+    )
+    return {(row.source_id, row.key): row for row in shared}
+
+
 def load(viewer: Viewer, stored: Iterable[WaitRecord]) -> list[WaitRecord]:
     return load_for(lambda wait: viewer, stored)
 
@@ -47,10 +54,7 @@ def load_for(reader: Callable[[WaitRecord], Viewer], stored: Iterable[WaitRecord
     """
     waits = list(stored)
     sharing = [wait for wait in waits if wait.diagnosis_key and wait.ended_at is None]
-    shared = DiagnosisRecord.objects.filter(
-        source__in={wait.source_id for wait in sharing}, key__in={wait.diagnosis_key for wait in sharing}
-    )
-    diagnoses = {(row.source_id, row.key): row for row in shared}
+    diagnoses = diagnoses_of(sharing) if sharing else {}
     for wait in waits:
         others = wait.others
         if wait.ended_at is None and (row := diagnoses.get((wait.source_id, wait.diagnosis_key))):

@@ -4,21 +4,24 @@ A fuzzer meets these by luck. Here every one is tried, and what a write accepts 
 """
 
 import json
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
 
 import pytest
+from django import forms
 from django.contrib import admin
 from django.urls import reverse
 from drf_spectacular.generators import SchemaGenerator
 
 from dashboard.alerts.models import Delivery
 from dashboard.boosts.models import Maximum
-from dashboard.ledger.models import NodeRecord, Source, WaitRecord, WorkRecord
+from dashboard.ledger.models import AutoscaledPool, NodeRecord, Source, WaitRecord, WorkRecord
+from dashboard.retention import log_tails
 from dashboard.retention.models import FailureRecord
 from dashboard.site.expiry import sweep
 from dashboard.steering.models import Steering
-from tests.support.admin import EDITABLE, fields_of
+from tests.support.admin import EDITABLE, create, fields_of
 from tests.support.alerts import evaluate, rule, webhook
 from tests.support.databases import rolled_back
 from tests.support.events import ended, placed, push, seen, waiting
@@ -70,6 +73,9 @@ def ids(source, api, client_with):
     nomad = Source.objects.create(name="nomad", kind="nomad", address="http://127.0.0.1:1")
     Maximum.objects.create(source=nomad)
     Steering.objects.create(source=nomad)
+    AutoscaledPool.objects.create(source=source, pool="default", node_within=60)
+    create(api, "teams")
+    log_tails.allowance().save()
     assert Delivery.objects.exists()
     return {
         model.__name__.lower().removesuffix("record"): model.objects.earliest("pk").pk
@@ -106,6 +112,24 @@ def act_on_settings(operator):
         assert operator.get(path).status_code == 200
 
 
+@pytest.fixture
+def act_on_text_fields(attempt, operator):
+    """Acts on a number in all the text fields that accepted it at once, because acting costs far more than saving."""
+
+    def act(names, number, saves):
+        with attempt(*names, number):
+            if saves(dict.fromkeys(names, number)):
+                act_on_settings(operator)
+                return
+        # Some fields exclude each other. After an error, this also shows which field caused it.
+        for name in names:
+            with attempt(name, number):
+                assert saves({name: number})
+                act_on_settings(operator)
+
+    return act
+
+
 def test_query_parameters_of_the_api(ids, api, attempt):
     for path, operations in schema()["paths"].items():
         for parameter in operations.get("get", {}).get("parameters", ()):
@@ -127,24 +151,34 @@ def test_query_parameters_of_the_pages(ids, operator, attempt):
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_fields_of_the_api(ids, api, operator, attempt, route):
+def test_fields_of_the_api(ids, api, operator, attempt, act_on_text_fields, route):
+    def saves(fields):
+        body = ({} if "expires_at" in fields else BODIES[route]) | fields
+        return answered(api.post(f"/api/v1/{route}?wait=0", json.dumps(body), "application/json")).status_code < 300
+
     reference = schema()["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    for name in schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]:
-        for value in VALUES:
+    properties = schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]
+    for value in VALUES:
+        text_fields = []
+        for name, field in properties.items():
             with attempt(route, name, value):
-                body = (BODIES[route] if name != "expires_at" else {}) | {name: value}
-                if (
-                    answered(api.post(f"/api/v1/{route}?wait=0", json.dumps(body), "application/json")).status_code
-                    < 300
-                ):
+                if saves({name: value}):
                     assert api.get(f"/api/v1/{route}").status_code in (200, 405)
-                    if not isinstance(value, str):
+                    if value in NUMBERS and field.get("type") == "string":
+                        text_fields.append(name)
+                    elif not isinstance(value, str):
                         act_on_settings(operator)
+        if text_fields:
+            act_on_text_fields(text_fields, value, saves)
+
+
+def listing_of(model):
+    return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
 
 
 @pytest.mark.parametrize("model", admin.site._registry, ids=lambda model: model._meta.label)
-def test_lists_and_forms_of_the_admin(stopped_clock, ids, operator, attempt, model):
-    listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
+def test_lists_of_the_admin(ids, operator, attempt, model):
+    listing = listing_of(model)
     relations = [f"{field.name}__id__exact" for field in model._meta.fields if field.is_relation]
     for text in TEXTS:
         for name in ("p", "o", "q", "id__in", *relations):
@@ -154,25 +188,35 @@ def test_lists_and_forms_of_the_admin(stopped_clock, ids, operator, attempt, mod
             answered(operator.get(f"{listing}{text}/change/"))
         with attempt(listing, "delete", text):
             answered(operator.post(listing, {"action": "delete_selected", "_selected_action": text}))
-    if row := model.objects.order_by("pk").last():
-        path = f"{listing}{row.pk}/change/"
-        page = operator.get(path)
-        if model not in EDITABLE:
-            assert not page.context["adminform"].form.fields
-            return
-        typed = fields_of(page) | {"_confirmed": "1"}
-        with attempt(path, "as it is"):
-            assert operator.post(path, typed).status_code == 302
-        for name in page.context["adminform"].form.fields:
+    if model not in EDITABLE and (row := model.objects.last()):
+        assert not operator.get(f"{listing}{row.pk}/change/").context["adminform"].form.fields
+
+
+@pytest.mark.parametrize("model", EDITABLE, ids=lambda model: model._meta.label)
+def test_forms_of_the_admin(stopped_clock, ids, operator, attempt, act_on_text_fields, model):
+    path = f"{listing_of(model)}{model.objects.latest('pk').pk}/change/"
+    page = operator.get(path)
+    typed = fields_of(page) | {"_confirmed": "1"}
+
+    def saves(fields):
+        return answered(operator.post(path, typed | fields)).status_code == 302
+
+    with attempt(path, "as it is"):
+        assert saves({})
+    outcomes = defaultdict(list)
+    for text in TEXTS:
+        text_fields = []
+        for name, field in page.context["adminform"].form.fields.items():
             name = f"{name}_0" if f"{name}_0" in typed else name  # A date and a time have a box each.
-            outcomes = []
-            for text in TEXTS:
-                with attempt(path, name, text):
-                    if answered(operator.post(path, typed | {name: text})).status_code == 302:
-                        # A checkbox, or a field that the form ignores, stores the same whatever the text is.
-                        if (stored := list(model.objects.order_by("pk").values())) in outcomes:
-                            continue
-                        outcomes.append(stored)
-                        answered(operator.get(listing))
-                        if text not in WORDS:
-                            act_on_settings(operator)
+            with attempt(path, name, text):
+                # A checkbox, or a field that the form ignores, stores the same whatever the text is.
+                if not saves({name: text}) or (stored := list(model.objects.order_by("pk").values())) in outcomes[name]:
+                    continue
+                outcomes[name].append(stored)
+                answered(operator.get(listing_of(model)))
+                if text not in WORDS and isinstance(field, forms.CharField):
+                    text_fields.append(name)
+                elif text not in WORDS:
+                    act_on_settings(operator)
+        if text_fields:
+            act_on_text_fields(text_fields, text, saves)

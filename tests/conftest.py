@@ -22,7 +22,6 @@ from dashboard.alerts.models import AlertRule
 from dashboard.ledger.models import Source
 from tests.support import cpu, databases, forkserver
 from tests.support.browser import chromium
-from tests.support.kubernetes import ControlPlane
 from tests.support.nomad import Lab
 from tests.support.ordering import likely_length, mostly_waits
 from tests.support.people import client_of
@@ -175,20 +174,6 @@ def lab(tmp_path):
     yield start
     for started in labs:
         started.close()
-
-
-@pytest.fixture(scope="session")
-def control_plane(tmp_path_factory):
-    lab = ControlPlane(tmp_path_factory.mktemp("kubernetes"))
-    yield lab
-    lab.close()
-
-
-@pytest.fixture
-def kubernetes(control_plane):
-    """Gives an empty Kubernetes cluster. Tests share it, so a module that uses it is marked `SHARES_THE_LAB`."""
-    yield control_plane
-    control_plane.reset()
 
 
 @pytest.fixture

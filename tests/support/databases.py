@@ -54,6 +54,13 @@ def template_folder():
     return Path(os.environ["TEST_TEMPLATE_DIR"])
 
 
+def migrate(url):
+    env = os.environ | {"WHYWAIT_DATA_DIR": str(template_folder()), "DATABASE_URL": url}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [sys.executable, "-m", "dashboard.site", "migrate"]
+    subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL, check=True)
+
+
 def template(server=None):
     """Returns the template's name on the PostgreSQL server of this run or, without a server, its SQLite file."""
     folder = template_folder()
@@ -63,13 +70,9 @@ def template(server=None):
         if first:
             if server:
                 execute(server, f"CREATE DATABASE {folder.name} TEMPLATE template0")
-            env = os.environ | {"WHYWAIT_DATA_DIR": str(folder), "DATABASE_URL": ""}
-            if server:
-                env["DATABASE_URL"] = url_of(server, folder.name)
-            env.pop("PYTHONDONTWRITEBYTECODE", None)
-            command = [sys.executable, "-m", "dashboard.site", "migrate"]
-            subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL, check=True)
-            if not server:
+                load_schema(url_of(server, folder.name))
+            else:
+                migrate("")
                 with closing(sqlite3.connect(file)) as connection:
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             migrated.touch()
@@ -80,12 +83,12 @@ def run_tool(name, *arguments):
     subprocess.run([Path(program("postgres")).resolve().with_name(name), *arguments], check=True)
 
 
-def load_schema(url, migrate):
-    """The first caller of a run calls `migrate`. The others wait for it, and load a dump of what it made."""
+def load_schema(url):
+    """The first caller of a run migrates its database. The others wait for it, and load a dump of what it made."""
     dump = template_folder() / "migrated.dump"
     with first_to_need(dump) as first:
         if first:
-            migrate()
+            migrate(url)
             run_tool("pg_dump", "--format=custom", "--file", dump, url)
             return
     run_tool("pg_restore", "--single-transaction", "--dbname", url, dump)

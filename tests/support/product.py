@@ -57,7 +57,7 @@ class Product:
     def create_tables(self):
         """Migrates a database on a server of the test's own. After a run's first, a dump of that one is loaded."""
         if self.may_take_shortcuts:
-            databases.load_schema(self.env["DATABASE_URL"], lambda: self.run("migrate"))
+            databases.load_schema(self.env["DATABASE_URL"])
         else:
             self.run("migrate")
 

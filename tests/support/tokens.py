@@ -38,7 +38,7 @@ def create(env, *arguments):
 def create_here(env, arguments):
     os.environ.clear()
     os.environ.update(env)
-    current = runpy.run_module("dashboard.site.settings")
+    current = runpy.run_path(ROOT / "dashboard/site/settings.py")
     current["DATABASES"]["default"]["OPTIONS"].pop("pool", None)
     settings.DATA_DIR = current["DATA_DIR"]
     connections["default"] = ConnectionHandler(current["DATABASES"])["default"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,7 @@ def update_schema(may_migrate: bool) -> None:
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         if not may_migrate:
             raise click.ClickException("The database is not up to date. Run: whywait migrate")
+        gc.freeze()  # Each step discards many model classes, and collecting them need not visit the loaded modules.
         call_command("migrate", verbosity=0, interactive=False)
         if not any(app == "alerts" for app, _ in executor.loader.applied_migrations):
             from dashboard.alerts import new_install  # Models can be imported only once Django is set up.

@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, settings
 from dashboard.access import rights
 from dashboard.access.models import Token
 from dashboard.alerts.models import AlertRule
+from dashboard.ledger import transactions
 from dashboard.ledger.models import Source
 from tests.support import cpu, databases, forkserver
 from tests.support.browser import chromium
@@ -114,6 +115,14 @@ def direct_reads():
     with connection.execute_wrapper(found := DirectReads()):
         yield found
     assert found == []
+
+
+@pytest.fixture(autouse=True)
+def no_pauses_when_alone(request, monkeypatch):
+    """Bulk work pauses to let other writers in. A test that runs inside one transaction has no other writer."""
+    marker = request.node.get_closest_marker("django_db")
+    if "transactional_db" not in request.fixturenames and not (marker and marker.kwargs.get("transaction")):
+        monkeypatch.setattr(transactions, "LONGEST_PAUSE", 0)
 
 
 @pytest.fixture

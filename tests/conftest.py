@@ -119,7 +119,7 @@ def direct_reads():
 
 @pytest.fixture(autouse=True)
 def no_pauses_when_alone(request, monkeypatch):
-    """Bulk work pauses to let other writers in. A test that runs inside one transaction has no other writer."""
+    """Bulk work pauses to let other writers in. Only a test that commits can have another writer."""
     marker = request.node.get_closest_marker("django_db")
     if "transactional_db" not in request.fixturenames and not (marker and marker.kwargs.get("transaction")):
         monkeypatch.setattr(transactions, "LONGEST_PAUSE", 0)

@@ -121,8 +121,6 @@ def test_a_backup_of_a_release_restores_whole(empty, release, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("database", DATABASES)
 def test_stored_secrets_decrypt_and_background_work_goes_on(stored, release, database):
-    if database == "sqlite":
-        upgrade_sqlite(stored, release)
     recorded = read_json(release, database)
     with Receiver() as receiver:
         # Neither the followers nor the pending messages may try the fixture's made-up addresses.

@@ -4,13 +4,14 @@ A fuzzer meets these by luck. Here every one is tried, and what a write accepts 
 """
 
 import json
-from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
 
 import pytest
 from django import forms
 from django.contrib import admin
+from django.db import connection
+from django.test.signals import template_rendered
 from django.urls import reverse
 from drf_spectacular.generators import SchemaGenerator
 
@@ -28,10 +29,12 @@ from tests.support.events import ended, placed, push, seen, waiting
 
 pytestmark = pytest.mark.slow
 
-NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, -(10**40), 1e308]
+LONGEST_NUMBER = -(10**40)
+NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, LONGEST_NUMBER, 1e308]
 WORDS = ["nan", "²", "9" * 5000, "0001-01-01T00:00:00+14:00", "9999-12-31T23:59:59-14:00", "http://[", '%\\"* #']
 TEXTS = [*map(str, NUMBERS), *WORDS]
 VALUES = [*NUMBERS, *WORDS, "", "\0", None, True, {}, [2**63]]
+FIELDS_WITHOUT_NUMBERS = (forms.CharField, forms.TypedChoiceField, forms.BooleanField)
 PAGES = {
     "/": "q source pool reason verdict namespace job page",
     "/work/{work}/": "page",
@@ -84,15 +87,19 @@ def ids(source, api, client_with):
 
 
 @pytest.fixture
-def attempt():
-    """Undoes what is done inside, and at the end of the test reports every error that was raised."""
+def attempt(caplog, monkeypatch):
+    """Undoes what is done inside, and at the end of the test reports every error that was raised or logged."""
     errors = []
 
     @contextmanager
     def attempt(*what):
+        caplog.clear()
         try:
-            with rolled_back():
+            with rolled_back(), monkeypatch.context() as patch:
+                # The test client would copy the context of each of a form's many templates.
+                patch.setattr(template_rendered, "send", lambda **_: None)
                 yield
+            assert not [record.exc_info[1] for record in caplog.records if record.exc_info]
         except Exception as error:
             errors.append(f"{' '.join(str(part)[:50] for part in what)}: {error!r:.150}")
 
@@ -112,22 +119,14 @@ def act_on_settings(operator):
         assert operator.get(path).status_code == 200
 
 
-@pytest.fixture
-def act_on_text_fields(attempt, operator):
-    """Acts on a number in all the text fields that accepted it at once, because acting costs far more than saving."""
+def worth_trying(values, *, takes_numbers):
+    """Returns all the values, except that PostgreSQL gets just one number in a field that takes no numbers.
 
-    def act(names, number, saves):
-        with attempt(*names, number):
-            if saves(dict.fromkeys(names, number)):
-                act_on_settings(operator)
-                return
-        # Some fields exclude each other. After an error, this also shows which field caused it.
-        for name in names:
-            with attempt(name, number):
-                assert saves({name: number})
-                act_on_settings(operator)
-
-    return act
+    Such a field keeps the digits as text or refuses them, so the database cannot tell one number from another.
+    """
+    if takes_numbers or connection.vendor == "sqlite":
+        return values
+    return [value for value in values if str(value) not in map(str, set(NUMBERS) - {LONGEST_NUMBER})]
 
 
 def test_query_parameters_of_the_api(ids, api, attempt):
@@ -151,25 +150,16 @@ def test_query_parameters_of_the_pages(ids, operator, attempt):
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_fields_of_the_api(ids, api, operator, attempt, act_on_text_fields, route):
-    def saves(fields):
-        body = ({} if "expires_at" in fields else BODIES[route]) | fields
-        return answered(api.post(f"/api/v1/{route}?wait=0", json.dumps(body), "application/json")).status_code < 300
-
+def test_fields_of_the_api(ids, api, operator, attempt, route):
     reference = schema()["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    properties = schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"]
-    for value in VALUES:
-        text_fields = []
-        for name, field in properties.items():
+    for name, field in schema()["components"]["schemas"][reference["$ref"].rpartition("/")[2]]["properties"].items():
+        for value in worth_trying(VALUES, takes_numbers=field.get("type") != "string" or "format" in field):
             with attempt(route, name, value):
-                if saves({name: value}):
+                body = json.dumps((BODIES[route] if name != "expires_at" else {}) | {name: value})
+                if answered(api.post(f"/api/v1/{route}?wait=0", body, "application/json")).status_code < 300:
                     assert api.get(f"/api/v1/{route}").status_code in (200, 405)
-                    if value in NUMBERS and field.get("type") == "string":
-                        text_fields.append(name)
-                    elif not isinstance(value, str):
+                    if not isinstance(value, str):
                         act_on_settings(operator)
-        if text_fields:
-            act_on_text_fields(text_fields, value, saves)
 
 
 def listing_of(model):
@@ -193,30 +183,22 @@ def test_lists_of_the_admin(ids, operator, attempt, model):
 
 
 @pytest.mark.parametrize("model", EDITABLE, ids=lambda model: model._meta.label)
-def test_forms_of_the_admin(stopped_clock, ids, operator, attempt, act_on_text_fields, model):
+def test_forms_of_the_admin(stopped_clock, ids, operator, attempt, model):
     path = f"{listing_of(model)}{model.objects.latest('pk').pk}/change/"
     page = operator.get(path)
     typed = fields_of(page) | {"_confirmed": "1"}
-
-    def saves(fields):
-        return answered(operator.post(path, typed | fields)).status_code == 302
-
     with attempt(path, "as it is"):
-        assert saves({})
-    outcomes = defaultdict(list)
-    for text in TEXTS:
-        text_fields = []
-        for name, field in page.context["adminform"].form.fields.items():
-            name = f"{name}_0" if f"{name}_0" in typed else name  # A date and a time have a box each.
+        assert operator.post(path, typed).status_code == 302
+    for name, field in page.context["adminform"].form.fields.items():
+        name = f"{name}_0" if f"{name}_0" in typed else name  # A date and a time have a box each.
+        outcomes = []
+        for text in worth_trying(TEXTS, takes_numbers=type(field) not in FIELDS_WITHOUT_NUMBERS):
             with attempt(path, name, text):
-                # A checkbox, or a field that the form ignores, stores the same whatever the text is.
-                if not saves({name: text}) or (stored := list(model.objects.order_by("pk").values())) in outcomes[name]:
-                    continue
-                outcomes[name].append(stored)
-                answered(operator.get(listing_of(model)))
-                if text not in WORDS and isinstance(field, forms.CharField):
-                    text_fields.append(name)
-                elif text not in WORDS:
-                    act_on_settings(operator)
-        if text_fields:
-            act_on_text_fields(text_fields, text, saves)
+                if answered(operator.post(path, typed | {name: text})).status_code == 302:
+                    # A checkbox, or a field that the form ignores, stores the same whatever the text is.
+                    if (stored := list(model.objects.order_by("pk").values())) in outcomes:
+                        continue
+                    outcomes.append(stored)
+                    answered(operator.get(listing_of(model)))
+                    if text not in WORDS:
+                        act_on_settings(operator)

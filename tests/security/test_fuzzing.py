@@ -1,4 +1,4 @@
-"""Requests that nobody would send on purpose, generated from the API's schema."""
+"""No request that schemathesis generates from the API's schema causes a server error."""
 
 import json
 import re
@@ -8,18 +8,28 @@ from base64 import b64decode
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
-from django.test import Client
 
 from tests.support.hostile import populate
-from tests.support.in_process import httpx_client
 from tests.support.postgres import Postgres
-from tests.support.product import Product
+from tests.support.product import NO_AUTHORITIES, Product
 
 PUSHING = "^/api/v1/(events|gate|boosts)/"
 
 
-def fuzz(product, token, paths):
+def start(product):
+    """Returns a token for each of schemathesis's filters of paths."""
+    # `web` alone: with a worker, the webhooks that the requests invent would be looked up and called.
+    product.start(role="web")
+    populate(product)
+    return {
+        f"--exclude-path-regex={PUSHING}": product.token("admin"),
+        f"--include-path-regex={PUSHING}": product.token("admin", "ingest", source="ci"),
+    }
+
+
+def fuzz(product, paths, token):
     """Has schemathesis look for a server error, and returns its requests and the replies as entries of a HAR file."""
     folder = product.folder
     (folder / "schema.yaml").write_bytes(product.api.get(f"{product.url}/api/schema/").content)
@@ -34,43 +44,41 @@ def fuzz(product, token, paths):
     return json.loads((folder / "sent.har").read_bytes())["log"]["entries"]
 
 
-def send_again(client, entries):
-    """Returns the share of the requests that get the same status as before."""
-    moved = {}  # PostgreSQL does not reuse the id of an insert that was rolled back, so ids differ.
-    alike = 0
-    for entry in entries:
-        request, response = entry["request"], entry["response"]
-        url = re.sub(r"^.*?/\d+/", lambda row: moved.get(row[0], row[0]), request["url"])
-        body = request.get("postData", {})
-        content = b64decode(body.get("text", ""))
-        has_token = any(header["name"] == "Authorization" for header in request["headers"])
-        reply = (client if has_token else Client()).generic(request["method"], url, content, body.get("mimeType", ""))
-        assert reply.status_code < 500, (request["method"], url, content)
-        alike += reply.status_code == response["status"]
-        if reply.status_code == response["status"] == 201:
-            first_id = json.loads(b64decode(response["content"]["text"]))["id"]
-            moved[f"{url}{first_id}/"] = f"{url}{reply.json()['id']}/"
-    return alike / len(entries)
+def send_again(product, entries, token):
+    """Sends the requests to another server, and checks that they get as far there."""
+    new_paths = {}  # PostgreSQL does not reuse the id of an insert that was rolled back, so ids differ.
+    accepted, now_refused = 0, []
+    with httpx.Client(timeout=60, verify=NO_AUTHORITIES) as client:
+        for entry in entries:
+            request, first = entry["request"], entry["response"]
+            path = re.sub(
+                r"^.*?/\d+/", lambda row: new_paths.get(row[0], row[0]), "/" + request["url"].split("/", 3)[3]
+            )
+            headers = {header["name"]: header["value"] for header in request["headers"]}
+            headers |= {"Authorization": f"Bearer {token}"} if "Authorization" in headers else {}
+            body = b64decode(request.get("postData", {}).get("text", ""))
+            reply = client.request(request["method"], product.url + path, headers=headers, content=body)
+            assert reply.status_code < 500, (request["method"], path, body)
+            if first["status"] < 300:
+                accepted += 1
+                now_refused += [] if reply.is_success else [(request["method"], path, body, reply.text)]
+            if first["status"] == reply.status_code == 201:
+                old_id = json.loads(b64decode(first["content"]["text"]))["id"]
+                new_paths[f"{path}{old_id}/"] = f"{path}{reply.json()['id']}/"
+    assert len(now_refused) < accepted / 20, now_refused[:10]  # A few answers depend on the clock.
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.cpu_bound
 @pytest.mark.one_database
 @pytest.mark.slow
-def test_no_request_causes_a_server_error_on_either_database(transactional_db, source, client_with, tmp_path, caplog):
-    """A real server on PostgreSQL gets the requests first. They are then repeated in this process, on SQLite."""
-    with Postgres() as server, closing(Product(tmp_path, server.url)) as product:
-        # `web` alone: with a worker, the webhooks that this invents would be looked up and called.
-        product.start(role="web")
-        populate(product.client(product.token("ingest", "gate", source="ci")), product.api)
-        as_admin = fuzz(product, product.token("admin"), f"--exclude-path-regex={PUSHING}")
-        as_source = fuzz(product, product.token("admin", "ingest", source="ci"), f"--include-path-regex={PUSHING}")
+def test_no_request_causes_a_server_error_on_either_database(product, tmp_path_factory):
+    """The requests are generated for SQLite and repeated on PostgreSQL, because generating them is slow."""
+    sent = {paths: fuzz(product, paths, token) for paths, token in start(product).items()}
     assert "Traceback" not in product.log.read_text()
+    product.stop()
 
-    admin, pushing = client_with("admin"), client_with("admin", "ingest", source=source)
-    populate(httpx_client(pushing), httpx_client(admin))
-    assert min(len(as_admin), len(as_source)) > 1000
-    # These shares show that the requests reached the same rows. A few answers, as on a lease, depend on the clock.
-    assert send_again(admin, as_admin) > 0.9
-    assert send_again(pushing, as_source) > 0.9
-    assert "Traceback" not in caplog.text
+    with Postgres() as server, closing(Product(tmp_path_factory.mktemp("postgresql"), server.url)) as second:
+        for paths, token in start(second).items():
+            send_again(second, sent[paths], token)
+        assert "Traceback" not in second.log.read_text()

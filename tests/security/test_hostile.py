@@ -11,7 +11,7 @@ from tests.support.programs import eventually
 @pytest.mark.one_database
 def test_hostile_names_and_logs_stay_text_on_every_page_and_in_the_terminal(product, browser):
     product.start()
-    populate(product.client(product.token("ingest", "gate", source="ci")), product.api)
+    populate(product)
     eventually(lambda: "pwn" in product.api.get("alerts/").text and product.api.get("delays/").json()["total"]["count"])
     work, node, failure = (product.rows(route)[0]["id"] for route in ("work", "nodes", "failures"))
     page = signed_in(browser, product)

@@ -137,6 +137,8 @@ def main():
     gc.disable()
     for name in PRELOADED.split():
         importlib.import_module(name)
+    # Hashing a password as often as Django asks takes longer than starting the process.
+    importlib.import_module("django.contrib.auth.hashers").PBKDF2PasswordHasher.iterations = 1000
     gc.freeze()
     gc.enable()
     caller = fork_for_each_request()

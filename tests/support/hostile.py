@@ -1,4 +1,4 @@
-"""Text that would do harm if a page or a terminal took it for anything but text."""
+"""Stores text that would do harm if a page or a terminal took it for anything but text."""
 
 from tests.support.events import event, lines
 
@@ -6,8 +6,9 @@ HOSTILE = "\"'><img id=pwn src=x onerror=alert(1)><a id=pwn href=//x>{{7*7}}</sc
 SHOWN = "<img id=pwn src=x onerror=alert(1)>"
 
 
-def populate(pushing, admin):
-    """Puts the hostile text in every field that takes a user's. `pushing` has the scopes `ingest` and `gate`."""
+def populate(product):
+    """Puts the hostile text in every field that takes a user's."""
+    pushing = product.client(product.token("ingest", "gate", source="ci"))
     work = {"namespace": HOSTILE, "job": HOSTILE, "name": HOSTILE}
     copy = work | {"allocation": HOSTILE, "node": HOSTILE}
     events = [
@@ -22,4 +23,4 @@ def populate(pushing, admin):
     for number in range(3, 5):
         pushing.post("gate/acquire/?wait=0", json=copy | {"allocation": f"{HOSTILE}{number}"}).raise_for_status()
     rule = {"name": SHOWN, "kind": "wait_age", "threshold": 1, "hold_for": 0}
-    admin.post("alert-rules/", json=rule).raise_for_status()
+    product.api.post("alert-rules/", json=rule).raise_for_status()

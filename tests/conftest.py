@@ -62,7 +62,10 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """Goes first, so that waiting for a core does not count towards the test's timeout."""
-    with nullcontext() if mostly_waits(item) else cpu.own_core():
+    if mostly_waits(item):
+        return (yield)
+    # A server would inherit the low priority, and some outlive the test that starts them.
+    with cpu.own_core(), nullcontext() if item.get_closest_marker("cpu_bound") else cpu.low_priority():
         return (yield)
 
 

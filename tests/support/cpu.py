@@ -27,6 +27,23 @@ def own_core():
         yield
 
 
+@contextmanager
+def low_priority():
+    """Lets the servers of other tests run without taking turns with this one. Only root could undo this afterwards."""
+    usual = os.getpriority(os.PRIO_PROCESS, 0)
+    set_niceness(usual + 15)
+    try:
+        yield
+    finally:
+        set_niceness(usual)
+
+
+def set_niceness(value):
+    for thread in psutil.Process().threads() if os.geteuid() == 0 else ():
+        with suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, thread.id, value)
+
+
 def try_lock(file, byte):
     with suppress(BlockingIOError):
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)

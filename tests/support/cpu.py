@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -27,10 +28,17 @@ def own_core():
         yield
 
 
+def try_lock(file, byte):
+    with suppress(BlockingIOError):
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        return True
+    return False
+
+
 @contextmanager
 def low_priority():
-    """Lets the servers of other tests run without taking turns with this one. Only root could undo this afterwards."""
-    usual = os.getpriority(os.PRIO_PROCESS, 0)
+    """Lets the servers of other tests run without taking turns with this one, if it may undo that afterwards."""
+    usual = os.nice(0)
     set_niceness(usual + 15)
     try:
         yield
@@ -39,14 +47,17 @@ def low_priority():
 
 
 def set_niceness(value):
-    for thread in psutil.Process().threads() if os.geteuid() == 0 else ():
+    for thread in psutil.Process().threads() if may_raise_priority() else ():
         with suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, thread.id, value)
 
 
-def try_lock(file, byte):
-    with suppress(BlockingIOError):
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+@cache
+def may_raise_priority():
+    """Only root may, and in a container often not even root."""
+    with suppress(PermissionError):
+        os.nice(-1)
+        os.nice(1)
         return True
     return False
 

@@ -62,11 +62,21 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """Goes first, so that waiting for a core does not count towards the test's timeout."""
-    if mostly_waits(item):
+    with nullcontext() if mostly_waits(item) else cpu.own_core():
         return (yield)
-    # A server would inherit the low priority, and some outlive the test that starts them.
-    with cpu.own_core(), nullcontext() if item.get_closest_marker("cpu_bound") else cpu.low_priority():
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Lowers a test's priority, unless it starts servers, which would inherit that, or has threads that race."""
+    spared = mostly_waits(item) or item.get_closest_marker("cpu_bound") or commits(item)
+    with nullcontext() if spared else cpu.low_priority():
         return (yield)
+
+
+def commits(item):
+    marker = item.get_closest_marker("django_db")
+    return "transactional_db" in item.fixturenames or bool(marker and marker.kwargs.get("transaction"))
 
 
 def uses_the_database(item):
@@ -123,8 +133,7 @@ def direct_reads():
 @pytest.fixture(autouse=True)
 def no_pauses_when_alone(request, monkeypatch):
     """Bulk work pauses to let other writers in. Only a test that commits can have another writer."""
-    marker = request.node.get_closest_marker("django_db")
-    if "transactional_db" not in request.fixturenames and not (marker and marker.kwargs.get("transaction")):
+    if not commits(request.node):
         monkeypatch.setattr(transactions, "LONGEST_PAUSE", 0)
 
 

@@ -29,8 +29,7 @@ from tests.support.events import ended, placed, push, seen, waiting
 
 pytestmark = pytest.mark.slow
 
-LONGEST_NUMBER = -(10**40)
-NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, LONGEST_NUMBER, 1e308]
+NUMBERS = [-1, 0, 2**31, 2**63 - 1, 2**63, -(10**40), 1e308]
 WORDS = ["nan", "²", "9" * 5000, "0001-01-01T00:00:00+14:00", "9999-12-31T23:59:59-14:00", "http://[", '%\\"* #']
 TEXTS = [*map(str, NUMBERS), *WORDS]
 VALUES = [*NUMBERS, *WORDS, "", "\0", None, True, {}, [2**63]]
@@ -122,11 +121,11 @@ def act_on_settings(operator):
 def worth_trying(values, *, takes_numbers):
     """Returns all the values, except that PostgreSQL gets just one number in a field that takes no numbers.
 
-    Such a field keeps the digits as text or refuses them, so the database cannot tell one number from another.
+    To the database, any digits in such a field are just text. The one number has no sign, which a name would refuse.
     """
     if takes_numbers or connection.vendor == "sqlite":
         return values
-    return [value for value in values if str(value) not in map(str, set(NUMBERS) - {LONGEST_NUMBER})]
+    return [value for value in values if str(value) not in map(str, set(NUMBERS) - {2**63})]
 
 
 def test_query_parameters_of_the_api(ids, api, attempt):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from base64 import b64decode
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def fuzz(product, paths, token):
 def send_again(product, entries, token):
     """Sends the requests to another server, and checks that they get as far there."""
     new_paths = {}  # PostgreSQL does not reuse the id of an insert that was rolled back, so ids differ.
-    accepted, now_refused = 0, []
+    accepted, refused = Counter(), Counter()
     with httpx.Client(timeout=60, verify=NO_AUTHORITIES) as client:
         for entry in entries:
             request, first = entry["request"], entry["response"]
@@ -60,12 +61,14 @@ def send_again(product, entries, token):
             reply = client.request(request["method"], product.url + path, headers=headers, content=body)
             assert reply.status_code < 500, (request["method"], path, body)
             if first["status"] < 300:
-                accepted += 1
-                now_refused += [] if reply.is_success else [(request["method"], path, body, reply.text)]
+                route = request["method"], re.sub(r"/\d+/", "/ID/", path.partition("?")[0])
+                (accepted if reply.is_success else refused)[route] += 1
             if first["status"] == reply.status_code == 201:
                 old_id = json.loads(b64decode(first["content"]["text"]))["id"]
                 new_paths[f"{path}{old_id}/"] = f"{path}{reply.json()['id']}/"
-    assert len(now_refused) < accepted / 20, now_refused[:10]  # A few answers depend on the clock.
+    # A few answers may depend on the clock, or on an id in the body.
+    assert refused.total() < accepted.total() / 20, refused
+    assert refused.keys() <= accepted.keys()
 
 
 @pytest.mark.timeout(1200)

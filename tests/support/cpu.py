@@ -37,9 +37,9 @@ def try_lock(file, byte):
 
 @contextmanager
 def low_priority():
-    """Lets the servers of other tests run without taking turns with this one, if it may undo that afterwards."""
+    """Lowers the priority of this process, so that it interrupts the servers of other tests less often."""
     usual = os.nice(0)
-    set_niceness(usual + 15)
+    set_niceness(usual + 10)
     try:
         yield
     finally:
@@ -54,7 +54,7 @@ def set_niceness(value):
 
 @cache
 def may_raise_priority():
-    """Only root may, and in a container often not even root."""
+    """Restoring the priority takes a right that most users lack. Without it, the priority is left alone."""
     with suppress(PermissionError):
         os.nice(-1)
         os.nice(1)

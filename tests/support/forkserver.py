@@ -1,6 +1,7 @@
 """Starts the product's processes by forking a Python that has imported its libraries, which is most of a start.
 
 Each process still reads its own environment, loads Django, takes signals and exits as one started by `python` does.
+It differs only in hashing passwords cheaply.
 """
 
 import atexit
@@ -137,7 +138,7 @@ def main():
     gc.disable()
     for name in PRELOADED.split():
         importlib.import_module(name)
-    # Hashing a password as often as Django asks takes longer than starting the process.
+    # Hashing a password with Django's number of iterations takes longer than starting the process.
     importlib.import_module("django.contrib.auth.hashers").PBKDF2PasswordHasher.iterations = 1000
     gc.freeze()
     gc.enable()

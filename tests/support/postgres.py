@@ -67,6 +67,6 @@ class Postgres:
 
 if __name__ == "__main__":
     with Postgres() as server:
-        # A query costs less CPU time over the Unix socket. The tests that start a server of their own use TCP.
+        # A query costs less CPU time over the Unix socket. The tests that start a PostgreSQL of their own use TCP.
         url = server.url.replace("127.0.0.1", quote(server.folder, safe=""))
         sys.exit(subprocess.run(sys.argv[1:], env=os.environ | {"TEST_DATABASE_URL": url}).returncode)

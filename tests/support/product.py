@@ -70,7 +70,7 @@ class Product:
         databases.execute(self.postgres, statement)
 
     def launch(self, command, env, stdout, stderr):
-        """Forks the process where that changes nothing. A client command must show that it needs no server library."""
+        """Forks the process where it can. A client command must show that it needs no server library."""
         is_client = command[: len(COMMAND)] == COMMAND and not set(command[len(COMMAND) :][:1]) & set(cli.SERVER)
         if self.may_take_shortcuts and not is_client and read_at_start(env) == self.usual_start:
             return ForkedProcess(command, env, stdout, stderr)

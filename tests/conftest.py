@@ -24,7 +24,7 @@ from dashboard.ledger.models import Source
 from tests.support import cpu, databases, forkserver
 from tests.support.browser import chromium
 from tests.support.nomad import Lab
-from tests.support.ordering import likely_length, mostly_waits
+from tests.support.ordering import commits, likely_length, mostly_waits
 from tests.support.people import client_of
 from tests.support.product import Product
 from tests.support.reads import DirectReads
@@ -72,11 +72,6 @@ def pytest_runtest_call(item):
     spared = mostly_waits(item) or item.get_closest_marker("cpu_bound") or commits(item)
     with nullcontext() if spared else cpu.low_priority():
         return (yield)
-
-
-def commits(item):
-    marker = item.get_closest_marker("django_db")
-    return "transactional_db" in item.fixturenames or bool(marker and marker.kwargs.get("transaction"))
 
 
 def uses_the_database(item):

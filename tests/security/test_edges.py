@@ -121,7 +121,8 @@ def act_on_settings(operator):
 def worth_trying(values, *, takes_numbers):
     """Returns all the values, except that PostgreSQL gets just one number in a field that takes no numbers.
 
-    To the database, any digits in such a field are just text. The one number has no sign, which a name would refuse.
+    To the database, any digits in such a field are just text. That number is positive, as no source's name begins with
+    a minus sign.
     """
     if takes_numbers or connection.vendor == "sqlite":
         return values

@@ -52,9 +52,8 @@ def send_again(product, entries, token):
     with httpx.Client(timeout=60, verify=NO_AUTHORITIES) as client:
         for entry in entries:
             request, first = entry["request"], entry["response"]
-            path = re.sub(
-                r"^.*?/\d+/", lambda row: new_paths.get(row[0], row[0]), "/" + request["url"].split("/", 3)[3]
-            )
+            old_path = re.sub(r"^http://[^/]+", "", request["url"])
+            path = re.sub(r"^.*?/\d+/", lambda row: new_paths.get(row[0], row[0]), old_path)
             headers = {header["name"]: header["value"] for header in request["headers"]}
             headers |= {"Authorization": f"Bearer {token}"} if "Authorization" in headers else {}
             body = b64decode(request.get("postData", {}).get("text", ""))

@@ -9,6 +9,12 @@ def mostly_waits(item):
     return bool(starts_servers or item.get_closest_marker("xdist_group")) and not item.get_closest_marker("cpu_bound")
 
 
+def commits(item):
+    """Says whether the test commits its writes, so that its other threads can see them."""
+    marker = item.get_closest_marker("django_db")
+    return "transactional_db" in item.fixturenames or bool(marker and marker.kwargs.get("transaction"))
+
+
 def likely_length(item):
     """Ranks the tests that wait for other processes highest. They start first, and short ones fill the cores last."""
     return (
@@ -19,5 +25,5 @@ def likely_length(item):
         bool(item.get_closest_marker("cpu_bound")),
         bool(item.get_closest_marker("slow")),
         hasattr(item.module, "st"),  # The module has property-based tests.
-        "transactional_db" in item.fixturenames,  # The test has threads, and waits for them.
+        commits(item),  # The test has threads, and waits for them.
     )
